@@ -1,0 +1,48 @@
+"""Bevel: a neural network compiler for CPUs and edge devices.
+
+The names in `__all__` are the public interface. Every module and subpackage is private.
+"""
+
+from bevel.api import check, compile
+from bevel.artifact import Artifact, TensorInfo
+from bevel.comparison import Comparison, Difference
+from bevel.errors import (
+    ArtifactError,
+    BevelError,
+    CompileError,
+    DeviceCrashed,
+    DeviceError,
+    DeviceTimeout,
+    InputError,
+    ModelError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from bevel.runtime import Model, Profile, ProfileRow, Timing, load
+from bevel.version import VERSION
+
+__version__ = VERSION
+
+__all__ = [
+    "Artifact",
+    "ArtifactError",
+    "BevelError",
+    "Comparison",
+    "CompileError",
+    "DeviceCrashed",
+    "DeviceError",
+    "DeviceTimeout",
+    "Difference",
+    "InputError",
+    "Model",
+    "ModelError",
+    "OutOfMemoryError",
+    "Profile",
+    "ProfileRow",
+    "TensorInfo",
+    "Timing",
+    "UnsupportedError",
+    "check",
+    "compile",
+    "load",
+]

@@ -1,0 +1,58 @@
+"""The public functions that need the compiler. They import it when called, so `load` never does."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bevel.artifact import Artifact
+from bevel.comparison import DEFAULT_TOLERANCE, Comparison
+
+
+def compile(
+    model: object,
+    *,
+    target: str = "host",
+    shapes: Mapping[str, int | Sequence[int]] | None = None,
+    typical_shapes: Mapping[str, int | Sequence[int]] | None = None,
+    threads: int | None = None,
+    dump: str | os.PathLike[str] | None = None,
+) -> Artifact:
+    """Compiles an ONNX model to native code.
+
+    `model` is a path, `hf:OWNER/REPO/FILE[@REVISION]`, bytes, an `onnx.ModelProto`, or what
+    `torch.onnx.export` returns. `shapes` fixes open dimensions, by the name of an input or of a
+    dimension; the others stay open. `typical_shapes` and `threads` are hints that bind nothing.
+    `dump` is a folder to write each stage's result to.
+    """
+    from bevel.compiler import compile_model
+
+    return compile_model(
+        model,
+        target=target,
+        shapes=shapes,
+        typical_shapes=typical_shapes,
+        threads=threads,
+        dump=dump,
+    )
+
+
+def check(
+    model: object,
+    inputs: Any = None,
+    *,
+    target: str = "host",
+    shapes: Mapping[str, int | Sequence[int]] | None = None,
+    typical_shapes: Mapping[str, int | Sequence[int]] | None = None,
+    threads: int | None = None,
+    tolerance: float = DEFAULT_TOLERANCE,
+) -> Comparison:
+    """Compares a compiled model with ONNX Runtime, and finds the first layer that differs.
+
+    Without `inputs`, it makes up valid ones. `tolerance` is a share of an output's largest value.
+    """
+    from bevel.checking import check_model
+
+    options = {"target": target, "shapes": shapes, "typical_shapes": typical_shapes}
+    return check_model(model, lambda _: inputs, options, threads, tolerance)

@@ -1,0 +1,6 @@
+"""The artifact: a compiled model, and its file format."""
+
+from bevel.artifact.file import Artifact, is_artifact, read_artifact
+from bevel.artifact.manifest import Manifest, TensorInfo
+
+__all__ = ["Artifact", "Manifest", "TensorInfo", "is_artifact", "read_artifact"]

@@ -1,0 +1,75 @@
+"""What an artifact says about itself. It is stored as JSON; fields are added only with defaults."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt
+
+TypeName = Literal[
+    "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float32", "float64"
+]  # fmt: skip
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class TensorInfo(_Record):
+    """An input or an output.
+
+    In a shape, text is an open dimension: its name or, for an output, how it follows from those
+    of the inputs. "?" is a size that depends on data.
+    """
+
+    name: str
+    shape: tuple[int | str, ...]
+    type: TypeName
+    scale: float | None = None  # Of a quantised tensor.
+    zero_point: int | None = None
+
+
+class Dimension(_Record):
+    name: str
+    typical: NonNegativeInt
+
+
+class SourceNode(_Record):
+    name: str
+    operator: str
+
+
+class KernelCall(_Record):
+    function: str
+    nodes: tuple[NonNegativeInt, ...]  # Positions in the manifest's nodes.
+    shape: tuple[int | str, ...]  # Of its result.
+
+
+class Failure(_Record):
+    node: SourceNode | None
+    message: str  # With a {} for each value in the error record.
+
+
+class System(_Record):
+    target: str
+    operating_system: str
+    architecture: str
+    features: tuple[str, ...]
+
+
+class Manifest(_Record):
+    compiler_version: str
+    interface_version: int  # Of bevel_module.h.
+    system: System
+    dimensions: tuple[Dimension, ...]  # In the order that the module takes them.
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    index_limits: dict[str, int]  # Inputs that hold indices, each with the size that they index.
+    state_bytes: NonNegativeInt
+    typical_arena_bytes: NonNegativeInt  # The module's plan gives it for other sizes.
+    nodes: tuple[SourceNode, ...]
+    kernels: tuple[KernelCall, ...]
+    failures: tuple[Failure, ...]
+
+
+INTERFACE_VERSION = 1

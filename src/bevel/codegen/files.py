@@ -1,0 +1,92 @@
+"""Whole C files: one for each kernel, and one for the entry points."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from bevel.codegen.expressions import ExpressionPrinter, element_type
+from bevel.codegen.statements import StatementPrinter
+from bevel.ir.loops import Kernel, Module
+
+_INCLUDE = '#include "bevel_support.h"'
+
+
+def kernel_source(kernel: Kernel) -> str:
+    printer = ExpressionPrinter()
+    body = list(StatementPrinter(kernel.body, printer).lines())
+    parameters = [
+        f"{'const ' * (position > 0)}{element_type(buffer.dtype)} *restrict {buffer.name}"
+        for position, buffer in enumerate(kernel.buffers)
+    ]
+    parameters += [f"bevel_index {printer.text(size)}" for size in kernel.sizes]
+    parameters += ["bevel_index first_task", "bevel_index end_task", "void *restrict scratch"]
+    fields = ["pointer"] * len(kernel.buffers) + ["size"] * len(kernel.sizes)
+    arguments = [f"arguments[{position}].{field}" for position, field in enumerate(fields)]
+    signature = "const bevel_argument *arguments, int64_t first, int64_t end, void *scratch"
+    return _joined(
+        [f"/* {kernel.description} */", _INCLUDE],
+        printer.definitions(),
+        [
+            "BEVEL_INLINE void do_tasks(",
+            ",\n".join(f"    {one}" for one in parameters),
+            ") {",
+            *body,
+            "}",
+        ],
+        [
+            f"BEVEL_INTERNAL void {kernel.name}({signature}) {{",
+            f"    do_tasks({', '.join(arguments)}, first, end, scratch);",
+            "}",
+        ],
+    )
+
+
+def entry_source(module: Module) -> str:
+    printer = ExpressionPrinter()
+    dimensions = [
+        f"    const bevel_index {printer.text(size)} = dimensions[{position}];"
+        for position, size in enumerate(module.dimensions)
+    ]
+    most_arguments = max((len(one.buffers) + len(one.sizes) for one in module.kernels), default=1)
+    return _joined(
+        [_INCLUDE],
+        [f"BEVEL_INTERNAL bevel_kernel {kernel.name};" for kernel in module.kernels],
+        [
+            "BEVEL_EXPORTED int32_t",
+            "bevel_plan(const int64_t *dimensions, int64_t threads, bevel_needs *needs) {",
+            *_prologue("needs"),
+            *dimensions,
+            *StatementPrinter(module.plan, printer).lines(),
+            "    return BEVEL_OK;\n}",
+        ],
+        [
+            "BEVEL_EXPORTED int32_t bevel_run(bevel_context *context) {",
+            *_prologue("context"),
+            "    const int64_t *dimensions = context->dimensions;",
+            "    const char *weights = context->weights;",
+            "    char *arena = context->arena, *state = context->state;",
+            f"    bevel_argument arguments[{most_arguments}];",
+            *_heap(module.heap_blocks),
+            *dimensions,
+            *StatementPrinter(module.run, printer).lines(),
+            "    return BEVEL_OK;\n}",
+        ],
+    )
+
+
+def _prologue(structure: str) -> list[str]:
+    return [
+        f"    if ({structure}->size < (int64_t)sizeof *{structure}) return BEVEL_HOST_TOO_OLD;",
+        f"    bevel_error *error = &{structure}->error;",
+        f"    int64_t *output_dimensions = {structure}->output_dimensions;",
+    ]
+
+
+def _heap(blocks: int) -> list[str]:
+    """Cleared by a loop, since an initialiser would become a call of memset."""
+    clear = f"    for (int block = 0; block < {blocks}; ++block) heap[block] = 0;"
+    return [f"    void *heap[{blocks}];", clear] if blocks else []
+
+
+def _joined(*parts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, map("\n".join, parts))) + "\n"

@@ -1,0 +1,105 @@
+"""Statements as C."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bevel.codegen.expressions import ExpressionPrinter, element_type
+from bevel.ir import loops
+from bevel.ir.expression import TRUE, ZERO, Expression
+from bevel.ir.loops import Address, Area, Result, Statement
+
+_RESULTS = {Result.ARENA_BYTES: "needs->arena_bytes", Result.SCRATCH_BYTES: "needs->scratch_bytes"}
+_TABLES = {Area.INPUT: "context->inputs", Area.OUTPUT: "context->outputs", Area.HEAP: "heap"}
+
+
+class StatementPrinter:
+    """For the body of one function."""
+
+    def __init__(self, body: list[Statement], expressions: ExpressionPrinter) -> None:
+        self._body, self._print = body, expressions
+        stores = [one for one in loops.all_statements(body) if isinstance(one, loops.Store)]
+        self._written = {store.buffer for store in stores}
+
+    def lines(self) -> Iterator[str]:
+        return self._block(self._body)
+
+    def _block(self, statements: list[Statement]) -> Iterator[str]:
+        for statement in statements:
+            for line in self._statement(statement):
+                yield f"    {line}"
+
+    def _statement(self, statement: Statement) -> Iterator[str]:
+        text = self._print.text
+        match statement:
+            case loops.For(variable, start, stop, body):
+                name = text(variable)
+                bounds = f"{name} = {text(start)}; {name} < {self._print.enclosed(stop)}"
+                yield from (f"for (bevel_index {bounds}; ++{name}) {{", *self._block(body), "}")
+            case loops.If(condition, body, otherwise):
+                yield from (f"if ({text(condition)}) {{", *self._block(body))
+                yield from ("} else {", *self._block(otherwise), "}") if otherwise else ("}",)
+            case loops.Forever(body):
+                yield from ("for (;;) {", *self._block(body), "}")
+            case loops.Launch():
+                yield from self._launch(statement)
+            case loops.Fail(number, values):
+                yield f"error->failure = {number};"
+                yield from (f"error->values[{at}] = {text(one)};" for at, one in enumerate(values))
+                yield "return BEVEL_CHECK_FAILED;"
+            case _:
+                yield f"{self._simple(statement)};"
+
+    def _simple(self, statement: Statement) -> str:
+        text = self._print.text
+        match statement:
+            case loops.Let(name, value, is_mutable):
+                kind = self._print.type_of(name.dtype, name.lanes)
+                return f"{'' if is_mutable else 'const '}{kind} {text(name)} = {text(value)}"
+            case loops.Assign(name, value):
+                return f"{text(name)} = {text(value)}"
+            case loops.Point():
+                return self._point(statement)
+            case loops.Reserve(buffer, size):
+                return f"_Alignas({loops.ALIGNMENT}) {element_type(buffer.dtype)} {buffer.name}[{size}]"
+            case loops.Store(buffer, offset, value, count):
+                return self._print.store(buffer, offset, value, count)
+            case loops.Prefetch(buffer, offset):
+                return f"__builtin_prefetch(&{buffer.name}[{text(offset)}], 0, 2)"
+            case loops.Break():
+                return "break"
+            case loops.Resize(block, size):
+                call = f"resize(context, &{self._address(block)}, {text(size)})"
+                return f"if (!{call}) return BEVEL_OUT_OF_MEMORY"
+            case loops.Report(result, value, position):
+                return f"{_RESULTS.get(result, f'output_dimensions[{position}]')} = {text(value)}"
+        raise TypeError(f"{statement} has no spelling in C")
+
+    def _point(self, point: loops.Point) -> str:
+        kind = f"{'' if point.buffer in self._written else 'const '}{element_type(point.buffer.dtype)} *"
+        if isinstance(point.base, Address):
+            start = f"({kind})({self._address(point.base)})"
+        else:
+            is_same_type = point.base.dtype is point.buffer.dtype and point.base != loops.SCRATCH
+            start = point.base.name if is_same_type else f"({kind}){point.base.name}"
+        place = self._plus(start, point.offset)
+        if point.guard is not TRUE and point.otherwise:
+            place = f"{self._print.enclosed(point.guard)} ? {place} : {point.otherwise.name}"
+        return f"{kind}{point.buffer.name} = {place}"
+
+    def _plus(self, start: str, offset: Expression) -> str:
+        return start if offset is ZERO else f"{start} + {self._print.enclosed(offset)}"
+
+    def _address(self, address: Address) -> str:
+        if address.area in _TABLES:
+            return f"{_TABLES[address.area]}[{address.number}]"
+        return self._plus(address.area.name.lower(), address.offset)
+
+    def _launch(self, launch: loops.Launch) -> Iterator[str]:
+        values = [f"pointer = (void *)({self._address(address)})" for address in launch.buffers]
+        values += [f"size = {self._print.text(size)}" for size in launch.sizes]
+        yield from (f"arguments[{position}].{value};" for position, value in enumerate(values))
+        figures = map(
+            self._print.text, (launch.tasks, launch.grain, launch.operations, launch.traffic)
+        )
+        yield f"launch(context, {launch.number}, {launch.kernel.name}, arguments, {', '.join(figures)});"

@@ -1,0 +1,190 @@
+"""One ONNX node as an operator's function sees it, and the table of those functions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
+
+import onnx
+from onnx.defs import OpSchema
+
+from bevel.errors import ModelError, UnsupportedError
+from bevel.ir.expression import Expression, constant
+from bevel.ir.graph import Tensor
+from bevel.ir.types import FLOAT32, FLOAT64, Array
+from bevel.ops.builder import Builder
+from bevel.ops.sizes import normal_axis
+
+Choice = TypeVar("Choice")
+Converter = Callable[["Call"], Tensor | Sequence[Tensor]]
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def operator(*names: str) -> Callable[[Converter], Converter]:
+    """Registers the function that defines these operators."""
+
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(names, converter))
+        return converter
+
+    return register
+
+
+class Scope(Protocol):
+    """What an operator may ask of the importer."""
+
+    builder: Builder
+    opset: int
+
+    def array(self, tensor: onnx.TensorProto) -> Array: ...
+
+    def run_subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]: ...
+
+
+class Call:
+    """Operands and attributes are checked against the specification of the model's opset.
+
+    Absent attributes take that opset's default. Whatever the function leaves unread is an error,
+    so that nothing that changes the result can be passed over.
+    """
+
+    def __init__(self, node: onnx.NodeProto, inputs: list[Tensor | None], scope: Scope) -> None:
+        self.scope, self.builder, self.opset = scope, scope.builder, scope.opset
+        self.operator = node.op_type
+        self.outputs_wanted = max(
+            (at + 1 for at, name in enumerate(node.output) if name), default=0
+        )
+        self.outputs_declared = len(node.output)
+        self._inputs = inputs
+        self._schema = _schema_for(node.op_type, scope.opset)
+        self._attributes = {attribute.name: attribute for attribute in node.attribute}
+        self._unread: set[str | int] = {at for at, one in enumerate(inputs) if one is not None}
+        self._unread.update(self._attributes)
+        self._schema.check(inputs, self._attributes)
+
+    def __getitem__(self, position: int) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            raise ModelError(f"its input number {position + 1} is missing")
+        return tensor
+
+    def optional(self, position: int) -> Tensor | None:
+        self._unread.discard(position)
+        return self._inputs[position] if position < len(self._inputs) else None
+
+    def inputs(self, start: int = 0) -> list[Tensor]:
+        return [self[position] for position in range(start, len(self._inputs))]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """Its value, the specification's default, or else `default`."""
+        self._unread.discard(name)
+        attribute = self._attributes.get(name) or self._schema.defaults.get(name)
+        if attribute is None:
+            return default
+        value = onnx.helper.get_attribute_value(attribute)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def choice(self, name: str, options: Mapping[Any, Choice], default: Any = None) -> Choice:
+        """What an attribute's value stands for, if it is one of those supported."""
+        value = self.attribute(name, default)
+        if value not in options:
+            raise UnsupportedError(f"{name}={value!r} is not supported, only {list(options)}")
+        return options[value]
+
+    def only(self, name: str, *supported: Any) -> None:
+        """Refuses other values of an attribute. An opset that lacks it behaves as the first."""
+        self.choice(name, dict.fromkeys(supported), supported[0])
+
+    def ignore(self, *names: str | int) -> None:
+        """For attributes, and positions of inputs, that cannot change the result."""
+        self._unread.difference_update(names)
+
+    def axis(self, rank: int) -> int:
+        return normal_axis(self.attribute("axis"), rank)
+
+    def scalar(self, position: int) -> Expression:
+        tensor = self[position]
+        self.builder.require(tensor.size.equals(1), "a scalar has {} elements", tensor.size)
+        return self.builder.resolve(tensor[[0] * tensor.rank])
+
+    def optional_scalar(self, position: int) -> Expression | None:
+        return None if self.optional(position) is None else self.scalar(position)
+
+    def sizes(self, position: int, attribute: str = "") -> list[Expression] | None:
+        """Integers from an input, or from the attribute that it was in older opsets."""
+        if attribute in self._attributes:
+            return [constant(value) for value in self.attribute(attribute)]
+        tensor = self.optional(position)
+        return None if tensor is None else self.builder.indices(tensor)
+
+    def integers(self, position: int, attribute: str = "") -> list[int] | None:
+        """As `sizes`, for what has to be known when compiling, such as axes."""
+        values = self.sizes(position, attribute)
+        if values is not None and not all(value.is_constant for value in values):
+            raise UnsupportedError(
+                f"its input {self._schema.input_name(position)!r} must be constant"
+            )
+        return None if values is None else [int(value) for value in values]
+
+    def refuse_unread(self) -> None:
+        names = [
+            f"the attribute {one!r}" if isinstance(one, str) else f"its input number {one + 1}"
+            for one in self._unread
+        ]
+        if names:
+            raise UnsupportedError(f"Bevel does not support {', '.join(sorted(names))}")
+
+
+class _Schema:
+    """The parts of an operator's specification that every node is checked against."""
+
+    def __init__(self, schema: OpSchema) -> None:
+        self._fewest, self._most = schema.min_input, schema.max_input
+        self._formals = [
+            (one.name, one.type_str, one.types, one.is_homogeneous) for one in schema.inputs
+        ]
+        attributes = schema.attributes
+        self._kinds = {name: int(one.type) for name, one in attributes.items()}
+        self._required = [name for name, one in attributes.items() if one.required]
+        defaults = {name: one.default_value for name, one in attributes.items()}
+        self.defaults = {name: value for name, value in defaults.items() if value.type}
+
+    def input_name(self, position: int) -> str:
+        return str(self._formals[position][0])
+
+    def check(
+        self, inputs: list[Tensor | None], attributes: Mapping[str, onnx.AttributeProto]
+    ) -> None:
+        if not self._fewest <= len(inputs) <= self._most:
+            raise ModelError(f"it cannot have {len(inputs)} inputs at this opset")
+        for name in self._required:
+            if name not in attributes:
+                raise ModelError(f"it lacks the attribute {name!r}")
+        for name, attribute in attributes.items():
+            if name not in self._kinds:
+                raise ModelError(f"it has no attribute {name!r} at this opset")
+            if attribute.type != self._kinds[name]:
+                raise ModelError(f"its attribute {name!r} has the wrong type")
+        self._check_types(inputs)
+
+    def _check_types(self, inputs: list[Tensor | None]) -> None:
+        bound = {}
+        for position, tensor in enumerate(inputs):
+            if tensor is None:
+                continue
+            name, group, allowed, is_uniform = self._formals[min(position, len(self._formals) - 1)]
+            spelling = {FLOAT32: "float", FLOAT64: "double"}.get(tensor.dtype, str(tensor.dtype))
+            if f"tensor({spelling})" not in allowed:
+                raise ModelError(f"its input {name!r} cannot be {tensor.dtype} at this opset")
+            if is_uniform and bound.setdefault(group, tensor.dtype) is not tensor.dtype:
+                raise ModelError(f"its inputs mix {bound[group]} and {tensor.dtype}")
+
+
+@functools.cache
+def _schema_for(name: str, opset: int) -> _Schema:
+    try:
+        return _Schema(onnx.defs.get_schema(name, opset))
+    except onnx.defs.SchemaError:
+        raise ModelError(f"this operator does not exist at opset {opset}") from None

@@ -1,0 +1,103 @@
+"""Operators that make a tensor out of attributes or sizes."""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+
+from bevel.errors import ModelError, UnsupportedError
+from bevel.frontends.onnx.call import Call, operator
+from bevel.frontends.onnx.reader import data_type
+from bevel.ir import index
+from bevel.ir.arithmetic import cast, maximum, multiply_add, select
+from bevel.ir.expression import Expression, constant
+from bevel.ir.graph import Indices, Tensor
+from bevel.ir.types import INDEX, INT64, DataType
+from bevel.ops import random
+from bevel.ops.elementwise import ceiling, convert
+from bevel.ops.sizes import as_index, clamp_size
+
+
+@operator("Constant")
+def _constant(call: Call) -> Tensor:
+    if (tensor := call.attribute("value")) is not None:
+        return call.builder.constant(call.scope.array(tensor))
+    for kind, dtype in ("float", np.float32), ("int", np.int64):
+        for name in f"value_{kind}", f"value_{kind}s":
+            if (value := call.attribute(name)) is not None:
+                return call.builder.constant(np.array(value, dtype))
+    raise UnsupportedError("only dense numbers are supported as its value")
+
+
+@operator("ConstantOfShape")
+def _constant_of_shape(call: Call) -> Tensor:
+    tensor = call.attribute("value")
+    data = np.zeros(1, np.float32) if tensor is None else call.scope.array(tensor)
+    value = constant(data.item(), DataType(data.dtype.name))
+    shape = map(call.builder.dimension, call.builder.indices(call[0]))
+    return call.builder.compute(shape, lambda _: value)
+
+
+@operator("Shape")
+def _shape(call: Call) -> Tensor:
+    sizes = call[0].shape[call.attribute("start") : call.attribute("end")]
+    if not sizes:
+        return call.builder.constant(np.zeros(0, np.int64))
+    return call.builder.from_elements([cast(size, INT64) for size in sizes], [len(sizes)])
+
+
+@operator("Size")
+def _size(call: Call) -> Tensor:
+    return call.builder.from_elements([cast(call[0].size, INT64)], [])
+
+
+@operator("Range")
+def _range(call: Call) -> Tensor:
+    call.ignore("stash_type")  # It is for 16-bit floats.
+    start, limit, step = (call.scalar(position) for position in range(3))
+    call.builder.require(~step.equals(0), "its step is 0")
+    if step.dtype.is_float:
+        count = clamp_size(cast(convert(ceiling((limit - start) / step), INT64), INDEX))
+    else:
+        first, last, stride = (clamp_size(as_index(one)) for one in (start, limit, step))
+        distance = select(stride < 0, first - last, last - first)
+        count = index.ceiling_divide(distance, maximum(stride, -stride))
+    return call.builder.compute(
+        [call.builder.dimension(maximum(count, 0))],
+        lambda at: start + cast(at[0], step.dtype) * step,
+    )
+
+
+@operator("EyeLike")
+def _eye(call: Call) -> Tensor:
+    if call[0].rank != 2:
+        raise ModelError(f"its input has rank {call[0].rank}, not 2")
+    code, shift = call.attribute("dtype"), clamp_size(call.attribute("k"))
+    dtype = call[0].dtype if code is None else data_type(code)
+
+    def element(at: Indices) -> Expression:
+        return cast((at[0] + shift).equals(at[1]), dtype)
+
+    return call.builder.compute(call[0].shape, element)
+
+
+@operator("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+def _random(call: Call) -> Tensor:
+    is_like, code = call.operator.endswith("Like"), call.attribute("dtype")
+    shape = call[0].shape if is_like else tuple(map(constant, call.attribute("shape")))
+    dtype = call[0].dtype if code is None else data_type(code)
+    if not dtype.is_float:
+        raise ModelError(f"it cannot give {dtype}")
+    if "Normal" in call.operator:
+        distribution, offset, scale = random.normal, call.attribute("mean"), call.attribute("scale")
+    else:
+        distribution, offset = random.uniform, call.attribute("low")
+        scale = call.attribute("high") - offset
+    seed = call.attribute("seed")
+    return random.draw(
+        call.builder,
+        shape,
+        None if seed is None else int.from_bytes(struct.pack("<d", seed), "little"),
+        lambda bits: multiply_add(distribution(bits, dtype), scale, offset),
+    )

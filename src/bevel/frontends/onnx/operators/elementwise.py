@@ -1,0 +1,166 @@
+"""Arithmetic, comparisons and activations."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator as python
+from collections.abc import Callable
+
+from bevel.errors import UnsupportedError
+from bevel.frontends.onnx.call import Call, operator
+from bevel.frontends.onnx.reader import data_type
+from bevel.ir.arithmetic import absolute, is_nan, maximum, minimum, select
+from bevel.ir.expression import FALSE, Expression, Reduction, constant
+from bevel.ir.graph import Tensor
+from bevel.ir.types import BOOL
+from bevel.ops import elementwise as scalar
+from bevel.ops.elementwise import map_elements
+from bevel.ops.movement import stretch
+from bevel.ops.reduction import reduce_all
+
+# Each takes an element of every input and then, by their names, the attributes in _ATTRIBUTES.
+_FUNCTIONS: dict[str, Callable[..., Expression]] = {
+    "Abs": absolute,
+    "Add": python.add,
+    "And": python.and_,
+    "BitwiseAnd": python.and_,
+    "BitwiseNot": lambda x: x ^ (-1 if x.dtype.is_signed else x.dtype.highest),
+    "BitwiseOr": python.or_,
+    "BitwiseXor": python.xor,
+    "Ceil": scalar.ceiling,
+    "Celu": lambda x, alpha: select(x < 0, scalar.elu(-absolute(x / alpha), alpha), x),
+    "Elu": scalar.elu,
+    "Equal": Expression.equals,
+    "Erf": scalar.erf,
+    "Exp": scalar.exp,
+    "Floor": scalar.floor,
+    "Greater": python.gt,
+    "GreaterOrEqual": python.ge,
+    "HardSigmoid": lambda x, alpha, beta: scalar.hard_sigmoid(x, alpha, beta),
+    "HardSwish": lambda x: x * scalar.hard_sigmoid(x, 1 / 6, 0.5),
+    "IsNaN": is_nan,
+    "LeakyRelu": lambda x, alpha: select(x < 0, x * alpha, x),
+    "Less": python.lt,
+    "LessOrEqual": python.le,
+    "Log": scalar.log,
+    "Mish": lambda x: x * scalar.tanh(scalar.softplus(x)),
+    "Mul": python.mul,
+    "Neg": python.neg,
+    "Not": python.invert,
+    "Or": python.or_,
+    "Reciprocal": lambda x: 1 / x,
+    "Relu": lambda x: maximum(x, 0),
+    "Round": scalar.round_even,
+    "Selu": lambda x, alpha, gamma: scalar.elu(x, alpha) * gamma,
+    "Sigmoid": scalar.sigmoid,
+    "Sign": scalar.sign,
+    "Softplus": scalar.softplus,
+    "Softsign": lambda x: x / (1 + absolute(x)),
+    "Sqrt": scalar.square_root,
+    "Sub": python.sub,
+    "Swish": lambda x, alpha: x * scalar.sigmoid(x * alpha),
+    "Tanh": scalar.tanh,
+    "ThresholdedRelu": lambda x, alpha: select(x > alpha, x, 0),
+    "Where": select,
+    "Xor": python.xor,
+}
+_ATTRIBUTES = ("alpha", "beta", "gamma")
+
+
+@operator(*_FUNCTIONS)
+def _function(call: Call) -> Tensor:
+    values = {name: call.attribute(name) for name in _ATTRIBUTES}
+    present = {name: value for name, value in values.items() if value is not None}
+    if call.operator == "Celu" and present["alpha"] <= 0:
+        raise UnsupportedError("alpha must be above 0")
+    function = functools.partial(_FUNCTIONS[call.operator], **present)
+    return map_elements(call.builder, function, *call.inputs())
+
+
+@operator("Sum", "Mean", "Max", "Min")
+def _of_many(call: Call) -> Tensor:
+    choices: dict[str, Callable[..., Expression]] = {"Max": maximum, "Min": minimum}
+    inputs = call.inputs()
+    pairwise = functools.partial(map_elements, call.builder, choices.get(call.operator, python.add))
+    total = functools.reduce(pairwise, inputs)
+    if call.operator == "Mean":
+        return map_elements(call.builder, lambda x: x / len(inputs), total)
+    return total
+
+
+@operator("Div", "Mod")
+def _division(call: Call) -> Tensor:
+    builder, divisor = call.builder, call[1]
+    if divisor.dtype.is_integer:
+        zeros = map_elements(builder, lambda x: x.equals(0), divisor)
+        has_zero = reduce_all(builder, zeros, Reduction.MAXIMUM)[()]
+        builder.require(~has_zero | call[0].size.equals(0), "an integer is divided by zero")
+    if call.operator == "Div":
+        return map_elements(builder, python.truediv, call[0], divisor)
+    function = functools.partial(scalar.remainder, sign_of_divisor=not call.attribute("fmod"))
+    return map_elements(builder, function, call[0], divisor)
+
+
+@operator("Pow")
+def _power(call: Call) -> Tensor:
+    resolve = call.builder.resolve
+    return map_elements(call.builder, lambda x, y: scalar.power(x, resolve(y)), *call.inputs())
+
+
+@operator("PRelu")
+def _parametric_relu(call: Call) -> Tensor:
+    slopes = stretch(call.builder, call[1], call[0].shape)
+    return map_elements(call.builder, lambda x, slope: select(x < 0, x * slope, x), call[0], slopes)
+
+
+@operator("Gelu")
+def _gelu(call: Call) -> Tensor:
+    function = call.choice("approximate", {"none": scalar.gelu, "tanh": scalar.gelu_by_tanh})
+    return map_elements(call.builder, function, call[0])
+
+
+@operator("Clip")
+def _clip(call: Call) -> Tensor:
+    if call.opset < 11:
+        low, high = (constant(call.attribute(name), call[0].dtype) for name in ("min", "max"))
+        return map_elements(call.builder, lambda x: minimum(maximum(x, low), high), call[0])
+    bounds = [(maximum, call.optional_scalar(1)), (minimum, call.optional_scalar(2))]
+
+    def clipped(x: Expression) -> Expression:
+        for limit, bound in bounds:
+            x = x if bound is None else limit(x, bound)
+        return x
+
+    return map_elements(call.builder, clipped, call[0])
+
+
+@operator("IsInf")
+def _is_infinite(call: Call) -> Tensor:
+    above, below = (constant(call.attribute(f"detect_{n}"), BOOL) for n in ("positive", "negative"))
+    return map_elements(
+        call.builder, lambda x: x.equals(math.inf) & above | x.equals(-math.inf) & below, call[0]
+    )
+
+
+@operator("Cast", "CastLike")
+def _cast(call: Call) -> Tensor:
+    dtype = data_type(call.attribute("to")) if call.operator == "Cast" else call[1].dtype
+    call.ignore("saturate", "round_mode")  # Both are for 8-bit floats.
+    if dtype is call[0].dtype:
+        return call[0]
+    return map_elements(call.builder, lambda x: scalar.convert(x, dtype), call[0])
+
+
+@operator("Identity")
+def _identity(call: Call) -> Tensor:
+    return call[0]
+
+
+@operator("Dropout")
+def _dropout(call: Call) -> list[Tensor]:
+    if call.optional_scalar(2) not in (None, FALSE):
+        raise UnsupportedError("it is in training mode; export the model for inference")
+    call.ignore("ratio", "seed", 1)
+    kept = constant(1, BOOL if call.opset >= 10 else call[0].dtype)
+    return [call[0], call.builder.compute(call[0].shape, lambda _: kept)]

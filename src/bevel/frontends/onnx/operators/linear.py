@@ -1,0 +1,63 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import operator as python
+import re
+
+from bevel.errors import ModelError, UnsupportedError
+from bevel.frontends.onnx.call import Call, operator
+from bevel.ir.graph import Tensor
+from bevel.ops import linear
+from bevel.ops.elementwise import map_elements
+from bevel.ops.movement import stretch, transpose
+
+_TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
+
+
+@operator("MatMul")
+def _matmul(call: Call) -> Tensor:
+    return linear.matmul(call.builder, call[0], call[1])
+
+
+@operator("Gemm")
+def _general_matmul(call: Call) -> Tensor:
+    builder, alpha, beta = call.builder, call.attribute("alpha"), call.attribute("beta")
+    if (call[0].rank, call[1].rank) != (2, 2):
+        raise ModelError(f"its inputs have rank {call[0].rank} and {call[1].rank}, not 2")
+    if not call[0].dtype.is_float and (alpha, beta) != (1, 1):
+        raise UnsupportedError("for integers, alpha and beta must be 1")
+    left = transpose(builder, call[0], [1, 0]) if call.attribute("transA") else call[0]
+    right = transpose(builder, call[1], [1, 0]) if call.attribute("transB") else call[1]
+    result = map_elements(builder, lambda x: x * alpha, linear.matmul(builder, left, right))
+    if (addend := call.optional(2)) is None or beta == 0:
+        return result
+    scaled = stretch(builder, map_elements(builder, lambda x: x * beta, addend), result.shape)
+    return map_elements(builder, python.add, result, scaled)
+
+
+@operator("Einsum")
+def _einsum(call: Call) -> Tensor:
+    equation, tensors = call.attribute("equation").replace(" ", ""), call.inputs()
+    left, arrow, result = equation.partition("->")
+    terms = left.split(",")
+    if len(terms) != len(tensors) or not all(re.fullmatch(_TERM, one) for one in (*terms, result)):
+        raise ModelError(f"{equation!r} is not an equation for {len(tensors)} inputs")
+    # The axes that an ellipsis stands for are named by characters that no equation can hold.
+    hidden = [
+        tensor.rank - len(term) + 3 if "..." in term else 0
+        for tensor, term in zip(tensors, terms, strict=True)
+    ]
+    spare = "".join(chr(0x100 + number) for number in range(max(hidden)))
+    named = [
+        term.replace("...", spare[len(spare) - count :])
+        for term, count in zip(terms, hidden, strict=True)
+    ]
+    if not arrow:
+        result = "..." + "".join(
+            sorted(one for one in left if one.isalpha() and left.count(one) == 1)
+        )
+    result = result.replace("...", spare)
+    if len(set(result)) < len(result) or not set(result) <= set("".join(named)):
+        raise ModelError(f"the result of {equation!r} repeats a letter, or has a new one")
+    return linear.einsum(call.builder, list(zip(tensors, named, strict=True)), result)

@@ -1,0 +1,184 @@
+"""Operators that only move elements."""
+
+from __future__ import annotations
+
+from bevel.errors import ModelError
+from bevel.frontends.onnx.call import Call, operator
+from bevel.ir import index
+from bevel.ir.arithmetic import capped_product, select
+from bevel.ir.expression import FALSE, ONE, ZERO, Expression, constant
+from bevel.ir.graph import Indices, Tensor
+from bevel.ops import movement
+from bevel.ops.sizes import as_index, clamp_size, normal_axes
+
+
+@operator("Reshape")
+def _reshape(call: Call) -> Tensor:
+    builder, x = call.builder, call[0]
+    wanted = builder.indices(call[1])
+    if not call.attribute("allowzero"):
+        wanted = [_with_zero_copied(call, axis, size) for axis, size in enumerate(wanted)]
+    is_inferred = [size.equals(-1) for size in wanted]
+    inferred_count = index.combine((select(one, ONE, ZERO), 1) for one in is_inferred)
+    builder.require(inferred_count <= 1, "{} dimensions are -1", inferred_count)
+    given = [
+        builder.dimension(select(one, ONE, size))
+        for one, size in zip(is_inferred, wanted, strict=True)
+    ]
+    rest = index.product(given)
+    inferred = x.size // (rest if x.size % rest is ZERO else capped_product(given))
+    shape = [
+        size if one is FALSE else builder.dimension(select(one, inferred, size))
+        for one, size in zip(is_inferred, given, strict=True)
+    ]
+    return movement.reshape(builder, x, shape)
+
+
+def _with_zero_copied(call: Call, axis: int, size: Expression) -> Expression:
+    """A 0 stands for the input's own dimension."""
+    if axis >= call[0].rank:
+        call.builder.require(~size.equals(0), "a 0 has no dimension to copy")
+        return size
+    own = call[0].shape[axis]
+    if size.is_constant or size.sources or size is own:
+        return select(size.equals(0), own, size)
+    # Keeping an open size as it is keeps shapes simple, so the rare other case is refused.
+    message = "a size is 0, which stands for the input's own size of {} here; that is not supported"
+    call.builder.require(~size.equals(0) | own.equals(0), message, own)
+    return size
+
+
+@operator("Flatten")
+def _flatten(call: Call) -> Tensor:
+    shape, axis = call[0].shape, call.attribute("axis")
+    if abs(axis) > len(shape):
+        raise ModelError(f"axis {axis} does not exist in a tensor of rank {len(shape)}")
+    halves = [index.product(shape[:axis]), index.product(shape[axis:])]
+    return movement.reshape(call.builder, call[0], halves)
+
+
+@operator("Squeeze")
+def _squeeze(call: Call) -> Tensor:
+    x, axes = call[0], call.integers(1, "axes")
+    if not axes:
+        axes = [axis for axis, size in enumerate(x.shape) if size is ONE]
+        for size in (size for size in x.shape if not size.is_constant):
+            message = "without axes, an open dimension of 1 would change the rank; fix its size"
+            call.builder.require(~size.equals(1), message)
+    return movement.remove_axes(call.builder, x, axes)
+
+
+@operator("Unsqueeze")
+def _unsqueeze(call: Call) -> Tensor:
+    return movement.insert_axes(call.builder, call[0], call.integers(1, "axes") or [])
+
+
+@operator("Transpose")
+def _transpose(call: Call) -> Tensor:
+    permutation = call.attribute("perm") or list(reversed(range(call[0].rank)))
+    return movement.transpose(call.builder, call[0], permutation)
+
+
+@operator("Expand")
+def _expand(call: Call) -> Tensor:
+    shape = tuple(map(call.builder.dimension, call.builder.indices(call[1])))
+    return movement.expand(call.builder, call[0], shape)
+
+
+@operator("Tile")
+def _tile(call: Call) -> Tensor:
+    return movement.tile(call.builder, call[0], call.builder.indices(call[1]))
+
+
+@operator("Slice")
+def _slice(call: Call) -> Tensor:
+    x, starts, stops = call[0], call.sizes(1, "starts") or [], call.sizes(2, "ends") or []
+    axes = normal_axes(call.integers(3, "axes") or range(len(starts)), x.rank)
+    steps = call.integers(4) or [1] * len(starts)
+    for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
+        x = movement.slice_axis(call.builder, x, axis, start, stop, step)
+    return x
+
+
+@operator("Split")
+def _split(call: Call) -> list[Tensor]:
+    builder, x, count = call.builder, call[0], call.outputs_declared
+    axis = call.axis(x.rank)
+    extent, sizes = x.shape[axis], call.sizes(1, "split")
+    if call.attribute("num_outputs", count) != count or (sizes and len(sizes) != count):
+        raise ModelError(f"it has {count} outputs, but asks for another number of parts")
+    if not sizes:
+        each = index.ceiling_divide(extent, count)
+        sizes = [each] * (count - 1) + [extent - each * (count - 1) if call.opset >= 18 else each]
+    parts, start = [], ZERO
+    sizes = [builder.dimension(size) for size in sizes]
+    total = index.combine((size, 1) for size in sizes)
+    builder.require(total.equals(extent), "parts of {} in all do not make {}", total, extent)
+    for size in sizes:
+        parts.append(movement.narrow(builder, x, axis, start, size))
+        start += size
+    return parts
+
+
+@operator("Concat")
+def _concatenate(call: Call) -> Tensor:
+    return movement.concatenate(call.builder, call.inputs(), call.axis(call[0].rank))
+
+
+@operator("Pad")
+def _pad(call: Call) -> Tensor:
+    x, amounts = call[0], [clamp_size(one) for one in call.sizes(1, "pads") or []]
+    given = call.integers(3)
+    axes = normal_axes(range(x.rank) if given is None else given, x.rank)
+    if len(amounts) != 2 * len(axes):
+        raise ModelError(f"{len(amounts)} pads do not fit {len(axes)} axes")
+    before, after = [ZERO] * x.rank, [ZERO] * x.rank
+    for position, axis in enumerate(axes):
+        before[axis], after[axis] = amounts[position], amounts[len(axes) + position]
+    fill = call.optional_scalar(2)
+    modes: tuple[movement.PadMode, ...] = ("constant", "edge", "reflect", "wrap")
+    return movement.pad(
+        call.builder,
+        x,
+        before,
+        after,
+        constant(call.attribute("value", 0), x.dtype) if fill is None else fill,
+        call.choice("mode", {mode: mode for mode in modes}),
+    )
+
+
+@operator("DepthToSpace", "SpaceToDepth")
+def _rearrange_blocks(call: Call) -> Tensor:
+    side = call.attribute("blocksize")
+    batch, channels, height, width = call[0].shape
+    if side < 1:
+        raise ModelError(f"its block size is {side}")
+    is_depth_first = call.choice("mode", {"DCR": False, "CRD": True}, "DCR")
+    if call.operator == "DepthToSpace":
+        depth = channels // side**2
+        split = [
+            batch,
+            *([depth, side, side] if is_depth_first else [side, side, depth]),
+            height,
+            width,
+        ]
+        order = [0, 1, 4, 2, 5, 3] if is_depth_first else [0, 3, 4, 1, 5, 2]
+        shape = [batch, depth, height * side, width * side]
+    else:
+        split = [batch, channels, height // side, side, width // side, side]
+        order = [0, 1, 3, 5, 2, 4] if is_depth_first else [0, 3, 5, 1, 2, 4]
+        shape = [batch, channels * side**2, height // side, width // side]
+    blocks = movement.transpose(call.builder, movement.reshape(call.builder, call[0], split), order)
+    return movement.reshape(call.builder, blocks, shape)
+
+
+@operator("Trilu")
+def _triangle(call: Call) -> Tensor:
+    x, shift, is_upper = call[0], call.optional_scalar(1), call.attribute("upper")
+    diagonal = ZERO if shift is None else clamp_size(as_index(shift))
+
+    def element(at: Indices) -> Expression:
+        above = at[-1] - at[-2] - diagonal
+        return select(above >= 0 if is_upper else above <= 0, x[at], 0)
+
+    return call.builder.compute(x.shape, element)

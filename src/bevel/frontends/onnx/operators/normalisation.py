@@ -1,0 +1,127 @@
+"""Normalisation."""
+
+from __future__ import annotations
+
+import operator as python
+
+import onnx
+
+from bevel.errors import ModelError
+from bevel.frontends.onnx.call import Call, operator
+from bevel.ir.arithmetic import absolute, cast, multiply_add, reduce, select
+from bevel.ir.expression import ONE, ZERO, Expression, Reduction, constant
+from bevel.ir.graph import Indices, Tensor
+from bevel.ir.types import FLOAT32
+from bevel.ops import reduction
+from bevel.ops.elementwise import map_elements, power, square_root
+from bevel.ops.movement import pad, reshape, stretch
+from bevel.ops.sizes import replaced
+
+
+def _as_type_of(call: Call, tensor: Tensor, like: Tensor) -> Tensor:
+    return map_elements(call.builder, lambda x: cast(x, like.dtype), tensor)
+
+
+def _per_channel(call: Call, position: int, like: Tensor) -> Tensor:
+    """An operand with one value for each channel of `like`, shaped to broadcast against it."""
+    call.builder.require_same_shape(call[position].shape, like.shape[1:2])
+    values = _as_type_of(call, call[position], like)
+    return reshape(call.builder, values, [like.shape[1], *[ONE] * (like.rank - 2)])
+
+
+@operator("BatchNormalization")
+def _batch_normalisation(call: Call) -> Tensor:
+    call.only("training_mode", 0)
+    call.only("spatial", 1)
+    call.ignore("momentum")
+    builder, x, epsilon = call.builder, call[0], call.attribute("epsilon")
+    scale, shift, mean, variance = (_per_channel(call, position, x) for position in range(1, 5))
+    factor = map_elements(builder, lambda s, v: s / square_root(v + epsilon), scale, variance)
+    offset = map_elements(builder, lambda b, m, f: b - m * f, shift, mean, factor)
+    return map_elements(builder, multiply_add, x, factor, offset)
+
+
+@operator("InstanceNormalization")
+def _instance_normalisation(call: Call) -> Tensor:
+    x, epsilon = call[0], call.attribute("epsilon")
+    standard, _, _ = reduction.standardise(call.builder, x, range(2, x.rank), epsilon)
+    scale, shift = _per_channel(call, 1, x), _per_channel(call, 2, x)
+    return map_elements(call.builder, multiply_add, standard, scale, shift)
+
+
+@operator("GroupNormalization")
+def _group_normalisation(call: Call) -> Tensor:
+    _accept_stash_type(call)
+    builder, x, groups = call.builder, call[0], call.attribute("num_groups")
+    if groups < 1:
+        raise ModelError(f"there cannot be {groups} groups")
+    grouped = reshape(builder, x, replaced(x.shape, 1, constant(groups), x.shape[1] // groups))
+    epsilon = call.attribute("epsilon")
+    standard, _, _ = reduction.standardise(builder, grouped, range(2, grouped.rank), epsilon)
+    if call.opset >= 21:  # Before that, the scale and the shift had one value for each group.
+        standard = reshape(builder, standard, x.shape)
+    scale, shift = _per_channel(call, 1, standard), _per_channel(call, 2, standard)
+    return reshape(builder, map_elements(builder, multiply_add, standard, scale, shift), x.shape)
+
+
+def _accept_stash_type(call: Call) -> None:
+    """Statistics are worked out in the input's type, which is never narrower than this."""
+    call.only("stash_type", onnx.TensorProto.FLOAT)
+
+
+@operator("LayerNormalization")
+def _layer_normalisation(call: Call) -> list[Tensor]:
+    _accept_stash_type(call)
+    builder, x = call.builder, call[0]
+    axes = range(call.axis(x.rank), x.rank)
+    result, *statistics = reduction.standardise(builder, x, axes, call.attribute("epsilon"))
+    scale = stretch(builder, call[1], x.shape)
+    if (shift := call.optional(2)) is None:
+        result = map_elements(builder, python.mul, result, scale)
+    else:
+        result = map_elements(
+            builder, multiply_add, result, scale, stretch(builder, shift, x.shape)
+        )
+    return [result, *(map_elements(builder, lambda v: cast(v, FLOAT32), t) for t in statistics)]
+
+
+@operator("RMSNormalization")
+def _root_mean_square_normalisation(call: Call) -> Tensor:
+    _accept_stash_type(call)
+    builder, x = call.builder, call[0]
+    axes = range(call.axis(x.rank), x.rank)
+    factor = reduction.inverse_root_mean_square(builder, x, axes, call.attribute("epsilon"))
+    scale = stretch(builder, call[1], x.shape)
+    return map_elements(builder, lambda v, f, s: cast(v * f, s.dtype) * s, x, factor, scale)
+
+
+@operator("LpNormalization")
+def _norm_normalisation(call: Call) -> Tensor:
+    builder, x = call.builder, call[0]
+    is_euclidean = call.choice("p", {1: False, 2: True})
+    terms = map_elements(builder, lambda v: v * v if is_euclidean else absolute(v), x)
+    total = reduction.reduce_axes(builder, terms, [call.axis(x.rank)], Reduction.SUM)
+    norm = map_elements(builder, square_root, total) if is_euclidean else total
+    return map_elements(builder, lambda v, n: select(n.equals(0), 0, v / n), x, norm)
+
+
+@operator("LRN")
+def _local_response_normalisation(call: Call) -> Tensor:
+    builder, x, size = call.builder, call[0], call.attribute("size")
+    alpha, beta, bias = (call.attribute(name) for name in ("alpha", "beta", "bias"))
+    if size < 1 or x.rank < 2:
+        raise ModelError(f"a size of {size} does not fit an input of rank {x.rank}")
+    none = (ZERO,) * x.rank
+    before, after = (replaced(none, 1, constant(amount // 2)) for amount in (size - 1, size))
+    padded, tap = pad(builder, x, before, after), builder.axis(size)
+
+    def element(at: Indices) -> Expression:
+        neighbour = padded[replaced(at, 1, at[1] + tap)]
+        energy = multiply_add(
+            reduce(Reduction.SUM, neighbour * neighbour, [tap]), alpha / size, bias
+        )
+        if beta == 0.75:  # The usual value, which two square roots give far faster than a power.
+            return x[at] / (square_root(energy) * square_root(square_root(energy)))
+        return x[at] / power(energy, constant(beta, x.dtype))
+
+    return builder.compute(x.shape, element)

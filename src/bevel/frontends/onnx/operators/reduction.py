@@ -1,0 +1,74 @@
+"""Reductions and softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from bevel.frontends.onnx.call import Call, operator
+from bevel.ir.arithmetic import absolute
+from bevel.ir.expression import Expression, Reduction
+from bevel.ir.graph import Tensor
+from bevel.ops import reduction
+from bevel.ops.builder import Builder
+from bevel.ops.elementwise import in_floating_point, log, map_elements, square_root
+from bevel.ops.movement import remove_axes
+from bevel.ops.sizes import normal_axes
+
+Reducer = Callable[[Builder, Tensor, Collection[int]], Tensor]
+Function = Callable[[Expression], Expression]
+
+
+def _reducer(
+    kind: Reduction, before: Function | None = None, after: Function | None = None
+) -> Reducer:
+    def reducer(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+        terms = map_elements(builder, before, x) if before else x
+        total = reduction.reduce_axes(builder, terms, axes, kind)
+        return map_elements(builder, after, total) if after else total
+
+    return reducer
+
+
+_REDUCERS: dict[str, Reducer] = {
+    "ReduceL1": _reducer(Reduction.SUM, absolute),
+    "ReduceL2": _reducer(Reduction.SUM, lambda x: x * x, square_root),
+    "ReduceLogSum": _reducer(Reduction.SUM, after=lambda x: in_floating_point(log, x)),
+    "ReduceLogSumExp": reduction.log_sum_exp,
+    "ReduceMax": _reducer(Reduction.MAXIMUM),
+    "ReduceMean": reduction.mean,
+    "ReduceMin": _reducer(Reduction.MINIMUM),
+    "ReduceProd": _reducer(Reduction.PRODUCT),
+    "ReduceSum": _reducer(Reduction.SUM),
+    "ReduceSumSquare": _reducer(Reduction.SUM, lambda x: x * x),
+}
+
+
+@operator(*_REDUCERS)
+def _reduce(call: Call) -> Tensor:
+    x = call[0]
+    default = [] if call.attribute("noop_with_empty_axes") else range(x.rank)
+    axes = normal_axes(call.integers(1, "axes") or default, x.rank)
+    result = _REDUCERS[call.operator](call.builder, x, axes)
+    return result if call.attribute("keepdims") else remove_axes(call.builder, result, axes)
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(call: Call) -> Tensor:
+    reducer = _REDUCERS["ReduceMax" if call.operator == "GlobalMaxPool" else "ReduceMean"]
+    return reducer(call.builder, call[0], range(2, call[0].rank))
+
+
+@operator("ArgMax", "ArgMin")
+def _position_of_extreme(call: Call) -> Tensor:
+    axis, is_last = call.axis(call[0].rank), bool(call.attribute("select_last_index"))
+    kind = Reduction.MAXIMUM if call.operator == "ArgMax" else Reduction.MINIMUM
+    result = reduction.position_of_extreme(call.builder, call[0], axis, kind, last=is_last)
+    return result if call.attribute("keepdims") else remove_axes(call.builder, result, [axis])
+
+
+@operator("Softmax", "LogSoftmax")
+def _softmax(call: Call) -> Tensor:
+    axis = call.axis(call[0].rank)
+    axes = [axis] if call.opset >= 13 else range(axis, call[0].rank)
+    function = reduction.softmax if call.operator == "Softmax" else reduction.log_softmax
+    return function(call.builder, call[0], axes)

@@ -1,0 +1,106 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+import operator as python
+from collections.abc import Sequence
+from dataclasses import replace
+
+from bevel.errors import ModelError, UnsupportedError
+from bevel.frontends.onnx.call import Call, operator
+from bevel.ir.arithmetic import maximum
+from bevel.ir.expression import ONE, Reduction, constant
+from bevel.ir.graph import Tensor
+from bevel.ops import window
+from bevel.ops.elementwise import map_elements
+from bevel.ops.movement import reshape
+from bevel.ops.window import Window
+
+
+def _per_axis(call: Call, name: str, count: int, default: int) -> list[int]:
+    values: list[int] = call.attribute(name) or [default] * count
+    if len(values) != count:
+        raise ModelError(f"{name} has {len(values)} values, not {count}")
+    return values
+
+
+def _explicit_windows(call: Call, sizes: Sequence[int]) -> list[Window]:
+    count = len(sizes)
+    if call[0].rank != count + 2 or not count:
+        raise ModelError(f"a window of {count} axes does not fit an input of rank {call[0].rank}")
+    pads = _per_axis(call, "pads", 2 * count, 0)
+    if min(pads) < 0 or (any(pads) and _automatic_padding(call) != "NOTSET"):
+        raise ModelError(f"pads of {pads} must not be negative, nor come with auto_pad")
+    strides, dilations = (_per_axis(call, name, count, 1) for name in ("strides", "dilations"))
+    amounts = [constant(amount) for amount in pads]
+    return list(map(Window, sizes, strides, dilations, amounts[:count], amounts[count:]))
+
+
+def _automatic_padding(call: Call) -> str:
+    modes = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+    return call.choice("auto_pad", {"": "NOTSET"} | {mode: mode for mode in modes})
+
+
+def _windows(call: Call, sizes: Sequence[int]) -> list[Window]:
+    windows, mode = _explicit_windows(call, sizes), _automatic_padding(call)
+    rounds_up = bool(call.attribute("ceil_mode"))
+    if not mode.startswith("SAME"):
+        return [replace(one, rounds_up=rounds_up and mode == "NOTSET") for one in windows]
+    return [
+        one.padded_to_same(extent, extra_before=mode == "SAME_LOWER")
+        for one, extent in zip(windows, call[0].shape[2:], strict=True)
+    ]
+
+
+def _kernel_shape(call: Call) -> list[int]:
+    if not all(size.is_constant for size in call[1].shape[2:]):
+        raise UnsupportedError("the size of its kernel must be fixed")
+    sizes = [int(size) for size in call[1].shape[2:]]
+    if (declared := call.attribute("kernel_shape")) and declared != sizes:
+        raise ModelError(f"kernel_shape is {declared}, but the weights are for {sizes}")
+    return sizes
+
+
+def _with_bias(call: Call, result: Tensor) -> Tensor:
+    if (bias := call.optional(2)) is None:
+        return result
+    call.builder.require_same_shape(bias.shape, result.shape[1:2])
+    bias = reshape(call.builder, bias, [result.shape[1], *[ONE] * (result.rank - 2)])
+    return map_elements(call.builder, python.add, result, bias)
+
+
+@operator("Conv")
+def _convolution(call: Call) -> Tensor:
+    windows, groups = _windows(call, _kernel_shape(call)), call.attribute("group")
+    return _with_bias(call, window.convolution(call.builder, call[0], call[1], windows, groups))
+
+
+@operator("ConvTranspose")
+def _transposed_convolution(call: Call) -> Tensor:
+    windows, mode = _explicit_windows(call, _kernel_shape(call)), _automatic_padding(call)
+    extras = _per_axis(call, "output_padding", len(windows), 0)
+    wanted = call.attribute("output_shape", [])[-len(windows) :]
+    for axis, (one, extent) in enumerate(zip(windows, call[0].shape[2:], strict=True)):
+        if wanted or mode.startswith("SAME"):
+            whole = (extent - 1) * one.stride + one.span + extras[axis]
+            excess = whole - (wanted[axis] if wanted else extent * one.stride)
+            cut = one.padded_by(maximum(excess, 0), extra_before=mode != "SAME_UPPER")
+            windows[axis] = replace(cut, after=excess - cut.before)
+        windows[axis] = replace(windows[axis], after=windows[axis].after - extras[axis])
+    groups = call.attribute("group")
+    result = window.transposed_convolution(call.builder, call[0], call[1], windows, groups)
+    return _with_bias(call, result)
+
+
+@operator("MaxPool")
+def _max_pool(call: Call) -> Tensor:
+    call.ignore("storage_order")  # It is for the second output, which is refused.
+    windows = _windows(call, call.attribute("kernel_shape"))
+    return window.pool(call.builder, call[0], windows, Reduction.MAXIMUM)
+
+
+@operator("AveragePool")
+def _average_pool(call: Call) -> Tensor:
+    windows = _windows(call, call.attribute("kernel_shape"))
+    counts_padding = bool(call.attribute("count_include_pad"))
+    return window.average_pool(call.builder, call[0], windows, counts_padding=counts_padding)

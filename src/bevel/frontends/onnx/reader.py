@@ -1,0 +1,149 @@
+"""Opens an ONNX model and reads its tensors, wherever they are kept."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from bevel import limits
+from bevel.errors import ModelError, UnsupportedError
+from bevel.frontends.sources import ModelFile, locate
+from bevel.ir.types import INDEX, Array, DataType
+from bevel.targets.host import require_memory, show_bytes
+
+_TYPES = {
+    onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
+    for dtype in DataType
+    if dtype is not INDEX
+}
+# Mapping keeps a file open, and some models have a small file for each of thousands of tensors.
+_SMALLEST_MAPPED_FILE = 2**24
+
+
+def data_type(code: int) -> DataType:
+    if code in _TYPES:
+        return _TYPES[code]
+    if not code or code not in onnx.TensorProto.DataType.values():
+        raise ModelError(f"{code} is not a tensor type")
+    raise UnsupportedError(
+        f"the type {onnx.TensorProto.DataType.Name(code).lower()} is not supported; "
+        f"these are: {', '.join(map(str, _TYPES.values()))}"
+    )
+
+
+@dataclass
+class OnnxModel:
+    proto: onnx.ModelProto
+    file: ModelFile | None = None
+    _data_files: dict[str, Array] = field(default_factory=dict)
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        dtype = data_type(tensor.data_type).numpy
+        if min(tensor.dims, default=0) < 0:
+            raise ModelError(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
+        try:
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                size = math.prod(tensor.dims) * dtype.itemsize
+                return self._external_bytes(tensor, size).view(dtype).reshape(tensor.dims)
+            return onnx.numpy_helper.to_array(tensor)
+        except ValueError as error:
+            raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
+
+    def _external_bytes(self, tensor: onnx.TensorProto, size: int) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, start = entries.get("location", ""), int(entries.get("offset", 0))
+        if location not in self._data_files:
+            self._data_files[location] = self._open_data_file(location)
+        contents = self._data_files[location]
+        if int(entries.get("length", size)) not in (size, 0) or start < 0:
+            raise ValueError("its place in the data file does not match its shape")
+        if start + size > contents.size:
+            raise ModelError(
+                f"the data file {location!r} has {contents.size:,} bytes, but the tensor "
+                f"{tensor.name!r} ends at byte {start + size:,}. It is cut short: fetch it again."
+            )
+        return contents[start : start + size]
+
+    def _open_data_file(self, location: str) -> Array:
+        if self.file is None:
+            raise ModelError(
+                f"the model keeps weights in the file {location!r}, and it came without a folder. "
+                "Pass the model's path, or load it with its external data."
+            )
+        path = self.file.sibling(location)
+        try:
+            if path.stat().st_size >= _SMALLEST_MAPPED_FILE:
+                return np.asarray(np.memmap(path, np.uint8, "r"))
+            contents = path.read_bytes()
+        except OSError as error:
+            raise ModelError(f"cannot read {str(path)!r}: {error.strerror}.") from error
+        _refuse_pointer(contents, repr(str(path)))
+        return np.frombuffer(contents, np.uint8)
+
+
+def read_model(source: object) -> OnnxModel:
+    """From a path, a Hub address, bytes, a ModelProto, or what `torch.onnx.export` returns."""
+    if isinstance(source, OnnxModel):
+        return source
+    if isinstance(source, str | os.PathLike):
+        file = locate(source if isinstance(source, str) else Path(source))
+        return OnnxModel(_parse(_read_file(file.path), repr(os.fspath(source))), file)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return OnnxModel(_parse(bytes(source), "the model"))
+    proto = getattr(source, "model_proto", source)
+    if not isinstance(proto, onnx.ModelProto):
+        raise ModelError(
+            "a model is a path, hf:OWNER/REPO/FILE, bytes, an onnx.ModelProto or what "
+            f"torch.onnx.export returns, not a {type(source).__name__}."
+        )
+    return OnnxModel(proto)
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        size = path.stat().st_size
+        if size > limits.MODEL_FILE_BYTES:
+            raise ModelError(
+                f"{str(path)!r} has {show_bytes(size)}, and no ONNX file can pass 2 GiB. "
+                "Save the model with its weights as external data."
+            )
+        require_memory(3 * size, f"reading {str(path)!r}")  # The file, its parse and its arrays.
+        with path.open("rb") as stream:
+            return stream.read(size or limits.MODEL_FILE_BYTES)  # A pipe has no size.
+    except OSError as error:
+        raise ModelError(f"cannot read {str(path)!r}: {error.strerror}.") from error
+
+
+def _refuse_pointer(contents: bytes, name: str) -> None:
+    if contents.startswith(b"version https://git-lfs"):
+        raise ModelError(
+            f"{name} is a Git LFS pointer, not the file that it stands for. "
+            "Run `git lfs pull` in its repository."
+        )
+
+
+def _parse(contents: bytes, name: str) -> onnx.ModelProto:
+    if not contents:
+        raise ModelError(f"{name} is empty. Export or download it again.")
+    _refuse_pointer(contents, name)
+    if contents[4:8] == b"TFL3":
+        raise UnsupportedError(f"{name} is a TFLite model, and this version reads only ONNX.")
+    try:
+        proto = onnx.ModelProto.FromString(contents)
+    except DecodeError as error:
+        raise ModelError(
+            f"{name} is not a whole ONNX model: it is cut short, damaged, nested too deeply or "
+            "another kind of file. Export or download it again."
+        ) from error
+    if not proto.HasField("graph") or not proto.opset_import:
+        raise ModelError(
+            f"{name} has no graph or no opset, so it is cut short or not an ONNX model. "
+            "Export or download it again."
+        )
+    return proto

@@ -1,0 +1,134 @@
+"""The structure of an ONNX model, checked before any operator is converted."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import onnx
+import onnx.inliner
+
+from bevel import limits
+from bevel.errors import ModelError, UnsupportedError
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+STANDARD_DOMAINS = ("", "ai.onnx")
+_NAMES_SHOWN = 5
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    versions = [one.version for one in model.opset_import if one.domain in STANDARD_DOMAINS]
+    if not versions:
+        raise UnsupportedError("the model uses no opset of the standard ONNX domain.")
+    if not OLDEST_OPSET <= versions[0] <= NEWEST_OPSET:
+        raise UnsupportedError(
+            f"the model uses opset {versions[0]}, and Bevel reads {OLDEST_OPSET} to "
+            f"{NEWEST_OPSET}. Export it for one of those, or use onnx.version_converter."
+        )
+    return versions[0]
+
+
+def name_of(node: onnx.NodeProto) -> str:
+    """A node's name or, as many have none, that of its first output."""
+    name = node.name or next(iter(node.output), "")
+    return name.decode(errors="replace") if isinstance(name, bytes) else name
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for subgraph in _subgraphs(node):
+            yield from all_nodes(subgraph)
+
+
+def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its own functions written out, once it is known to be within the limits."""
+    functions = {(one.domain, one.name, one.overload): one for one in model.functions}
+    count = 0
+    pending: list[tuple[Iterable[onnx.NodeProto], int]] = [(model.graph.node, 0)]
+    while pending:
+        nodes, depth = pending.pop()
+        if depth > limits.NESTING:
+            raise UnsupportedError(
+                f"subgraphs and functions are nested more than {limits.NESTING} deep, the limit."
+            )
+        for node in nodes:
+            count += 1
+            if count > limits.NODES:
+                raise UnsupportedError(
+                    f"the model has more than {limits.NODES:,} nodes, the limit."
+                )
+            pending += [(subgraph.node, depth + 1) for subgraph in _subgraphs(node)]
+            if function := functions.get((node.domain, node.op_type, node.overload)):
+                pending.append((function.node, depth + 1))
+    try:
+        return onnx.inliner.inline_local_functions(model) if functions else model
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"the model's functions cannot be expanded: {error}") from error
+
+
+def refuse_unsupported(graph: onnx.GraphProto, is_supported: Callable[[str], bool]) -> None:
+    """Names every operator that is missing, so that users learn of them all at once."""
+    missing: dict[str, list[str]] = defaultdict(list)
+    for node in all_nodes(graph):
+        if node.domain not in STANDARD_DOMAINS:
+            missing[f"{node.domain}.{node.op_type}"].append(name_of(node))
+        elif not is_supported(node.op_type):
+            missing[str(node.op_type)].append(name_of(node))
+    if missing:
+        lines = [f"  {operator}: {_listed(names)}" for operator, names in sorted(missing.items())]
+        raise UnsupportedError(
+            "\n".join(["the model uses operators that Bevel does not support:", *lines])
+            + "\nExport it without them, or split it around these nodes."
+        )
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, names[:_NAMES_SHOWN]))
+    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else shown
+
+
+def _names_used(node: onnx.NodeProto) -> set[str]:
+    names = set(node.input)
+    for subgraph in _subgraphs(node):
+        inside = {output.name for output in subgraph.output}
+        inside = inside.union(*map(_names_used, subgraph.node))
+        inside -= {name for inner in subgraph.node for name in inner.output}
+        names |= inside - {one.name for one in (*subgraph.input, *subgraph.initializer)}
+    return names
+
+
+def in_running_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """The file's order where that is valid. Tools that edit models often leave it otherwise."""
+    nodes = list(graph.node)
+    producers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if producers.setdefault(name, position) != position:
+                raise ModelError(f"two nodes write the tensor {name!r}.")
+    waiting = [{producers[n] for n in _names_used(node) if n in producers} for node in nodes]
+    consumers = defaultdict(list)
+    for position, needed in enumerate(waiting):
+        for producer in needed:
+            consumers[producer].append(position)
+    ready = [position for position, needed in enumerate(waiting) if not needed]
+    ordered = []
+    while ready:
+        position = heapq.heappop(ready)
+        ordered.append(nodes[position])
+        for consumer in consumers[position]:
+            waiting[consumer].remove(position)
+            if not waiting[consumer]:
+                heapq.heappush(ready, consumer)
+    if len(ordered) < len(nodes):
+        stuck = next(node for node, needed in zip(nodes, waiting, strict=True) if needed)
+        raise ModelError(f"the graph has a cycle, which the node {name_of(stuck)!r} depends on.")
+    return ordered

@@ -1,0 +1,164 @@
+"""exp, log, tanh, erf and pow, written in the IR so that they vectorise and import nothing.
+
+They are straight-line code for float32 and float64 (erf: float32 only), and follow C99 on
+infinities, NaN and subnormal numbers. `tests/ir/test_elementary.py` holds their error bounds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from bevel.ir.arithmetic import (
+    absolute,
+    apply,
+    cast,
+    clamp,
+    is_nan,
+    minimum,
+    multiply_add,
+    reinterpret,
+    select,
+)
+from bevel.ir.expression import Expression, Opcode, constant
+from bevel.ir.rewrite import rewrite
+from bevel.ir.types import FLOAT32, FLOAT64
+
+
+@dataclass(frozen=True)
+class _Format:
+    fraction_bits: int
+    bias: int
+    exp_degree: int  # Of the Taylor series on |x| <= log(2) / 2.
+    log_terms: int
+    # log(2) in two parts. The first is short, so that its product with any exponent is exact.
+    log_two: tuple[float, float]
+
+
+_FORMATS = {
+    FLOAT32: _Format(23, 127, 7, 4, (0.693359375, -2.1219444005469057e-4)),
+    FLOAT64: _Format(52, 1023, 13, 10, (0.6931471803691238, 1.9082149292705877e-10)),
+}
+
+# erf(x) / x as a ratio of polynomials in x squared: a minimax fit, within 2e-8 up to the limit,
+# past which erf rounds to 1.
+_ERF_LIMIT = 3.92
+_ERF_ABOVE = (1.12837915, 0.190408383, 0.0527489564, 3.76569414e-3, 2.84883563e-4, 2.05006021e-6)
+_ERF_BELOW = (1.0, 0.502077776, 0.114109886, 0.0149693712, 1.1625526e-3, 3.80914798e-5)
+
+
+def polynomial(x: Expression, coefficients: Sequence[float]) -> Expression:
+    """The coefficients are in order of rising power."""
+    result = constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def _split_exponential(x: Expression) -> tuple[Expression, Expression]:
+    """`fraction` and the integer `n` for which `exp(x) = (1 + fraction) * 2**n`."""
+    form = _FORMATS[x.dtype]
+    integer = x.dtype.as_integer(signed=True)
+    # Adding this rounds to a whole number, and leaves that number in the lowest bits.
+    shifter = constant(1.5 * 2.0**form.fraction_bits, x.dtype)
+    shifted = multiply_add(x, 1 / math.log(2), shifter)
+    whole = shifted - shifter
+    rest = multiply_add(whole, -form.log_two[1], multiply_add(whole, -form.log_two[0], x))
+    series = [1 / math.factorial(power) for power in range(2, form.exp_degree + 1)]
+    fraction = multiply_add(rest * rest, polynomial(rest, series), rest)
+    return fraction, reinterpret(shifted, integer) - reinterpret(shifter, integer)
+
+
+def _power_of_two(exponent: Expression, like: Expression) -> Expression:
+    form = _FORMATS[like.dtype]
+    return reinterpret((exponent + form.bias) << form.fraction_bits, like.dtype)
+
+
+def _exp(x: Expression) -> Expression:
+    form = _FORMATS[x.dtype]
+    # Masked attention scores end here. Letting them underflow would be very slow on some CPUs.
+    vanishes = x < -(form.bias + form.fraction_bits) * math.log(2)
+    x = select(vanishes, 0, minimum(x, (form.bias + 2) * math.log(2)))
+    fraction, exponent = _split_exponential(x)
+    half = exponent >> 1  # Two steps reach subnormal numbers and infinity.
+    first = _power_of_two(half, x)
+    result = multiply_add(fraction, first, first) * _power_of_two(exponent - half, x)
+    return select(vanishes, 0, result)
+
+
+def _exp_minus_one_when_small(x: Expression) -> Expression:
+    fraction, exponent = _split_exponential(x)
+    scale = _power_of_two(exponent, x)
+    return multiply_add(fraction, scale, scale - 1)
+
+
+def _exp_minus_one(x: Expression) -> Expression:
+    return select(absolute(x) < 40, _exp_minus_one_when_small(x), _exp(x) - 1)
+
+
+def _tanh(x: Expression) -> Expression:
+    grown = _exp_minus_one_when_small(minimum(absolute(x), 20) * 2)
+    return _with_sign_of(x, grown / (grown + 2))
+
+
+def _with_sign_of(signed: Expression, magnitude: Expression) -> Expression:
+    integer = signed.dtype.as_integer(signed=True)
+    sign = reinterpret(signed, integer) & integer.lowest
+    return reinterpret(reinterpret(magnitude, integer) | sign, signed.dtype)
+
+
+def _log(x: Expression) -> Expression:
+    form = _FORMATS[x.dtype]
+    integer = x.dtype.as_integer(signed=True)
+    is_subnormal = x < 2.0 ** (1 - form.bias)
+    bits = reinterpret(select(is_subnormal, x * 2.0**form.fraction_bits, x), integer)
+    # x = mantissa * 2**exponent, with the mantissa between the square roots of 1/2 and 2.
+    exponent = (bits - reinterpret(constant(0.5**0.5, x.dtype), integer)) >> form.fraction_bits
+    excess = reinterpret(bits - (exponent << form.fraction_bits), x.dtype) - 1
+    whole = cast(select(is_subnormal, exponent - form.fraction_bits, exponent), x.dtype)
+    # log(1 + excess) = 2 atanh(ratio), and 2 ratio = excess - ratio * excess.
+    ratio = excess / (excess + 2)
+    square = ratio * ratio
+    series = polynomial(square, [2 / (2 * term + 3) for term in range(form.log_terms)])
+    result = multiply_add(ratio, multiply_add(square, series, -excess), excess)
+    result = multiply_add(whole, form.log_two[0], multiply_add(whole, form.log_two[1], result))
+    special = select(x.equals(0), constant(-math.inf, x.dtype), select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), result, special)
+
+
+def _erf(x: Expression) -> Expression:
+    near = clamp(x, -_ERF_LIMIT, _ERF_LIMIT)
+    square = near * near
+    ratio = polynomial(square, _ERF_ABOVE) / polynomial(square, _ERF_BELOW)
+    # Past the limit the product is above 1, so the tails are exact.
+    return clamp(x * ratio, -1, 1)
+
+
+def _power(base: Expression, exponent: Expression) -> Expression:
+    # The logarithm's error grows with the exponent, so float32 is worked out in float64.
+    wide = _exp(cast(exponent, FLOAT64) * _log(cast(absolute(base), FLOAT64)))
+    is_one = exponent.equals(0) | base.equals(1) | (absolute(base).equals(1) & ~is_nan(exponent))
+    magnitude = select(is_one, 1, cast(wide, base.dtype))
+    is_whole = apply(Opcode.FLOOR, exponent).equals(exponent)
+    is_odd = is_whole & ~apply(Opcode.FLOOR, exponent * 0.5).equals(exponent * 0.5)
+    is_complex = (base < 0) & (base > -math.inf) & ~is_whole
+    return select(is_complex, math.nan, select(is_odd, _with_sign_of(base, magnitude), magnitude))
+
+
+FUNCTIONS: dict[Opcode, Callable[..., Expression]] = {
+    Opcode.EXP: _exp,
+    Opcode.EXP_MINUS_ONE: _exp_minus_one,
+    Opcode.LOG: _log,
+    Opcode.TANH: _tanh,
+    Opcode.ERF: _erf,
+    Opcode.POWER: _power,
+}
+
+
+def expand(root: Expression) -> Expression:
+    """`root` with every elementary function written out."""
+    return rewrite(
+        root,
+        lambda node: FUNCTIONS[node.opcode](*node.operands) if node.opcode in FUNCTIONS else node,
+    )

@@ -1,0 +1,343 @@
+"""The one expression language: dimensions, indices and values, in the graph and in loops.
+
+Expressions are immutable and interned, so two are equal exactly when they are the same object.
+Write them with Python's operators and the functions of `arithmetic` and `index`, which simplify
+as they go; `make` builds a node as it stands. Expressions are pure and have no lazy branches:
+what must not happen, such as a read outside a tensor, is stopped by the guard of the load.
+"""
+
+from __future__ import annotations
+
+import threading
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from enum import Enum, IntEnum, auto
+from typing import Any, NamedTuple, NoReturn, Protocol
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from bevel.ir.types import BOOL, INDEX, DataType
+
+
+class Opcode(IntEnum):
+    # Leaves.
+    CONSTANT = auto()
+    SYMBOL = auto()  # A size that is known only at run time.
+    VARIABLE = auto()  # Takes each value from 0 up to its extent.
+    LOCAL = auto()  # A named value in a loop nest.
+    # Index polynomials; see `index`.
+    SUM = auto()
+    PRODUCT = auto()
+    FLOOR_DIVIDE = auto()
+    NONNEGATIVE = auto()
+    CAPPED_PRODUCT = auto()  # Of two sizes; it saturates where a product would overflow.
+    # Values. Integers wrap; floats round to nearest, once for each operation.
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    MULTIPLY_ADD = auto()  # Rounds once; see `Target.has_fused_multiply_add` for the exception.
+    DIVIDE = auto()  # Integers truncate, and give 0 for a divisor of 0.
+    NEGATE = auto()
+    MINIMUM = auto()  # Integers and indices only: floats spell out what happens to NaN.
+    MAXIMUM = auto()
+    SQUARE_ROOT = auto()
+    FLOOR = auto()
+    ROUND_EVEN = auto()
+    BIT_AND = auto()
+    BIT_OR = auto()
+    BIT_XOR = auto()
+    SHIFT_LEFT = auto()  # The count is below the width.
+    SHIFT_RIGHT = auto()
+    LESS = auto()
+    LESS_EQUAL = auto()
+    EQUAL = auto()
+    AND = auto()
+    NOT = auto()
+    SELECT = auto()
+    CAST = auto()  # From float to integer it truncates, and is defined only in range.
+    REINTERPRET = auto()
+    # Written out in the operations above by `elementary`.
+    EXP = auto()
+    EXP_MINUS_ONE = auto()
+    LOG = auto()
+    TANH = auto()
+    ERF = auto()
+    POWER = auto()
+    # Memory and iteration.
+    LOAD = auto()  # (guard, *indices): 0 where the guard is false, and then nothing is read.
+    REDUCE = auto()  # (term, *variables)
+    # Vectors, in loops only.
+    BROADCAST = auto()
+    VECTOR = auto()  # One operand for each lane.
+    LANE = auto()
+    VECTOR_LOAD = auto()  # (guard, offset, count): the lanes from `count` on are 0.
+
+
+class Reduction(Enum):
+    SUM = "sum"
+    PRODUCT = "product"
+    MAXIMUM = "maximum"
+    MINIMUM = "minimum"
+    PEAK = "peak"  # A maximum that passes over NaN, which makes it one instruction.
+
+
+class Source(Protocol):
+    """What a load reads: a tensor in the graph, a buffer in loops."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def dtype(self) -> DataType: ...
+
+
+class Symbol(NamedTuple):
+    name: str  # Made by Bevel, and safe in C.
+    label: str  # The user's text.
+    limit: int
+
+
+class Variable(NamedTuple):
+    name: str
+    extent: Expression
+
+
+class Local(NamedTuple):
+    name: str
+    is_nonnegative: bool
+
+
+class Expression:
+    """One node. `attribute` holds whatever is not an operand, such as a constant's value."""
+
+    __slots__ = (
+        "__weakref__",
+        "attribute",
+        "bounds",
+        "dtype",
+        "lanes",
+        "opcode",
+        "operands",
+        "rank",
+        "sources",
+        "variables",
+    )
+
+    opcode: Opcode
+    dtype: DataType
+    lanes: int
+    operands: tuple[Expression, ...]
+    attribute: Any
+    rank: int  # Orders terms. It depends on structure alone, so generated code is reproducible.
+    variables: frozenset[Expression]  # The free ones.
+    sources: frozenset[Any]
+    bounds: tuple[int, int] | None  # Filled in by `index.bounds`.
+
+    @property
+    def is_constant(self) -> bool:
+        return self.opcode is Opcode.CONSTANT
+
+    @property
+    def known(self) -> int | None:
+        """The value of an integer constant, or None for any other expression."""
+        return int(self.attribute) if self.is_constant and not self.dtype.is_float else None
+
+    @property
+    def extent(self) -> Expression:
+        """How many values a variable takes."""
+        variable: Variable = self.attribute
+        return variable.extent
+
+    def __int__(self) -> int:
+        if self.known is None:
+            raise TypeError(f"{self} is not an integer constant")
+        return self.known
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("an expression has no truth value when compiling; compare it with TRUE")
+
+    def __repr__(self) -> str:
+        return printer.show(self)
+
+    def __add__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.ADD, self, other)
+
+    def __radd__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.ADD, other, self)
+
+    def __sub__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.SUBTRACT, self, other)
+
+    def __rsub__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.SUBTRACT, other, self)
+
+    def __mul__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.MULTIPLY, self, other)
+
+    def __rmul__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.MULTIPLY, other, self)
+
+    def __truediv__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.DIVIDE, self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.DIVIDE, other, self)
+
+    def __floordiv__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.FLOOR_DIVIDE, self, other)
+
+    def __mod__(self, other: Operand) -> Expression:
+        return self - self // other * other
+
+    def __neg__(self) -> Expression:
+        return arithmetic.apply(Opcode.NEGATE, self)
+
+    def __lshift__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.SHIFT_LEFT, self, other)
+
+    def __rshift__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.SHIFT_RIGHT, self, other)
+
+    def __and__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.AND if self.dtype is BOOL else Opcode.BIT_AND, self, other)
+
+    def __or__(self, other: Operand) -> Expression:
+        if self.dtype is BOOL:
+            return ~(~self & ~coerce(other, BOOL))
+        return arithmetic.apply(Opcode.BIT_OR, self, other)
+
+    def __xor__(self, other: Operand) -> Expression:
+        if self.dtype is BOOL:
+            return ~self.equals(other)
+        return arithmetic.apply(Opcode.BIT_XOR, self, other)
+
+    def __invert__(self) -> Expression:
+        return arithmetic.apply(Opcode.NOT, self)
+
+    def __lt__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.LESS, self, other)
+
+    def __le__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.LESS_EQUAL, self, other)
+
+    def __gt__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.LESS, other, self)
+
+    def __ge__(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.LESS_EQUAL, other, self)
+
+    def equals(self, other: Operand) -> Expression:
+        return arithmetic.apply(Opcode.EQUAL, self, other)
+
+
+Operand = Expression | int | float
+Index = Expression | int
+
+_NOTHING: frozenset[Any] = frozenset()
+_interned: WeakValueDictionary[Hashable, Expression] = WeakValueDictionary()
+_interning = threading.Lock()
+
+
+def make(
+    opcode: Opcode,
+    dtype: DataType,
+    operands: tuple[Expression, ...] = (),
+    attribute: Any = None,
+    lanes: int = 1,
+) -> Expression:
+    """The one node with these parts, unsimplified."""
+    # As text, 0.0 differs from -0.0 and NaN equals itself.
+    identity = attribute.hex() if type(attribute) is float else attribute
+    key = (opcode, dtype, lanes, operands, identity)
+    node = _interned.get(key)
+    if node is not None:
+        return node
+    node = Expression()
+    node.opcode, node.dtype, node.lanes = opcode, dtype, lanes
+    node.operands, node.attribute, node.bounds = operands, attribute, None
+    node.rank = hash((int(opcode), _rank_of(identity), *[operand.rank for operand in operands]))
+    node.variables, node.sources = _dependencies(node)
+    with _interning:
+        return _interned.setdefault(key, node)
+
+
+def _rank_of(attribute: Any) -> int:
+    """Like `hash`, but the same in every process."""
+    text = getattr(attribute, "name", None) or repr(attribute)
+    return zlib.crc32(text.encode())
+
+
+def _dependencies(node: Expression) -> tuple[frozenset[Expression], frozenset[Any]]:
+    variables = sources = _NOTHING
+    for operand in node.operands:
+        if not operand.variables <= variables:
+            variables = variables | operand.variables if variables else operand.variables
+        if not operand.sources <= sources:
+            sources = sources | operand.sources if sources else operand.sources
+    if node.opcode is Opcode.VARIABLE:
+        variables = frozenset([node])
+    elif node.opcode is Opcode.REDUCE:
+        variables = variables.difference(node.operands[1:])
+    elif node.opcode in (Opcode.LOAD, Opcode.VECTOR_LOAD):
+        sources = sources | {node.attribute}
+    return variables, sources
+
+
+def constant(value: Any, dtype: DataType = INDEX) -> Expression:
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return make(Opcode.CONSTANT, dtype, (), float(dtype.numpy.type(value)))
+    return make(Opcode.CONSTANT, dtype, (), bool(value) if dtype is BOOL else int(value))
+
+
+def coerce(value: Operand, dtype: DataType = INDEX) -> Expression:
+    """An expression as it is, or a Python number as a constant of `dtype`."""
+    return value if isinstance(value, Expression) else constant(value, dtype)
+
+
+def variable(name: str, extent: Index) -> Expression:
+    return make(Opcode.VARIABLE, INDEX, (), Variable(name, coerce(extent)))
+
+
+def symbol(name: str, label: str, limit: int) -> Expression:
+    """A size from 0 to `limit`."""
+    return make(Opcode.SYMBOL, INDEX, (), Symbol(name, label, limit))
+
+
+def walk(
+    roots: Iterable[Expression], descend: Callable[[Expression], bool] | None = None
+) -> Iterator[Expression]:
+    """Each node once, operands first, skipping the operands of nodes that `descend` rejects."""
+    seen: set[Expression] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            if node.operands and (descend is None or descend(node)):
+                stack.append((node, True))
+                stack.extend([(operand, False) for operand in reversed(node.operands)])
+            else:
+                yield node
+
+
+def find(opcode: Opcode, *roots: Expression) -> list[Expression]:
+    return [node for node in walk(roots) if node.opcode is opcode]
+
+
+def symbols_in(*roots: Expression) -> list[Expression]:
+    """The symbols that expressions depend on, those in the extents of variables included."""
+    extents = [axis.extent for axis in find(Opcode.VARIABLE, *roots)]
+    return find(Opcode.SYMBOL, *roots, *extents)
+
+
+ZERO = constant(0)
+ONE = constant(1)
+TRUE = constant(True, BOOL)
+FALSE = constant(False, BOOL)
+
+# Last, because both build on everything above.
+from bevel.ir import arithmetic, printer  # noqa: E402

@@ -1,0 +1,265 @@
+"""The graph: tensors, and a list of primitives that compute them in order.
+
+Nearly every operator is a `Compute`: one expression for each element of its output. A map, a
+reduction, a contraction and a softmax differ only in the reductions inside that expression, and
+reshapes, slices and padding are just the indices of its loads. So fusion is substitution.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from bevel.ir import arithmetic, index
+from bevel.ir.expression import ONE, ZERO, Expression, Index, Reduction, coerce, variable
+from bevel.ir.types import Array, DataType
+
+Shape = tuple[Expression, ...]
+Indices = tuple[Expression, ...]
+
+
+@dataclass(eq=False)
+class Tensor:
+    name: str  # Made by Bevel. The user's names are only ever labels.
+    dtype: DataType
+    shape: Shape
+    data: Array | None = None  # Of a constant.
+    order: tuple[int, ...] | None = None  # The axes as stored, outermost first; None is row-major.
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Expression:
+        return index.product(self.shape)
+
+    def __getitem__(self, indices: Index | Iterable[Index]) -> Expression:
+        if isinstance(indices, Expression | int):
+            indices = [indices]
+        return arithmetic.load(self, [coerce(one) for one in indices])
+
+    def offset(self, indices: Indices) -> Expression:
+        """Where an element is stored, counted in elements."""
+        order = self.order or range(self.rank)
+        return index.flatten(
+            [indices[axis] for axis in order], [self.shape[axis] for axis in order]
+        )
+
+
+class Origin(NamedTuple):
+    """A node of the user's model."""
+
+    position: int
+    name: str
+    operator: str
+
+
+@dataclass(eq=False, kw_only=True)
+class Node:
+    origins: frozenset[Origin] = frozenset()
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return ()
+
+    @property
+    def reads(self) -> list[Tensor]:
+        tensors = {tensor for one in self.expressions for tensor in one.sources}
+        return sorted(tensors, key=lambda tensor: tensor.name)
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return []
+
+    def rewrite(self, change: Callable[[Expression], Expression]) -> None:
+        """Replaces each of `expressions`."""
+
+
+@dataclass(eq=False)
+class Elementwise(Node):
+    """A node that evaluates `value` at each point of `axes`. An axis of extent 1 is ZERO."""
+
+    output: Tensor
+    axes: Indices
+    value: Expression
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.value,)
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [self.output]
+
+    @property
+    def destination(self) -> Indices:
+        """The element of the output that each point writes."""
+        return self.axes
+
+    def rewrite(self, change: Callable[[Expression], Expression]) -> None:
+        self.value = change(self.value)
+
+
+@dataclass(eq=False)
+class Compute(Elementwise):
+    """`output[corner + axes] = value`. With a corner, other nodes write the rest of the output."""
+
+    corner: Indices | None = None
+
+    @property
+    def destination(self) -> Indices:
+        if self.corner is None:
+            return self.axes
+        return tuple(start + axis for start, axis in zip(self.corner, self.axes, strict=True))
+
+
+@dataclass(eq=False)
+class Scan(Elementwise):
+    """`output[axes]` is the reduction of `value` up to and including that point of one axis."""
+
+    along: Expression
+    kind: Reduction
+
+
+@dataclass(eq=False)
+class Scatter(Elementwise):
+    """`output[indices] = value` where `guard` holds, in row-major order. Other elements stay."""
+
+    indices: Indices
+    guard: Expression
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.value, self.guard, *self.indices)
+
+    @property
+    def destination(self) -> Indices:
+        return self.indices
+
+    def rewrite(self, change: Callable[[Expression], Expression]) -> None:
+        self.value, self.guard = change(self.value), change(self.guard)
+        self.indices = tuple(map(change, self.indices))
+
+
+@dataclass(eq=False)
+class Copy(Node):
+    """Overwrites a tensor that changes: state, or what a loop carries. Nothing fuses with it."""
+
+    source: Tensor
+    output: Tensor
+    row: Expression | None = None  # If given, the output grows, and the source is its last row.
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [self.source]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [self.output]
+
+
+@dataclass(eq=False)
+class Require(Node):
+    """Ends the run with an error unless `condition` holds. `values` fill in the message's {}."""
+
+    condition: Expression
+    message: str
+    values: tuple[Expression, ...]
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.condition, *self.values)
+
+
+@dataclass(eq=False)
+class Measure(Node):
+    """Gives a symbol a value that depends on data."""
+
+    symbol: Expression
+    value: Expression
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.value,)
+
+
+@dataclass(eq=False)
+class Loop(Node):
+    """Repeats `body` while `condition` holds. The symbol `counter` counts the finished rounds."""
+
+    counter: Expression
+    condition: Expression
+    body: list[Node]
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.condition,)
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return super().reads + [tensor for node in self.body for tensor in node.reads]
+
+    @property
+    def writes(self) -> list[Tensor]:
+        return [tensor for node in self.body for tensor in node.writes]
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: dict[str, Tensor] = field(default_factory=dict)
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    state: list[Tensor] = field(default_factory=list)  # Zero at first, and kept between runs.
+    nodes: list[Node] = field(default_factory=list)
+    # The open dimensions of the inputs, each with the size to choose schedules for.
+    dimensions: dict[Expression, int] = field(default_factory=dict)
+    # Tensors that serve as indices, each with the size of the shortest axis that it indexes.
+    index_limits: dict[Tensor, int] = field(default_factory=dict)
+
+    @property
+    def entropy(self) -> Tensor:
+        """Any state starts with a uint64 that the host may set at random."""
+        return self.state[0]
+
+    def blocks(self) -> Iterator[list[Node]]:
+        """The top level and each loop's body."""
+        pending = [self.nodes]
+        while pending:
+            block = pending.pop()
+            yield block
+            pending.extend(node.body for node in block if isinstance(node, Loop))
+
+    def all_nodes(self) -> Iterator[Node]:
+        """In the order of running, each loop before its body."""
+        pending = self.nodes[::-1]
+        while pending:
+            node = pending.pop()
+            yield node
+            if isinstance(node, Loop):
+                pending.extend(reversed(node.body))
+
+    @property
+    def boundary(self) -> set[Tensor]:
+        """The tensors that live outside the module, in row-major order."""
+        return {*self.inputs.values(), *self.outputs.values(), *self.state}
+
+
+def axes_for(shape: Iterable[Index], prefix: str = "i") -> Indices:
+    return tuple(
+        ZERO if coerce(extent) is ONE else variable(f"{prefix}{position}", extent)
+        for position, extent in enumerate(shape)
+    )
+
+
+def extent_of(axis: Expression) -> Expression:
+    return ONE if axis is ZERO else axis.extent
+
+
+def points_in(axes: Iterable[Expression]) -> Expression:
+    return index.product(map(extent_of, axes))
+
+
+def copy_of(source: Tensor, output: Tensor, origins: frozenset[Origin]) -> Compute:
+    axes = axes_for(source.shape)
+    return Compute(output, axes, source[axes], origins=origins)

@@ -1,0 +1,71 @@
+"""The graph as text, for `--dump`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from textwrap import indent
+
+from bevel.ir.expression import ZERO
+from bevel.ir.graph import (
+    Copy,
+    Elementwise,
+    Graph,
+    Loop,
+    Measure,
+    Node,
+    Require,
+    Scan,
+    Scatter,
+    Tensor,
+)
+from bevel.ir.printer import show_axis, show_shape
+
+
+def show_graph(graph: Graph) -> str:
+    read = dict.fromkeys(tensor for node in graph.nodes for tensor in node.reads)
+    lines = [f"input {_declare(tensor)}  # {name!r}" for name, tensor in graph.inputs.items()]
+    lines += [f"state {_declare(tensor)}" for tensor in graph.state]
+    lines += [f"constant {_declare(tensor)}" for tensor in read if tensor.data is not None]
+    lines += _block(graph.nodes)
+    lines += ["", *(f"output {tensor.name}  # {name!r}" for name, tensor in graph.outputs.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _declare(tensor: Tensor) -> str:
+    order = f" stored {tensor.order}" if tensor.order else ""
+    return f"{tensor.name}: {tensor.dtype}{show_shape(tensor.shape)}{order}"
+
+
+def _block(nodes: list[Node]) -> Iterator[str]:
+    for node in nodes:
+        origins = ", ".join(f"{one.operator} {one.name!r}" for one in sorted(node.origins))
+        yield f"\n# {origins}" if origins else ""
+        yield _statement(node)
+
+
+def _statement(node: Node) -> str:
+    match node:
+        case Elementwise():
+            return _elementwise(node)
+        case Copy():
+            row = "" if node.row is None else f"[{node.row}]"
+            return f"copy {node.source.name} to {node.output.name}{row}"
+        case Require():
+            return f"require {node.condition} else {node.message!r}"
+        case Measure():
+            return f"measure {node.symbol} = {node.value}"
+        case Loop():
+            body = indent("\n".join(_block(node.body)), "    ")
+            return f"count {node.counter} while {node.condition}:{body}"
+    raise TypeError(f"unknown node {node}")
+
+
+def _elementwise(node: Elementwise) -> str:
+    axes = ", ".join(show_axis(axis) for axis in node.axes if axis is not ZERO)
+    header = f"{_declare(node.output)}{' for ' if axes else ''}{axes}"
+    if isinstance(node, Scan):
+        header += f", running {node.kind.value} along {node.along}"
+    if isinstance(node, Scatter):
+        header += f" if {node.guard}"
+    assignment = f"{node.output.name}{show_shape(node.destination)} = {node.value}"
+    return f"{header}\n{indent(assignment, '    ')}"

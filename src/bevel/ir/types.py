@@ -1,0 +1,67 @@
+"""Element types."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class DataType(Enum):
+    """The type of a tensor's elements or of an expression."""
+
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+    # Sizes and positions. They never wrap, so they obey algebra and can be simplified.
+    INDEX = "index"
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and shows up in profiles.
+
+    def __init__(self, label: str) -> None:
+        self.numpy: np.dtype[Any] = np.dtype("int64" if label == "index" else label)
+        self.size: int = self.numpy.itemsize
+        self.is_float: bool = self.numpy.kind == "f"
+        self.is_integer: bool = self.numpy.kind in "iu"
+        self.is_signed: bool = self.numpy.kind in "if"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def lowest(self) -> float:
+        if self.is_integer:
+            return np.iinfo(self.numpy).min
+        return -np.inf if self.is_float else False
+
+    @property
+    def highest(self) -> float:
+        if self.is_integer:
+            return np.iinfo(self.numpy).max
+        return np.inf if self.is_float else True
+
+    def as_integer(self, *, signed: bool) -> DataType:
+        """The integer type of the same width."""
+        return DataType(f"{'' if signed else 'u'}int{8 * self.size}")
+
+
+BOOL = DataType.BOOL
+UINT8 = DataType.UINT8
+INT32 = DataType.INT32
+INT64 = DataType.INT64
+UINT64 = DataType.UINT64
+FLOAT32 = DataType.FLOAT32
+FLOAT64 = DataType.FLOAT64
+INDEX = DataType.INDEX

@@ -1,0 +1,204 @@
+"""Writes statements, working out each shared part of an expression once."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from bevel.ir import elementary, index, loops
+from bevel.ir.arithmetic import select
+from bevel.ir.expression import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expression,
+    Index,
+    Opcode,
+    coerce,
+    make,
+    variable,
+    walk,
+)
+from bevel.ir.loops import Address, Buffer, Kernel, Statement
+from bevel.ir.rewrite import rewrite
+from bevel.ir.types import INDEX
+from bevel.targets import Target
+
+_ALWAYS_NAMED = (Opcode.LOAD, Opcode.VECTOR_LOAD, Opcode.FLOOR_DIVIDE)
+_DEEPEST_LINE = 3
+
+
+class Emitter:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.statements: list[Statement] = []
+        self._named: ChainMap[Expression, Expression] = ChainMap()
+        self._numbers = itertools.count()
+
+    def name(self, hint: str) -> str:
+        return f"{hint}{next(self._numbers)}"
+
+    def add(self, statement: Statement) -> None:
+        self.statements.append(statement)
+
+    def knows(self, node: Expression) -> bool:
+        return node in self._named
+
+    def remember(self, node: Expression, value: Expression) -> None:
+        """Until the end of this block, `value` stands for `node`."""
+        self._named[node] = value
+
+    def forget(self) -> None:
+        """Call it after changing memory or a symbol that expressions so far may have read."""
+        self._named = ChainMap()
+
+    def lower(self, root: Expression) -> Expression:
+        """An expression short enough for one line, with statements added for the rest of it."""
+        is_new = lambda node: node not in self._named  # noqa: E731
+        root = rewrite(root, self._legalise, is_new)
+        nodes = list(walk([root], is_new))
+        uses = Counter(operand for node in nodes if is_new(node) for operand in node.operands)
+        done: dict[Expression, tuple[Expression, int]] = {}
+        for node in nodes:
+            if not node.operands or not is_new(node):
+                done[node] = self._named.get(node, node), 0
+                continue
+            operands, depths = zip(*(done[operand] for operand in node.operands), strict=True)
+            line = make(node.opcode, node.dtype, operands, node.attribute, node.lanes)
+            depth = max(depths) + (node.dtype is not INDEX or node.opcode is not Opcode.SUM)
+            is_trivial = node.opcode is Opcode.BROADCAST and operands[0].is_constant
+            is_named = uses[node] > 1 or depth >= _DEEPEST_LINE or node.opcode in _ALWAYS_NAMED
+            if is_trivial or not is_named:
+                done[node] = line, 0 if is_trivial else depth
+            else:
+                done[node] = self._declare(node, line, "v"), 0
+        return done[root][0]
+
+    def let(self, value: Expression, hint: str = "v") -> Expression:
+        """A local that holds `value`. Later expressions in this block use it by themselves."""
+        line = self.lower(value)
+        return self._declare(value, line, hint) if line.operands else line
+
+    def mutable(self, initial: Expression, hint: str) -> Expression:
+        name = loops.local(self.name(hint), initial.dtype, initial.lanes)
+        self.add(loops.Let(name, self.lower(initial), is_mutable=True))
+        return name
+
+    def assign(self, name: Expression, value: Expression) -> None:
+        self.add(loops.Assign(name, self.lower(value)))
+
+    def store(
+        self, buffer: Buffer, offset: Index, value: Expression, count: Index | None = None
+    ) -> None:
+        lanes = self.lower(coerce(value.lanes if count is None else count))
+        self.add(loops.Store(buffer, self.lower(coerce(offset)), self.lower(value), lanes))
+
+    def point(
+        self,
+        pointer: Buffer,
+        base: Buffer | Address,
+        offset: Expression = ZERO,
+        guard: Expression = TRUE,
+        otherwise: Buffer | None = None,
+    ) -> Buffer:
+        """Declares a buffer of the type of `pointer`, with a name made from its name."""
+        buffer = Buffer(self.name(pointer.name), pointer.dtype)
+        self.add(loops.Point(buffer, base, self.lower(offset), self.lower(guard), otherwise))
+        return buffer
+
+    @contextmanager
+    def block(self, body: list[Statement]) -> Iterator[None]:
+        outer, named = self.statements, self._named
+        self.statements, self._named = body, named.new_child()
+        try:
+            yield
+        finally:
+            self.statements, self._named = outer, named
+
+    def loop(
+        self, hint: str, extent: Index, start: Index = 0, stop: Index | None = None
+    ) -> Iterator[Expression]:
+        """Yields the counter once, or never if the loop is empty: `for i in emitter.loop(...)`.
+
+        It runs from `start` to `stop`, which lie within 0 and `extent`.
+        """
+        first, last = coerce(start), coerce(extent if stop is None else stop)
+        if last - first is ONE:
+            yield first
+        elif (last <= first) is not TRUE:
+            counter = variable(self.name(hint), extent)
+            statement = loops.For(counter, self.lower(first), self.let(last, "end"))
+            self.add(statement)
+            with self.block(statement.body):
+                yield counter
+
+    def branch(self, condition: Expression) -> Iterator[bool]:
+        """Yields True and then False, each within its side, leaving out one that cannot happen."""
+        if condition.is_constant:
+            yield condition is TRUE
+            return
+        statement = loops.If(self.lower(condition))
+        self.add(statement)
+        with self.block(statement.body):
+            yield True
+        with self.block(statement.otherwise):
+            yield False
+
+    def when(self, condition: Expression) -> Iterator[None]:
+        """Yields once, within a block that runs only if `condition` holds."""
+        if condition is not FALSE:
+            yield from (None for side in self.branch(condition) if side)
+
+    def tasks(self, extents: Sequence[Expression]) -> Iterator[list[Expression]]:
+        """The loop over a kernel's tasks, one for each point of `extents`. Yields the point."""
+        for task in self.loop("task", index.product(extents), loops.FIRST_TASK, loops.END_TASK):
+            point = index.unflatten(task, extents)
+            for position in point:
+                self.let(position, "at")
+            yield point
+
+    def kernel(
+        self,
+        name: str,
+        schedule: object,
+        output: Buffer,
+        tasks: Expression,
+        work: Index,
+        scratch_bytes: int = 0,
+    ) -> Kernel:
+        """The kernel that the statements so far make up."""
+        buffers, sizes = loops.free_names(self.statements)
+        parameters = [output, *(one for one in buffers if one not in (output, loops.SCRATCH))]
+        return Kernel(
+            name,
+            str(schedule),
+            parameters,
+            sizes,
+            self.statements,
+            tasks,
+            coerce(work),
+            scratch_bytes,
+        )
+
+    def _declare(self, node: Expression, line: Expression, hint: str) -> Expression:
+        is_nonnegative = node.dtype is INDEX and index.is_nonnegative(node)
+        name = loops.local(self.name(hint), node.dtype, node.lanes, is_nonnegative=is_nonnegative)
+        self.add(loops.Let(name, line))
+        self._named[node] = name
+        return name
+
+    def _legalise(self, node: Expression) -> Expression:
+        if node.opcode in elementary.FUNCTIONS:
+            written_out = elementary.FUNCTIONS[node.opcode](*node.operands)
+            return rewrite(written_out, self._legalise, lambda part: part not in node.operands)
+        if node.opcode is Opcode.MULTIPLY_ADD and not self.target.has_fused_multiply_add:
+            return node.operands[0] * node.operands[1] + node.operands[2]
+        if node.opcode in (Opcode.MINIMUM, Opcode.MAXIMUM) and node.dtype is not INDEX:
+            left, right = node.operands
+            return select(
+                left < right if node.opcode is Opcode.MINIMUM else right < left, left, right
+            )
+        return node

@@ -1,0 +1,55 @@
+"""What every kernel generator is given, and what it offers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from bevel.ir.expression import Expression
+from bevel.ir.graph import points_in
+from bevel.ir.loops import Kernel
+from bevel.ir.rewrite import estimate
+from bevel.targets import Target
+
+if TYPE_CHECKING:
+    from bevel.kernels.nest import Nest
+
+Schedule = TypeVar("Schedule")
+
+
+@dataclass(frozen=True)
+class Context:
+    """Only the target binds. The rest are hints, which choose among schedules that are all right."""
+
+    target: Target
+    typical_sizes: Mapping[Expression, int]
+    threads: int
+
+    def typical(self, size: Expression) -> int:
+        return max(estimate(size, self.typical_sizes), 1)
+
+    def points(self, axes: Iterable[Expression]) -> int:
+        return self.typical(points_in(axes))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A kernel, and the buffers that must be filled for it first, such as packed weights.
+
+    Each preparation fills a new buffer in row-major order. One that reads only constants is carried
+    out when compiling, and any other becomes a kernel of its own.
+    """
+
+    kernel: Kernel
+    preparations: Sequence[Nest] = ()
+
+
+class Generator(Protocol[Schedule]):
+    def schedules(self) -> Iterable[Schedule]:
+        """Frozen records, each of which gives a correct kernel."""
+
+    def cost(self, schedule: Schedule) -> float:
+        """An estimate, in cycles."""
+
+    def build(self, schedule: Schedule) -> Plan: ...

@@ -1,0 +1,137 @@
+"""A node with its layouts applied: loops over flat buffers. Equal nests share one kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from bevel.ir import index
+from bevel.ir.arithmetic import reduce
+from bevel.ir.expression import ONE, ZERO, Expression, Opcode, Reduction, find, variable
+from bevel.ir.graph import extent_of
+from bevel.ir.loops import Buffer
+from bevel.ir.patterns import loads_in
+from bevel.ir.rewrite import bind, rewrite
+from bevel.kernels.generator import Context
+
+Axes = tuple[Expression, ...]
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`output[offset] = value` at each point of `axes`, in any order."""
+
+    output: Buffer
+    axes: Axes
+    offset: Expression
+    value: Expression
+    constants: frozenset[Buffer]  # The buffers whose contents are known when compiling.
+
+    def prepare(self, name: str, axes: Iterable[Expression], value: Expression) -> Nest:
+        """A nest that stores `value`, a function of `axes`, in a new buffer."""
+        kept = tuple(axis for axis in axes if axis is not ZERO)
+        offset = index.flatten(kept, [axis.extent for axis in kept])
+        return Nest(Buffer(name, value.dtype), kept, offset, value, self.constants & value.sources)
+
+
+@dataclass(frozen=True)
+class ScanNest(Nest):
+    """Stores the running reduction of `value` along one axis."""
+
+    along: Expression
+    kind: Reduction
+
+
+@dataclass(frozen=True)
+class ScatterNest(Nest):
+    """Stores only where `guard` holds, in row-major order. The offset may come from data."""
+
+    guard: Expression
+
+
+def axis(name: str, extent: Expression) -> Expression:
+    return ZERO if extent is ONE else variable(name, extent)
+
+
+def normalise(nest: Nest, context: Context) -> Nest:
+    """Splits axes that are divided, merges axes that move as one, and puts the nearest last.
+
+    A grouped convolution gains its group axis here, and most reshapes vanish.
+    """
+    names = (f"a{number}" for number in itertools.count())
+
+    def reshape_reduction(node: Expression) -> Expression:
+        if node.opcode is not Opcode.REDUCE:
+            return node
+        axes, (term,) = _reshape(node.operands[1:], node.operands[:1], names, context, _guide(nest))
+        return reduce(node.attribute, term, axes)
+
+    value = rewrite(nest.value, reshape_reduction)
+    axes, (offset, value) = _reshape(nest.axes, (nest.offset, value), names, context, _first)
+    return replace(nest, axes=axes, offset=offset, value=value)
+
+
+def _first(roots: Axes) -> Expression:
+    return roots[0]
+
+
+def _guide(nest: Nest) -> Callable[[Axes], Expression]:
+    """The offset of a term's main load. Constants can be stored to suit, so they come last."""
+
+    def guide(roots: Axes) -> Expression:
+        loads = loads_in(roots[0])
+        loads.sort(key=lambda load: (load.attribute in nest.constants, -len(load.variables)))
+        return loads[0].operands[1] if loads else ZERO
+
+    return guide
+
+
+def _reshape(
+    axes: Axes,
+    roots: Axes,
+    names: Iterator[str],
+    context: Context,
+    guide: Callable[[Axes], Expression],
+) -> tuple[Axes, Axes]:
+    while division := _exact_division(axes, roots):
+        whole, size = division
+        outer, inner = axis(next(names), whole.extent // size), axis(next(names), size)
+        roots = tuple(bind(root, {whole: outer * size + inner}) for root in roots)
+        pieces = ((outer, inner) if one is whole else (one,) for one in axes)
+        axes = tuple(one for piece in pieces for one in piece if one is not ZERO)
+    offset = guide(roots)
+    ordered = sorted(axes, key=lambda one: -_distance(offset, one, context))
+    merged = ordered[:1]
+    for inner in ordered[1:]:
+        whole = variable(next(names), merged[-1].extent * inner.extent)
+        quotient = whole // inner.extent
+        parts = {merged[-1]: quotient, inner: whole - quotient * inner.extent}
+        attempt = tuple(bind(root, parts) for root in roots)
+        if not any(whole in node.variables for node in find(Opcode.FLOOR_DIVIDE, *attempt)):
+            roots, merged[-1] = attempt, whole
+        else:
+            merged.append(inner)
+    return tuple(merged), roots
+
+
+def _exact_division(axes: Axes, roots: Axes) -> tuple[Expression, Expression] | None:
+    for node in find(Opcode.FLOOR_DIVIDE, *roots):
+        whole, size = node.operands
+        is_fixed = not size.variables and not size.sources
+        if whole in axes and is_fixed and whole.extent % size is ZERO:
+            return whole, size
+    return None
+
+
+def _distance(offset: Expression, along: Expression, context: Context) -> float:
+    """How far a step of an axis moves. Those that do not move, or not evenly, count as far."""
+    stride = index.stride_along(offset, along)
+    if stride is None or stride is ZERO:
+        return float("inf")
+    return max(context.typical(stride), context.typical(-stride)) + (stride is not ONE)
+
+
+def coordinates(position: Expression, axes: Sequence[Expression]) -> dict[Expression, Expression]:
+    """The value of each axis at a row-major position."""
+    return dict(zip(axes, index.unflatten(position, list(map(extent_of, axes))), strict=True))

@@ -1,0 +1,152 @@
+"""Vectorisation: one expression for several neighbouring points of an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bevel.ir import index
+from bevel.ir.arithmetic import all_of, broadcast, cast, conjuncts, lane, minimum, select
+from bevel.ir.expression import TRUE, Expression, Opcode, constant, find, make, variable, walk
+from bevel.ir.loops import Buffer
+from bevel.ir.rewrite import bind, rebuild, substitute
+from bevel.ir.types import INDEX, INT32
+from bevel.kernels.emitter import Emitter
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector of `width` lanes, of which the first `count` are in use. The rest touch no memory."""
+
+    width: int
+    count: Expression
+
+    @classmethod
+    def full(cls, width: int) -> Lanes:
+        return cls(width, constant(width))
+
+    @property
+    def is_full(self) -> bool:
+        return self.count.known == self.width
+
+    @property
+    def position(self) -> Expression:
+        """The variable that stands for the lane in a scalar expression."""
+        return variable("lane", self.count.known or self.width)
+
+    def vectorise(self, root: Expression) -> Expression:
+        position = self.position
+        varies = lambda node: position in node.variables  # noqa: E731
+        done: dict[Expression, Expression] = {}
+        for node in walk([root], lambda node: varies(node) and not _is_by_position(node)):
+            if not varies(node):
+                done[node] = node
+            elif node.opcode is Opcode.LOAD:
+                done[node] = self._load(node)
+            elif _is_by_position(node):
+                done[node] = self._lane_by_lane(node)
+            else:
+                done[node] = self._operation(node, [done[operand] for operand in node.operands])
+        return broadcast(done[root], self.width)
+
+    def or_else(self, vector: Expression, fill: Expression) -> Expression:
+        """`vector`, with `fill` in the lanes that are not in use."""
+        if self.is_full:
+            return vector
+        numbers = _vector([constant(number, INT32) for number in range(self.width)])
+        return select(numbers < cast(self.count, INT32), vector, fill)
+
+    def store(
+        self, emitter: Emitter, buffer: Buffer, offset: Expression, vector: Expression
+    ) -> None:
+        start = self._start_if_contiguous(offset)
+        if start is not None:
+            emitter.store(buffer, start, vector, self.count)
+            return
+        held = emitter.let(vector)
+        for number in range(int(self.position.extent)):
+            for _ in emitter.when(number < self.count):
+                emitter.store(buffer, self._at(offset, constant(number)), lane(held, number))
+
+    def _at(self, node: Expression, number: Expression) -> Expression:
+        return bind(node, {self.position: number})
+
+    def _start_if_contiguous(self, offset: Expression) -> Expression | None:
+        start = offset - self.position
+        return None if self.position in start.variables else start
+
+    def _load(self, node: Expression) -> Expression:
+        guard, offset = node.operands
+        start = self._start_if_contiguous(offset)
+        if start is None or self.position in guard.variables:
+            return self._lane_by_lane(node)
+        operands = (guard, start, self.count)
+        return make(Opcode.VECTOR_LOAD, node.dtype, operands, node.attribute, self.width)
+
+    def _lane_by_lane(self, node: Expression) -> Expression:
+        last = self.count - 1
+        return _vector([self._at(node, minimum(number, last)) for number in range(self.width)])
+
+    def _operation(self, node: Expression, operands: list[Expression]) -> Expression:
+        if node.opcode is not Opcode.DIVIDE or node.dtype.is_float:
+            return rebuild(node, operands)
+        left, right = (broadcast(operand, self.width) for operand in operands)
+        return _vector([lane(left, number) / lane(right, number) for number in range(self.width)])
+
+
+def _is_by_position(node: Expression) -> bool:
+    """Whether a node is worked out from indices, which are never vectors."""
+    if node.opcode is Opcode.REDUCE:
+        return False
+    return node.dtype is INDEX or any(operand.dtype is INDEX for operand in node.operands)
+
+
+def _vector(elements: list[Expression]) -> Expression:
+    return make(Opcode.VECTOR, elements[0].dtype, tuple(elements), None, len(elements))
+
+
+def vector_steps(
+    emitter: Emitter, extent: Expression, width: int, first: Expression, end: Expression
+) -> Iterator[tuple[Expression, Lanes]]:
+    """Covers the vectors from `first` up to `end` of an axis, of which the last may be partial.
+
+    Yields the axis's value, in terms of the lane, and the lanes in use.
+    """
+    whole, rest = extent // width, extent % width
+    full, partial = Lanes.full(width), Lanes(width, rest)
+    for step in emitter.loop("step", whole, first, minimum(end, whole)):
+        yield step * width + full.position, full
+    reaches_tail = TRUE if end is index.ceiling_divide(extent, width) else end > whole
+    for _ in emitter.when(reaches_tail & (rest > 0)):
+        yield whole * width + partial.position, partial
+
+
+def split_at_borders(
+    emitter: Emitter, values: list[Expression], lanes: Lanes
+) -> Iterator[list[Expression]]:
+    """Padding along the vector needs a test in each lane, but only in vectors that meet it.
+
+    Yields `values` without those tests, where all pass, and then as they are.
+    """
+    guards = [load.operands[0] for load in find(Opcode.LOAD, *values)]
+    tests = {
+        test: _least(test.operands[0], lanes.position, values)
+        for guard in guards
+        for test in conjuncts(guard)
+        if test.opcode is Opcode.NONNEGATIVE and lanes.position in test.variables
+    }
+    settled = {test: least for test, least in tests.items() if least is not None}
+    for is_inside in emitter.branch(all_of(least >= 0 for least in settled.values())):
+        passed = dict.fromkeys(settled if is_inside else (), TRUE)
+        yield [substitute(value, passed) for value in values]
+
+
+def _least(margin: Expression, position: Expression, values: list[Expression]) -> Expression | None:
+    """The least `margin` over the lanes and over any window, if it is linear in them."""
+    windows = {axis for node in find(Opcode.REDUCE, *values) for axis in node.operands[1:]}
+    for axis in margin.variables & {position, *windows}:
+        stride = index.stride_along(margin, axis)
+        if stride is None or stride.known is None:
+            return None
+        margin = bind(margin, {axis: axis.extent - 1 if stride.known < 0 else constant(0)})
+    return margin

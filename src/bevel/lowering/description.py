@@ -1,0 +1,74 @@
+"""The manifest of a lowered graph."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from bevel.artifact import manifest
+from bevel.ir.expression import Expression, symbols_in
+from bevel.ir.graph import Graph, Origin, Shape, Tensor
+from bevel.kernels.generator import Context
+from bevel.version import VERSION
+
+if TYPE_CHECKING:
+    from bevel.lowering import Lowered
+
+
+def describe(graph: Graph, lowered: Lowered, context: Context) -> manifest.Manifest:
+    target = context.target
+    origins = sorted({origin for call in lowered.calls for origin in call.origins})
+    positions = {origin: position for position, origin in enumerate(origins)}
+    return manifest.Manifest(
+        compiler_version=VERSION,
+        interface_version=manifest.INTERFACE_VERSION,
+        system=manifest.System(
+            target=target.name,
+            operating_system="linux",
+            architecture=target.architecture,
+            features=target.features,
+        ),
+        dimensions=tuple(
+            manifest.Dimension(name=str(size), typical=typical)
+            for size, typical in graph.dimensions.items()
+        ),
+        inputs=tuple(_tensor(graph, *pair) for pair in graph.inputs.items()),
+        outputs=tuple(_tensor(graph, *pair) for pair in graph.outputs.items()),
+        index_limits={
+            name: graph.index_limits[tensor]
+            for name, tensor in graph.inputs.items()
+            if tensor in graph.index_limits
+        },
+        state_bytes=lowered.state_bytes,
+        typical_arena_bytes=lowered.typical_arena_bytes,
+        nodes=tuple(map(_node, origins)),
+        kernels=tuple(
+            manifest.KernelCall(
+                function=call.kernel.name,
+                nodes=tuple(sorted(positions[origin] for origin in call.origins)),
+                shape=_shape(graph, call.output.shape),
+            )
+            for call in lowered.calls
+        ),
+        failures=tuple(
+            manifest.Failure(node=next(map(_node, check.origins), None), message=check.message)
+            for check in lowered.failures
+        ),
+    )
+
+
+def _node(origin: Origin) -> manifest.SourceNode:
+    return manifest.SourceNode(name=origin.name, operator=origin.operator)
+
+
+def _tensor(graph: Graph, name: str, tensor: Tensor) -> manifest.TensorInfo:
+    fields = {"name": name, "shape": _shape(graph, tensor.shape), "type": str(tensor.dtype)}
+    return manifest.TensorInfo.model_validate(fields)
+
+
+def _shape(graph: Graph, shape: Shape) -> tuple[int | str, ...]:
+    def dimension(size: Expression) -> int | str:
+        if size.known is not None:
+            return size.known
+        return str(size) if all(one in graph.dimensions for one in symbols_in(size)) else "?"
+
+    return tuple(map(dimension, shape))

@@ -1,0 +1,128 @@
+"""The module's two entry points: `plan`, which checks and reports sizes, and `run`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from bevel.ir import index, loops
+from bevel.ir.arithmetic import maximum
+from bevel.ir.expression import ZERO, Expression, constant
+from bevel.ir.graph import Graph, Loop, Measure, Require, Tensor
+from bevel.ir.loops import Buffer, Result, Statement
+from bevel.kernels.emitter import Emitter
+from bevel.lowering.steps import Call, LoopEnd, Step, flatten_loads
+from bevel.lowering.storage import Storage, size_in_bytes
+from bevel.targets import Target
+
+# Handing work to another thread costs about this many cycles, so none gets less.
+_LEAST_SHARED_WORK = 8000
+
+
+class EntryWriter:
+    def __init__(
+        self, graph: Graph, steps: Sequence[Step], storage: Storage, target: Target
+    ) -> None:
+        self._graph, self._steps, self._storage, self._target = graph, steps, storage, target
+        self.calls: list[Call] = []
+        self.failures: list[Require] = []
+        self._checked_by_plan = dict.fromkeys(
+            node
+            for node in graph.nodes
+            if isinstance(node, Require) and storage.is_planned(*node.expressions)
+        )
+
+    def plan(self) -> list[Statement]:
+        emitter, storage = Emitter(self._target), self._storage
+        firsts: dict[Expression, Require] = {}
+        for check in self._checked_by_plan:
+            if firsts.setdefault(check.condition, check) is check:
+                self._check(emitter, check)
+        emitter.add(loops.Report(Result.ARENA_BYTES, storage.lay_out_arena(emitter)))
+        kernels = [step.kernel for step in self._steps if isinstance(step, Call)]
+        each = max((kernel.scratch_bytes for kernel in kernels), default=0)
+        each = -(-each // loops.ALIGNMENT) * loops.ALIGNMENT
+        emitter.add(loops.Report(Result.SCRATCH_BYTES, loops.THREADS * each))
+        for position, size in enumerate(self._output_dimensions()):
+            known = emitter.lower(size) if storage.is_planned(size) else constant(-1)
+            emitter.add(loops.Report(Result.OUTPUT_DIMENSION, known, position))
+        return emitter.statements
+
+    def run(self) -> list[Statement]:
+        emitter = Emitter(self._target)
+        self._storage.lay_out_arena(emitter)
+        measured = [step.symbol for step in self._steps if isinstance(step, Measure)]
+        counters = [step.counter for step in self._steps if isinstance(step, Loop)]
+        for symbol in dict.fromkeys([*measured, *counters]):
+            emitter.add(loops.Let(symbol, ZERO, is_mutable=True))
+        self._run_block(emitter, iter(enumerate(self._steps)))
+        for position, size in enumerate(self._output_dimensions()):
+            emitter.add(loops.Report(Result.OUTPUT_DIMENSION, emitter.lower(size), position))
+        return emitter.statements
+
+    def _output_dimensions(self) -> list[Expression]:
+        return [size for tensor in self._graph.outputs.values() for size in tensor.shape]
+
+    def _run_block(self, emitter: Emitter, steps: Iterator[tuple[int, Step]]) -> int:
+        """Up to the end of the innermost loop, whose step number it returns."""
+        for number, step in steps:
+            if isinstance(step, LoopEnd):
+                return number
+            last = number
+            if isinstance(step, Call):
+                self._call(emitter, step)
+            elif isinstance(step, Loop):
+                last = self._loop(emitter, step, steps)
+            elif isinstance(step, Measure):
+                emitter.assign(step.symbol, self._scalar(emitter, step.value))
+                emitter.forget()
+            elif step not in self._checked_by_plan:
+                self._check(emitter, step)
+            for tensor in self._storage.freed_after[last]:
+                emitter.add(loops.Resize(self._storage.address(tensor), ZERO))
+        return len(self._steps)
+
+    def _loop(self, emitter: Emitter, loop: Loop, steps: Iterator[tuple[int, Step]]) -> int:
+        emitter.assign(loop.counter, ZERO)
+        emitter.forget()
+        statement = loops.Forever()
+        emitter.add(statement)
+        with emitter.block(statement.body):
+            for _ in emitter.when(~self._scalar(emitter, loop.condition)):
+                emitter.add(loops.Break())
+            end = self._run_block(emitter, steps)
+            emitter.assign(loop.counter, loop.counter + 1)
+        return end
+
+    def _call(self, emitter: Emitter, call: Call) -> None:
+        storage, kernel = self._storage, call.kernel
+        if not storage.is_planned(*call.output.shape):
+            size = emitter.lower(size_in_bytes(call.output_shape, call.output.dtype))
+            emitter.add(loops.Resize(storage.address(call.output), size))
+        traffic = index.combine(
+            (
+                size_in_bytes(one.shape, one.dtype)
+                if isinstance(one, Tensor)
+                else constant(one.size_in_bytes),
+                1,
+            )
+            for one in call.operands
+        )
+        grain = index.ceiling_divide(_LEAST_SHARED_WORK, maximum(kernel.work, 1))
+        figures = map(emitter.lower, (kernel.tasks, grain, call.operations, traffic))
+        addresses = [storage.address(operand) for operand in call.operands]
+        emitter.add(loops.Launch(len(self.calls), kernel, addresses, kernel.sizes, *figures))
+        self.calls.append(call)
+
+    def _check(self, emitter: Emitter, check: Require) -> None:
+        for _ in emitter.when(~self._scalar(emitter, check.condition)):
+            values = [emitter.lower(self._scalar(emitter, value)) for value in check.values]
+            emitter.add(loops.Fail(len(self.failures), values))
+        self.failures.append(check)
+
+    def _scalar(self, emitter: Emitter, value: Expression) -> Expression:
+        """`value`, with its tensors read through new pointers, and so read afresh."""
+        buffers = {
+            tensor: emitter.point(Buffer("scalar", tensor.dtype), self._storage.address(tensor))
+            for tensor in sorted(value.sources, key=lambda tensor: tensor.name)
+        }
+        return flatten_loads(value, buffers)

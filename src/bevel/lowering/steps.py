@@ -1,0 +1,171 @@
+"""Turns nodes into a flat list of steps, most of which call a kernel."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from bevel.ir import index
+from bevel.ir.arithmetic import capped_product
+from bevel.ir.expression import ZERO, Expression, Opcode, find, variable
+from bevel.ir.graph import (
+    Compute,
+    Copy,
+    Elementwise,
+    Loop,
+    Measure,
+    Node,
+    Origin,
+    Require,
+    Scan,
+    Scatter,
+    Shape,
+    Tensor,
+    axes_for,
+)
+from bevel.ir.loops import Buffer, Kernel
+from bevel.ir.patterns import as_product, reductions_in
+from bevel.ir.rewrite import rewrite_loads, substitute
+from bevel.kernels import generate
+from bevel.kernels.generator import Context, Plan
+from bevel.kernels.nest import Nest, ScanNest, ScatterNest
+from bevel.lowering.weights import Packed
+
+Operand = Tensor | Packed
+
+
+@dataclass(eq=False)
+class Call:
+    kernel: Kernel
+    operands: Sequence[Operand]  # For the kernel's buffers.
+    output: Tensor
+    output_shape: Shape  # Once this call is done: the output may be growing.
+    origins: frozenset[Origin]
+    operations: Expression
+
+
+@dataclass(eq=False)
+class LoopEnd:
+    loop: Loop
+
+
+Step = Call | Require | Measure | Loop | LoopEnd  # A loop stands for its own start.
+
+
+class StepWriter:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._plans: dict[Nest, Plan] = {}
+        self._names: set[str] = set()
+        self._numbers = itertools.count()
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [plan.kernel for plan in self._plans.values()]
+
+    def steps(self, nodes: Sequence[Node]) -> Iterator[Step]:
+        for node in nodes:
+            if isinstance(node, Loop):
+                yield from (node, *self.steps(node.body), LoopEnd(node))
+            elif isinstance(node, Require | Measure):
+                yield node
+            else:
+                yield from self._calls_for(node)
+
+    def _calls_for(self, node: Node) -> Iterator[Call]:
+        shape = node.writes[0].shape
+        if isinstance(node, Copy):
+            axes = axes_for(node.source.shape)
+            value = node.source[axes]
+            if node.row is None:
+                node = Compute(node.output, axes, value, origins=node.origins)
+            else:
+                corner, shape = (node.row, *[ZERO] * len(axes)), (node.row + 1, *shape[1:])
+                node = Compute(node.output, (ZERO, *axes), value, corner, origins=node.origins)
+        assert isinstance(node, Elementwise)
+        nest, operands = _nest_of(node)
+        yield from self._calls(nest, operands, node.output, shape, node.origins)
+
+    def _calls(
+        self,
+        nest: Nest,
+        given: Mapping[Buffer, Operand],
+        output: Tensor,
+        shape: Shape,
+        origins: frozenset[Origin],
+    ) -> Iterator[Call]:
+        plan, operands = self._plan_for(nest), {**given, nest.output: output}
+        for preparation in plan.preparations:
+            sources = {buffer: given[buffer] for buffer in preparation.value.sources}
+            if packed := Packed.if_constant(preparation, sources):
+                operands[preparation.output] = packed
+                continue
+            extents = tuple(axis.extent for axis in preparation.axes)
+            staged = Tensor(f"staged{next(self._numbers)}", preparation.output.dtype, extents)
+            operands[preparation.output] = staged
+            yield from self._calls(_canonical(preparation), sources, staged, extents, origins)
+        arguments = [operands[buffer] for buffer in plan.kernel.buffers]
+        yield Call(plan.kernel, arguments, output, shape, origins, _operations_in(nest))
+
+    def _plan_for(self, nest: Nest) -> Plan:
+        if nest not in self._plans:
+            plan = self._plans[nest] = generate(nest, self._context)
+            # Named by what it does, a kernel is found in the build cache from any model.
+            essence = (nest.value, nest.offset, *(axis.extent for axis in nest.axes))
+            name = (
+                f"{plan.kernel.name}_{zlib.crc32(repr([one.rank for one in essence]).encode()):08x}"
+            )
+            while name in self._names:
+                name += "x"
+            self._names.add(name)
+            plan.kernel.name = name
+        return self._plans[nest]
+
+
+def flatten_loads(root: Expression, buffers: Mapping[Tensor, Buffer]) -> Expression:
+    """`root`, reading flat buffers in place of tensors."""
+
+    def flatten(load: Expression) -> Expression:
+        guard, *indices = load.operands
+        return buffers[load.attribute].read(load.attribute.offset(tuple(indices)), guard)
+
+    return rewrite_loads(root, flatten)
+
+
+def _nest_of(node: Elementwise) -> tuple[Nest, dict[Buffer, Operand]]:
+    output = Buffer("output", node.output.dtype)
+    buffers = {node.output: output}
+    for load in find(Opcode.LOAD, *node.expressions):
+        buffers.setdefault(load.attribute, Buffer(f"input_{len(buffers) - 1}", load.dtype))
+    constants = frozenset(buffer for tensor, buffer in buffers.items() if tensor.data is not None)
+    axes = tuple(axis for axis in node.axes if axis is not ZERO)
+    offset = flatten_loads(node.output.offset(node.destination), buffers)
+    parts = (output, axes, offset, flatten_loads(node.value, buffers), constants)
+    if isinstance(node, Scan):
+        nest: Nest = ScanNest(*parts, node.along, node.kind)
+    elif isinstance(node, Scatter):
+        nest = ScatterNest(*parts, flatten_loads(node.guard, buffers))
+    else:
+        nest = _canonical(Nest(*parts))
+    return nest, {buffer: tensor for tensor, buffer in buffers.items()}
+
+
+def _canonical(nest: Nest) -> Nest:
+    """With variables named by position, so that two layers that are alike are equal."""
+    summed = dict.fromkeys(axis for node in reductions_in(nest.value) for axis in node.operands[1:])
+    names = {axis: variable(f"i{number}", axis.extent) for number, axis in enumerate(nest.axes)}
+    names |= {axis: variable(f"k{number}", axis.extent) for number, axis in enumerate(summed)}
+    axes = tuple(names[axis] for axis in nest.axes)
+    offset, value = substitute(nest.offset, names), substitute(nest.value, names)
+    return Nest(nest.output, axes, offset, value, nest.constants)
+
+
+def _operations_in(nest: Nest) -> Expression:
+    """A multiplication and an addition for each term of a sum of products; other work is not counted."""
+    return index.combine(
+        (capped_product(axis.extent for axis in (*nest.axes, *node.operands[1:])), 2)
+        for node in reductions_in(nest.value)
+        if as_product(node)
+    )

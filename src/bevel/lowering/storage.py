@@ -1,0 +1,103 @@
+"""Where each tensor lives: with the caller, in the weights, the state, the arena or the heap."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from bevel.ir import index
+from bevel.ir.arithmetic import capped_product, maximum
+from bevel.ir.expression import ZERO, Expression, constant, symbols_in
+from bevel.ir.graph import Graph, Loop, Shape, Tensor
+from bevel.ir.loops import ALIGNMENT, Address, Area
+from bevel.ir.types import DataType
+from bevel.kernels.emitter import Emitter
+from bevel.kernels.generator import Context
+from bevel.lowering.steps import Call, LoopEnd, Operand, Step
+from bevel.lowering.weights import Packed, Weights
+from bevel.passes.memory import Lifetime, plan_arena
+
+
+def size_in_bytes(shape: Shape, dtype: DataType) -> Expression:
+    return capped_product([constant(dtype.size), *shape])
+
+
+class Storage:
+    def __init__(self, graph: Graph, steps: Sequence[Step], context: Context) -> None:
+        self.weights = Weights()
+        self._dimensions = set(graph.dimensions)
+        self._addresses: dict[Tensor, Address] = {}
+        for area, tensors in (Area.INPUT, graph.inputs), (Area.OUTPUT, graph.outputs):
+            self._addresses |= {one: Address(area, at) for at, one in enumerate(tensors.values())}
+        self.state_bytes = 0
+        for tensor in graph.state:
+            self._addresses[tensor] = Address(Area.STATE, offset=constant(self.state_bytes))
+            self.state_bytes += int(_aligned_size(tensor))
+        spans = {one: span for one, span in _lifetimes(steps).items() if one not in self._addresses}
+        self._arena = [tensor for tensor in spans if self.is_planned(*tensor.shape)]
+        self._plan, self.typical_arena_bytes = plan_arena(
+            [Lifetime(context.typical(_aligned_size(one)), *spans[one]) for one in self._arena]
+        )
+        heap = [tensor for tensor in spans if not self.is_planned(*tensor.shape)]
+        self.heap_blocks = len(heap)
+        self.freed_after: dict[int, list[Tensor]] = defaultdict(list)  # By step.
+        for number, tensor in enumerate(heap):
+            self._addresses[tensor] = Address(Area.HEAP, number)
+            self.freed_after[spans[tensor][1]].append(tensor)
+
+    def is_planned(self, *sizes: Expression) -> bool:
+        """Whether these follow from the inputs' dimensions, and so are known before a run."""
+        has_loads = any(size.sources for size in sizes)
+        return not has_loads and self._dimensions.issuperset(symbols_in(*sizes))
+
+    def address(self, operand: Operand) -> Address:
+        if isinstance(operand, Packed) or operand.data is not None:
+            return Address(Area.WEIGHTS, offset=constant(self.weights.place(operand)))
+        return self._addresses[operand]
+
+    def lay_out_arena(self, emitter: Emitter) -> Expression:
+        """Works out each tensor's offset, in code where dimensions are open. Returns the size."""
+        ends: dict[int, Expression] = {}
+        for number, above in self._plan:
+            tensor = self._arena[number]
+            start = _highest(emitter, (ends[other] for other in above))
+            self._addresses[tensor] = Address(Area.ARENA, offset=start)
+            # Capped, so that no sum of sizes overflows.
+            end = capped_product([start + _aligned_size(tensor)])
+            ends[number] = emitter.let(end, "end")
+        return _highest(emitter, ends.values())
+
+
+def _highest(emitter: Emitter, ends: Iterable[Expression]) -> Expression:
+    return functools.reduce(
+        lambda one, other: emitter.let(maximum(one, other), "top"), dict.fromkeys(ends), ZERO
+    )
+
+
+def _aligned_size(tensor: Tensor) -> Expression:
+    return index.ceiling_divide(size_in_bytes(tensor.shape, tensor.dtype), ALIGNMENT) * ALIGNMENT
+
+
+def _lifetimes(steps: Sequence[Step]) -> dict[Tensor, tuple[int, int]]:
+    """The first and the last step of each tensor. What a loop finds in place lives to its end."""
+    spans: dict[Tensor, tuple[int, int]] = {}
+    open_loops: list[tuple[int, set[Tensor]]] = []
+    for number, step in enumerate(steps):
+        if isinstance(step, Loop):
+            open_loops.append((number, set()))
+        if isinstance(step, LoopEnd):
+            start, inside = open_loops.pop()
+            used = [tensor for tensor in inside if spans[tensor][0] <= start]
+        elif isinstance(step, Call):
+            used = [one for one in step.operands if isinstance(one, Tensor)]
+        else:
+            used = sorted(
+                (t for root in step.expressions for t in root.sources), key=lambda t: t.name
+            )
+        for tensor in used:
+            if tensor.data is None:
+                spans[tensor] = spans.get(tensor, (number,))[0], number
+                if open_loops:
+                    open_loops[-1][1].add(tensor)
+    return spans

@@ -1,0 +1,78 @@
+"""The weights: every constant that a kernel reads, in the form and the order that it is read in."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bevel.ir.evaluate import evaluate_into
+from bevel.ir.expression import symbols_in
+from bevel.ir.graph import Tensor, points_in
+from bevel.ir.loops import ALIGNMENT, Buffer
+from bevel.ir.types import Array
+from bevel.kernels.nest import Nest
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A constant that a kernel wants in another form. It is worked out straight into its place."""
+
+    nest: Nest
+    sources: frozenset[tuple[Buffer, Tensor]]
+
+    @classmethod
+    def if_constant(cls, nest: Nest, sources: Mapping[Buffer, object]) -> Packed | None:
+        known = {
+            buffer: tensor
+            for buffer, tensor in sources.items()
+            if isinstance(tensor, Tensor) and tensor.data is not None
+        }
+        if len(known) < len(sources) or symbols_in(nest.value, *nest.axes):
+            return None
+        return cls(nest, frozenset(known.items()))
+
+    @property
+    def size_in_bytes(self) -> int:
+        return int(points_in(self.nest.axes)) * self.nest.output.dtype.size
+
+    def write(self, destination: Array) -> None:
+        nest, sources = self.nest, dict(self.sources)
+        shaped = destination.view(nest.output.dtype.numpy).reshape(
+            [int(a.extent) for a in nest.axes]
+        )
+        flat = functools.cache(lambda buffer: _as_stored(sources[buffer]).reshape(-1))
+        evaluate_into(shaped, nest.value, nest.axes, flat)
+
+
+def _as_stored(tensor: Tensor) -> Array:
+    assert tensor.data is not None
+    return tensor.data.transpose(tensor.order or range(tensor.rank))
+
+
+class Weights:
+    def __init__(self) -> None:
+        self._offsets: dict[Tensor | Packed, int] = {}
+        self.size = 0
+
+    def place(self, constant: Tensor | Packed) -> int:
+        """The offset in bytes. Each follows the one placed before, so prefetching runs on into it."""
+        if constant not in self._offsets:
+            self._offsets[constant] = self.size
+            self.size += -(-_size_in_bytes(constant) // ALIGNMENT) * ALIGNMENT
+        return self._offsets[constant]
+
+    def write(self, memory: Array) -> None:
+        for constant, offset in self._offsets.items():
+            destination = memory[offset : offset + _size_in_bytes(constant)]
+            if isinstance(constant, Packed):
+                constant.write(destination)
+            else:
+                data = _as_stored(constant)
+                destination.view(data.dtype).reshape(data.shape)[...] = data
+
+
+def _size_in_bytes(constant: Tensor | Packed) -> int:
+    if isinstance(constant, Packed):
+        return constant.size_in_bytes
+    return int(constant.size) * constant.dtype.size

@@ -1,0 +1,1 @@
+"""Tensor operations, each defined once in the graph's primitives, for all front ends."""

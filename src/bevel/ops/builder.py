@@ -1,0 +1,278 @@
+"""Builds a graph, folding constants and shape arithmetic on the way.
+
+Folding happens here and not in a pass, because operators need the values of their shape, axis
+and scale operands to work out the shape of their result.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from bevel import limits
+from bevel.errors import ModelError, UnsupportedError
+from bevel.ir import index
+from bevel.ir.arithmetic import select
+from bevel.ir.evaluate import evaluate
+from bevel.ir.expression import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expression,
+    Index,
+    Opcode,
+    coerce,
+    constant,
+    find,
+    symbol,
+    symbols_in,
+    variable,
+    walk,
+)
+from bevel.ir.graph import (
+    Compute,
+    Graph,
+    Indices,
+    Measure,
+    Node,
+    Origin,
+    Require,
+    Shape,
+    Tensor,
+    axes_for,
+    points_in,
+)
+from bevel.ir.printer import show_shape
+from bevel.ir.rewrite import bind, rewrite, rewrite_loads, unroll
+from bevel.ir.types import UINT64, Array, DataType
+from bevel.ops.sizes import as_index
+from bevel.targets.host import require_memory
+
+# Tensors this small, made from constants and sizes alone, are followed element by element.
+MOST_TRACKED_ELEMENTS = 64
+_MOST_TRACKED_OPERATIONS = 200
+# A constant may outgrow its sources up to here. A larger one is cheaper to compute than to store.
+_MOST_GROWN_ELEMENTS = 2**16
+_MOST_FOLDED_TERMS = 2**22
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.origins: frozenset[Origin] = frozenset()  # Given to each new node.
+        self._block = self.graph.nodes
+        self._numbers = itertools.count()
+        self._elements: dict[Tensor, list[Expression]] = {}
+        self._copied_from: dict[Tensor, Tensor] = {}
+
+    def tensor(self, dtype: DataType, shape: Iterable[Index]) -> Tensor:
+        """A tensor that nothing writes yet."""
+        tensor = Tensor(f"t{next(self._numbers)}", dtype, tuple(map(coerce, shape)))
+        _check_limits(tensor)
+        return tensor
+
+    def constant(self, data: Array) -> Tensor:
+        tensor = self.tensor(DataType(data.dtype.name), data.shape)
+        tensor.data = data
+        return tensor
+
+    def scalar(self, value: float, dtype: DataType) -> Tensor:
+        return self.constant(np.array(value, dtype.numpy))
+
+    def axis(self, extent: Index) -> Expression:
+        """A new variable to reduce over."""
+        return ZERO if coerce(extent) is ONE else variable(f"k{next(self._numbers)}", extent)
+
+    def symbol(self, label: str | None = None, limit: int = limits.TENSOR_BYTES) -> Expression:
+        name = f"size_{next(self._numbers)}"
+        return symbol(name, label or name, limit)
+
+    def state(self, dtype: DataType, shape: Iterable[Index]) -> Tensor:
+        """A tensor that starts as zero and keeps its value between runs."""
+        if not self.graph.state:
+            self.graph.state.append(self.tensor(UINT64, []))  # Graph.entropy
+        self.graph.state.append(self.tensor(dtype, shape))
+        return self.graph.state[-1]
+
+    def add(self, node: Node) -> None:
+        node.origins = self.origins
+        self._block.append(node)
+
+    @contextmanager
+    def block(self) -> Iterator[list[Node]]:
+        """Collects the nodes added meanwhile, for the body of a loop."""
+        outer, self._block = self._block, []
+        try:
+            yield self._block
+        finally:
+            self._block = outer
+
+    def compute(self, shape: Iterable[Index], body: Callable[[Indices], Expression]) -> Tensor:
+        """The tensor whose element at `indices` is `body(indices)`."""
+        shape = tuple(shape)
+        axes = axes_for(shape)
+        value = self.resolve(body(axes))
+        output = self.tensor(value.dtype, shape)
+        if _is_worth_folding(output, value):
+            output.data = _fold(output, axes, value)
+            return output
+        self._track(output, axes, value)
+        copied = value.operands[0] if value.opcode is Opcode.CAST else value
+        if copied.opcode is Opcode.LOAD:
+            self._copied_from[output] = self._copied_from.get(copied.attribute, copied.attribute)
+        if output.data is None:
+            self.add(Compute(output, axes, value))
+        return output
+
+    def materialise(self, source: Tensor, shape: Iterable[Index] | None = None) -> Tensor:
+        """A copy that is written at run time even if it is constant. `shape` restates its sizes."""
+        output = self.tensor(source.dtype, source.shape if shape is None else shape)
+        axes = axes_for(output.shape)
+        self.add(Compute(output, axes, self.resolve(source[axes])))
+        return output
+
+    def from_elements(self, elements: Sequence[Expression], shape: Sequence[Index]) -> Tensor:
+        """A small tensor from its elements, in row-major order."""
+
+        def element(at: Indices) -> Expression:
+            position = index.flatten(at, [coerce(extent) for extent in shape])
+            result = elements[0]
+            for number, value in enumerate(elements[1:], 1):
+                result = select(position >= number, value, result)
+            return result
+
+        return self.compute(shape, element)
+
+    def is_known(self, tensor: Tensor) -> bool:
+        """Whether a tensor depends on constants and sizes alone."""
+        return tensor.data is not None or tensor in self._elements
+
+    def elements(self, tensor: Tensor) -> list[Expression]:
+        """The elements of a small tensor: constants, functions of sizes, or else loads."""
+        if tensor.size.known is None or tensor.size.known > MOST_TRACKED_ELEMENTS:
+            raise UnsupportedError(
+                f"an operand that holds sizes or axes has the shape {show_shape(tensor.shape)}; "
+                f"it must have a fixed length of at most {MOST_TRACKED_ELEMENTS}"
+            )
+        return [self.resolve(tensor[point]) for point in _points_of(tensor)]
+
+    def indices(self, tensor: Tensor) -> list[Expression]:
+        return [as_index(element) for element in self.elements(tensor)]
+
+    def resolve(self, value: Expression) -> Expression:
+        """`value`, with what is known put in place of loads from fixed positions."""
+        return rewrite_loads(value, self._resolve_load)
+
+    def require(self, condition: Expression, message: str, *values: Index) -> None:
+        """Refuses the model now or, if sizes or data decide `condition`, the run later."""
+        details = tuple(self.resolve(coerce(value)) for value in values)
+        condition = self.resolve(condition)
+        if condition is FALSE:
+            raise ModelError(message.format(*details))
+        if condition is not TRUE:
+            self.add(Require(condition, message, details))
+
+    def require_same_shape(self, actual: Shape, expected: Shape) -> None:
+        if len(actual) != len(expected):
+            raise ModelError(f"an operand is {show_shape(actual)}, not {show_shape(expected)}")
+        for one, other in zip(actual, expected, strict=True):
+            self.require(one.equals(other), "an operand has a dimension of {}, not {}", one, other)
+
+    def note_index_limit(self, indices: Tensor, extent: Expression) -> None:
+        """Records the range of an input that serves as indices, so that one can be made up."""
+        source = self._copied_from.get(indices, indices)
+        if extent.known is not None:
+            known = self.graph.index_limits.get(source, extent.known)
+            self.graph.index_limits[source] = min(known, extent.known)
+
+    def dimension(self, size: Expression) -> Expression:
+        """`size` in a form that a shape can hold: checked, and named if it comes from data."""
+        size = self.resolve(size)
+        self.require(size >= 0, "a dimension of its result would be {}", size)
+        if not size.sources:
+            return size
+        self.require(size <= limits.TENSOR_BYTES, "a dimension of {} is past the limit", size)
+        name = self.symbol()
+        self.add(Measure(name, size))
+        return name
+
+    def _resolve_load(self, load: Expression) -> Expression:
+        tensor: Tensor = load.attribute
+        guard, *positions = load.operands
+        if not self.is_known(tensor) or not all(
+            one.known is not None and 0 <= one.known < int(extent)
+            for one, extent in zip(positions, tensor.shape, strict=True)
+        ):
+            return load
+        if tensor.data is not None:
+            return select(guard, constant(tensor.data[tuple(map(int, positions))], load.dtype), 0)
+        return select(guard, self._elements[tensor][int(tensor.offset(tuple(positions)))], 0)
+
+    def _track(self, output: Tensor, axes: Indices, value: Expression) -> None:
+        """Remembers the elements of shape arithmetic, as functions of the open dimensions."""
+        terms = (output.size * _terms_in(value)).known
+        if terms is None or not 0 < terms <= MOST_TRACKED_ELEMENTS:
+            return
+        if not all(map(self.is_known, value.sources)):
+            return
+        value = rewrite(value, lambda node: unroll(node) if node.opcode is Opcode.REDUCE else node)
+        elements = [
+            self.resolve(bind(value, dict(zip(axes, point, strict=True))))
+            for point in _points_of(output)
+        ]
+        if all(element.is_constant for element in elements):
+            data = np.array([element.attribute for element in elements], output.dtype.numpy)
+            output.data = data.reshape([int(extent) for extent in output.shape])
+        elif all(_is_simple(element) for element in elements):
+            self._elements[output] = elements
+
+
+def _points_of(tensor: Tensor) -> Iterator[Indices]:
+    return itertools.product(*(map(constant, range(int(extent))) for extent in tensor.shape))
+
+
+def _is_simple(element: Expression) -> bool:
+    return not element.sources and len(list(walk([element]))) <= _MOST_TRACKED_OPERATIONS
+
+
+def _terms_in(value: Expression) -> Expression:
+    """How many terms the reductions in one element have, or 1."""
+    return points_in(axis for node in find(Opcode.REDUCE, value) for axis in node.operands[1:])
+
+
+def _is_worth_folding(output: Tensor, value: Expression) -> bool:
+    size = output.size.known
+    if size is None or any(extent.known is None for extent in output.shape):
+        return False
+    if size == 0:
+        return True
+    if any(source.data is None for source in value.sources) or symbols_in(value):
+        return False
+    terms = int(_terms_in(value))
+    if terms > 1 and size * terms > _MOST_FOLDED_TERMS:
+        return False
+    return size <= max(_MOST_GROWN_ELEMENTS, sum(source.data.size for source in value.sources))
+
+
+def _fold(output: Tensor, axes: Indices, value: Expression) -> Array:
+    if output.size is ZERO:
+        return np.empty([int(extent) for extent in output.shape], output.dtype.numpy)
+    require_memory(int(output.size) * output.dtype.size, "folding a constant")
+    return evaluate(value, axes, lambda tensor: tensor.data)
+
+
+def _check_limits(tensor: Tensor) -> None:
+    if tensor.rank > limits.RANK:
+        raise UnsupportedError(f"a tensor has {tensor.rank} dimensions; the limit is {limits.RANK}")
+    fixed = [extent.known for extent in tensor.shape if extent.known is not None]
+    if min(fixed, default=0) < 0:
+        raise ModelError(f"a tensor would have the shape {show_shape(tensor.shape)}")
+    if tensor.dtype.size * math.prod(max(extent, 1) for extent in fixed) > limits.TENSOR_BYTES:
+        raise UnsupportedError(
+            f"a tensor of shape {show_shape(tensor.shape)} is past the limit of 2**48 bytes"
+        )

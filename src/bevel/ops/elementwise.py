@@ -1,0 +1,198 @@
+"""Broadcasting, and functions of single elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from bevel.errors import UnsupportedError
+from bevel.ir.arithmetic import (
+    absolute,
+    apply,
+    cast,
+    clamp,
+    is_nan,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
+from bevel.ir.expression import ONE, ZERO, Expression, Opcode, constant
+from bevel.ir.graph import Indices, Shape, Tensor
+from bevel.ir.types import FLOAT32, FLOAT64, DataType
+from bevel.ops.builder import Builder
+
+_MISMATCH = "dimensions of {} and {} do not broadcast together"
+
+
+class Broadcast:
+    """The shape that several shapes broadcast to, and how each of them is read."""
+
+    def __init__(self, builder: Builder, shapes: Sequence[Shape]) -> None:
+        self._builder = builder
+        self._matched: set[tuple[Expression, Expression]] = set()
+        rank = max(map(len, shapes))
+        result = [ONE] * rank
+        for shape in shapes:
+            for axis, extent in enumerate(shape, rank - len(shape)):
+                result[axis] = self._join(result[axis], extent)
+        self.shape: Shape = tuple(result)
+
+    def indices(self, shape: Shape, at: Indices) -> Indices:
+        """Where a tensor of one of the shapes is read for the element `at` of the result."""
+        skipped = len(self.shape) - len(shape)
+        return tuple(map(self._index, shape, self.shape[skipped:], at[skipped:]))
+
+    def _index(self, extent: Expression, whole: Expression, position: Expression) -> Expression:
+        is_matched = (extent, whole) in self._matched
+        return position if is_matched else stretched_index(extent, whole, position)
+
+    def _join(self, first: Expression, second: Expression) -> Expression:
+        if first is second or second is ONE:
+            return first
+        if first is ONE:
+            return second
+        for clipped, whole in (first, second), (second, first):
+            if _is_clipped(clipped, whole):
+                message = "a dimension of {} is longer than the {} that the model allows"
+                self._builder.require(clipped.equals(whole), message, whole, clipped)
+                self._matched.add((clipped, whole))
+                return whole
+        fits = first.equals(second) | first.equals(1) | second.equals(1)
+        self._builder.require(fits, _MISMATCH, first, second)
+        return second if second.is_constant else select(first.equals(1), second, first)
+
+
+def stretched_index(extent: Expression, whole: Expression, position: Expression) -> Expression:
+    """Where an axis of `extent` is read for a position in `whole`, which it broadcasts to."""
+    return position if extent is whole else position * select(extent.equals(1), ZERO, ONE)
+
+
+def _is_clipped(clipped: Expression, whole: Expression) -> bool:
+    """`min(n, 512)` against `n`, from slicing a table of positions: it is 1 only if `n` is."""
+    return (
+        clipped.opcode is Opcode.MINIMUM
+        and clipped.operands[0] is whole
+        and (clipped.operands[1].known or 0) > 1
+    )
+
+
+def map_elements(builder: Builder, function: Callable[..., Expression], *tensors: Tensor) -> Tensor:
+    """`function` of the elements of tensors that broadcast together."""
+    common = Broadcast(builder, [tensor.shape for tensor in tensors])
+    return builder.compute(
+        common.shape,
+        lambda at: function(*(tensor[common.indices(tensor.shape, at)] for tensor in tensors)),
+    )
+
+
+def convert(x: Expression, dtype: DataType) -> Expression:
+    """A cast that is defined everywhere: floats saturate as integers, and NaN becomes 0."""
+    if not (x.dtype.is_float and dtype.is_integer):
+        return cast(x, dtype)
+    too_high = x >= float(dtype.highest + 1)
+    inside = select(too_high | is_nan(x), 0, maximum(x, float(dtype.lowest)))
+    return select(too_high, dtype.highest, cast(inside, dtype))
+
+
+def exp(x: Expression) -> Expression:
+    return apply(Opcode.EXP, x)
+
+
+def log(x: Expression) -> Expression:
+    return apply(Opcode.LOG, x)
+
+
+def tanh(x: Expression) -> Expression:
+    return apply(Opcode.TANH, x)
+
+
+def erf(x: Expression) -> Expression:
+    if x.dtype is not FLOAT32:
+        raise UnsupportedError(f"erf is supported for float32, not for {x.dtype}")
+    return apply(Opcode.ERF, x)
+
+
+def square_root(x: Expression) -> Expression:
+    return in_floating_point(lambda value: apply(Opcode.SQUARE_ROOT, value), x)
+
+
+def in_floating_point(function: Callable[[Expression], Expression], x: Expression) -> Expression:
+    return function(x) if x.dtype.is_float else convert(function(cast(x, FLOAT64)), x.dtype)
+
+
+def floor(x: Expression) -> Expression:
+    return apply(Opcode.FLOOR, x)
+
+
+def ceiling(x: Expression) -> Expression:
+    return -floor(-x)
+
+
+def round_even(x: Expression) -> Expression:
+    return apply(Opcode.ROUND_EVEN, x)
+
+
+def sign(x: Expression) -> Expression:
+    return select(x > 0, 1, select(x < 0, -1, x) if x.dtype.is_signed else x)
+
+
+def remainder(x: Expression, divisor: Expression, *, sign_of_divisor: bool) -> Expression:
+    if x.dtype.is_float:
+        raise UnsupportedError(f"the remainder is supported for integers, not for {x.dtype}")
+    rest = x - x / divisor * divisor
+    if not sign_of_divisor:
+        return rest
+    return select(~rest.equals(0) & ((rest < 0) ^ (divisor < 0)), rest + divisor, rest)
+
+
+def power(base: Expression, exponent: Expression) -> Expression:
+    """The result has the base's type."""
+    if exponent.is_constant and exponent.attribute in (1, 2, 3, 4):
+        return math.prod([base] * int(exponent.attribute - 1), start=base)
+    if base.dtype.is_integer and exponent.dtype.is_integer:
+        return _integer_power(base, exponent)
+    dtype = base.dtype if base.dtype is exponent.dtype else FLOAT64
+    wide, real = cast(base, dtype), cast(exponent, dtype)
+    result = apply(Opcode.POWER, wide, real)
+    if base.dtype.is_integer:  # Whole results must not fall short by a rounding error.
+        nearest = round_even(result)
+        result = select(absolute(result - nearest) <= absolute(nearest) * 1e-13, nearest, result)
+    return convert(result, base.dtype)
+
+
+def _integer_power(base: Expression, exponent: Expression) -> Expression:
+    result, square = constant(1, base.dtype), base
+    for bit in range(8 * exponent.dtype.size):
+        result = select(((exponent >> bit) & 1).equals(0), result, result * square)
+        square = square * square
+    return select((exponent < 0) & ~absolute(base).equals(1), 0, result)
+
+
+def sigmoid(x: Expression) -> Expression:
+    return 1 / (1 + exp(-x))
+
+
+def hard_sigmoid(x: Expression, slope: float, offset: float) -> Expression:
+    return clamp(multiply_add(x, slope, offset), 0, 1)
+
+
+def softplus(x: Expression) -> Expression:
+    small = exp(-absolute(x))
+    above_one = 1 + small
+    # The ratio undoes the rounding of 1 + small.
+    excess = select(above_one.equals(1), small, log(above_one) * small / (above_one - 1))
+    return maximum(x, 0) + excess
+
+
+def elu(x: Expression, alpha: float) -> Expression:
+    return select(x < 0, apply(Opcode.EXP_MINUS_ONE, minimum(x, 0)) * alpha, x)
+
+
+def gelu(x: Expression) -> Expression:
+    return x * multiply_add(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+
+
+def gelu_by_tanh(x: Expression) -> Expression:
+    slope = math.sqrt(2 / math.pi)
+    return x * multiply_add(tanh(x * multiply_add(x * x, 0.044715 * slope, slope)), 0.5, 0.5)

@@ -1,0 +1,142 @@
+"""Operations whose indices or sizes come from data. Indices are checked before any is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from bevel.errors import ModelError
+from bevel.ir import index
+from bevel.ir.arithmetic import cast, select
+from bevel.ir.expression import ONE, TRUE, Expression, Reduction, constant
+from bevel.ir.graph import Indices, Scan, Scatter, Tensor, axes_for
+from bevel.ir.types import BOOL, INDEX, INT64
+from bevel.ops.builder import Builder
+from bevel.ops.elementwise import map_elements
+from bevel.ops.movement import narrow, reshape
+from bevel.ops.reduction import reduce_all
+from bevel.ops.sizes import as_index, clamp_size, replaced
+
+Merge = Callable[[Expression, Expression], Expression]  # The old element and its update.
+
+
+def _require_in_range(builder: Builder, indices: Tensor, extent: Expression) -> None:
+    message = "index {} is out of range for an axis of size {}"
+    is_empty = indices.size.equals(0)
+    lowest = as_index(builder.resolve(reduce_all(builder, indices, Reduction.MINIMUM)[()]))
+    highest = as_index(builder.resolve(reduce_all(builder, indices, Reduction.MAXIMUM)[()]))
+    builder.require(is_empty | (clamp_size(highest) < extent), message, highest, extent)
+    builder.require(is_empty | (clamp_size(lowest) >= -extent), message, lowest, extent)
+    builder.note_index_limit(indices, extent)
+
+
+def _position(builder: Builder, value: Expression, extent: Expression) -> Expression:
+    """Negative indices count from the end."""
+    position = as_index(builder.resolve(value))
+    return select(position < 0, position + extent, position)
+
+
+def gather(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    extent, end = x.shape[axis], axis + indices.rank
+    _require_in_range(builder, indices, extent)
+    return builder.compute(
+        replaced(x.shape, axis, *indices.shape),
+        lambda at: x[(*at[:axis], _position(builder, indices[at[axis:end]], extent), *at[end:])],
+    )
+
+
+def _element_indices(
+    builder: Builder, x: Tensor, indices: Tensor, axis: int
+) -> Callable[[Indices], Indices]:
+    if indices.rank != x.rank:
+        raise ModelError(f"the indices have rank {indices.rank}, and the data rank {x.rank}")
+    for used, extent in zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=True):
+        builder.require(used <= extent, "indices span {} of an axis of size {}", used, extent)
+    _require_in_range(builder, indices, x.shape[axis])
+    return lambda at: replaced(at, axis, _position(builder, indices[at], x.shape[axis]))
+
+
+def gather_elements(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    locate = _element_indices(builder, x, indices, axis)
+    return builder.compute(indices.shape, lambda at: x[locate(at)])
+
+
+def _tuple_indices(
+    builder: Builder, x: Tensor, indices: Tensor, batch: int
+) -> tuple[Indices, Callable[[Indices], Indices]]:
+    """The shape that tuples along the last axis of `indices` pick, and where each element is."""
+    last, depth = indices.rank - 1, indices.shape[-1].known
+    if depth is None or not 0 <= batch <= last or batch + depth > x.rank:
+        raise ModelError(f"index tuples of length {indices.shape[-1]} do not fit rank {x.rank}")
+    for one, other in zip(indices.shape[:batch], x.shape, strict=False):
+        builder.require(one.equals(other), "batch dimensions of {} and {} must match", one, other)
+    extents = x.shape[batch : batch + depth]
+    for number, extent in enumerate(extents):
+        _require_in_range(builder, narrow(builder, indices, last, number, ONE), extent)
+
+    def locate(at: Indices) -> Indices:
+        picked = [_position(builder, indices[(*at[:last], n)], e) for n, e in enumerate(extents)]
+        return (*at[:batch], *picked, *at[last:])
+
+    return (*indices.shape[:last], *x.shape[batch + depth :]), locate
+
+
+def gather_tuples(builder: Builder, x: Tensor, indices: Tensor, batch: int) -> Tensor:
+    shape, locate = _tuple_indices(builder, x, indices, batch)
+    return builder.compute(shape, lambda at: x[locate(at)])
+
+
+def scatter_elements(
+    builder: Builder, x: Tensor, indices: Tensor, updates: Tensor, axis: int, merge: Merge
+) -> Tensor:
+    locate = _element_indices(builder, x, indices, axis)
+    return _scatter(builder, x, indices.shape, locate, updates, merge)
+
+
+def scatter_tuples(
+    builder: Builder, x: Tensor, indices: Tensor, updates: Tensor, merge: Merge
+) -> Tensor:
+    shape, locate = _tuple_indices(builder, x, indices, 0)
+    return _scatter(builder, x, shape, locate, updates, merge)
+
+
+def _scatter(
+    builder: Builder,
+    x: Tensor,
+    shape: Indices,
+    locate: Callable[[Indices], Indices],
+    updates: Tensor,
+    merge: Merge,
+) -> Tensor:
+    builder.require_same_shape(updates.shape, shape)
+    output, axes = builder.materialise(x), axes_for(shape)
+    place = locate(axes)
+    builder.add(Scatter(output, axes, merge(output[place], updates[axes]), place, TRUE))
+    return output
+
+
+def running(builder: Builder, x: Tensor, axis: int, kind: Reduction) -> Tensor:
+    """The reduction up to and including each position of an axis."""
+    if x.shape[axis] is ONE:
+        return x
+    output, axes = builder.tensor(x.dtype, x.shape), axes_for(x.shape)
+    builder.add(Scan(output, axes, x[axes], axes[axis], kind))
+    return output
+
+
+def nonzero(builder: Builder, x: Tensor) -> Tensor:
+    """The indices of the elements that are not zero, one column for each."""
+    flat = reshape(builder, x, [x.size])
+    flags = map_elements(builder, lambda value: cast(cast(value, BOOL), INT64), flat)
+    count = builder.dimension(cast(reduce_all(builder, flags, Reduction.SUM)[()], INDEX))
+    places = running(builder, flags, 0, Reduction.SUM)
+    found, axes = builder.tensor(INT64, [count]), axes_for(flat.shape)
+    place = (cast(places[axes], INDEX) - 1,)
+    builder.add(Scatter(found, axes, cast(axes[0], INT64), place, cast(flags[axes], BOOL)))
+
+    def coordinate(at: Indices) -> Expression:
+        result = constant(0)
+        for axis, value in enumerate(index.unflatten(cast(found[at[1]], INDEX), x.shape)):
+            result = select(at[0] >= axis, value, result)
+        return cast(result, INT64)
+
+    return builder.compute([x.rank, count], coordinate)

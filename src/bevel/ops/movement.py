@@ -1,0 +1,205 @@
+"""Operations that only move elements. All but concatenation are a load with other indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import numpy as np
+
+from bevel.errors import ModelError
+from bevel.ir import index
+from bevel.ir.arithmetic import all_of, capped_product, clamp, load, maximum, minimum, select
+from bevel.ir.expression import ONE, ZERO, Expression, Index, Operand, coerce
+from bevel.ir.graph import Compute, Indices, Shape, Tensor, axes_for
+from bevel.ops.builder import MOST_TRACKED_ELEMENTS, Builder
+from bevel.ops.elementwise import Broadcast, stretched_index
+from bevel.ops.sizes import clamp_size, normal_axes, replaced, same_size
+from bevel.targets.host import require_memory
+
+PadMode = Literal["constant", "edge", "reflect", "wrap"]
+
+
+def reshape(builder: Builder, x: Tensor, sizes: Sequence[Index]) -> Tensor:
+    shape = tuple(map(coerce, sizes))
+    if shape == x.shape:
+        return x
+    message = "{} elements cannot take a shape that holds {}"
+    builder.require(
+        same_size(x.shape, shape), message, capped_product(x.shape), capped_product(shape)
+    )
+    if x.data is not None and x.data.flags.c_contiguous and all(one.is_constant for one in shape):
+        return builder.constant(x.data.reshape([int(extent) for extent in shape]))
+
+    def element(at: Indices) -> Expression:
+        indices = []
+        for old, new in _matching_runs(x.shape, shape):
+            indices += index.unflatten(index.flatten(at[new], shape[new]), x.shape[old])
+        return x[indices]
+
+    return builder.compute(shape, element)
+
+
+def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+    """Cuts two shapes into runs of axes that hold equally many elements."""
+    old_start = new_start = 0
+    for old_end in range(1, len(old)):
+        size = index.product(old[old_start:old_end])
+        for new_end in range(new_start, len(new) + 1):
+            if index.product(new[new_start:new_end]) is size:
+                yield slice(old_start, old_end), slice(new_start, new_end)
+                old_start, new_start = old_end, new_end
+                break
+    yield slice(old_start, None), slice(new_start, None)
+
+
+def insert_axes(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    shape = list(x.shape)
+    for axis in sorted(normal_axes(axes, x.rank + len(axes))):
+        shape.insert(axis, ONE)
+    return reshape(builder, x, shape)
+
+
+def remove_axes(builder: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    removed = normal_axes(axes, x.rank)
+    for axis in removed:
+        builder.require(x.shape[axis].equals(1), "an axis of size {} is not 1", x.shape[axis])
+    return reshape(builder, x, [size for axis, size in enumerate(x.shape) if axis not in removed])
+
+
+def transpose(builder: Builder, x: Tensor, permutation: Sequence[int]) -> Tensor:
+    if sorted(permutation) != list(range(x.rank)):
+        raise ModelError(f"{list(permutation)} is not an order of {x.rank} axes")
+    return builder.compute(
+        [x.shape[axis] for axis in permutation],
+        lambda at: x[[at[permutation.index(axis)] for axis in range(x.rank)]],
+    )
+
+
+def expand(builder: Builder, x: Tensor, shape: Shape) -> Tensor:
+    common = Broadcast(builder, [x.shape, shape])
+    return builder.compute(common.shape, lambda at: x[common.indices(x.shape, at)])
+
+
+def stretch(builder: Builder, x: Tensor, shape: Shape) -> Tensor:
+    """`x` broadcast to `shape`, which it may not enlarge."""
+    if x.rank > len(shape):
+        raise ModelError(f"an operand of rank {x.rank} does not broadcast to rank {len(shape)}")
+    for extent, whole in zip(x.shape[::-1], shape[::-1], strict=False):
+        fits = extent.equals(whole) | extent.equals(1)
+        builder.require(fits, "a dimension of {} does not broadcast to {}", extent, whole)
+    skipped = len(shape) - x.rank
+    return builder.compute(
+        shape, lambda at: x[map(stretched_index, x.shape, shape[skipped:], at[skipped:])]
+    )
+
+
+def tile(builder: Builder, x: Tensor, repeats: Sequence[Expression]) -> Tensor:
+    pairs = zip(x.shape, repeats, strict=True)
+    return builder.compute(
+        [builder.dimension(extent * builder.dimension(count)) for extent, count in pairs],
+        lambda at: x[[position % extent for position, extent in zip(at, x.shape, strict=True)]],
+    )
+
+
+def narrow(
+    builder: Builder, x: Tensor, axis: int, start: Index, count: Expression, step: int = 1
+) -> Tensor:
+    """`count` elements along an axis, which the caller knows to exist."""
+    return builder.compute(
+        replaced(x.shape, axis, count), lambda at: x[replaced(at, axis, at[axis] * step + start)]
+    )
+
+
+def slice_axis(
+    builder: Builder, x: Tensor, axis: int, start: Expression, stop: Expression, step: int
+) -> Tensor:
+    """As a Python slice: bounds may count from the end, and are clipped."""
+    if step == 0:
+        raise ModelError("a slice has a step of 0")
+    extent = x.shape[axis]
+    low, high = (ZERO, extent) if step > 0 else (-ONE, extent - 1)
+    start, stop, step = clamp_size(start), clamp_size(stop), int(clamp_size(step))
+    first = clamp(select(start < 0, start + extent, start), 0, high)
+    last = clamp(select(stop < 0, stop + extent, stop), low, high)
+    count = maximum(index.ceiling_divide(last - first if step > 0 else first - last, abs(step)), 0)
+    return narrow(builder, x, axis, first, builder.dimension(count), step)
+
+
+def concatenate(builder: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
+    """Each part writes its own piece, so its producer can store straight into the result."""
+    first = parts[0]
+    for part in parts[1:]:
+        if part.rank != first.rank:
+            raise ModelError(f"tensors of rank {first.rank} and {part.rank} cannot be joined")
+        for one, other in zip(*(replaced(t.shape, axis) for t in (first, part)), strict=True):
+            builder.require(one.equals(other), "dimensions of {} and {} must match", one, other)
+    parts = [part for part in parts if part.shape[axis] is not ZERO] or [first]
+    if len(parts) == 1:
+        return parts[0]
+    shape = replaced(first.shape, axis, index.combine((part.shape[axis], 1) for part in parts))
+    arrays = [part.data for part in parts if part.data is not None]
+    if len(arrays) == len(parts) and len(set(parts)) == len(parts):  # So it outgrows nothing.
+        require_memory(sum(array.nbytes for array in arrays), "joining constants")
+        return builder.constant(np.concatenate(arrays, axis))
+    is_short = len(shape) == 1 and (shape[0].known or math.inf) <= MOST_TRACKED_ELEMENTS
+    if is_short and all(map(builder.is_known, parts)):
+        return builder.from_elements([e for part in parts for e in builder.elements(part)], shape)
+    output = builder.tensor(first.dtype, shape)
+    start = ZERO
+    for part in parts:
+        axes = axes_for(part.shape)
+        corner = replaced((ZERO,) * part.rank, axis, start)
+        builder.add(Compute(output, axes, builder.resolve(part[axes]), corner))
+        start += part.shape[axis]
+    return output
+
+
+def pad(
+    builder: Builder,
+    x: Tensor,
+    before: Sequence[Expression],
+    after: Sequence[Expression],
+    fill: Operand = 0,
+    mode: PadMode = "constant",
+) -> Tensor:
+    """Negative amounts cut elements off."""
+    if all(amount is ZERO for amount in (*before, *after)):
+        return x
+    sides = list(zip(x.shape, before, after, strict=True))
+    shape = [builder.dimension(extent + first + last) for extent, first, last in sides]
+    if mode == "constant":
+        return builder.compute(shape, lambda at: _or_fill(x, at, before, fill))
+    kept = [extent + minimum(first, 0) + minimum(last, 0) for extent, first, last in sides]
+    for count, extent in zip(kept, shape, strict=True):
+        builder.require((count > 0) | extent.equals(0), "an empty axis has nothing to repeat")
+    return builder.compute(
+        shape,
+        lambda at: x[
+            [
+                _fold_back(position - maximum(first, 0), count, mode) - minimum(first, 0)
+                for position, first, count in zip(at, before, kept, strict=True)
+            ]
+        ],
+    )
+
+
+def _or_fill(x: Tensor, at: Indices, before: Sequence[Expression], fill: Operand) -> Expression:
+    source = [position - amount for position, amount in zip(at, before, strict=True)]
+    inside = all_of(
+        (position >= 0) & (position < extent)
+        for position, extent in zip(source, x.shape, strict=True)
+    )
+    return select(inside, load(x, source, inside), fill)
+
+
+def _fold_back(position: Expression, extent: Expression, mode: PadMode) -> Expression:
+    if index.is_nonnegative(position) and index.is_nonnegative(extent - 1 - position):
+        return position
+    if mode == "edge":
+        return clamp(position, 0, extent - 1)
+    if mode == "wrap":
+        return position % extent
+    period = maximum(2 * extent - 2, 1)
+    return minimum(position % period, period - position % period)

@@ -1,0 +1,101 @@
+"""Reductions, and what is built from them: softmax and normalisation.
+
+Each is written as separate steps, as an exporter might spell it. Fusion makes one kernel of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from bevel.ir import index
+from bevel.ir.arithmetic import cast, is_nan, reduce, select
+from bevel.ir.expression import ONE, Expression, Reduction
+from bevel.ir.graph import Indices, Tensor
+from bevel.ir.types import INT64
+from bevel.ops.builder import Builder
+from bevel.ops.elementwise import exp, log, map_elements, square_root
+from bevel.ops.movement import reshape
+from bevel.ops.sizes import replaced
+
+
+def reduce_axes(builder: Builder, x: Tensor, axes: Collection[int], kind: Reduction) -> Tensor:
+    """The reduced axes stay, with size 1."""
+    over = {axis: builder.axis(x.shape[axis]) for axis in sorted(axes)}
+    return builder.compute(
+        [ONE if axis in over else extent for axis, extent in enumerate(x.shape)],
+        lambda at: reduce(kind, x[[over.get(*pair) for pair in enumerate(at)]], over.values()),
+    )
+
+
+def reduce_all(builder: Builder, x: Tensor, kind: Reduction) -> Tensor:
+    return reshape(builder, reduce_axes(builder, x, range(x.rank), kind), [])
+
+
+def mean(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+    count = cast(index.product(x.shape[axis] for axis in axes), x.dtype)
+    total = reduce_axes(builder, x, axes, Reduction.SUM)
+    return map_elements(builder, lambda value: value / count, total)
+
+
+def position_of_extreme(
+    builder: Builder, x: Tensor, axis: int, kind: Reduction, *, last: bool
+) -> Tensor:
+    """Where the maximum or minimum is along an axis, which stays with size 1. NaN wins."""
+    builder.require(x.shape[axis] > 0, "an empty axis has no extreme")
+    extreme = reduce_axes(builder, x, [axis], kind)
+    along = builder.axis(x.shape[axis])
+    choice = Reduction.MAXIMUM if last else Reduction.MINIMUM
+
+    def position(at: Indices) -> Expression:
+        value = x[replaced(at, axis, along)]
+        is_hit = value.equals(extreme[at]) | is_nan(value)
+        miss = -1 if last else INT64.highest
+        return reduce(choice, select(is_hit, cast(along, INT64), miss), [along])
+
+    return builder.compute(extreme.shape, position)
+
+
+def _below_peak(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+    peak = reduce_axes(builder, x, axes, Reduction.PEAK)
+    return map_elements(builder, lambda value, top: value - top, x, peak)
+
+
+def softmax(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+    weights = map_elements(builder, exp, _below_peak(builder, x, axes))
+    total = reduce_axes(builder, weights, axes, Reduction.SUM)
+    return map_elements(builder, lambda weight, whole: weight * (1 / whole), weights, total)
+
+
+def log_softmax(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+    lowered = _below_peak(builder, x, axes)
+    total = reduce_axes(builder, map_elements(builder, exp, lowered), axes, Reduction.SUM)
+    return map_elements(builder, lambda value, whole: value - log(whole), lowered, total)
+
+
+def log_sum_exp(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+    peak = reduce_axes(builder, x, axes, Reduction.PEAK)
+    shift = map_elements(builder, lambda top: select(is_nan(top - top), 0, top), peak)
+    weights = map_elements(builder, lambda value, top: exp(value - top), x, shift)
+    total = reduce_axes(builder, weights, axes, Reduction.SUM)
+    return map_elements(builder, lambda whole, top: log(whole) + top, total, shift)
+
+
+def inverse_root_mean_square(
+    builder: Builder, x: Tensor, axes: Collection[int], epsilon: float
+) -> Tensor:
+    squares = mean(builder, map_elements(builder, lambda value: value * value, x), axes)
+    return map_elements(builder, lambda value: 1 / square_root(value + epsilon), squares)
+
+
+def standardise(
+    builder: Builder, x: Tensor, axes: Collection[int], epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` with mean 0 and variance 1 over `axes`; that mean; and the factor that it took."""
+    centre = mean(builder, x, axes)
+    centred = map_elements(builder, lambda value, middle: value - middle, x, centre)
+    factor = inverse_root_mean_square(builder, centred, axes, epsilon)
+    return (
+        map_elements(builder, lambda value, scale: value * scale, centred, factor),
+        centre,
+        factor,
+    )

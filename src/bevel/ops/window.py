@@ -1,0 +1,167 @@
+"""Operations that slide a window: convolution and pooling. Tensors are (batch, channel, *space)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from bevel.errors import ModelError
+from bevel.ir import index
+from bevel.ir.arithmetic import all_of, cast, identity, load, maximum, reduce, select
+from bevel.ir.expression import ZERO, Expression, Reduction
+from bevel.ir.graph import Indices, Tensor
+from bevel.ops.builder import Builder
+from bevel.ops.elementwise import map_elements
+from bevel.ops.movement import pad
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window moves along one axis."""
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: Expression = ZERO  # Padding.
+    after: Expression = ZERO
+    rounds_up: bool = False  # A last window may hang over the padding, if it starts before it.
+
+    def __post_init__(self) -> None:
+        if min(self.size, self.stride, self.dilation) < 1:
+            raise ModelError("a window's size, stride and dilation must be at least 1")
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def padded_by(self, total: Expression, *, extra_before: bool) -> Window:
+        first = index.ceiling_divide(total, 2) if extra_before else total // 2
+        return replace(self, before=first, after=total - first)
+
+    def padded_to_same(self, extent: Expression, *, extra_before: bool) -> Window:
+        """With the padding that gives one output for each stride of the input."""
+        last_start = (index.ceiling_divide(extent, self.stride) - 1) * self.stride
+        total = maximum(last_start + self.span - extent, 0)
+        return self.padded_by(total, extra_before=extra_before)
+
+    def count(self, extent: Expression) -> Expression:
+        travel = extent + self.before + self.after - self.span
+        if not self.rounds_up:
+            return travel // self.stride + 1
+        last = index.ceiling_divide(travel, self.stride)
+        return select(last * self.stride < extent + self.before, last + 1, last)
+
+    def position(self, output: Expression, tap: Expression) -> Expression:
+        """Counted from the start of the padding."""
+        return output * self.stride + tap * self.dilation
+
+
+def _output_space(builder: Builder, x: Tensor, windows: Sequence[Window]) -> list[Expression]:
+    if x.rank != len(windows) + 2:
+        raise ModelError(f"a window of {len(windows)} axes does not fit an input of rank {x.rank}")
+    counts = [window.count(extent) for window, extent in zip(windows, x.shape[2:], strict=True)]
+    for window, extent, count in zip(windows, x.shape[2:], counts, strict=True):
+        message = "an input of size {} is too small for a window of {}"
+        builder.require(count > 0, message, extent, window.span)
+    return counts
+
+
+def _padded(
+    builder: Builder, x: Tensor, windows: Sequence[Window], fill: Expression | int
+) -> Tensor:
+    before = [window.before for window in windows]
+    after = [window.after + (window.stride - 1 if window.rounds_up else 0) for window in windows]
+    return pad(builder, x, [ZERO, ZERO, *before], [ZERO, ZERO, *after], fill)
+
+
+def convolution(
+    builder: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int
+) -> Tensor:
+    """Weights are (output channel, input channel within its group, *taps)."""
+    space = _output_space(builder, x, windows)
+    outputs, depth = weights.shape[:2]
+    _require_groups(builder, x, depth * groups, outputs, groups)
+    source = _padded(builder, x, windows, 0)
+    channel, taps = builder.axis(depth), [builder.axis(window.size) for window in windows]
+
+    def element(at: Indices) -> Expression:
+        group = at[1] // (outputs // groups)
+        value = source[
+            (at[0], group * depth + channel, *map(Window.position, windows, at[2:], taps))
+        ]
+        return reduce(Reduction.SUM, value * weights[(at[1], channel, *taps)], [*taps, channel])
+
+    return builder.compute((x.shape[0], outputs, *space), element)
+
+
+def _require_groups(
+    builder: Builder, x: Tensor, channels: Expression, divided: Expression, groups: int
+) -> None:
+    if groups < 1:
+        raise ModelError(f"there cannot be {groups} groups")
+    message = "the input has {} channels, and the weights are for {}"
+    builder.require(x.shape[1].equals(channels), message, x.shape[1], channels)
+    message = "{} channels do not divide into {} groups"
+    builder.require((divided % groups).equals(0), message, divided, groups)
+
+
+def transposed_convolution(
+    builder: Builder, x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int
+) -> Tensor:
+    """Weights are (input channel, output channel within its group, *taps). Padding is cut off."""
+    channels, width = weights.shape[:2]
+    _require_groups(builder, x, channels, channels, groups)
+    space = [
+        builder.dimension((extent - 1) * window.stride + window.span - window.before - window.after)
+        for window, extent in zip(windows, x.shape[2:], strict=True)
+    ]
+    depth = channels // groups
+    channel, taps = builder.axis(depth), [builder.axis(window.size) for window in windows]
+
+    def element(at: Indices) -> Expression:
+        source, conditions = [at[0], at[1] // width * depth + channel], []
+        for window, position, tap, extent in zip(windows, at[2:], taps, x.shape[2:], strict=True):
+            start = position + window.before - tap * window.dilation
+            source.append(start // window.stride)
+            conditions += [(start % window.stride).equals(0), source[-1] >= 0, source[-1] < extent]
+        weight = weights[(source[1], at[1] % width, *taps)]
+        return reduce(Reduction.SUM, load(x, source, all_of(conditions)) * weight, [*taps, channel])
+
+    return builder.compute((x.shape[0], width * groups, *space), element)
+
+
+def pool(builder: Builder, x: Tensor, windows: Sequence[Window], kind: Reduction) -> Tensor:
+    """Padding takes no part."""
+    space = _output_space(builder, x, windows)
+    source = _padded(builder, x, windows, identity(kind, x.dtype))
+    taps = [builder.axis(window.size) for window in windows]
+    return builder.compute(
+        (*x.shape[:2], *space),
+        lambda at: reduce(
+            kind, source[(*at[:2], *map(Window.position, windows, at[2:], taps))], taps
+        ),
+    )
+
+
+def average_pool(
+    builder: Builder, x: Tensor, windows: Sequence[Window], *, counts_padding: bool
+) -> Tensor:
+    """What a last window hangs over, past the padding, is never counted."""
+    totals = pool(builder, x, windows, Reduction.SUM)
+
+    def count(at: Indices) -> Expression:
+        result = index.product([])
+        for window, output, extent in zip(windows, at, x.shape[2:], strict=True):
+            low, high = window.before, window.before + extent
+            if counts_padding:
+                low, high = ZERO, high + window.after
+            result *= _taps_before(window, output, high) - _taps_before(window, output, low)
+        return cast(result, x.dtype)
+
+    counts = builder.compute(totals.shape[2:], count)
+    return map_elements(builder, lambda total, number: total / number, totals, counts)
+
+
+def _taps_before(window: Window, output: Expression, limit: Expression) -> Expression:
+    taps = index.ceiling_divide(limit - output * window.stride, window.dilation)
+    return index.minimum(index.maximum(taps, ZERO), ZERO + window.size)

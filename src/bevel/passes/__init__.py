@@ -1,0 +1,19 @@
+"""Graph to graph. Each pass changes the graph in place."""
+
+from collections.abc import Callable
+
+from bevel.ir.graph import Graph
+from bevel.passes.dead_code import remove_dead_code
+from bevel.passes.fusion import fuse_elements, fuse_rows
+from bevel.passes.layout import choose_layouts
+
+PASSES: tuple[Callable[[Graph], None], ...] = (
+    # First, since a dead consumer would keep its producer from fusing.
+    remove_dead_code,
+    # Before rows, so that a bias or a residual goes to the matrix product that it follows, where
+    # it is worked out once, and not to the normalisation after it, which reads it three times.
+    fuse_elements,
+    fuse_rows,
+    # Last, since only tensors that are still stored have a layout.
+    choose_layouts,
+)

@@ -1,0 +1,118 @@
+"""Chooses the order in which each tensor's axes are stored.
+
+A product stores its columns innermost, since its registers hold them so, and everything else
+stores as its main input is stored. No operator is named, yet a network of convolutions ends up
+channels last, and most transposes come to nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from bevel.ir import index
+from bevel.ir.arithmetic import load
+from bevel.ir.expression import ONE, ZERO, Expression, Opcode, find
+from bevel.ir.graph import Compute, Graph, Node, Tensor, copy_of, extent_of, points_in
+from bevel.ir.patterns import Product, as_product, reductions_in
+from bevel.ir.rewrite import estimate, substitute
+
+
+def choose_layouts(graph: Graph) -> None:
+    for tensor in {tensor for node in graph.nodes for tensor in node.reads}:
+        if tensor.data is not None:  # As it lies in memory, so that it is packed in one copy.
+            strides = tensor.data.strides
+            _set_order(tensor, sorted(range(tensor.rank), key=lambda axis: -strides[axis]))
+    for block in graph.blocks():
+        block[:] = _lay_out_block(block, graph.boundary)
+
+
+def _lay_out_block(block: list[Node], boundary: set[Tensor]) -> list[Node]:
+    writers: dict[Tensor, list[Compute]] = defaultdict(list)
+    for node in block:
+        if isinstance(node, Compute) and node.output not in boundary:
+            writers[node.output].append(node)
+    copies: dict[tuple[Tensor, int], Tensor] = {}
+    result: list[Node] = []
+    for node in block:
+        if isinstance(node, Compute):
+            result += _make_runs_contiguous(node, copies)
+            pieces = writers.get(node.output)
+            if pieces and node is pieces[-1]:
+                largest = max(pieces, key=lambda piece: estimate(points_in(piece.axes), {}))
+                _set_order(node.output, _best_order(largest))
+        result.append(node)
+    return result
+
+
+def _product_in(node: Compute) -> Product | None:
+    constants = frozenset(tensor for tensor in node.value.sources if tensor.data is not None)
+    reductions = reductions_in(node.value)
+    return as_product(reductions[0], constants) if len(reductions) == 1 else None
+
+
+def _best_order(node: Compute) -> list[int]:
+    axes = [axis for axis in node.axes if axis is not ZERO]
+    if product := _product_in(node):
+        others = [axis for axis in axes if axis not in product.columns]
+        columns = [axis for axis in axes if axis in product.columns]
+        ordered = _as_stored(others, product.left) + _as_stored(columns, product.right)
+    else:
+        guides = [one for one in find(Opcode.LOAD, node.value) if one.variables.issuperset(axes)]
+        guides.sort(key=lambda one: (one.attribute.data is not None, one.attribute.order is None))
+        ordered = _as_stored(axes, guides[0]) if guides else axes
+    trivial = [position for position, axis in enumerate(node.axes) if axis is ZERO]
+    return _place_trivial(trivial, [node.axes.index(axis) for axis in ordered])
+
+
+def _place_trivial(trivial: Iterable[int], order: list[int]) -> list[int]:
+    """An axis of size 1 in one piece may be longer in the whole. It follows its outer neighbour."""
+    for position in trivial:
+        order.insert(order.index(position - 1) + 1 if position else 0, position)
+    return order
+
+
+def _as_stored(axes: Sequence[Expression], guide: Expression) -> list[Expression]:
+    """`axes`, from the one that moves `guide` furthest through memory to the nearest."""
+    indices = _stored_indices(guide)
+
+    def nearness(axis: Expression) -> tuple[int, float]:
+        depth = max((at for at, one in enumerate(indices) if axis in one.variables), default=-1)
+        stride = index.stride_along(indices[depth], axis) if depth >= 0 else None
+        return depth, -math.inf if stride is None else -abs(estimate(stride, {}))
+
+    return sorted(axes, key=nearness)
+
+
+def _stored_indices(access: Expression) -> list[Expression]:
+    tensor: Tensor = access.attribute
+    order = tensor.order or range(tensor.rank)
+    return [access.operands[1 + axis] for axis in order if tensor.shape[axis] is not ONE]
+
+
+def _set_order(tensor: Tensor, order: Sequence[int]) -> None:
+    that_matter = [axis for axis in order if tensor.shape[axis] is not ONE]
+    tensor.order = None if that_matter == sorted(that_matter) else tuple(order)
+
+
+def _make_runs_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Tensor]) -> list[Node]:
+    """Copies a product's left operand, such as a channels-first input, if it would be read across."""
+    product = _product_in(node)
+    runs = [run for run in product.runs() if run in product.left.variables] if product else []
+    if not product or not runs or _stored_indices(product.left)[-1].variables.intersection(runs):
+        return []
+    source: Tensor = product.left.attribute
+    guard, *indices = product.left.operands
+    run = max(runs, key=lambda axis: estimate(extent_of(axis), {}))
+    innermost = max((at for at, one in enumerate(indices) if run in one.variables), default=0)
+    added: list[Node] = []
+    if (source, innermost) not in copies:
+        copy = Tensor(f"{source.name}_by_{innermost}", source.dtype, source.shape)
+        order = [axis for axis in source.order or range(source.rank) if axis != innermost]
+        _set_order(copy, [*order, innermost])
+        copies[source, innermost] = copy
+        added.append(copy_of(source, copy, node.origins))
+    replacement = load(copies[source, innermost], indices, guard)
+    node.value = substitute(node.value, {product.left: replacement})
+    return added

@@ -1,0 +1,6 @@
+"""Runs artifacts in this process. It imports no front end, pass or kernel generator."""
+
+from bevel.runtime.measurements import Profile, ProfileRow, Timing
+from bevel.runtime.model import Model, load
+
+__all__ = ["Model", "Profile", "ProfileRow", "Timing", "load"]

@@ -1,0 +1,172 @@
+"""The caller's arrays: checked against the manifest, and put in the form that a module reads."""
+
+from __future__ import annotations
+
+import difflib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bevel import limits
+from bevel.artifact import Manifest, TensorInfo
+from bevel.errors import InputError
+from bevel.ir.types import Array
+from bevel.targets.host import require_memory
+
+_MADE_UP_SEED = 0
+
+
+def by_name(given: Any, expected: Sequence[TensorInfo], role: str) -> Mapping[str, Any]:
+    """`given` as a mapping that has only expected names."""
+    names = [info.name for info in expected]
+    if not isinstance(given, Mapping):
+        if len(names) != 1:
+            raise InputError(f"the model's {role}s are {names}, so pass a dict of arrays by name.")
+        return {names[0]: given}
+    for name in given:
+        if name not in names:
+            close = difflib.get_close_matches(str(name), names, 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise InputError(f"the model has no {role} {name!r}; its {role}s are {names}.{hint}")
+    return given
+
+
+def prepare_inputs(manifest: Manifest, given: Any) -> tuple[list[Array], tuple[int, ...]]:
+    """Dense arrays in the model's order, and the size of each open dimension."""
+    named = by_name({} if given is None else given, manifest.inputs, "input")
+    if len(named) < len(manifest.inputs):
+        missing = ", ".join(describe(info) for info in manifest.inputs if info.name not in named)
+        raise InputError(f"the model needs inputs that were not given: {missing}.")
+    sizes: dict[str, tuple[int, str]] = {}
+    arrays = []
+    for info in manifest.inputs:
+        array = _as_array(named[info.name], info)
+        if array.shape != info.shape:
+            _match_shape(array.shape, info, sizes)
+        arrays.append(_dense(array, info))
+    return arrays, tuple([sizes[dimension.name][0] for dimension in manifest.dimensions])
+
+
+def describe(info: TensorInfo) -> str:
+    return f"{info.name!r} ({info.type}{show_shape(info.shape)})"
+
+
+def show_shape(shape: Sequence[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def _as_array(value: Any, info: TensorInfo) -> Array:
+    if type(value) is np.ndarray:
+        return value
+    try:
+        is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+        return np.from_dlpack(value) if is_foreign else np.asarray(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"the input {info.name!r}, a {type(value).__name__}, cannot be read as an array in "
+            f"this CPU's memory: {error}"
+        ) from error
+
+
+def _match_shape(
+    shape: tuple[int, ...], info: TensorInfo, sizes: dict[str, tuple[int, str]]
+) -> None:
+    if len(shape) != len(info.shape) or any(
+        isinstance(wanted, int) and wanted != size
+        for wanted, size in zip(info.shape, shape, strict=True)
+    ):
+        ranks = f" (rank {len(info.shape)}, not {len(shape)})" * (len(shape) != len(info.shape))
+        raise InputError(
+            f"the input {info.name!r} must have the shape {show_shape(info.shape)}, "
+            f"but has {show_shape(shape)}{ranks}."
+        )
+    for wanted, size in zip(info.shape, shape, strict=True):
+        if isinstance(wanted, str):
+            first_size, first_input = sizes.setdefault(wanted, (size, info.name))
+            if size != first_size:
+                raise InputError(
+                    f"the dimension {wanted!r} is {first_size} in the input {first_input!r} "
+                    f"but {size} in {info.name!r}, and must be the same in both."
+                )
+            if size > limits.OPEN_DIMENSION:
+                raise InputError(
+                    f"{wanted!r} is {size}, past the limit of {limits.OPEN_DIMENSION}."
+                )
+
+
+def _dense(array: Array, info: TensorInfo) -> Array:
+    dtype, flags = np.dtype(info.type), array.flags
+    if array.dtype == dtype and flags.c_contiguous and flags.aligned:
+        return array
+    is_same_kind = array.dtype.kind == dtype.kind or {array.dtype.kind, dtype.kind} == {"i", "u"}
+    if not is_same_kind:
+        raise InputError(
+            f"the input {info.name!r} must be {info.type}, but is {array.dtype}. "
+            "If that is what you mean, convert it first."
+        )
+    require_memory(array.size * dtype.itemsize, f"a dense copy of the input {info.name!r}")
+    if dtype.kind in "iu" and array.size and not np.can_cast(array.dtype, dtype):
+        for extreme in int(array.min()), int(array.max()):
+            if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+                raise InputError(
+                    f"the input {info.name!r} holds {extreme}, too large for {info.type}."
+                )
+    return np.array(array, dtype, order="C")
+
+
+def check_output(
+    array: Any, info: TensorInfo, shape: tuple[int, ...], others: Sequence[Array]
+) -> Array:
+    """A buffer of the caller's that a run can write to as it is."""
+    if -1 in shape:
+        raise InputError(f"the size of {info.name!r} depends on data, so leave it out of out=.")
+    if not isinstance(array, np.ndarray) or (array.dtype, array.shape) != (info.type, shape):
+        is_array = isinstance(array, np.ndarray)
+        came = (
+            f"{array.dtype}{show_shape(array.shape)}" if is_array else f"a {type(array).__name__}"
+        )
+        wanted = f"{info.type}{show_shape(shape)}"
+        raise InputError(f"out[{info.name!r}] must be a NumPy array of {wanted}, but is {came}.")
+    if not (array.flags.c_contiguous and array.flags.aligned and array.flags.writeable):
+        raise InputError(f"out[{info.name!r}] must be contiguous and writeable.")
+    if any(np.may_share_memory(array, other) for other in others):
+        raise InputError(f"out[{info.name!r}] overlaps an input or another output.")
+    return array
+
+
+def made_up_inputs(
+    manifest: Manifest, given: Mapping[str, Array] | None = None
+) -> dict[str, Array]:
+    """Valid values for each input that is not given, at the typical sizes or at those that are."""
+    inputs = dict(by_name(given or {}, manifest.inputs, "input"))
+    sizes = {dimension.name: (dimension.typical, "") for dimension in manifest.dimensions}
+    seen: dict[str, tuple[int, str]] = {}
+    for info in manifest.inputs:
+        if info.name in inputs:
+            _match_shape(_as_array(inputs[info.name], info).shape, info, seen)
+    sizes |= seen
+    generator = np.random.default_rng(_MADE_UP_SEED)
+    for info in manifest.inputs:
+        if info.name not in inputs:
+            shape = [sizes[size][0] if isinstance(size, str) else size for size in info.shape]
+            require_memory(
+                math.prod(shape) * np.dtype(info.type).itemsize, f"making up {describe(info)}"
+            )
+            inputs[info.name] = _made_up(
+                generator, info, shape, manifest.index_limits.get(info.name)
+            )
+    return inputs
+
+
+def _made_up(
+    generator: np.random.Generator, info: TensorInfo, shape: list[int], limit: int | None
+) -> Array:
+    """Other integers are ones, which suit masks, counts and divisors alike."""
+    dtype: Any = np.dtype(info.type)
+    if dtype.kind == "f":
+        return np.asarray(generator.standard_normal(shape, dtype))
+    if dtype.kind != "b" and (limit or dtype.itemsize == 1):
+        return generator.integers(0, min(limit or 256, np.iinfo(dtype).max + 1), shape, dtype)
+    return np.ones(shape, dtype)

@@ -1,0 +1,185 @@
+/* The thread pool: a parallel-for for modules.
+ *
+ * Each thread owns an equal range of a launch's tasks, so it tends to find its data in its own
+ * cache, and helps with the others' ranges once it is done. The calling thread is one of them, and
+ * waits only for workers that have joined the launch. So a worker that is asleep, or has no core,
+ * delays nothing. Workers inherit the caller's affinity mask, and nothing is pinned.
+ */
+#define _GNU_SOURCE
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "bevel_runtime.h"
+
+/* Long enough to span the gaps between kernels and between runs in a loop, and no longer. */
+#define SPIN_SECONDS 300e-6
+#define SPINS_BETWEEN_YIELDS 256
+#define STACK_BYTES (1 << 20)
+#define CACHE_LINE 128 /* Some CPUs fetch lines in pairs. */
+
+typedef struct {
+    _Alignas(CACHE_LINE) _Atomic int64_t next;
+    int64_t end;
+    bevel_pool *pool;
+    pthread_t thread;
+} member;
+
+struct bevel_pool {
+    int64_t threads;
+    int64_t started;       /* Members with a thread, the caller included. */
+    pid_t home;            /* The process that those threads are in. */
+    _Atomic pid_t holder;  /* The process whose thread is using the pool, or 0. */
+
+    _Alignas(CACHE_LINE) _Atomic uint32_t round; /* Odd while a launch may be joined. */
+    _Atomic bool is_stopping;
+    bevel_launch launch;
+    char *scratch;
+    int64_t scratch_stride;
+
+    _Alignas(CACHE_LINE) _Atomic int32_t working;
+    _Atomic int32_t sleeping;
+    member members[];
+};
+
+static void relax(unsigned spins) {
+    if (spins % SPINS_BETWEEN_YIELDS == 0) sched_yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+/* Pieces shrink as a range runs out, so that all threads finish together. */
+static void drain(const bevel_launch *launch, member *owner, void *scratch) {
+    int64_t first = atomic_load_explicit(&owner->next, memory_order_relaxed);
+    while (first < owner->end) {
+        int64_t left = owner->end - first;
+        int64_t count = left / 4 > launch->grain ? left / 4 : launch->grain;
+        int64_t end = count < left ? first + count : owner->end;
+        if (atomic_compare_exchange_weak(&owner->next, &first, end)) {
+            launch->kernel(launch->arguments, first, end, scratch);
+            first = end;
+        }
+    }
+}
+
+static void work(bevel_pool *pool, int64_t number) {
+    void *scratch = pool->scratch + number * pool->scratch_stride;
+    for (int64_t step = 0; step < pool->threads; ++step)
+        drain(&pool->launch, &pool->members[(number + step) % pool->threads], scratch);
+}
+
+static uint32_t await_change(bevel_pool *pool, uint32_t seen) {
+    double deadline = bevel_now() + SPIN_SECONDS;
+    uint32_t round;
+    for (unsigned spins = 1; (round = atomic_load(&pool->round)) == seen; ++spins) {
+        relax(spins);
+        if (spins % SPINS_BETWEEN_YIELDS == 0 && bevel_now() > deadline) {
+            atomic_fetch_add(&pool->sleeping, 1);
+            syscall(SYS_futex, &pool->round, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+            atomic_fetch_sub(&pool->sleeping, 1);
+        }
+    }
+    return round;
+}
+
+static void *serve(void *argument) {
+    member *self = argument;
+    bevel_pool *pool = self->pool;
+    uint32_t round = atomic_load(&pool->round);
+    for (; !atomic_load(&pool->is_stopping); round = await_change(pool, round)) {
+        if (round % 2 == 0) continue;
+        /* Either the caller sees this count and waits, or we see that it has closed the round. */
+        atomic_fetch_add(&pool->working, 1);
+        if (atomic_load(&pool->round) == round) work(pool, self - pool->members);
+        atomic_fetch_sub(&pool->working, 1);
+    }
+    return NULL;
+}
+
+static void advance_and_wake(bevel_pool *pool, uint32_t rounds) {
+    atomic_fetch_add(&pool->round, rounds);
+    if (atomic_load(&pool->sleeping))
+        syscall(SYS_futex, &pool->round, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+}
+
+/* Also in the child of a fork, which has the pool's memory but none of its threads. If the system
+ * refuses a thread, the others take over its range. */
+static void start_workers(bevel_pool *pool, pid_t process) {
+    pool->home = process;
+    pool->round = pool->working = pool->sleeping = 0;
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    sigset_t all, before; /* Signals are for the program's own threads. */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pool->started = 1; pool->started < pool->threads; ++pool->started) {
+        member *worker = &pool->members[pool->started];
+        worker->pool = pool;
+        if (pthread_create(&worker->thread, &attributes, serve, worker)) break;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_attr_destroy(&attributes);
+}
+
+/* Fails only if another thread of this process has it. A holder from before a fork is gone. */
+static bool acquire(bevel_pool *pool) {
+    pid_t process = getpid();
+    if (atomic_exchange(&pool->holder, process) == process) return false;
+    if (pool->home != process) start_workers(pool, process);
+    return true;
+}
+
+static void share_out(bevel_pool *pool, const bevel_launch *launch) {
+    int64_t worthwhile = launch->tasks / launch->grain;
+    int64_t sharers = worthwhile < pool->threads ? worthwhile : pool->threads;
+    int64_t each = launch->tasks / sharers, extra = launch->tasks % sharers, start = 0;
+    for (int64_t number = 0; number < pool->threads; ++number) {
+        member *owner = &pool->members[number];
+        atomic_store_explicit(&owner->next, start, memory_order_relaxed);
+        owner->end = start += number < sharers ? each + (number < extra) : 0;
+    }
+}
+
+void bevel_pool_parallel_for(bevel_context *context, const bevel_launch *launch) {
+    bevel_pool *pool = context->parallel_for_data;
+    if (pool->threads == 1 || launch->tasks < 2 * launch->grain || !acquire(pool)) {
+        launch->kernel(launch->arguments, 0, launch->tasks, context->scratch);
+        return;
+    }
+    pool->launch = *launch;
+    pool->scratch = context->scratch;
+    pool->scratch_stride = context->scratch_bytes / pool->threads;
+    share_out(pool, launch);
+    advance_and_wake(pool, 1);
+    work(pool, 0);
+    atomic_fetch_add(&pool->round, 1);
+    for (unsigned spins = 1; atomic_load(&pool->working); ++spins) relax(spins);
+    atomic_store(&pool->holder, 0);
+}
+
+bevel_pool *bevel_pool_create(int64_t threads) {
+    bevel_pool *pool = aligned_alloc(CACHE_LINE, sizeof(bevel_pool) + threads * sizeof(member));
+    if (pool) *pool = (bevel_pool){.threads = threads};
+    return pool;
+}
+
+void bevel_pool_destroy(bevel_pool *pool) {
+    if (pool->home == getpid()) {
+        atomic_store(&pool->is_stopping, true);
+        advance_and_wake(pool, 2);
+        for (int64_t number = 1; number < pool->started; ++number)
+            pthread_join(pool->members[number].thread, NULL);
+    }
+    free(pool);
+}

@@ -1,0 +1,65 @@
+"""The build cache: files named by a hash of all that went into them.
+
+It needs no lock. An entry appears by a rename, is read in one go, and carries a checksum, so a
+process sees it whole or not at all. A cache that cannot be written only makes builds slower.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from bevel.files import replacing
+
+_DEFAULT_LIMIT = 512 * 2**20
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_OUR_FILES = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{16}\.partial")
+_BLOCK = 4096  # What even a tiny file takes on disk.
+
+
+def key_of(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+class Cache:
+    def __init__(self, limit: int = _DEFAULT_LIMIT) -> None:
+        root = os.environ.get("BEVEL_CACHE") or platformdirs.user_cache_dir("bevel")
+        self.folder, self._limit = Path(root).expanduser() / "builds", limit
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            entry = (self.folder / key).read_bytes()
+        except OSError:
+            return None
+        with suppress(OSError):
+            os.utime(self.folder / key)  # Entries leave in order of their last use.
+        checksum, contents = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+        return contents if hashlib.sha256(contents).digest() == checksum else None
+
+    def put(self, key: str, contents: bytes) -> None:
+        with suppress(OSError):
+            # It holds code that will be run, so it is the user's alone.
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with replacing(self.folder / key) as stream:
+                stream.write(hashlib.sha256(contents).digest() + contents)
+
+    def trim(self) -> None:
+        """Removes the entries that were used longest ago, until the rest are within the limit."""
+        entries = []
+        for path in self.folder.glob("*"):
+            with suppress(OSError):
+                if _OUR_FILES.fullmatch(path.name):
+                    status = path.stat()
+                    entries.append((status.st_mtime_ns, max(status.st_size, _BLOCK), path))
+        kept = 0
+        for _, size, path in sorted(entries, reverse=True):
+            kept += size
+            if kept > self._limit:
+                with suppress(OSError):
+                    path.unlink()

@@ -1,0 +1,90 @@
+/* The interface of a compiled module, version 1.
+ *
+ * A module imports nothing and has no variable of its own: all that it reads and writes comes
+ * through the context. Stored artifacts depend on these structures, so fields are only ever added
+ * at the end, and each structure that the host fills begins with its own size.
+ *
+ * For each set of dimensions the host calls bevel_plan, finds the memory that it asks for, and only
+ * then calls bevel_run. The manifest lists the dimensions, inputs, outputs, kernels and failures.
+ */
+#ifndef BEVEL_MODULE_H
+#define BEVEL_MODULE_H
+
+#include <stdint.h>
+
+typedef enum {
+    BEVEL_OK = 0,
+    BEVEL_CHECK_FAILED = 1,   /* The error record says which, of the manifest's failures. */
+    BEVEL_OUT_OF_MEMORY = 2,  /* The allocator is missing or refused; the first value is the size. */
+    BEVEL_HOST_TOO_OLD = 3,   /* A structure is smaller than this module needs. */
+} bevel_status;
+
+typedef struct {
+    int64_t failure;
+    int64_t values[4]; /* For the failure's message. */
+} bevel_error;
+
+typedef union {
+    void *pointer;
+    int64_t size;
+} bevel_argument;
+
+/* Does the tasks from `first` up to `end`. Tasks are independent, and may be done in any order. */
+typedef void bevel_kernel(const bevel_argument *arguments, int64_t first, int64_t end,
+                          void *scratch);
+
+typedef struct {
+    bevel_kernel *kernel;
+    const bevel_argument *arguments;
+    int64_t tasks;      /* At least 1. */
+    int64_t grain;      /* Fewer tasks than this are not worth handing to another thread. */
+    int64_t operations; /* Arithmetic in sums of products, and bytes touched: for profiles. */
+    int64_t bytes;
+} bevel_launch;
+
+/* Sizes past 2**48 bytes are reported as just past it. */
+typedef struct {
+    int64_t size;
+    int64_t arena_bytes;
+    int64_t scratch_bytes; /* For all threads: an equal part, of whole cache lines, for each. */
+    /* The host's array for the dimensions of all outputs in turn. -1 is one that depends on data. */
+    int64_t *output_dimensions;
+    bevel_error error;
+} bevel_needs;
+
+typedef struct bevel_context bevel_context;
+
+/* The weights, arena, scratch memory and state are aligned to 64 bytes, and inputs and outputs to
+ * their element. All are dense and row-major, and an output overlaps nothing else. */
+struct bevel_context {
+    int64_t size;
+    const int64_t *dimensions;
+    const void *weights;
+    void *arena; /* Its contents do not matter, and nor do those of the scratch memory. */
+    void *scratch;
+    int64_t scratch_bytes;
+    /* Zero before the first run. The first 8 bytes seed random operators that have no seed of
+     * their own, and may be set to anything. */
+    void *state;
+    const void *const *inputs;
+    /* Null for an output whose size depends on data: the run gets it from the allocator. */
+    void **outputs;
+    int64_t *output_dimensions; /* As in bevel_needs, but a run fills in all of them. */
+
+    /* Does all of a launch's tasks before it returns. If null, the calling thread does them. */
+    void (*parallel_for)(bevel_context *context, const bevel_launch *launch);
+    void *parallel_for_data;
+
+    /* As realloc: null is a new block, and a size of 0 frees one. It is called on the calling
+     * thread, and only for sizes that depend on data. After a failure the host frees what is left. */
+    void *(*resize)(bevel_context *context, void *block, int64_t bytes);
+    void *resize_data;
+
+    bevel_error error;
+    volatile int64_t kernel; /* The number of the kernel now running, or -1. */
+};
+
+int32_t bevel_plan(const int64_t *dimensions, int64_t threads, bevel_needs *needs);
+int32_t bevel_run(bevel_context *context);
+
+#endif

@@ -1,0 +1,149 @@
+/* What generated code calls. It is all inline, names no instruction set, and suits gcc and clang. */
+#ifndef BEVEL_SUPPORT_H
+#define BEVEL_SUPPORT_H
+
+#include "bevel_module.h"
+
+#define BEVEL_INLINE static inline __attribute__((always_inline, unused))
+#define BEVEL_EXPORTED __attribute__((visibility("default")))
+#define BEVEL_INTERNAL __attribute__((visibility("hidden")))
+
+typedef int64_t bevel_index;
+
+#define BEVEL_LARGEST_SIZE ((bevel_index)1 << 48)
+
+BEVEL_INLINE bevel_index index_minimum(bevel_index a, bevel_index b) { return a < b ? a : b; }
+BEVEL_INLINE bevel_index index_maximum(bevel_index a, bevel_index b) { return a < b ? b : a; }
+
+/* A divisor of 0 is the size of an empty tensor, so nothing uses the result, but it must not trap. */
+BEVEL_INLINE bevel_index index_floor_divide(bevel_index dividend, bevel_index divisor) {
+    divisor = index_maximum(divisor, 1);
+    return dividend / divisor - (dividend % divisor < 0);
+}
+
+BEVEL_INLINE bevel_index index_capped_product(bevel_index a, bevel_index b) {
+    bevel_index product;
+    if (a <= 0 || b <= 0) return 0;
+    if (__builtin_mul_overflow(a, b, &product)) return BEVEL_LARGEST_SIZE + 1;
+    return index_minimum(product, BEVEL_LARGEST_SIZE + 1);
+}
+
+BEVEL_INLINE int64_t divide_signed(int64_t dividend, int64_t divisor) {
+    if (divisor == -1) return (int64_t)(0 - (uint64_t)dividend);
+    return divisor ? dividend / divisor : 0;
+}
+
+BEVEL_INLINE uint64_t divide_unsigned(uint64_t dividend, uint64_t divisor) {
+    return divisor ? dividend / divisor : 0;
+}
+
+#define BEVEL_REINTERPRET(from, to, value) (((union { from before; to after; }){value}).after)
+
+/* The entry points. */
+
+static inline __attribute__((unused)) void
+launch(bevel_context *context, int64_t number, bevel_kernel *kernel, const bevel_argument *arguments,
+       int64_t tasks, int64_t grain, int64_t operations, int64_t bytes) {
+    const bevel_launch work = {kernel, arguments, tasks, grain, operations, bytes};
+    if (tasks <= 0) return;
+    context->kernel = number;
+    if (context->parallel_for)
+        context->parallel_for(context, &work);
+    else
+        kernel(arguments, 0, tasks, context->scratch);
+    context->kernel = -1;
+}
+
+/* Returns whether it succeeded. */
+static inline __attribute__((unused)) int resize(bevel_context *context, void **block, int64_t bytes) {
+    if (!*block && !bytes) return 1;
+    *block = context->resize ? context->resize(context, *block, bytes) : 0;
+    if (!*block && bytes) context->error.values[0] = bytes;
+    return *block || !bytes;
+}
+
+/* Vectors. A vector of bool is one of int32, with all bits set in the lanes that are true. */
+
+#define BEVEL_EACH_LANE(count) for (int lane = 0; lane < (count); ++lane)
+
+#if __has_builtin(__builtin_masked_load) /* From clang 22 on. */
+
+#define BEVEL_VECTOR_OF(element, lanes) element __attribute__((ext_vector_type(lanes)))
+#define BEVEL_LANEWISE(name, lanes, on_vectors, on_scalars) return on_vectors
+#define BEVEL_PARTIAL_ACCESS(name, element, lanes)                                                 \
+    typedef BEVEL_VECTOR_OF(_Bool, lanes) name##_flags;                                            \
+    BEVEL_INLINE name name##_load_part(const element *source, bevel_index count) {                 \
+        name##_flags used = __builtin_convertvector(name##_numbers() < (int32_t)count, name##_flags); \
+        return __builtin_masked_load(used, source, (name){0});                                     \
+    }                                                                                              \
+    BEVEL_INLINE void name##_store_part(element *destination, name value, bevel_index count) {     \
+        name##_flags used = __builtin_convertvector(name##_numbers() < (int32_t)count, name##_flags); \
+        __builtin_masked_store(used, value, destination);                                          \
+    }
+
+#else
+
+#define BEVEL_VECTOR_OF(element, lanes) element __attribute__((vector_size(sizeof(element) * (lanes))))
+#define BEVEL_LANEWISE(name, lanes, on_vectors, on_scalars)                                        \
+    name result;                                                                                   \
+    BEVEL_EACH_LANE(lanes) result[lane] = on_scalars;                                              \
+    return result
+#define BEVEL_PARTIAL_ACCESS(name, element, lanes)                                                 \
+    BEVEL_INLINE name name##_load_part(const element *source, bevel_index count) {                 \
+        name result = {0};                                                                         \
+        BEVEL_EACH_LANE(lanes) if (lane < count) result[lane] = source[lane];                      \
+        return result;                                                                             \
+    }                                                                                              \
+    BEVEL_INLINE void name##_store_part(element *destination, name value, bevel_index count) {     \
+        BEVEL_EACH_LANE(lanes) if (lane < count) destination[lane] = value[lane];                  \
+    }
+
+#endif
+
+#define BEVEL_NUMBERS_2 0, 1
+#define BEVEL_NUMBERS_4 BEVEL_NUMBERS_2, 2, 3
+#define BEVEL_NUMBERS_8 BEVEL_NUMBERS_4, 4, 5, 6, 7
+#define BEVEL_NUMBERS_16 BEVEL_NUMBERS_8, 8, 9, 10, 11, 12, 13, 14, 15
+#define BEVEL_COPIES_2(value) value, value
+#define BEVEL_COPIES_4(value) BEVEL_COPIES_2(value), BEVEL_COPIES_2(value)
+#define BEVEL_COPIES_8(value) BEVEL_COPIES_4(value), BEVEL_COPIES_4(value)
+#define BEVEL_COPIES_16(value) BEVEL_COPIES_8(value), BEVEL_COPIES_8(value)
+
+/* Defines the type `name` and its functions. `integer` is signed, and as wide as `element`. */
+#define BEVEL_VECTOR(name, element, integer, lanes)                                                \
+    typedef BEVEL_VECTOR_OF(element, lanes) name;                                                  \
+    typedef BEVEL_VECTOR_OF(integer, lanes) name##_bits;                                           \
+    typedef BEVEL_VECTOR_OF(int32_t, lanes) name##_mask;                                           \
+    BEVEL_INLINE name##_mask name##_numbers(void) { return (name##_mask){BEVEL_NUMBERS_##lanes}; } \
+    BEVEL_INLINE name name##_broadcast(element value) { return (name){BEVEL_COPIES_##lanes(value)}; } \
+    BEVEL_INLINE name name##_load(const element *source) {                                         \
+        name result;                                                                               \
+        __builtin_memcpy(&result, source, sizeof result);                                          \
+        return result;                                                                             \
+    }                                                                                              \
+    BEVEL_INLINE void name##_store(element *destination, name value) {                             \
+        __builtin_memcpy(destination, &value, sizeof value);                                       \
+    }                                                                                              \
+    BEVEL_INLINE name name##_select(name##_mask condition, name chosen, name otherwise) {          \
+        name##_bits bits = __builtin_convertvector(condition, name##_bits);                        \
+        return (name)((bits & (name##_bits)chosen) | (~bits & (name##_bits)otherwise));            \
+    }                                                                                              \
+    BEVEL_PARTIAL_ACCESS(name, element, lanes)
+
+/* `suffix` is that of the C library's functions: f for float, and nothing for double. */
+#define BEVEL_FLOAT_FUNCTIONS(name, suffix, lanes)                                                 \
+    BEVEL_INLINE name name##_multiply_add(name a, name b, name c) {                                \
+        BEVEL_LANEWISE(name, lanes, __builtin_elementwise_fma(a, b, c),                            \
+                       __builtin_fma##suffix(a[lane], b[lane], c[lane]));                          \
+    }                                                                                              \
+    BEVEL_INLINE name name##_square_root(name x) {                                                 \
+        BEVEL_LANEWISE(name, lanes, __builtin_elementwise_sqrt(x), __builtin_sqrt##suffix(x[lane])); \
+    }                                                                                              \
+    BEVEL_INLINE name name##_floor(name x) {                                                       \
+        BEVEL_LANEWISE(name, lanes, __builtin_elementwise_floor(x), __builtin_floor##suffix(x[lane])); \
+    }                                                                                              \
+    BEVEL_INLINE name name##_round_even(name x) {                                                  \
+        BEVEL_LANEWISE(name, lanes, __builtin_elementwise_rint(x), __builtin_rint##suffix(x[lane])); \
+    }
+
+#endif
