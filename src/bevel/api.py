@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bevel.artifact import Artifact
+from bevel.artifact.shapes import Shapes
 from bevel.comparison import DEFAULT_TOLERANCE, Comparison
 
 
@@ -14,8 +14,8 @@ def compile(
     model: object,
     *,
     target: str = "host",
-    shapes: Mapping[str, int | Sequence[int]] | None = None,
-    typical_shapes: Mapping[str, int | Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
+    typical_shapes: Shapes | None = None,
     threads: int | None = None,
     dump: str | os.PathLike[str] | None = None,
 ) -> Artifact:
@@ -43,8 +43,8 @@ def check(
     inputs: Any = None,
     *,
     target: str = "host",
-    shapes: Mapping[str, int | Sequence[int]] | None = None,
-    typical_shapes: Mapping[str, int | Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
+    typical_shapes: Shapes | None = None,
     threads: int | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
 ) -> Comparison:

@@ -7,9 +7,9 @@ import os
 from bevel import codegen, targets
 from bevel.artifact import Artifact
 from bevel.artifact.memory import allocate
+from bevel.artifact.shapes import Shapes
 from bevel.dump import Dump
 from bevel.frontends.onnx import import_model, read_model
-from bevel.frontends.signature import Shapes
 from bevel.ir.verify import verify_graph, verify_module
 from bevel.kernels.generator import Context
 from bevel.lowering import lower
@@ -44,8 +44,7 @@ def compile_model(
         verify_graph(graph)
 
     progress("generating", 0, 1)
-    context = Context(machine, graph.dimensions, thread_hint)
-    lowered = lower(graph, context)
+    lowered = lower(graph, Context(machine, graph.dimensions, thread_hint))
     dumps.loops(lowered.module)
     verify_module(lowered.module)
 
@@ -58,4 +57,4 @@ def compile_model(
 
     progress("packing weights", 0, 1)
     lowered.weights.write(weights)
-    return Artifact(describe(graph, lowered, context), code, weights)
+    return Artifact(describe(graph, lowered, machine), code, weights)

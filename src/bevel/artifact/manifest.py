@@ -43,6 +43,7 @@ class KernelCall(_Record):
     function: str
     nodes: tuple[NonNegativeInt, ...]  # Positions in the manifest's nodes.
     shape: tuple[int | str, ...]  # Of its result.
+    typical_operations: NonNegativeInt
 
 
 class Failure(_Record):
@@ -66,7 +67,9 @@ class Manifest(_Record):
     outputs: tuple[TensorInfo, ...]
     index_limits: dict[str, int]  # Inputs that hold indices, each with the size that they index.
     state_bytes: NonNegativeInt
-    typical_arena_bytes: NonNegativeInt  # The module's plan gives it for other sizes.
+    # The module's plan gives these for other sizes.
+    typical_arena_bytes: NonNegativeInt
+    typical_boundary_bytes: NonNegativeInt  # Of the inputs and the outputs.
     nodes: tuple[SourceNode, ...]
     kernels: tuple[KernelCall, ...]
     failures: tuple[Failure, ...]

@@ -110,7 +110,7 @@ class ExpressionPrinter:
         if count:
             stored = self.type_of(_in_memory(node.dtype), node.lanes)
             text = self._access(f"{stored}_load", node.attribute, offset, [], count[0], node.lanes)
-            text = f"__builtin_convertvector({text} != 0, {name})" if node.dtype is BOOL else text
+            text = f"__builtin_convertvector({text}, {name}) != 0" if node.dtype is BOOL else text
         else:
             text = f"{node.attribute.name}[{self.text(offset)}]{' != 0' * (node.dtype is BOOL)}"
         zero = f"{name}_broadcast(0)" if count else "0"
@@ -145,7 +145,8 @@ class ExpressionPrinter:
         if opcode in _COMPARISONS:
             text = f" {_COMPARISONS[opcode]} ".join(map(self.enclosed, operands))
             is_mask_already = node.lanes == 1 or operands[0].dtype.size == INT32.size
-            return text if is_mask_already else f"__builtin_convertvector({text}, {name})"
+            # Comparing bytes gives plain chars, which some targets widen without their sign.
+            return text if is_mask_already else f"__builtin_convertvector({text}, {name}) != 0"
         if opcode is Opcode.SELECT:
             return self._select(node, name)
         if opcode in (Opcode.BROADCAST, Opcode.VECTOR):  # In a vector, true is -1.

@@ -129,8 +129,8 @@ def _view(load: Expression, grid: list[Expression], data: Array) -> Array:
         for axis in grid
     ]
     shape = [int(axis.extent) if axis in load.variables else 1 for axis in grid]
-    corner = data[(*(slice(start, None) for start in first), ...)]
-    return as_strided(corner, shape, strides, writeable=False)
+    corner: Any = (*(slice(start, None) for start in first), ...)
+    return as_strided(data[corner], shape, strides, writeable=False)
 
 
 def _gather(data: Array, guard: Array, positions: list[Array]) -> Array:
@@ -139,7 +139,7 @@ def _gather(data: Array, guard: Array, positions: list[Array]) -> Array:
     if guard.all():
         return np.asarray(data[tuple(positions)])
     safe = [np.clip(one, 0, size - 1) for one, size in zip(positions, data.shape, strict=True)]
-    return np.where(guard, data[tuple(safe)], data.dtype.type(0))
+    return np.asarray(np.where(guard, data[tuple(safe)], data.dtype.type(0)))
 
 
 def _reduce(node: Expression, terms: Array, grid: list[Expression]) -> Any:

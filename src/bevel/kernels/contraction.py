@@ -47,7 +47,8 @@ def as_contraction(nest: Nest, context: Context) -> Contraction | None:
     # With a single row, packing at run time would cost more than the product itself.
     if is_narrow or not (rows or product.right.sources <= nest.constants):
         return None
-    left, depth, preparations = product.left, product.depth, ()
+    left, depth = product.left, product.depth
+    preparations: tuple[Nest, ...] = ()
     innermost = _innermost_depth(product, context)
     if innermost is None:
         staged = nest.prepare("staged", [*batch, *rows, *depth], left)

@@ -44,8 +44,9 @@ class Emitter:
     def add(self, statement: Statement) -> None:
         self.statements.append(statement)
 
-    def knows(self, node: Expression) -> bool:
-        return node in self._named
+    def is_new(self, node: Expression) -> bool:
+        """Whether no local in scope holds it."""
+        return node not in self._named
 
     def remember(self, node: Expression, value: Expression) -> None:
         """Until the end of this block, `value` stands for `node`."""
@@ -57,7 +58,7 @@ class Emitter:
 
     def lower(self, root: Expression) -> Expression:
         """An expression short enough for one line, with statements added for the rest of it."""
-        is_new = lambda node: node not in self._named  # noqa: E731
+        is_new = self.is_new
         root = rewrite(root, self._legalise, is_new)
         nodes = list(walk([root], is_new))
         uses = Counter(operand for node in nodes if is_new(node) for operand in node.operands)

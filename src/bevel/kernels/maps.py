@@ -168,7 +168,8 @@ class MapGenerator:
 
     def _with_constants_packed(self, vector: Expression) -> tuple[Nest, list[Nest]]:
         """Such as the weights of a depthwise convolution, which come with the channel outermost."""
-        nest, packed = self._nest, {}
+        nest = self._nest
+        packed: dict[Expression, Nest] = {}
         for load in find(Opcode.LOAD, nest.value):
             if (
                 self._can_pack(load, vector)

@@ -37,10 +37,10 @@ def emit_reductions(
 ) -> None:
     """Works out the reductions in `roots` that depend on none of the `unbound` variables."""
     groups: dict[object, list[Expression]] = defaultdict(list)
-    nodes = [n for n in walk(roots, lambda n: not emitter.knows(n)) if n.opcode is Opcode.REDUCE]
+    nodes = [n for n in walk(roots, emitter.is_new) if n.opcode is Opcode.REDUCE]
     inner = unbound.union(*(node.operands[1:] for node in nodes))
     for node in nodes:
-        if not emitter.knows(node) and inner.isdisjoint(node.variables):
+        if emitter.is_new(node) and inner.isdisjoint(node.variables):
             groups[node.attribute, node.lanes, node.operands[1:]].append(node)
     for group in groups.values():
         if group[0].lanes == 1 and runs_along(group[0], emitter.target.lanes):

@@ -113,8 +113,8 @@ class Tile:
         rounds = length // unroll
         for turn in emitter.loop("turn", rounds):
             self._look_ahead(emitter, position, turn * unroll)
-            for step in range(unroll):
-                self._step(emitter, sums, rows, stride, panel, turn * unroll + step)
+            for number in range(unroll):
+                self._step(emitter, sums, rows, stride, panel, turn * unroll + number)
         for step in emitter.loop("step", length, rounds * unroll):
             self._step(emitter, sums, rows, stride, panel, step)
 
@@ -144,4 +144,4 @@ class Tile:
         for row, row_sums in zip(rows, sums, strict=True):
             left = emitter.let(lanes.vectorise(row.read(step * stride)), "left")
             for total, right in zip(row_sums, columns, strict=True):
-                emitter.add(loops.Assign(total, apply(self.instruction.opcode, left, right, total)))
+                emitter.assign(total, apply(self.instruction.opcode, left, right, total))

@@ -36,7 +36,10 @@ class Lanes:
 
     def vectorise(self, root: Expression) -> Expression:
         position = self.position
-        varies = lambda node: position in node.variables  # noqa: E731
+
+        def varies(node: Expression) -> bool:
+            return position in node.variables
+
         done: dict[Expression, Expression] = {}
         for node in walk([root], lambda node: varies(node) and not _is_by_position(node)):
             if not varies(node):

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING
 from bevel.artifact import manifest
 from bevel.ir.expression import Expression, symbols_in
 from bevel.ir.graph import Graph, Origin, Shape, Tensor
-from bevel.kernels.generator import Context
+from bevel.ir.rewrite import estimate
+from bevel.lowering.storage import size_in_bytes
+from bevel.targets import Target
 from bevel.version import VERSION
 
 if TYPE_CHECKING:
     from bevel.lowering import Lowered
 
 
-def describe(graph: Graph, lowered: Lowered, context: Context) -> manifest.Manifest:
-    target = context.target
+def describe(graph: Graph, lowered: Lowered, target: Target) -> manifest.Manifest:
     origins = sorted({origin for call in lowered.calls for origin in call.origins})
     positions = {origin: position for position, origin in enumerate(origins)}
     return manifest.Manifest(
@@ -40,12 +41,17 @@ def describe(graph: Graph, lowered: Lowered, context: Context) -> manifest.Manif
         },
         state_bytes=lowered.state_bytes,
         typical_arena_bytes=lowered.typical_arena_bytes,
+        typical_boundary_bytes=sum(
+            estimate(size_in_bytes(tensor.shape, tensor.dtype), graph.dimensions, otherwise=0)
+            for tensor in (*graph.inputs.values(), *graph.outputs.values())
+        ),
         nodes=tuple(map(_node, origins)),
         kernels=tuple(
             manifest.KernelCall(
                 function=call.kernel.name,
                 nodes=tuple(sorted(positions[origin] for origin in call.origins)),
                 shape=_shape(graph, call.output.shape),
+                typical_operations=estimate(call.operations, graph.dimensions, otherwise=0),
             )
             for call in lowered.calls
         ),

@@ -28,13 +28,16 @@ def loop(
                 _cover(builder, *pair, varying) for pair in zip(carried, following, strict=True)
             ]
             if widened == carried:
-                stacks = [_stack(builder, row, counter, nodes, varying) for row in rows]
+                changing = {counter, *varying, *_symbols_set_by(nodes)}
+                stacks = [_stack(builder, row, counter, changing) for row in rows]
                 _assign(builder, following, carried, varying)
                 break
         carried = widened
     _assign(builder, initial, carried, varying)
+    for _, sizes in stacks:
+        _set_to_zero(builder, sizes)
     builder.add(Loop(counter, condition(counter, carried), nodes))
-    return carried, stacks
+    return carried, [stack for stack, _ in stacks]
 
 
 def branch(
@@ -55,14 +58,24 @@ def branch(
         _cover(builder, builder.tensor(one.dtype, one.shape), other, varying)
         for one, other in zip(first, second, strict=True)
     ]
-    for size in sorted(varying, key=lambda size: size.rank):
-        builder.add(Measure(size, ZERO))
+    _set_to_zero(builder, sorted(varying, key=lambda size: size.rank))
     for test, nodes, values in (condition, first_nodes, first), (~condition, second_nodes, second):
         with builder.block() as ending:
             _assign(builder, values, outputs, varying)
         counter = builder.symbol()
         builder.add(Loop(counter, counter.equals(0) & test, nodes + ending))
     return outputs
+
+
+def _set_to_zero(builder: Builder, sizes: Sequence[Expression]) -> None:
+    for size in sizes:
+        builder.add(Measure(size, ZERO))
+
+
+def _symbols_set_by(nodes: Sequence[Node]) -> list[Expression]:
+    """Those of an inner loop that matter here are all set before it, or count its rounds."""
+    measured = [node.symbol for node in nodes if isinstance(node, Measure)]
+    return measured + [node.counter for node in nodes if isinstance(node, Loop)]
 
 
 def _cover(builder: Builder, holder: Tensor, value: Tensor, varying: set[Expression]) -> Tensor:
@@ -106,12 +119,17 @@ def _frozen_shape(
 
 
 def _stack(
-    builder: Builder, row: Tensor, counter: Expression, nodes: list[Node], varying: set[Expression]
-) -> Tensor:
-    inner = {node.symbol for node in nodes if isinstance(node, Measure)}
-    inner |= {node.counter for node in nodes if isinstance(node, Loop)}
-    if not {counter, *varying, *inner}.isdisjoint(symbols_in(*row.shape)):
-        raise UnsupportedError("the shape of a stacked output is worked out anew in each round")
-    stack = builder.tensor(row.dtype, (counter, *row.shape))
-    builder.add(Copy(row, stack, counter))
-    return stack
+    builder: Builder, row: Tensor, counter: Expression, changing: set[Expression]
+) -> tuple[Tensor, list[Expression]]:
+    """The stack, and new symbols for those of a row's sizes that each round works out anew."""
+    shape, measured = list(row.shape), []
+    for axis, extent in enumerate(row.shape):
+        if not changing.isdisjoint(symbols_in(extent)):
+            size = shape[axis] = builder.symbol()
+            message = "a stacked output changes its size from {} to {}"
+            builder.require(counter.equals(0) | size.equals(extent), message, size, extent)
+            builder.add(Measure(size, extent))
+            measured.append(size)
+    stack = builder.tensor(row.dtype, (counter, *shape))
+    builder.add(Copy(builder.materialise(row, shape), stack, counter))
+    return stack, measured

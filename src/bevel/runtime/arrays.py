@@ -11,6 +11,7 @@ import numpy as np
 
 from bevel import limits
 from bevel.artifact import Manifest, TensorInfo
+from bevel.artifact.shapes import Shapes, sizes_by_dimension
 from bevel.errors import InputError
 from bevel.ir.types import Array
 from bevel.targets.host import require_memory
@@ -137,20 +138,24 @@ def check_output(
 
 
 def made_up_inputs(
-    manifest: Manifest, given: Mapping[str, Array] | None = None
+    manifest: Manifest, given: Mapping[str, Array] | None = None, shapes: Shapes | None = None
 ) -> dict[str, Array]:
-    """Valid values for each input that is not given, at the typical sizes or at those that are."""
+    """`given`, and valid values for the other inputs.
+
+    Open dimensions take their size from `given`, from `shapes`, or else their typical one.
+    """
     inputs = dict(by_name(given or {}, manifest.inputs, "input"))
-    sizes = {dimension.name: (dimension.typical, "") for dimension in manifest.dimensions}
+    sizes = {dimension.name: dimension.typical for dimension in manifest.dimensions}
+    sizes |= sizes_by_dimension({info.name: info.shape for info in manifest.inputs}, shapes or {})
     seen: dict[str, tuple[int, str]] = {}
     for info in manifest.inputs:
         if info.name in inputs:
             _match_shape(_as_array(inputs[info.name], info).shape, info, seen)
-    sizes |= seen
+    sizes |= {name: size for name, (size, _) in seen.items()}
     generator = np.random.default_rng(_MADE_UP_SEED)
     for info in manifest.inputs:
         if info.name not in inputs:
-            shape = [sizes[size][0] if isinstance(size, str) else size for size in info.shape]
+            shape = [sizes[size] if isinstance(size, str) else size for size in info.shape]
             require_memory(
                 math.prod(shape) * np.dtype(info.type).itemsize, f"making up {describe(info)}"
             )

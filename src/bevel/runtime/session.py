@@ -150,7 +150,7 @@ class Session:
         for position, (info, array) in enumerate(zip(self.manifest.outputs, outputs, strict=True)):
             if array is None:
                 shape = list(self._shapes(workspace.output_dimensions))[position]
-                block = workspace.heap.blocks.get(workspace.outputs[position])
+                block = workspace.heap.blocks.get(workspace.outputs[position] or 0)
                 array = (
                     _empty(shape, info.type)
                     if block is None

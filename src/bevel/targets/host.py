@@ -9,6 +9,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,6 +78,16 @@ def require_memory(needed: int, purpose: str) -> None:
             f"{purpose} needs {show_bytes(needed)}, but {show_bytes(max(available, 0))} is left "
             f"{limit}. Use smaller inputs or a smaller model, or give this process more memory."
         )
+
+
+def forget_peak_memory() -> None:
+    with suppress(OSError):  # Some sandboxes lack it, and the peak is then the whole process's.
+        (_ROOT / "proc/self/clear_refs").write_text("5")
+
+
+def peak_memory() -> int:
+    """The most that this process has held at once, since it started or was told to forget."""
+    return 1024 * _fields(_ROOT / "proc/self/status").get("VmHWM", 0)
 
 
 def show_bytes(count: float) -> str:

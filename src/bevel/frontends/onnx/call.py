@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 from bevel.errors import ModelError, UnsupportedError
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Tensor
-from bevel.ir.types import FLOAT32, FLOAT64, Array
+from bevel.ir.types import FLOAT32, FLOAT64, Array, DataType
 from bevel.ops.builder import Builder
 from bevel.ops.sizes import normal_axis
 
@@ -146,7 +146,7 @@ class _Schema:
             (one.name, one.type_str, one.types, one.is_homogeneous) for one in schema.inputs
         ]
         attributes = schema.attributes
-        self._kinds = {name: int(one.type) for name, one in attributes.items()}
+        self._kinds = {name: one.type.value for name, one in attributes.items()}
         self._required = [name for name, one in attributes.items() if one.required]
         defaults = {name: one.default_value for name, one in attributes.items()}
         self.defaults = {name: value for name, value in defaults.items() if value.type}
@@ -170,7 +170,7 @@ class _Schema:
         self._check_types(inputs)
 
     def _check_types(self, inputs: list[Tensor | None]) -> None:
-        bound = {}
+        bound: dict[str, DataType] = {}
         for position, tensor in enumerate(inputs):
             if tensor is None:
                 continue

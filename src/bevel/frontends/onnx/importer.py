@@ -9,12 +9,13 @@ from contextlib import contextmanager
 import onnx
 
 from bevel import limits
+from bevel.artifact.shapes import Shapes
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx import operators as operators  # Importing them registers them.
 from bevel.frontends.onnx import structure
 from bevel.frontends.onnx.call import CONVERTERS, Call
 from bevel.frontends.onnx.reader import OnnxModel, data_type
-from bevel.frontends.signature import Declared, Shapes, input_shapes
+from bevel.frontends.signature import Declared, input_shapes
 from bevel.ir.graph import Graph, Origin, Tensor
 from bevel.ir.types import Array
 from bevel.ops.builder import Builder

@@ -17,7 +17,7 @@ from bevel.frontends.sources import ModelFile, locate
 from bevel.ir.types import INDEX, Array, DataType
 from bevel.targets.host import require_memory, show_bytes
 
-_TYPES = {
+_TYPES: dict[int, DataType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
     for dtype in DataType
     if dtype is not INDEX
@@ -103,6 +103,14 @@ def read_model(source: object) -> OnnxModel:
             f"torch.onnx.export returns, not a {type(source).__name__}."
         )
     return OnnxModel(proto)
+
+
+def read_tensor(path: Path) -> tuple[str, Array]:
+    """The name and the contents of a TensorProto in a file of its own."""
+    tensor = onnx.TensorProto.FromString(path.read_bytes())
+    if not tensor.data_type:
+        raise ValueError("it holds no ONNX tensor")
+    return tensor.name, OnnxModel(onnx.ModelProto(), ModelFile(path)).array(tensor)
 
 
 def _read_file(path: Path) -> bytes:

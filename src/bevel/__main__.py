@@ -1,0 +1,3 @@
+from bevel.cli import main
+
+main()

@@ -1,0 +1,52 @@
+"""Shapes as users give them: by the name of an input, or of a dimension."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bevel import limits
+from bevel.errors import InputError
+
+Shapes = Mapping[str, int | Sequence[int]]
+
+
+def sizes_by_dimension(inputs: Mapping[str, Sequence[int | str]], given: Shapes) -> dict[str, int]:
+    """The size that `given` sets for each named dimension of `inputs`."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"shapes go in a dict, by the name of an input or a dimension: {given!r}.")
+    labels = dict.fromkeys(
+        one for shape in inputs.values() for one in shape if isinstance(one, str)
+    )
+    sizes: dict[str, int] = {}
+    for name, value in given.items():
+        wanted = as_sizes(name, value)
+        if name in labels and len(wanted) == 1:
+            shape: list[int | str] = [name]
+        elif name in inputs:
+            shape = list(inputs[name])
+        else:
+            raise InputError(
+                f"a shape of {wanted} was given for {name!r}, but the model's inputs are "
+                f"{list(inputs)}, and its open dimensions, which take one size, are {list(labels)}."
+            )
+        if len(shape) != len(wanted) or any(
+            isinstance(one, int) and one != size for one, size in zip(shape, wanted, strict=True)
+        ):
+            raise InputError(f"the input {name!r} has the shape {shape}, so it cannot be {wanted}.")
+        for one, size in zip(shape, wanted, strict=True):
+            if isinstance(one, str) and sizes.setdefault(one, size) != size:
+                raise InputError(f"the dimension {one!r} cannot be both {sizes[one]} and {size}.")
+    return sizes
+
+
+def as_sizes(name: str, value: Any) -> list[int]:
+    try:
+        is_single = not hasattr(value, "__len__")
+        sizes = [operator.index(size) for size in ([value] if is_single else value)]
+    except TypeError:
+        raise InputError(f"the shape of {name!r} must be whole numbers, not {value!r}.") from None
+    if not all(0 <= size <= limits.OPEN_DIMENSION for size in sizes):
+        raise InputError(f"the sizes of {name!r} must be 0 to {limits.OPEN_DIMENSION}: {sizes}.")
+    return sizes

@@ -1,0 +1,7 @@
+"""The `bevel` command."""
+
+from bevel.cli.commands import app
+
+
+def main() -> None:
+    app(prog_name="bevel")

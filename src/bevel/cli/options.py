@@ -1,0 +1,81 @@
+"""The arguments that commands share, and how their text is read."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bevel import limits
+from bevel.artifact.shapes import Shapes
+
+_MODEL_HELP = "An ONNX file, or hf:OWNER/REPO/FILE[@REVISION]."
+
+ModelSource = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
+ModelOrArtifact = Annotated[str, typer.Argument(metavar="M", help=f"{_MODEL_HELP} Or an artifact.")]
+Target = Annotated[
+    str | None,
+    typer.Option(help="host (the default), x86-64-v2, x86-64-v3, x86-64-v4 or aarch64-linux."),
+]
+FixedShapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=1x128", help="Fix an input's shape, or one dimension."),
+]
+TypicalShapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--typical-shape", metavar="NAME=1x128", help="The usual size of what stays open."
+    ),
+]
+Threads = Annotated[
+    int | None,
+    typer.Option(min=1, max=limits.THREADS, help="By default, one for each usable core."),
+]
+DumpFolder = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write the graphs, the loops and the C there.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar="[NAME=]FILE", help=".npy, .npz, .pb or a picture."),
+]
+Mean = Annotated[
+    str | None, typer.Option(metavar="R,G,B", help="Taken from a picture's values of 0 to 1.")
+]
+Deviation = Annotated[
+    str | None, typer.Option("--std", metavar="R,G,B", help="Then divides a picture's values.")
+]
+Repeat = Annotated[int, typer.Option(min=1, help="How many runs to time.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value, and nothing else.")]
+
+
+def parse_shapes(texts: Sequence[str] | None) -> Shapes:
+    shapes: dict[str, list[int]] = {}
+    for text in texts or ():
+        name, _, sizes = text.rpartition("=")
+        parts = [
+            part.strip() for part in re.split("[xX,\N{MULTIPLICATION SIGN}]", sizes.strip("[]() "))
+        ]
+        if not name or not all(re.fullmatch("[0-9]{1,18}", part) for part in parts):
+            raise typer.BadParameter(
+                f"{text!r} is not a shape such as input=1x3x224x224 or batch=1."
+            )
+        shape = [int(part) for part in parts]
+        if shapes.setdefault(name, shape) != shape:
+            raise typer.BadParameter(f"two shapes were given for {name!r}.")
+    return shapes
+
+
+def parse_numbers(text: str | None, flag: str) -> list[float] | None:
+    if text is None:
+        return None
+    try:
+        numbers = [float(part) for part in text.strip("[]() ").replace(",", " ").split()]
+    except ValueError:
+        numbers = []
+    if not numbers or not all(map(math.isfinite, numbers)):
+        raise typer.BadParameter(f"{flag} takes numbers such as 0.485,0.456,0.406, not {text!r}.")
+    return numbers

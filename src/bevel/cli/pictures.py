@@ -1,0 +1,87 @@
+"""A picture as a model's input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from bevel.artifact import TensorInfo
+from bevel.errors import InputError
+from bevel.ir.types import Array
+from bevel.runtime.arrays import describe
+
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(frozen=True)
+class Normalisation:
+    """One number, or one for each channel, applied to values from 0 to 1."""
+
+    mean: Sequence[float] | None = None
+    deviation: Sequence[float] | None = None
+
+    @property
+    def is_given(self) -> bool:
+        return bool(self.mean or self.deviation)
+
+    def apply(self, pixels: Array) -> Array:
+        mean, deviation, channels = self.mean or [0], self.deviation or [1], pixels.shape[-1]
+        if not {len(mean), len(deviation)} <= {1, channels}:
+            raise InputError(
+                f"--mean and --std take one number, or one for each of {channels} channels."
+            )
+        if max(mean) > 1 or min(deviation) <= 0:
+            raise InputError(
+                "--mean and --std apply to values from 0 to 1, and --std must be above 0. "
+                "If yours are for values up to 255, divide them by 255."
+            )
+        return (pixels / np.float32(255) - np.array(mean, np.float32)) / np.array(
+            deviation, np.float32
+        )
+
+
+def read_picture(path: Path, info: TensorInfo, normalisation: Normalisation) -> Array:
+    """Upright, and resized to the input. Where its height and width are open, the picture's stay."""
+    is_channels_first, channels, height, width = _layout(info)
+    with Image.open(path) as opened:
+        picture = _with_eight_bits(ImageOps.exif_transpose(opened), path).convert(_MODES[channels])
+    size = (
+        width if isinstance(width, int) else picture.width,
+        height if isinstance(height, int) else picture.height,
+    )
+    pixels = np.atleast_3d(np.asarray(picture.resize(size, Image.Resampling.BILINEAR)))
+    if info.type.startswith("float"):
+        pixels = normalisation.apply(pixels)
+    elif normalisation.is_given:
+        raise InputError(f"--mean and --std are for float inputs, and not for {describe(info)}.")
+    pixels = pixels.transpose(2, 0, 1) if is_channels_first else pixels
+    return pixels[None] if len(info.shape) == 4 else pixels
+
+
+def _layout(info: TensorInfo) -> tuple[bool, int, int | str, int | str]:
+    """Whether channels come first, and the channels, height and width."""
+    if len(info.shape) in (3, 4):
+        first, middle, last = info.shape[-3:]
+        if isinstance(first, int) and first in _MODES and (first == 3 or last != 3):
+            return True, first, middle, last
+        if isinstance(last, int) and last in _MODES:
+            return False, last, first, middle
+        if "channel" in str(first).lower():
+            return True, 3, middle, last
+    raise InputError(
+        f"a picture does not fit the input {describe(info)}, which would need a height, a width "
+        "and 1, 3 or 4 channels. Fix its shape with --shape, or pass a .npy file."
+    )
+
+
+def _with_eight_bits(picture: Image.Image, path: Path) -> Image.Image:
+    """Pillow's own conversion clips wider samples, which would leave the picture white."""
+    if picture.mode.startswith("I;16"):
+        return Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
+    if picture.mode in ("I", "F"):
+        raise InputError(f"{str(path)!r} has 32-bit samples, of no set range. Pass a .npy file.")
+    return picture

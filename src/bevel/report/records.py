@@ -1,0 +1,116 @@
+"""What each command reports, as plain values. This is what `--json` prints."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from bevel.artifact import Artifact
+from bevel.artifact.file import FORMAT_VERSION
+from bevel.comparison import Comparison, Difference
+from bevel.ir.types import Array
+from bevel.runtime import Model, Profile, Timing
+
+Record = dict[str, Any]
+
+_PREVIEWED = 5
+
+
+def of_artifact(artifact: Artifact) -> Record:
+    manifest = artifact._manifest
+    working = manifest.typical_arena_bytes + manifest.typical_boundary_bytes + manifest.state_bytes
+    return {
+        "target": manifest.system.target,
+        "features": manifest.system.features,
+        "inputs": [info.model_dump() for info in manifest.inputs],
+        "outputs": [info.model_dump() for info in manifest.outputs],
+        "open_dimensions": {one.name: one.typical for one in manifest.dimensions},
+        "operators": dict(Counter(node.operator for node in manifest.nodes).most_common()),
+        "operations": sum(call.typical_operations for call in manifest.kernels),
+        "kernel_calls": len(manifest.kernels),
+        "kernels": len({call.function for call in manifest.kernels}),
+        "code_bytes": len(artifact._code),
+        "weights_bytes": artifact._weights.size,
+        "arena_bytes": manifest.typical_arena_bytes,
+        "ram_bytes": working,
+        "flash_bytes": len(artifact._code) + artifact._weights.size,
+        "versions": {
+            "compiler": manifest.compiler_version,
+            "format": FORMAT_VERSION,
+            "interface": manifest.interface_version,
+        },
+    }
+
+
+def of_outputs(outputs: Mapping[str, Array]) -> Record:
+    return {
+        "outputs": [
+            {
+                "name": name,
+                "type": array.dtype.name,
+                "shape": array.shape,
+                "first": [_finite(value) for value in array.flat[:_PREVIEWED].tolist()],
+            }
+            for name, array in outputs.items()
+        ]
+    }
+
+
+def of_timing(timing: Timing, model: Model) -> Record:
+    manifest = model._manifest
+    sizes = {
+        name: size
+        for info in manifest.inputs
+        for name, size in zip(info.shape, timing.shapes[info.name], strict=True)
+        if isinstance(name, str)
+    }
+    statistics = ("median", "mean", "min", "max", "std")
+    return {
+        "target": manifest.system.target,
+        "threads": model.threads,
+        "shapes": timing.shapes,
+        "open_dimensions": sizes,
+        **{f"{name}_ms": 1e3 * getattr(timing, name) for name in statistics},
+        "samples_ms": [1e3 * sample for sample in timing.samples],
+    }
+
+
+def of_profile(profile: Profile, model: Model) -> Record:
+    total, peak = profile.seconds, profile.peak_operations_per_second
+    rows = [
+        {
+            **asdict(row),
+            "share": _ratio(row.seconds, total),
+            "share_of_peak": _ratio(row.operations, row.seconds * peak),
+        }
+        for row in profile.rows
+    ]
+    whole = of_timing(profile.whole, model)
+    return {**whole, "kernels_ms": 1e3 * total, "peak_gflops": peak / 1e9, "rows": rows}
+
+
+def of_comparison(comparison: Comparison) -> Record:
+    def difference(one: Difference) -> Record:
+        return {**asdict(one), "error": _finite(one.error)}
+
+    first = comparison.first_difference
+    return {
+        "passed": comparison.passed,
+        "reference": comparison.reference,
+        "tolerance": comparison.tolerance,
+        "shapes": comparison.shapes,
+        "outputs": [difference(output) for output in comparison.outputs],
+        "first_difference": difference(first) if first else None,
+    }
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def _finite(value: float) -> float | str:
+    """JSON has no infinity or NaN, so those become "inf", "-inf" and "nan"."""
+    return value if math.isfinite(value) else str(value)
