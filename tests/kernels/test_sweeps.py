@@ -20,8 +20,12 @@ EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 63, 64, 65, 130]
 
 
 def matrix_products(graph):
-    sizes = zip([1, 2, 5, 6, 7, 8, 9, 12, 13, 25, 49, 300], itertools.cycle([1, 3, 4, 5, 9, 33, 70]))
-    for (rows, depth), columns in zip(sizes, [17, 1, 3, 16, 15, 64, 65, 24, 33, 7, 130, 8], strict=True):
+    sizes = zip(
+        [1, 2, 5, 6, 7, 8, 9, 12, 13, 25, 49, 300], itertools.cycle([1, 3, 4, 5, 9, 33, 70])
+    )
+    for (rows, depth), columns in zip(
+        sizes, [17, 1, 3, 16, 15, 64, 65, 24, 33, 7, 130, 8], strict=True
+    ):
         product = graph.MatMul(graph.input((rows, depth)), graph.normal(depth, columns))
         graph.output(graph.Relu(graph.Add(product, graph.normal(columns))))
     graph.output(graph.MatMul(graph.input((2, 3, 7, 9)), graph.input((3, 9, 19))))
@@ -47,14 +51,21 @@ def convolutions(graph):
         x = graph.input((2, channels, side, side + 1))
         graph.output(graph.Conv(x, weights, graph.normal(outputs), **options))
     graph.output(graph.Conv(graph.input((1, 9, 20)), graph.normal(7, 9, 3), pads=[1, 1]))
-    graph.output(graph.Conv(graph.input((1, 2, 4, 5, 6)), graph.normal(9, 2, 2, 3, 2), pads=[1] * 6))
+    graph.output(
+        graph.Conv(graph.input((1, 2, 4, 5, 6)), graph.normal(9, 2, 2, 3, 2), pads=[1] * 6)
+    )
     x, weights = graph.input((1, 8, 4, 5)), graph.normal(8, 9, 3, 3)
     return graph.output(graph.ConvTranspose(x, weights, strides=[2, 2], pads=[1, 0, 0, 1]))
 
 
 def stencils(graph):
     """Each reads its input channels first, and then channels last, as it would within a model."""
-    for channels, side, size, stride in [(3, 19, 3, 1), (16, 7, 3, 2), (17, 9, 5, 1), (37, 11, 3, 2)]:
+    for channels, side, size, stride in [
+        (3, 19, 3, 1),
+        (16, 7, 3, 2),
+        (17, 9, 5, 1),
+        (37, 11, 3, 2),
+    ]:
         last = graph.Transpose(graph.input((1, side, side, channels)), perm=[0, 3, 1, 2])
         window = {"strides": [stride] * 2, "pads": [size // 2] * 4, "kernel_shape": [size] * 2}
         for x in graph.input((1, channels, side, side)), last:
@@ -95,7 +106,9 @@ def test_open_rows(target):
     graph = rows(Graph(), (1, 1), ["rows", "length"])
     (name,) = graph.feed
     feeds = [{name: graph.normal(*shape)} for shape in zip(EDGES, EDGES[::-1], strict=True)]
-    check_guarded(graph, target, feeds, 1e-4)  # A row of two near values has few digits of variance.
+    check_guarded(
+        graph, target, feeds, 1e-4
+    )  # A row of two near values has few digits of variance.
 
 
 @every_target
@@ -157,7 +170,9 @@ def test_depth_in_slices(length, monkeypatch):
     check_guarded(graph, "host")
 
 
-@pytest.mark.parametrize("fill", [matrix_products, convolutions, lambda graph: rows(graph, (5, 37))])
+@pytest.mark.parametrize(
+    "fill", [matrix_products, convolutions, lambda graph: rows(graph, (5, 37))]
+)
 def test_gcc_builds_the_same_code_without_warnings(fill, tmp_path):
     require(shutil.which("gcc"), "gcc")
     graph = fill(Graph())
@@ -165,7 +180,9 @@ def test_gcc_builds_the_same_code_without_warnings(fill, tmp_path):
     flags = ["-O1", "-ffp-contract=off", "-Wall", "-Wno-unused", "-Wno-psabi", "-Werror"]
     sources, library = sorted(tmp_path.glob("c/*.c")), tmp_path / "gcc.so"
     march = targets.resolve("host").flags[0]
-    subprocess.run(["gcc", march, *flags, "-shared", "-fPIC", *sources, "-lm", "-o", library], check=True)
+    subprocess.run(
+        ["gcc", march, *flags, "-shared", "-fPIC", *sources, "-lm", "-o", library], check=True
+    )
     expected = graph.expected()
     assert_close(run_guarded(artifact, graph.feed, expected, library.read_bytes()), expected)
 

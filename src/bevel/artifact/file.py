@@ -54,7 +54,12 @@ class Artifact:
         manifest = self._manifest.model_dump_json().encode()
         lengths = (len(manifest), len(self._code), self._weights.size)
         fields = _FIELDS.pack(_MAGIC, FORMAT_VERSION, *lengths)
-        parts: list[bytes | memoryview] = [manifest, self._code, bytes(_padding(*lengths[:2])), self._weights.data]
+        parts: list[bytes | memoryview] = [
+            manifest,
+            self._code,
+            bytes(_padding(*lengths[:2])),
+            self._weights.data,
+        ]
         try:
             with replacing(Path(path)) as stream:
                 stream.writelines([fields, _checksum([fields, *parts]), *parts])

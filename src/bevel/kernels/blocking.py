@@ -87,7 +87,7 @@ class _Writer:
         self, contraction: Contraction, schedule: ContractionSchedule, context: Context
     ) -> None:
         self._contraction, self._schedule, self._context = contraction, schedule, context
-        self._emitter = Emitter(context.target)
+        self._emitter = Emitter(context.target, contraction.nest.output)
         self._dtype, self._lanes = contraction.instruction.dtype, contraction.instruction.lanes
         self._width = schedule.vectors * self._lanes
         self._rows, self._columns = points_in(contraction.rows), points_in(contraction.columns)
@@ -112,7 +112,6 @@ class _Writer:
         kernel = emitter.kernel(
             "contract",
             schedule,
-            contraction.nest.output,
             index.product(extents),
             work,
             sums * self._dtype.size,
@@ -185,11 +184,8 @@ class _Writer:
     def _place_for_sums(self, number: Expression) -> Buffer:
         """Sums that wait for the next slice stay in scratch memory."""
         size = self._schedule.rows * self._width
-        if self._schedule.slice:
-            return self._emitter.point(Buffer("sums", self._dtype), loops.SCRATCH, number * size)
-        sums = Buffer(self._emitter.name("sums"), self._dtype)
-        self._emitter.add(loops.Reserve(sums, size))
-        return sums
+        place = number * size if self._schedule.slice else None
+        return self._emitter.temporary("sums", self._dtype, size, place)
 
     def _rows_of_tile(self, position: Expression) -> tuple[Expression, Expression]:
         """Tiles differ by at most one row: a last one of a row or two would wait on itself."""

@@ -24,7 +24,7 @@ from bevel.ir.expression import (
 )
 from bevel.ir.loops import Address, Buffer, Kernel, Statement
 from bevel.ir.rewrite import rewrite
-from bevel.ir.types import INDEX
+from bevel.ir.types import INDEX, DataType
 from bevel.targets import Target
 
 _ALWAYS_NAMED = (Opcode.LOAD, Opcode.VECTOR_LOAD, Opcode.FLOOR_DIVIDE)
@@ -32,8 +32,10 @@ _DEEPEST_LINE = 3
 
 
 class Emitter:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, output: Buffer | None = None) -> None:
+        self.target, self._output = target, output
+        # Whatever depends on these is worked out again at each use.
+        self._changing: set[Expression | Buffer] = {output} if output else set()
         self.statements: list[Statement] = []
         self._named: ChainMap[Expression, Expression] = ChainMap()
         self._numbers = itertools.count()
@@ -52,10 +54,6 @@ class Emitter:
         """Until the end of this block, `value` stands for `node`."""
         self._named[node] = value
 
-    def forget(self) -> None:
-        """Call it after changing memory or a symbol that expressions so far may have read."""
-        self._named = ChainMap()
-
     def lower(self, root: Expression) -> Expression:
         """An expression short enough for one line, with statements added for the rest of it."""
         is_new = self.is_new
@@ -68,14 +66,14 @@ class Emitter:
                 done[node] = self._named.get(node, node), 0
                 continue
             operands, depths = zip(*(done[operand] for operand in node.operands), strict=True)
+            if not self._changing.isdisjoint((*node.operands, *node.sources)):
+                self._changing.add(node)
             line = make(node.opcode, node.dtype, operands, node.attribute, node.lanes)
-            depth = max(depths) + (node.dtype is not INDEX or node.opcode is not Opcode.SUM)
             is_trivial = node.opcode is Opcode.BROADCAST and operands[0].is_constant
+            depth = max(depths) + (node.opcode is not Opcode.SUM and not is_trivial)
             is_named = uses[node] > 1 or depth >= _DEEPEST_LINE or node.opcode in _ALWAYS_NAMED
-            if is_trivial or not is_named:
-                done[node] = line, 0 if is_trivial else depth
-            else:
-                done[node] = self._declare(node, line, "v"), 0
+            is_named = is_named and not is_trivial
+            done[node] = (self._declare(node, line, "v"), 0) if is_named else (line, depth)
         return done[root][0]
 
     def let(self, value: Expression, hint: str = "v") -> Expression:
@@ -85,8 +83,22 @@ class Emitter:
 
     def mutable(self, initial: Expression, hint: str) -> Expression:
         name = loops.local(self.name(hint), initial.dtype, initial.lanes)
-        self.add(loops.Let(name, self.lower(initial), is_mutable=True))
+        self.declare_mutable(name, initial)
         return name
+
+    def declare_mutable(self, name: Expression, initial: Expression) -> None:
+        self.add(loops.Let(name, self.lower(initial), is_mutable=True))
+        self._changing.add(name)
+
+    def temporary(self, hint: str, dtype: DataType, size: int, place: Expression | None) -> Buffer:
+        """`size` elements to write and read: on the stack, or at a place in scratch memory."""
+        buffer = Buffer(self.name(hint), dtype)
+        if place is None:
+            self.add(loops.Reserve(buffer, size))
+        else:
+            self.add(loops.Point(buffer, loops.SCRATCH, self.lower(place)))
+        self._changing.add(buffer)
+        return buffer
 
     def assign(self, name: Expression, value: Expression) -> None:
         self.add(loops.Assign(name, self.lower(value)))
@@ -94,6 +106,7 @@ class Emitter:
     def store(
         self, buffer: Buffer, offset: Index, value: Expression, count: Index | None = None
     ) -> None:
+        assert buffer in self._changing
         lanes = self.lower(coerce(value.lanes if count is None else count))
         self.add(loops.Store(buffer, self.lower(coerce(offset)), self.lower(value), lanes))
 
@@ -165,12 +178,13 @@ class Emitter:
         self,
         name: str,
         schedule: object,
-        output: Buffer,
         tasks: Expression,
         work: Index,
         scratch_bytes: int = 0,
     ) -> Kernel:
         """The kernel that the statements so far make up."""
+        output = self._output
+        assert output
         buffers, sizes = loops.free_names(self.statements)
         parameters = [output, *(one for one in buffers if one not in (output, loops.SCRATCH))]
         return Kernel(
@@ -188,7 +202,8 @@ class Emitter:
         is_nonnegative = node.dtype is INDEX and index.is_nonnegative(node)
         name = loops.local(self.name(hint), node.dtype, node.lanes, is_nonnegative=is_nonnegative)
         self.add(loops.Let(name, line))
-        self._named[node] = name
+        if node not in self._changing:
+            self._named[node] = name
         return name
 
     def _legalise(self, node: Expression) -> Expression:

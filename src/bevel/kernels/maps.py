@@ -91,7 +91,7 @@ class MapGenerator:
         vector, blocked = self._axis(schedule.vector_axis), self._axis(schedule.block_axis)
         nest, preparations = self._with_constants_packed(vector)
         cycles = self.cost(schedule) / self._context.points(nest.axes)
-        writer = _Writer(nest, Emitter(self._context.target), vector, self._row)
+        writer = _Writer(nest, Emitter(self._context.target, nest.output), vector, self._row)
         # An outer vector axis is cut into chunks, and without one the innermost axis is.
         cut = (
             vector
@@ -117,7 +117,7 @@ class MapGenerator:
             minimum(steps, chunk) * points_in(self._row) * math.ceil(cycles * step * schedule.block)
         )
         kind = "map" if not self._reductions else "rows" if self._row else "reduce"
-        kernel = writer.emitter.kernel(kind, schedule, nest.output, index.product(extents), work)
+        kernel = writer.emitter.kernel(kind, schedule, index.product(extents), work)
         return Plan(kernel, preparations)
 
     def _axis(self, position: int | None) -> Expression:

@@ -14,7 +14,7 @@ _CYCLES_IN_A_STEP = 4
 
 
 def build_scan(nest: ScanNest, context: Context) -> Plan:
-    emitter = Emitter(context.target)
+    emitter = Emitter(context.target, nest.output)
     others = [axis for axis in nest.axes if axis is not nest.along]
     for point in emitter.tasks([axis.extent for axis in others]):
         total = emitter.mutable(identity(nest.kind, nest.value.dtype), "total")
@@ -23,14 +23,14 @@ def build_scan(nest: ScanNest, context: Context) -> Plan:
             emitter.assign(total, accumulate(nest.kind, total, bind(nest.value, at)))
             emitter.store(nest.output, bind(nest.offset, at), total)
     work = nest.along.extent * _CYCLES_IN_A_STEP
-    return Plan(emitter.kernel("scan", "in order", nest.output, points_in(others), work))
+    return Plan(emitter.kernel("scan", "in order", points_in(others), work))
 
 
 def build_scatter(nest: ScatterNest, context: Context) -> Plan:
     """One task, since two points may write the same element and the later must win."""
-    emitter = Emitter(context.target)
+    emitter = Emitter(context.target, nest.output)
     for counter in emitter.loop("i", points_in(nest.axes)):
         at = coordinates(counter, nest.axes)
         for _ in emitter.when(bind(nest.guard, at)):
             emitter.store(nest.output, bind(nest.offset, at), bind(nest.value, at))
-    return Plan(emitter.kernel("scatter", "in order", nest.output, ONE, ONE))
+    return Plan(emitter.kernel("scatter", "in order", ONE, ONE))

@@ -53,7 +53,7 @@ class EntryWriter:
         measured = [step.symbol for step in self._steps if isinstance(step, Measure)]
         counters = [step.counter for step in self._steps if isinstance(step, Loop)]
         for symbol in dict.fromkeys([*measured, *counters]):
-            emitter.add(loops.Let(symbol, ZERO, is_mutable=True))
+            emitter.declare_mutable(symbol, ZERO)
         self._run_block(emitter, iter(enumerate(self._steps)))
         for position, size in enumerate(self._output_dimensions()):
             emitter.add(loops.Report(Result.OUTPUT_DIMENSION, emitter.lower(size), position))
@@ -74,7 +74,6 @@ class EntryWriter:
                 last = self._loop(emitter, step, steps)
             elif isinstance(step, Measure):
                 emitter.assign(step.symbol, self._scalar(emitter, step.value))
-                emitter.forget()
             elif step not in self._checked_by_plan:
                 self._check(emitter, step)
             for tensor in self._storage.freed_after[last]:
@@ -83,7 +82,6 @@ class EntryWriter:
 
     def _loop(self, emitter: Emitter, loop: Loop, steps: Iterator[tuple[int, Step]]) -> int:
         emitter.assign(loop.counter, ZERO)
-        emitter.forget()
         statement = loops.Forever()
         emitter.add(statement)
         with emitter.block(statement.body):

@@ -102,7 +102,9 @@ def _names_used(node: onnx.NodeProto) -> set[str]:
         inside = {output.name for output in subgraph.output}
         inside = inside.union(*map(_names_used, subgraph.node))
         inside -= {name for inner in subgraph.node for name in inner.output}
-        names |= inside - {one.name for one in subgraph.input} | {one.name for one in subgraph.initializer}
+        names |= inside - {one.name for one in subgraph.input} | {
+            one.name for one in subgraph.initializer
+        }
     return names
 
 

@@ -23,17 +23,24 @@ def _matmul(call: Call) -> Tensor:
 @operator("Gemm")
 def _general_matmul(call: Call) -> Tensor:
     builder, alpha, beta = call.builder, call.attribute("alpha"), call.attribute("beta")
-    if (call[0].rank, call[1].rank) != (2, 2):
+    if call[1].rank != 2 or (call[0].rank != 2 and call.opset < 29):
         raise ModelError(f"its inputs have rank {call[0].rank} and {call[1].rank}, not 2")
     if not call[0].dtype.is_float and (alpha, beta) != (1, 1):
         raise UnsupportedError("for integers, alpha and beta must be 1")
-    left = transpose(builder, call[0], [1, 0]) if call.attribute("transA") else call[0]
-    right = transpose(builder, call[1], [1, 0]) if call.attribute("transB") else call[1]
+    left, right = _matrix(call, 0, "transA"), _matrix(call, 1, "transB")
     result = map_elements(builder, lambda x: x * alpha, linear.matmul(builder, left, right))
     if (addend := call.optional(2)) is None or beta == 0:
         return result
     scaled = stretch(builder, map_elements(builder, lambda x: x * beta, addend), result.shape)
     return map_elements(builder, python.add, result, scaled)
+
+
+def _matrix(call: Call, position: int, is_transposed: str) -> Tensor:
+    tensor = call[position]
+    axes = list(range(tensor.rank))
+    if not call.attribute(is_transposed):
+        return tensor
+    return transpose(call.builder, tensor, [*axes[:-2], *reversed(axes[-2:])])
 
 
 @operator("Einsum")

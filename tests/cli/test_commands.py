@@ -1,0 +1,201 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from bevel.cli.commands import app
+from bevel.frontends.onnx.call import CONVERTERS
+from tests.support import Graph, assert_close
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def graph():
+    g = Graph()
+    x = g.input((3, 8), ["batch", 8], "x")
+    ids = g.input(np.int64([4, 0, 2]), ["batch"], "a=[bold]b")
+    y = g.Add(g.MatMul(x, g.normal(8, 6), name="dense"), g.Gather(g.normal(5, 6), ids))
+    g.output(g.Neg(g.Tanh(y, name="squash"))).save("model.onnx")
+    return g
+
+
+def bevel(*arguments, status=0):
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def record(*arguments, status=0):
+    return json.loads(bevel(*arguments, "--json", status=status).stdout)
+
+
+def outputs(*arguments):
+    bevel("run", *arguments, "--output", "out.npz")
+    return dict(np.load("out.npz"))
+
+
+def test_compile_then_inspect(graph):
+    bevel(
+        "compile", "model.onnx", "-o", "model.bevel", "--typical-shape", "batch=10", "--dump", "d"
+    )
+    facts = record("inspect", "model.bevel")
+    assert facts["inputs"][0]["shape"] == ["batch", 8]
+    assert facts["operations"] == 2 * 10 * 8 * 6
+    assert facts["ram_bytes"] == facts["arena_bytes"] + 10 * (8 * 4 + 8 + 6 * 4)
+    assert facts["flash_bytes"] > facts["weights_bytes"] >= 4 * (8 * 6 + 5 * 6)
+    assert "a=[bold]b" in bevel("inspect", "model.bevel").stdout
+
+
+def test_the_dump_has_each_stage(graph, tmp_path):
+    bevel("compile", "model.onnx", "-o", "model.bevel", "--dump", "dump")
+    first, *_, last, loops = sorted(tmp_path.glob("dump/*.txt"))
+    assert "# MatMul 'dense'\n" in first.read_text()
+    assert "# MatMul 'dense', " in last.read_text()
+    assert "kernel contract_" in loops.read_text()
+    assert "bevel_run" in (tmp_path / "dump/c/entry.c").read_text()
+
+
+def test_run_reads_every_kind_of_tensor_file(graph):
+    (x, ids), expected = graph.feed.values(), graph.expected()
+    np.save("x.npy", np.asfortranarray(x, np.float64))
+    np.save("ids.npy", ids.astype(np.int32))
+    np.savez_compressed("all.npz", **graph.feed)
+    np.savez("unnamed.npz", x)
+    onnx.save_tensor(onnx.numpy_helper.from_array(ids, "a=[bold]b"), "ids.PB")
+    for files in [
+        ["x.npy", "ids.npy"],
+        ["a=[bold]b=ids.npy", "x.npy"],
+        ["all.npz"],
+        ["ids.PB", "unnamed.npz"],
+        ["x=all.npz", "ids.PB"],
+    ]:
+        assert_close(outputs("model.onnx", *(f"--input={file}" for file in files)), expected)
+
+
+def identity(shape, dtype=np.float32):
+    g = Graph()
+    array = np.zeros([size if isinstance(size, int) else 1 for size in shape], dtype)
+    g.output(g.Identity(g.input(array, shape))).save("picture.onnx")
+    return "picture.onnx"
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "CMYK"])
+def test_a_picture_is_resized_and_normalised(mode):
+    Image.new("RGB", (20, 10), (255, 51, 0)).convert(mode).save("photo.TIFF")
+    flags = ["-i", "photo.TIFF", "--mean", "0.5, 0.1, 0", "--std", "0.25"]
+    (first,) = outputs(identity([1, 3, 4, 6]), *flags).values()
+    (last,) = outputs(identity([1, 4, 6, 3]), *flags).values()
+    np.testing.assert_allclose(last, np.broadcast_to([2, 0.4, 0], (1, 4, 6, 3)), atol=1e-6)
+    np.testing.assert_array_equal(first, last.transpose(0, 3, 1, 2))
+
+
+def test_a_picture_is_turned_upright_and_keeps_its_size_where_that_is_open():
+    pixels, exif = np.uint8([[1, 2, 3], [4, 5, 6]]), Image.Exif()
+    exif[0x0112] = 6  # To be turned a quarter clockwise.
+    Image.fromarray(pixels).save("photo.png", exif=exif)
+    (result,) = outputs(identity(["n", 1, "h", "w"], np.uint8), "-i", "photo.png").values()
+    assert result.tolist() == [[[[4, 1], [5, 2], [6, 3]]]]
+
+
+def test_a_picture_of_sixteen_bits_keeps_its_brightness():
+    Image.fromarray(np.full((2, 2), 13107, np.uint16)).save("deep.png")
+    np.testing.assert_allclose(*outputs(identity([1, 3, 2, 2]), "-i", "deep.png").values(), 0.2)
+
+
+def test_outputs_may_have_any_name():
+    g = Graph()
+    x = g.input((2,))
+    for name in "file", "gpu_0/out", "../../up":
+        g.nodes.append(onnx.helper.make_node("Neg", [x], [name]))
+        g.output(name)
+    np.save("x.npy", g.feed[x])
+    assert list(outputs(g.save("names.onnx"), "-i", "x.npy")) == [
+        "file",
+        "gpu_0/out",
+        "..%2F..%2Fup",
+    ]
+
+
+def test_bench_says_which_sizes_it_chose(graph):
+    timing = record("bench", "model.onnx", "--repeat", "5", "--threads", "3")
+    assert (timing["open_dimensions"], timing["threads"]) == ({"batch": 1}, 3)
+    assert timing["median_ms"] == sorted(timing["samples_ms"])[2]
+    assert timing["peak_memory_bytes"] > 0
+    bevel("compile", "model.onnx", "-o", "model.bevel")
+    assert "batch=9" in bevel("bench", "model.bevel", "--shape", "x=9x8").stdout
+
+
+def test_profile_has_a_row_for_each_kernel(graph):
+    rows = record("profile", "model.onnx")["rows"]
+    assert sum(row["share"] for row in rows) == pytest.approx(1)
+    assert any({"dense", "squash"} <= set(row["nodes"]) for row in rows)
+    assert "MatMul dense" in bevel("profile", "model.onnx").stdout
+
+
+def test_check_names_the_first_layer_that_differs(graph, monkeypatch):
+    assert record("check", "model.onnx")["passed"]
+    monkeypatch.setitem(CONVERTERS, "Tanh", lambda call: call[0])
+    assert record("check", "model.onnx", status=1)["first_difference"]["node"] == "squash"
+    assert "Tanh node 'squash'" in bevel("check", "model.onnx", status=1).stdout
+
+
+def test_check_handles_external_data_and_the_newest_opset(graph):
+    for graph.opset, reference in (18, "ONNX Runtime"), (29, "onnx.reference"):
+        onnx.save(graph.model(), "apart.onnx", save_as_external_data=True, size_threshold=0)
+        assert record("check", "apart.onnx")["reference"].startswith(reference)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compile", "missing.onnx", "-o", "out"], "cannot read 'missing.onnx'"),
+        (["compile", "model.onnx", "-o", "model.onnx"], "would overwrite"),
+        (["compile", "model.onnx", "-o", "out", "--shape", "y=1"], "was given for 'y'"),
+        (["run", "model.onnx", "-o", "out"], "inputs that were not given"),
+        (["run", "model.onnx", "-i", "y=x.npy", "-o", "out"], "no input 'y'"),
+        (["run", "model.onnx", "-i", "cut.npy", "-o", "out"], "cannot read 'cut.npy'"),
+        (["run", "model.onnx", "-i", "objects.npy", "-o", "out"], "cannot read 'objects.npy'"),
+        (["run", "model.onnx", "-i", "photo.png", "-o", "out"], "a picture does not fit"),
+        (["run", "model.onnx", "-i", "x.npy", "--mean", "0.5"], "apply to pictures"),
+        (["run", "picture.onnx", "-i", "photo.png", "--mean", "127.5"], "divide them by 255"),
+        (["run", "picture.onnx", "-i", "model.onnx"], "cannot read 'model.onnx'"),
+        (["bench", "empty.bevel"], "is empty"),
+        (["check", "empty.bevel"], "is an artifact"),
+    ],
+)
+def test_a_failure_is_one_message_and_leaves_no_file(graph, tmp_path, arguments, message):
+    identity([1, 3, 2, 2])
+    Image.new("RGB", (2, 2)).save("photo.png")
+    np.save("x.npy", graph.feed["x"])
+    np.save("objects.npy", np.array([{}]))
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-4])
+    (tmp_path / "empty.bevel").touch()
+    before = set(tmp_path.iterdir())
+    result = bevel(*arguments, status=1)
+    assert (result.stdout, result.stderr.count("\n")) == ("", 1)
+    assert message in result.stderr
+    assert message in record(*arguments, status=1)["message"]
+    assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    "flags", [["--shape", "x"], ["--threads", "0"], ["--std", "a"], ["--what"]]
+)
+def test_wrong_usage_has_status_2(graph, flags):
+    assert bevel("bench", "model.onnx", *flags, status=2).stdout == ""
+
+
+def test_the_real_command_prints_no_traceback():
+    command = [sys.executable, "-m", "bevel", "inspect", "missing.onnx"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr == "error: cannot read 'missing.onnx': No such file or directory.\n"

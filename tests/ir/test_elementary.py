@@ -1,0 +1,72 @@
+"""Error bounds of the generated functions, in units in the last place, against wider arithmetic."""
+
+import math
+
+import numpy as np
+import pytest
+
+from bevel.compiler import compile_model
+from tests.support import Graph
+from tests.support.machines import every_target, run_guarded, runnable
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -2.0, 3.0, -3.0, -2.5, np.inf, -np.inf, np.nan]
+FUNCTIONS = {
+    "Exp": (np.exp, 1.5),
+    "Log": (np.log, 1.5),
+    "Tanh": (np.tanh, 3),
+    "Erf": (np.vectorize(math.erf), 8),
+}
+
+
+def samples(dtype):
+    """Every magnitude that the type has, and densely where the functions bend."""
+    generator, bits = np.random.default_rng(0), np.dtype(dtype).itemsize
+    anything = np.frombuffer(generator.bytes(20_000 * bits), dtype)
+    reach = 1.3 * np.log(np.finfo(dtype).max)
+    spans = [generator.uniform(-limit, limit, 20_000) for limit in (1.5, 6, reach)]
+    return np.concatenate([SPECIAL, anything[~np.isnan(anything)], *spans]).astype(dtype)
+
+
+def assert_within(actual, exact, units):
+    with np.errstate(all="ignore"):
+        rounded = exact.astype(actual.dtype)
+        is_finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(actual[~is_finite], rounded[~is_finite])
+        error = np.abs(actual - exact)[is_finite] / np.spacing(np.abs(rounded[is_finite]))
+    assert error.max() <= units
+
+
+def run(graph, target):
+    like = dict.fromkeys(graph.outputs, next(iter(graph.feed.values())))
+    return run_guarded(compile_model(graph.model(), target=runnable(target)), graph.feed, like)
+
+
+@every_target
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_error_bounds(dtype, target):
+    graph, values = Graph(), samples(dtype)
+    names = [name for name in FUNCTIONS if name != "Erf" or dtype is np.float32]
+    x = graph.input(values)
+    graph.output(*(getattr(graph, name)(x) for name in names))
+    for name, actual in zip(names, run(graph, target).values(), strict=True):
+        function, units = FUNCTIONS[name]
+        with np.errstate(all="ignore"):
+            assert_within(actual, function(values.astype(np.longdouble)), units)
+
+
+def test_erf_is_exactly_one_in_its_tails():
+    graph = Graph()
+    graph.output(graph.Erf(graph.input(np.float32([4, 10, 1e30, -4, -1e30]))))
+    assert graph.run()[0].tolist() == [1, 1, 1, -1, -1]
+
+
+@every_target
+def test_power(target):
+    graph, generator = Graph(), np.random.default_rng(0)
+    bases, exponents = (grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL))
+    bases = np.float32([*bases, *generator.lognormal(0, 3, 5000)])
+    exponents = np.float32([*exponents, *generator.normal(0, 8, 5000)])
+    graph.output(graph.Pow(graph.input(bases), graph.input(exponents)))
+    with np.errstate(all="ignore"):
+        exact = np.power(bases.astype(np.float64), exponents)
+    assert_within(*run(graph, target).values(), exact, 1)

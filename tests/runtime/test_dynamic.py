@@ -1,0 +1,164 @@
+"""What stretches the module interface: sizes from data, loops, and state."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import bevel
+from tests.support import Graph, assert_close, floats
+
+
+@pytest.mark.parametrize("shape", [(70,), (4, 9), (2, 3, 5)])
+def test_nonzero_at_any_count(shape):
+    g = Graph()
+    x = g.input(shape, [f"d{axis}" for axis in range(len(shape))])
+    found = g.NonZero(x)
+    picked = g.GatherND(x, g.Transpose(found))
+    model = g.output(found, g.Mul(picked, 2.0), g.Size(picked)).load()
+    assert model.outputs[0].shape == (len(shape), "?")
+    kept = []
+    for threshold in 9, 1, 0, -9:
+        values = g.normal(*shape)
+        values[values < threshold] = 0
+        kept.append((values, model.run(values)))
+    for values, results in kept:  # Only now, so that a later run would have overwritten them.
+        indices, doubled, count = results.values()
+        np.testing.assert_array_equal(indices, np.nonzero(values))
+        np.testing.assert_array_equal(doubled, 2 * values[values != 0])
+        assert count == np.count_nonzero(values)
+
+
+def test_a_size_from_data_that_is_too_large_is_refused_before_allocating():
+    g = Graph()
+    model = g.output(g.ConstantOfShape(g.input(np.int64([2, 3])))).load()
+    for shape in [2**20, 2**24], [2**40, 2**40]:
+        with pytest.raises(bevel.OutOfMemoryError, match="depends on data"):
+            model.run(np.int64(shape))
+    with pytest.raises(bevel.InputError, match="would be -2"):
+        model.run(np.int64([-2, 3]))
+    assert next(iter(model.run(np.int64([4, 1])).values())).shape == (4, 1)
+
+
+def body(prefix, *carried):
+    """A loop's body, with its round number, its condition and the carried values."""
+    g = Graph(prefix=prefix)
+    inputs = [g.input(np.int64(0)), g.input(np.bool_(True))]
+    inputs += [g.input(value, [None] * value.ndim) for value in carried]
+    return g, inputs
+
+
+@pytest.mark.parametrize(
+    ("trips", "goes"), [(0, True), (1, True), (5, True), (200, True), (5, False)]
+)
+def test_loop_swaps_what_it_carries_stacks_and_stops_early(trips, goes):
+    g = Graph()
+    step = g.Abs(g.input((3,)))
+    b, (number, _, first, second) = body("body_", g.normal(3), g.normal(3))
+    row = b.Mul(first, b.Cast(number, to=1))
+    b.output(b.Less(number, 150), b.Identity(second), b.Add(first, step), row)
+    start = [g.input(np.int64(trips)), g.input(np.bool_(goes)), g.input((3,)), g.normal(3)]
+    *finals, stack = g.Loop(*start, body=b.graph(), outputs=3)
+    g.output(*finals, stack, g.Add(*finals))
+    actual, expected = g.load().run(g.feed), g.expected()
+    rounds = min(trips, 151) * goes
+    expected[stack] = expected[stack].reshape(rounds, 3)  # It gives no row's shape for no rows.
+    assert_close(actual, expected)
+
+
+def test_loops_nest_and_what_they_carry_may_grow():
+    g = Graph()
+    weights = g.Tanh(g.input((8, 8)))
+    outer, (number, goes, rows) = body("outer_", g.normal(1, 8))
+    inner, (_, inner_goes, state) = body("inner_", g.normal(1, 8))
+    inner.output(inner.Identity(inner_goes), inner.Tanh(inner.MatMul(state, weights)))
+    last = outer.Loop(number, None, outer.Slice(rows, [-1], [99]), body=inner.graph())
+    outer.output(outer.Identity(goes), outer.Concat(rows, last, axis=0))
+    g.output(g.Softmax(g.Loop(g.input(np.int64(6)), None, g.input((1, 8)), body=outer.graph())))
+    assert g.run()[0].shape == (7, 8)
+    g.check(1e-4)
+
+
+def test_a_failure_inside_a_loop_names_its_node_and_the_model_works_afterwards():
+    g = Graph()
+    table = g.input((4,))
+    b, (number, goes) = body("body_")
+    b.output(b.Identity(goes), b.Gather(table, number, name="pick"))
+    trips = g.input(np.int64(4))
+    model = g.output(g.Loop(trips, None, body=b.graph())).load()
+    with pytest.raises(bevel.InputError, match=r"'pick'.*index 4"):
+        model.run(g.feed | {trips: 5})
+    np.testing.assert_array_equal(*model.run(g.feed).values(), g.feed[table])
+
+
+@pytest.mark.parametrize("condition", [True, False])
+def test_branches_may_differ_in_shape(condition):
+    g, chosen, otherwise = Graph(), Graph(prefix="then_"), Graph(prefix="else_")
+    x = g.Neg(g.input((2, 5)))
+    chosen.output(chosen.Relu(x))
+    otherwise.output(otherwise.Concat(x, x, axis=0))
+    branches = {"then_branch": chosen.graph(), "else_branch": otherwise.graph()}
+    g.output(g.Abs(g.If(g.input(np.bool_(condition)), **branches))).check()
+
+
+def noise(size=200_000, **attributes):
+    g = Graph()
+    return g.output(g.RandomNormalLike(g.input((size,), ["size"]), **attributes))
+
+
+def draw(model, g):
+    return next(iter(model.run(g.feed).values()))
+
+
+def test_normal_numbers_are_normal_and_independent():
+    g = noise(mean=3.0, scale=2.0, seed=1.0)
+    model = g.load()
+    first, second = ((draw(model, g).astype(float) - 3) / 2 for _ in range(2))
+    # The normal distribution's own quantiles and moments.
+    quantiles = np.quantile(first, [0.0013499, 0.1586553, 0.5, 0.9772499])
+    np.testing.assert_allclose(quantiles, [-3, -1, 0, 2], atol=0.06)
+    np.testing.assert_allclose([np.mean(first**power) for power in (1, 2)], [0, 1], atol=0.01)
+    assert abs(np.mean(first * second)) < 0.01
+    assert abs(np.mean(first[1:] * first[:-1])) < 0.01
+
+
+def test_uniform_numbers_are_uniform():
+    g = Graph()
+    (values,) = g.output(g.RandomUniform(shape=[100_000], low=2.0, high=6.0, seed=0.0)).run()
+    np.testing.assert_allclose(np.quantile(values, [0, 0.25, 0.5, 1]), [2, 3, 4, 6], atol=0.03)
+
+
+def test_state_belongs_to_one_model_and_measuring_leaves_it_alone():
+    g = noise(seed=7.0)
+    first, second = g.load(threads=1), g.load(threads=3)
+    expected = [draw(first, g) for _ in range(2)]
+    np.testing.assert_array_equal(draw(second, g), expected[0])
+    second.benchmark(repeat=2)
+    np.testing.assert_array_equal(draw(second, g), expected[1])
+
+
+def test_without_a_seed_each_load_differs():
+    g = noise(8)
+    assert draw(g.load(), g).tolist() != draw(g.load(), g).tolist()
+
+
+def test_runs_with_state_take_turns():
+    g = noise(1000, seed=7.0)
+    alone, shared, drawn = g.load(), g.load(), []
+    workers = [
+        threading.Thread(target=lambda: drawn.extend([draw(shared, g)[0] for _ in range(50)]))
+        for _ in range(4)
+    ]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert sorted(drawn) == sorted(draw(alone, g)[0] for _ in range(200))
+
+
+def test_each_round_of_a_loop_draws_anew():
+    g = Graph()
+    b, (_, goes) = body("body_")
+    b.output(b.Identity(goes), b.RandomNormalLike(floats(0), seed=1.0))
+    (rounds,) = g.output(g.Loop(20, None, body=b.graph())).run()
+    assert len(set(rounds.ravel())) == 20

@@ -1,0 +1,159 @@
+"""The thread pool. Nothing here depends on how fast anything is."""
+
+import ctypes
+import os
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bevel
+from bevel.runtime import interface
+from tests.support import Graph, assert_close
+
+
+@pytest.fixture(scope="module")
+def network():
+    g = Graph()
+    x = g.Relu(
+        g.Conv(g.input((2, 3, 40, 40), ["n", 3, 40, 40]), g.normal(48, 3, 3, 3), pads=[1] * 4)
+    )
+    x = g.Conv(x, g.normal(48, 1, 3, 3), group=48, strides=[2, 2])
+    x = g.Reshape(g.Conv(x, g.normal(70, 48, 3, 3) / 99), [0, 70, -1])
+    g.output(g.Softmax(g.MatMul(x, g.Transpose(g.Tanh(x), perm=[0, 2, 1]))), x)
+    return g, bevel.compile(g.model())
+
+
+def thread_ids():
+    return set(map(int, os.listdir("/proc/self/task")))  # noqa: PTH208
+
+
+def is_same(first, second):
+    return all(np.array_equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 16])
+def test_any_number_of_threads_gives_the_same_bytes(network, threads):
+    g, artifact = network
+    expected = bevel.load(artifact, threads=1).run(g.feed)
+    assert_close(expected, g.expected(), 1e-4)
+    model = bevel.load(artifact, threads=threads)
+    assert all(is_same(model.run(g.feed), expected) for _ in range(20))
+
+
+def test_what_the_arena_held_before_makes_no_difference(network):
+    g, artifact = network
+    model = bevel.load(artifact)
+    expected = model.run(g.feed)
+    (workspace,) = model._session._idle
+    for fill in 0x00, 0xFF, g.random.integers(256, size=workspace.memory.size):
+        workspace.memory[:] = fill
+        assert is_same(model.run(g.feed), expected)
+
+
+def test_several_python_threads_run_one_model_at_different_sizes(network):
+    g, artifact = network
+    model = bevel.load(artifact, threads=3)
+    inputs = [g.normal(batch, 3, 40, 40) for batch in (1, 2, 3, 4)] * 15
+    expected = [model.run(x) for x in inputs]
+    with ThreadPoolExecutor(6) as pool:
+        assert all(map(is_same, pool.map(model.run, inputs), expected))
+
+
+def test_run_releases_the_interpreter_lock():
+    """The loop ends only when this thread changes its input, which it could not do under the lock."""
+    g, b = Graph(), Graph(prefix="body_")
+    flag = g.input(np.array([True]))
+    b.input(np.int64(0)), b.input(np.bool_(True))
+    b.output(b.Squeeze(flag), b.Add(b.input(np.int64(0)), 1))
+    most = 3 * 10**8
+    model = g.output(g.Loop(most, np.bool_(True), 0, body=b.graph())).load()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(model.run, g.feed)
+        time.sleep(0.2)
+        g.feed[flag][0] = False
+        assert next(iter(running.result().values())) < most
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_gets_its_own_workers_even_during_a_run(network):
+    g, artifact = network
+    model, done = bevel.load(artifact, threads=3), threading.Event()
+    expected = model.run(g.feed)
+
+    def keep_busy():
+        while not done.is_set():
+            model.run(g.feed)
+
+    busy = threading.Thread(target=keep_busy)
+    busy.start()
+    try:
+        for _ in range(5):
+            if not (child := os.fork()):
+                try:
+                    is_right = is_same(model.run(g.feed), expected) and len(thread_ids()) == 3
+                    model.close()
+                    os._exit(0 if is_right else 1)
+                finally:
+                    os._exit(2)
+            assert os.waitpid(child, 0)[1] == 0
+    finally:
+        done.set()
+        busy.join()
+
+
+def test_workers_keep_to_the_affinity_mask_sleep_when_idle_and_end_on_close(network):
+    g, artifact = network
+    whole = os.sched_getaffinity(0)
+    for mask in whole, {min(whole)}:
+        os.sched_setaffinity(0, mask)
+        try:
+            assert bevel.load(artifact).threads <= len(mask)
+            before, model = thread_ids(), bevel.load(artifact, threads=3)
+            model.run(g.feed)
+        finally:
+            os.sched_setaffinity(0, whole)
+        workers = thread_ids() - before
+        assert [os.sched_getaffinity(worker) for worker in workers] == [mask] * 2
+        statuses = [Path(f"/proc/self/task/{worker}/status") for worker in workers]
+        assert eventually(lambda: all("(sleeping)" in one.read_text() for one in statuses))  # noqa: B023
+        model.close()
+        assert eventually(lambda: not workers & thread_ids())  # noqa: B023
+
+
+def eventually(condition):
+    return any(condition() or time.sleep(0.01) for _ in range(1000))
+
+
+Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (("kernel", Kernel), ("arguments", ctypes.c_void_p), ("figures", ctypes.c_int64 * 4))
+
+
+@pytest.mark.parametrize(("threads", "tasks"), [(2, 3), (3, 1000), (16, 160), (64, 1000)])
+def test_each_task_is_done_once_and_all_threads_start_on_equal_ranges(threads, tasks):
+    """No piece returns until every thread has one, as if each had a core of its own."""
+    done, starts, all_in = Counter(), {}, threading.Barrier(threads, timeout=60)
+
+    def kernel(_, first, end, scratch):
+        done.update(range(first, end))
+        if scratch not in starts:
+            starts[scratch] = first
+            all_in.wait()
+
+    pool = interface.Pool(threads)
+    context = interface.Context(
+        parallel_for_data=pool.handle, scratch=64, scratch_bytes=64 * threads
+    )
+    launch = Launch(Kernel(kernel), None, (tasks, 1, 0, 0))
+    functions = interface.runtime().functions
+    functions.bevel_pool_parallel_for(ctypes.byref(context), ctypes.byref(launch))
+    assert done == Counter(range(tasks))
+    assert sorted(starts) == [64 * number for number in range(1, threads + 1)]
+    assert np.ptp(np.diff([*sorted(starts.values()), tasks])) <= 1

@@ -1,0 +1,65 @@
+"""Limits, read from a mock of /proc and /sys."""
+
+import pytest
+
+import bevel
+from bevel.targets import host
+from tests.support import Graph
+
+MB = 10**6
+VERSION_2 = {
+    "proc/self/cgroup": "0::/pod/job\n",
+    "sys/fs/cgroup/pod/job/memory.max": "max\n",
+    "sys/fs/cgroup/pod/job/cpu.max": "max 100000\n",
+    "sys/fs/cgroup/pod/memory.max": f"{500 * MB}\n",
+    "sys/fs/cgroup/pod/memory.current": f"{450 * MB}\n",
+    "sys/fs/cgroup/pod/memory.stat": f"anon 1\nactive_file {20 * MB}\ninactive_file {30 * MB}\n",
+    "sys/fs/cgroup/pod/cpu.max": "50000 100000\n",
+}
+# In a container, the group's own folder is what is mounted.
+VERSION_1 = {
+    "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": f"{500 * MB}\n",
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": f"{450 * MB}\n",
+    "sys/fs/cgroup/memory/memory.stat": f"total_inactive_file {50 * MB}\n",
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "100000\n",
+    "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+}
+
+
+@pytest.fixture(params=[VERSION_2, VERSION_1])
+def confine(request, tmp_path, monkeypatch):
+    """Leaves 100 MB and one core, once it is called."""
+    files = request.param | {"proc/meminfo": "MemAvailable:   8000000 kB\n"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    host.cpu()
+    return lambda: monkeypatch.setattr(host, "_ROOT", tmp_path)
+
+
+def test_the_tightest_limit_counts_and_cached_files_do_not(confine):
+    confine()
+    host.require_memory(99 * MB, "this")
+    with pytest.raises(bevel.OutOfMemoryError, match=r"101\.0 MB, but 100\.0 MB is left.*cgroup"):
+        host.require_memory(101 * MB, "this")
+    assert host.thread_count(None) == 1
+
+
+def test_outputs_that_pass_the_limit_are_refused(confine):
+    g = Graph()
+    model = g.output(g.Expand(g.input((1,)), [50 * MB])).load()
+    confine()
+    with pytest.raises(bevel.OutOfMemoryError, match=r"200\.0 MB.*cgroup"):
+        model.run(g.feed)
+
+
+def test_an_unknown_target_lists_the_known_ones():
+    with pytest.raises(bevel.UnsupportedError, match=r"'avx2'.*x86-64-v3"):
+        bevel.compile(b"", target="avx2")
+
+
+def test_running_on_another_system_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(host.platform, "system", lambda: "Darwin")
+    with pytest.raises(bevel.DeviceError, match="Linux and WSL, and this is Darwin"):
+        host.cpu.__wrapped__()

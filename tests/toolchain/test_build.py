@@ -1,0 +1,92 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import bevel
+from bevel import targets
+from bevel.toolchain import Unit, build, build_library
+from bevel.toolchain.cache import Cache, key_of
+from tests.support import Graph, assert_close
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BEVEL_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The C files that clang is given."""
+    names, run = [], build._run
+
+    def record(folder, tool, *arguments):
+        names.extend(argument for argument in arguments if argument.endswith(".c"))
+        run(folder, tool, *arguments)
+
+    monkeypatch.setattr(build, "_run", record)
+    return names
+
+
+def layers(*widths, seed=0):
+    g = Graph(seed=seed)
+    x = g.input((3, 8))
+    for width in widths:
+        x = g.MatMul(g.Softmax(g.MatMul(x, g.normal(8, width))), g.normal(width, 8))
+    return g.output(x)
+
+
+def test_only_what_is_new_is_built(compiled):
+    bevel.compile(layers(16, 16).model())
+    assert len(compiled) == 4  # Three kernels, and the entry points.
+    bevel.compile(layers(16, 16, seed=1).model())
+    assert len(compiled) == 4
+    bevel.compile(layers(24, 16).model())
+    assert len(compiled) == 8
+
+
+def test_damaged_entries_are_built_again():
+    g = layers(16)
+    bevel.compile(g.model())
+    for entry in Cache().folder.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    g.check()
+
+
+def test_a_cache_that_cannot_be_written_is_no_obstacle(tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    layers(16).check()
+
+
+def test_the_entries_used_longest_ago_leave_first():
+    cache, keys = Cache(limit=35_000), [key_of([str(number)]) for number in range(6)]
+    for age, key in enumerate(keys):
+        cache.put(key, bytes(10_000))
+        os.utime(cache.folder / key, (age, age))
+    (cache.folder / "notes.txt").write_bytes(bytes(50_000))
+    cache.get(keys[0])
+    cache.trim()
+    assert {path.name for path in cache.folder.iterdir()} == {
+        keys[0],
+        keys[4],
+        keys[5],
+        "notes.txt",
+    }
+
+
+def test_processes_share_a_cold_cache_and_give_the_same_bytes(tmp_path):
+    g = layers(16, 24)
+    g.output(g.Add(g.input((2, 3), ["a", "b"]), g.input((2, 3), ["c", "d"])))
+    command = [sys.executable, "-m", "bevel", "compile", g.save(tmp_path / "model.onnx"), "-o"]
+    paths = [tmp_path / f"{number}.bevel" for number in range(4)]
+    builds = [subprocess.Popen([*command, path], stdout=subprocess.DEVNULL) for path in paths]
+    assert [process.wait() for process in builds] == [0] * 4
+    assert len({path.read_bytes() for path in paths}) == 1
+    assert_close(bevel.load(paths[0]).run(g.feed), g.expected())
+
+
+def test_a_failure_comes_with_the_tool_s_own_message():
+    with pytest.raises(bevel.CompileError, match="undefined symbol: puts"):
+        source = '__attribute__((visibility("default"))) int puts(); int f(void) { return puts(); }'
+        build_library([Unit("imports", source)], targets.resolve("host"))
