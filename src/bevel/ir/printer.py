@@ -24,7 +24,7 @@ _INFIX = {
     Opcode.EQUAL: "==",
     Opcode.AND: "and",
 }
-_NEEDS_PARENTHESES = {*_INFIX, Opcode.SUM, Opcode.NONNEGATIVE} - {Opcode.PRODUCT}
+_NEEDS_PARENTHESES = {*_INFIX, Opcode.SUM, Opcode.NONNEGATIVE}
 _LONGEST_REPEATED = 32
 
 
@@ -75,7 +75,8 @@ def _spell(node: Expression, plain: Sequence[str], enclosed: Sequence[str]) -> s
         case Opcode.VARIABLE | Opcode.LOCAL:
             return str(node.attribute.name)
         case Opcode.SUM:
-            return polynomial(node, enclosed)
+            terms = zip(node.operands, plain, enclosed, strict=True)
+            return polynomial(node, [a if one.opcode is Opcode.PRODUCT else b for one, a, b in terms])
         case Opcode.NONNEGATIVE:
             return f"{plain[0]} >= 0"
         case Opcode.CAST:

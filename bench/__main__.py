@@ -1,0 +1,108 @@
+"""Prints Bevel's figures as Markdown tables. Run it with nothing else running."""
+
+import argparse
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import onnx
+
+from bench import costs, engines, models
+from bench.race import Result, race
+
+PEERS = {"ONNX Runtime": engines.onnx_runtime, "OpenVINO": engines.openvino}
+OPEN_CASES = [
+    ("minilm_open", {"batch_size": 1, "sequence_length": 7}),
+    ("minilm_open", {"batch_size": 1, "sequence_length": 128}),
+    ("minilm_open", {"batch_size": 8, "sequence_length": 384}),
+    ("resnet18_open", {"batch": 1}),
+    ("resnet18_open", {"batch": 8}),
+]
+TOLERANCE = 1e-4
+
+Rows = Iterator[Sequence[object]]
+
+
+def error_of(result: Result, reference: Result) -> str:
+    """A time means nothing for a wrong result, so that ends the run."""
+    pairs = zip(result.outputs, reference.outputs, strict=True)
+    error = np.max([np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs])
+    if not error <= TOLERANCE:
+        raise SystemExit(f"Bevel's outputs differ by {error:.1e} of the largest.")
+    return f"{error:.0e}"
+
+
+def latency(names: Sequence[str], options: argparse.Namespace) -> Rows:
+    yield "model", "threads", "Bevel, ms", *(f"{peer}, ms" for peer in PEERS), "ratio", "error"
+    for name, threads in itertools.product(options.models or names, options.threads):
+        path = models.path_of(name)
+        feed = models.inputs_for(onnx.load(path))
+        ours, *peers = race({"Bevel": engines.bevel, **PEERS}, path, feed, threads, options.rounds).values()
+        ratio = ours.milliseconds / min(peer.milliseconds for peer in peers)
+        times = (f"{result.milliseconds:.1f}" for result in (ours, *peers))
+        yield name, threads, *times, f"{ratio:.2f}", error_of(ours, peers[0])
+
+
+def open_shapes(options: argparse.Namespace) -> Rows:
+    """The open artifact is compiled with no hint, so it is the same one at every size."""
+    yield "model", "sizes", "threads", "open, ms", "fixed, ms", "ratio", "error"
+    for (name, sizes), threads in itertools.product(OPEN_CASES, options.threads):
+        path = models.path_of(name)
+        feed = models.inputs_for(onnx.load(path), **sizes)
+        pair = {"open": engines.bevel, "fixed": functools.partial(engines.bevel, shapes=sizes)}
+        opened, fixed = race(pair, path, feed, threads, options.rounds).values()
+        reference = Result(list(engines.onnx_runtime(path, 1)(feed)))
+        times = (f"{result.milliseconds:.2f}" for result in (opened, fixed))
+        ratio = f"{opened.milliseconds / fixed.milliseconds:.2f}"
+        shape = "x".join(map(str, sizes.values()))
+        yield name.removesuffix("_open"), shape, threads, *times, ratio, error_of(opened, reference)
+
+
+def building(_: argparse.Namespace) -> Rows:
+    yield "what", "measured"
+    yield from ((f"ResNet-50: {what}", figure) for what, figure in costs.of_resnet50())
+    yield from costs.of_long_models()
+
+
+def demo(options: argparse.Namespace) -> Rows:
+    """Needs neither PyTorch nor OpenVINO."""
+    yield "MiniLM on 128 tokens, threads", "Bevel, ms", "ONNX Runtime, ms", "ratio", "error"
+    path, pair = models.path_of("minilm_open"), {"ours": engines.bevel, "peer": engines.onnx_runtime}
+    feed = models.inputs_for(onnx.load(path), batch_size=1, sequence_length=128)
+    for threads in options.threads:
+        ours, peer = race(pair, path, feed, threads, options.rounds).values()
+        times = (f"{result.milliseconds:.1f}" for result in (ours, peer))
+        yield threads, *times, f"{ours.milliseconds / peer.milliseconds:.2f}", error_of(ours, peer)
+
+
+TABLES = {
+    "latency": functools.partial(latency, models.MAIN),
+    "open": open_shapes,
+    "light": functools.partial(latency, models.LIGHT),
+    "building": building,
+    "demo": demo,
+}
+
+
+def show(rows: Iterable[Sequence[object]]) -> None:
+    for number, row in enumerate(rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+        if number == 0:
+            print("|---" * len(row) + "|")
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench", description=__doc__)
+    parser.add_argument("tables", nargs="+", choices=TABLES)
+    parser.add_argument("--models", nargs="+", choices=[*models.MAIN, *models.LIGHT], metavar="NAME")
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=10, help="turns for each engine")
+    options = parser.parse_args()
+    for table in options.tables:
+        show(TABLES[table](options))
+
+
+if __name__ == "__main__":
+    main()

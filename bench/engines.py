@@ -1,0 +1,43 @@
+"""Bevel and its peers, each at its best in float32, as a function from inputs to outputs."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Feed = dict[str, np.ndarray]
+Runner = Callable[[Feed], Sequence[np.ndarray]]
+Engine = Callable[[Path, int], Runner]
+
+
+def bevel(path: Path, threads: int, **options: Any) -> Runner:
+    import bevel
+
+    model = bevel.load(bevel.compile(path, threads=threads, **options), threads=threads)
+    return lambda feed: list(model.run(feed).values())
+
+
+def onnx_runtime(path: Path, threads: int) -> Runner:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()  # All its optimisations are on by default.
+    settings.intra_op_num_threads, settings.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+    return lambda feed: session.run(None, feed)
+
+
+def openvino(path: Path, threads: int) -> Runner:
+    sys.modules["openvino.tools.ovc"] = None  # Keeps out its converter, which sends telemetry.
+    import openvino
+    from openvino.properties import hint, inference_num_threads
+
+    settings = {
+        inference_num_threads: threads,
+        hint.performance_mode: hint.PerformanceMode.LATENCY,
+        hint.inference_precision: openvino.Type.f32,  # It would choose bf16 where there is that.
+        hint.enable_hyper_threading: True,  # Or it would leave one of two sibling cores idle.
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()

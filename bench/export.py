@@ -1,0 +1,132 @@
+"""Exports a benchmark model with PyTorch: python bench/export.py NAME FILE.
+
+It runs in an environment of its own, which `make bench` sets up. MobileNetV2 and VGG-16 get seeded
+random weights, and the others their publishers'.
+"""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+PICTURE = (1, 3, 224, 224)
+
+
+class FirstOutput(nn.Module):
+    def __init__(self, model: nn.Module, **options: object) -> None:
+        super().__init__()
+        self.model, self.options = model, options
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x, **self.options)[0]
+
+
+class BasicBlock(nn.Module):
+    """With the names that the published weights have."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride = outputs // inputs
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
+        self.bn1, self.bn2 = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
+        shortcut = [nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)]
+        self.downsample = nn.Sequential(*(shortcut if stride > 1 else []))
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = self.bn1(self.conv1(x)).relu()
+        return (self.bn2(self.conv2(inner)) + self.downsample(x)).relu()
+
+
+def resnet18() -> nn.Module:
+    layers = OrderedDict(conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.BatchNorm2d(64))
+    layers.update(relu=nn.ReLU(), pool=nn.MaxPool2d(3, 2, 1))
+    for stage, width in enumerate((64, 128, 256, 512), 1):
+        blocks = BasicBlock(max(width // 2, 64), width), BasicBlock(width, width)
+        layers[f"layer{stage}"] = nn.Sequential(*blocks)
+    layers.update(mean=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, 1000))
+    model = nn.Sequential(layers)
+    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    return model
+
+
+def vgg16() -> nn.Module:
+    model, depth = nn.Sequential(), 3
+    for stage, width in enumerate((64, 128, 256, 512, 512)):
+        for _ in range(2 if stage < 2 else 3):
+            model.extend([nn.Conv2d(depth, width, 3, 1, 1), nn.ReLU()])
+            depth = width
+        model.append(nn.MaxPool2d(2))
+    model.append(nn.Flatten())
+    for inputs in 512 * 7 * 7, 4096:
+        model.extend([nn.Linear(inputs, 4096), nn.ReLU()])
+    return with_random_weights(model.append(nn.Linear(4096, 1000)))
+
+
+def mobilenetv2() -> nn.Module:
+    configuration = transformers.MobileNetV2Config(tf_padding=False, num_labels=1000)
+    model = transformers.MobileNetV2ForImageClassification(configuration)
+    return with_random_weights(FirstOutput(model))
+
+
+def with_random_weights(model: nn.Module) -> nn.Module:
+    """Scaled, and with batch statistics measured, so that every layer's values stay near 1."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() > 1:
+            nn.init.normal_(parameter, std=(2 / parameter[0].numel()) ** 0.5)
+        elif name.endswith("bias"):
+            nn.init.uniform_(parameter, 0, 1)
+    torch.optim.swa_utils.update_bn([torch.randn(4, *PICTURE[1:])], model)
+    return model
+
+
+def published(kind: str, repository: str) -> nn.Module:
+    return getattr(transformers, f"AutoModel{kind}").from_pretrained(repository)
+
+
+def classifier(repository: str) -> nn.Module:
+    return FirstOutput(published("ForImageClassification", repository))
+
+
+BUILDERS: dict[str, Callable[[], nn.Module]] = {
+    "resnet18": resnet18,
+    "resnet50": lambda: classifier("microsoft/resnet-50"),
+    "mobilenetv2": mobilenetv2,
+    "vgg16": vgg16,
+    "vit_base": lambda: classifier("google/vit-base-patch16-224"),
+    "whisper_tiny_encoder": lambda: FirstOutput(published("", "openai/whisper-tiny").encoder),
+    "distilgpt2": lambda: FirstOutput(
+        published("ForCausalLM", "distilbert/distilgpt2"), use_cache=False
+    ),
+}
+EXAMPLES = {
+    "whisper_tiny_encoder": torch.zeros(1, 80, 3000),
+    "distilgpt2": torch.zeros(1, 128, dtype=torch.int64),
+}
+
+
+def export(name: str, path: str) -> None:
+    """A name that ends in _open gets an open batch."""
+    torch.manual_seed(0)
+    base = name.removesuffix("_open")
+    example, dynamic = EXAMPLES.get(base, torch.zeros(PICTURE)), None
+    if name != base:
+        example, dynamic = torch.cat([example, example]), ({0: "batch"},)
+    program = torch.onnx.export(
+        BUILDERS[base]().eval(),
+        (example,),
+        input_names=["input"],
+        dynamic_shapes=dynamic,
+        opset_version=18,
+        verbose=False,
+    )
+    program.save(path, external_data=False)
+
+
+if __name__ == "__main__":
+    export(*sys.argv[1:])

@@ -1,0 +1,95 @@
+"""The benchmark models by name. Each is built once, into $BEVEL_MODELS."""
+
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+from huggingface_hub import hf_hub_download
+from onnx import numpy_helper
+
+MAIN = (
+    "resnet18",
+    "resnet50",
+    "mobilenetv2",
+    "vgg16",
+    "minilm",
+    "vit_base",
+    "whisper_tiny_encoder",
+    "distilgpt2",
+)
+_LIGHT_FOLDER = Path(onnx.__file__).parent / "backend/test/data/light"
+LIGHT = tuple(sorted(path.stem for path in _LIGHT_FOLDER.glob("light_*.onnx")))
+
+
+def path_of(name: str) -> Path:
+    """`minilm_open` is the file as published, and `resnet18_open` has an open batch."""
+    if name == "minilm_open":
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    folder = Path(os.environ.get("BEVEL_MODELS", "~/.cache/bevel-models")).expanduser()
+    path, partial = folder / f"{name}.onnx", folder / f"{name}.partial.onnx"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        if name == "minilm":
+            onnx.save(_with_sizes("minilm_open", batch_size=1, sequence_length=128), partial)
+        elif name in LIGHT:
+            onnx.save(light_model(name), partial)
+        else:
+            python = os.environ.get("BEVEL_EXPORT_PYTHON", sys.executable)
+            script = Path(__file__).with_name("export.py")
+            subprocess.run([python, script, name, partial], check=True, stdout=sys.stderr)
+        partial.rename(path)
+    return path
+
+
+def _with_sizes(name: str, **sizes: int) -> onnx.ModelProto:
+    """So that the peers, too, know the sizes when they compile."""
+    model = onnx.load(path_of(name))
+    for value in (*model.graph.input, *model.graph.output):
+        for axis in value.type.tensor_type.shape.dim:
+            axis.dim_value = sizes.get(axis.dim_param, axis.dim_value)
+    return model
+
+
+def light_model(name: str) -> onnx.ModelProto:
+    """A model from the onnx package, with seeded random weights in place of its constant ones.
+
+    What goes into its last softmax is an output too: a softmax can hide a wrong layer.
+    """
+    model, generator = onnx.load(_LIGHT_FOLDER / f"{name}.onnx"), np.random.default_rng(0)
+    graph = model.graph
+    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    fills = [node for node in graph.node if node.op_type == "ConstantOfShape"]
+    for node in fills:
+        shape = arrays[node.input[0]].tolist()
+        if len(shape) == 1:  # A bias, or a scale or a variance, which must be positive.
+            values = generator.uniform(0.3, 0.9, shape).astype(np.float32)
+        else:
+            fan_in = math.prod(shape[1:]) if shape[0] > 1 else shape[-1]
+            values = generator.standard_normal(shape, np.float32) * np.float32(fan_in**-0.5)
+        graph.initializer.append(numpy_helper.from_array(values, node.output[0]))
+        graph.node.remove(node)
+    inputs = [value for value in graph.input if value.name not in arrays]
+    del graph.input[:]
+    graph.input.extend(inputs)
+    if graph.node[-1].op_type == "Softmax":
+        graph.output.add(name=graph.node[-1].input[0])
+    model.ir_version = max(model.ir_version, 4)  # From which weights need not be inputs.
+    return model
+
+
+def inputs_for(model: onnx.ModelProto, **sizes: int) -> dict[str, np.ndarray]:
+    """Seeded noise or tokens, the same for every engine."""
+    generator, feed = np.random.default_rng(0), {}
+    for value in model.graph.input:
+        kind = value.type.tensor_type
+        shape = [axis.dim_value or sizes[axis.dim_param] for axis in kind.shape.dim]
+        if kind.elem_type == onnx.TensorProto.FLOAT:
+            feed[value.name] = generator.standard_normal(shape, np.float32)
+        else:
+            ranges = {"attention_mask": (1, 2), "token_type_ids": (0, 2)}
+            feed[value.name] = generator.integers(*ranges.get(value.name, (0, 30000)), shape)
+    return feed
