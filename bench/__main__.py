@@ -38,8 +38,10 @@ def latency(names: Sequence[str], options: argparse.Namespace) -> Rows:
     for name, threads in itertools.product(options.models or names, options.threads):
         path = models.path_of(name)
         feed = models.inputs_for(onnx.load(path))
-        ours, *peers = race({"Bevel": engines.bevel, **PEERS}, path, feed, threads, options.rounds).values()
-        ratio = ours.milliseconds / min(peer.milliseconds for peer in peers)
+        ours, *peers = race(
+            {"Bevel": engines.bevel, **PEERS}, path, feed, threads, options.rounds
+        ).values()
+        ratio = max(map(ours.over, peers))
         times = (f"{result.milliseconds:.1f}" for result in (ours, *peers))
         yield name, threads, *times, f"{ratio:.2f}", error_of(ours, peers[0])
 
@@ -54,7 +56,7 @@ def open_shapes(options: argparse.Namespace) -> Rows:
         opened, fixed = race(pair, path, feed, threads, options.rounds).values()
         reference = Result(list(engines.onnx_runtime(path, 1)(feed)))
         times = (f"{result.milliseconds:.2f}" for result in (opened, fixed))
-        ratio = f"{opened.milliseconds / fixed.milliseconds:.2f}"
+        ratio = f"{opened.over(fixed):.2f}"
         shape = "x".join(map(str, sizes.values()))
         yield name.removesuffix("_open"), shape, threads, *times, ratio, error_of(opened, reference)
 
@@ -68,12 +70,15 @@ def building(_: argparse.Namespace) -> Rows:
 def demo(options: argparse.Namespace) -> Rows:
     """Needs neither PyTorch nor OpenVINO."""
     yield "MiniLM on 128 tokens, threads", "Bevel, ms", "ONNX Runtime, ms", "ratio", "error"
-    path, pair = models.path_of("minilm_open"), {"ours": engines.bevel, "peer": engines.onnx_runtime}
+    path, pair = (
+        models.path_of("minilm_open"),
+        {"ours": engines.bevel, "peer": engines.onnx_runtime},
+    )
     feed = models.inputs_for(onnx.load(path), batch_size=1, sequence_length=128)
     for threads in options.threads:
         ours, peer = race(pair, path, feed, threads, options.rounds).values()
         times = (f"{result.milliseconds:.1f}" for result in (ours, peer))
-        yield threads, *times, f"{ours.milliseconds / peer.milliseconds:.2f}", error_of(ours, peer)
+        yield threads, *times, f"{ours.over(peer):.2f}", error_of(ours, peer)
 
 
 TABLES = {
@@ -96,9 +101,11 @@ def show(rows: Iterable[Sequence[object]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("tables", nargs="+", choices=TABLES)
-    parser.add_argument("--models", nargs="+", choices=[*models.MAIN, *models.LIGHT], metavar="NAME")
+    parser.add_argument(
+        "--models", nargs="+", choices=[*models.MAIN, *models.LIGHT], metavar="NAME"
+    )
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=10, help="turns for each engine")
+    parser.add_argument("--rounds", type=int, default=15, help="turns for each engine")
     options = parser.parse_args()
     for table in options.tables:
         show(TABLES[table](options))

@@ -5,6 +5,7 @@ turns. So its threads may spin as they like, and still take nothing from the oth
 """
 
 import multiprocessing
+import operator
 import os
 import signal
 import statistics
@@ -19,18 +20,22 @@ import numpy as np
 
 from bench.engines import Engine, Feed, Runner
 
-_WARM_UP_SECONDS = 0.08
-_TURN_SECONDS = 0.3
+_WARM_UP_SECONDS = 0.04
+_TURN_SECONDS = 0.12
 
 
 @dataclass
 class Result:
     outputs: list[np.ndarray]
-    samples: list[float] = field(default_factory=list)
+    turns: list[float] = field(default_factory=list)  # The median seconds in each.
 
     @property
     def milliseconds(self) -> float:
-        return 1e3 * statistics.median(self.samples)
+        return 1e3 * statistics.median(self.turns)
+
+    def over(self, other: "Result") -> float:
+        """Round by round, since a shared machine changes its speed from one second to the next."""
+        return statistics.median(map(operator.truediv, self.turns, other.turns))
 
 
 def race(
@@ -53,7 +58,7 @@ def race(
             for process_id, pipe, result in lanes:
                 os.kill(process_id, signal.SIGCONT)
                 pipe.send(None)
-                result.samples += pipe.recv()
+                result.turns.append(statistics.median(pipe.recv()))
                 os.kill(process_id, signal.SIGSTOP)
     return results
 

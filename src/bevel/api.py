@@ -26,9 +26,9 @@ def compile(
     dimension; the others stay open. `typical_shapes` and `threads` are hints that bind nothing.
     `dump` is a folder to write each stage's result to.
     """
-    from bevel.compiler import compile_model
+    from bevel.reuse import compile_or_reuse
 
-    return compile_model(
+    return compile_or_reuse(
         model,
         target=target,
         shapes=shapes,

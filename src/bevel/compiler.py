@@ -7,7 +7,7 @@ import os
 from bevel import codegen, targets
 from bevel.artifact import Artifact
 from bevel.artifact.memory import allocate
-from bevel.artifact.shapes import Shapes
+from bevel.artifact.shapes import Shapes, checked
 from bevel.dump import Dump
 from bevel.frontends.onnx import import_model, read_model
 from bevel.ir.verify import verify_graph, verify_module
@@ -22,18 +22,18 @@ from bevel.toolchain import Unit, build_library
 
 def compile_model(
     model: object,
-    *,
     target: str | targets.Target = "host",
     shapes: Shapes | None = None,
     typical_shapes: Shapes | None = None,
     threads: int | None = None,
+    *,
     dump: str | os.PathLike[str] | None = None,
     progress: Progress = silent,
 ) -> Artifact:
     machine, thread_hint, dumps = targets.resolve(target), thread_count(threads), Dump(dump)
 
     progress("reading", 0, 1)
-    graph = import_model(read_model(model), shapes or {}, typical_shapes or {})
+    graph = import_model(read_model(model), checked(shapes), checked(typical_shapes))
     dumps.graph("imported", graph)
     verify_graph(graph)
 

@@ -217,7 +217,7 @@ def test_nodes_may_come_in_any_order_but_not_in_a_cycle(graph):
 
 
 def with_functions(depth, calls):
-    """Each function calls the one below it `calls` times, and the lowest adds its input to itself."""
+    """Each function calls the one below it `calls` times, and the lowest doubles its input."""
     opsets = [helper.make_opsetid("", 18), helper.make_opsetid("local", 1)]
     bodies = [[helper.make_node("Add", ["v0", "v0"], [f"v{calls}"])]]
     for level in range(depth):

@@ -11,7 +11,8 @@ from elftools.elf.elffile import ELFFile
 import bevel
 from bevel import targets
 from bevel.compiler import compile_model
-from bevel.kernels.blocking import ContractionGenerator, ContractionSchedule
+from bevel.kernels.blocked_loops import ContractionSchedule
+from bevel.kernels.blocking import ContractionGenerator
 from bevel.kernels.maps import MapGenerator
 from tests.support import Graph, assert_close
 from tests.support.machines import check_guarded, every_target, require, run_guarded
@@ -164,7 +165,7 @@ def test_schedules_that_the_cost_model_passes_over(number, monkeypatch):
 
 @pytest.mark.parametrize("length", [1, 2, 16])
 def test_depth_in_slices(length, monkeypatch):
-    _force(monkeypatch, ContractionGenerator, lambda _: ContractionSchedule(3, 2, 2, length))
+    _force(monkeypatch, ContractionGenerator, lambda _: ContractionSchedule(3, 2, 2, length, 1))
     graph = small_network(Graph())
     graph.output(graph.MatMul(graph.input((14, 37), ["m", "k"]), graph.input((37, 19), ["k", 19])))
     check_guarded(graph, "host")

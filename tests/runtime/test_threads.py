@@ -65,7 +65,7 @@ def test_several_python_threads_run_one_model_at_different_sizes(network):
 
 
 def test_run_releases_the_interpreter_lock():
-    """The loop ends only when this thread changes its input, which it could not do under the lock."""
+    """The loop ends early only if this thread can change its input meanwhile."""
     g, b = Graph(), Graph(prefix="body_")
     flag = g.input(np.array([True]))
     b.input(np.int64(0)), b.input(np.bool_(True))

@@ -2,10 +2,11 @@ import os
 import subprocess
 import sys
 
+import onnx
 import pytest
 
 import bevel
-from bevel import targets
+from bevel import compiler, targets
 from bevel.toolchain import Unit, build, build_library
 from bevel.toolchain.cache import Cache, key_of
 from tests.support import Graph, assert_close
@@ -46,12 +47,38 @@ def test_only_what_is_new_is_built(compiled):
     assert len(compiled) == 8
 
 
-def test_damaged_entries_are_built_again():
+def test_a_file_s_artifact_is_reused_until_anything_that_went_into_it_changes(
+    tmp_path, monkeypatch
+):
+    compiles, lower = [], compiler.lower
+    monkeypatch.setattr(compiler, "lower", lambda *given: compiles.append(1) or lower(*given))
+    path = tmp_path / "model.onnx"
+    for seed, options, count in (
+        (0, {}, 1),
+        (0, {}, 1),
+        (1, {}, 2),
+        (1, {"threads": 7}, 3),
+        (0, {}, 3),
+    ):
+        g = layers(16, seed=seed)
+        assert_close(bevel.load(bevel.compile(g.save(path), **options)).run(g.feed), g.expected())
+        assert len(compiles) == count
+
+
+def test_new_weights_in_a_data_file_are_noticed(tmp_path):
+    for seed in 0, 1:
+        g, path = layers(16, seed=seed), tmp_path / "model.onnx"
+        (tmp_path / "data").unlink(missing_ok=True)
+        onnx.save(g.model(), path, save_as_external_data=True, location="data", size_threshold=0)
+        assert_close(bevel.load(bevel.compile(path)).run(g.feed), g.expected())
+
+
+def test_damaged_entries_are_built_again(tmp_path):
     g = layers(16)
-    bevel.compile(g.model())
+    bevel.compile(path := g.save(tmp_path / "model.onnx"))
     for entry in Cache().folder.iterdir():
         entry.write_bytes(entry.read_bytes()[:-1])
-    g.check()
+    assert_close(bevel.load(bevel.compile(path)).run(g.feed), g.expected())
 
 
 def test_a_cache_that_cannot_be_written_is_no_obstacle(tmp_path):

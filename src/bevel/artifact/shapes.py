@@ -12,16 +12,20 @@ from bevel.errors import InputError
 Shapes = Mapping[str, int | Sequence[int]]
 
 
+def checked(given: Shapes | None) -> dict[str, list[int]]:
+    """In one spelling, whichever came."""
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"shapes go in a dict, by the name of an input or a dimension: {given!r}.")
+    return {name: as_sizes(name, value) for name, value in (given or {}).items()}
+
+
 def sizes_by_dimension(inputs: Mapping[str, Sequence[int | str]], given: Shapes) -> dict[str, int]:
     """The size that `given` sets for each named dimension of `inputs`."""
-    if not isinstance(given, Mapping):
-        raise InputError(f"shapes go in a dict, by the name of an input or a dimension: {given!r}.")
     labels = dict.fromkeys(
         one for shape in inputs.values() for one in shape if isinstance(one, str)
     )
     sizes: dict[str, int] = {}
-    for name, value in given.items():
-        wanted = as_sizes(name, value)
+    for name, wanted in checked(given).items():
         if name in labels and len(wanted) == 1:
             shape: list[int | str] = [name]
         elif name in inputs:

@@ -75,9 +75,9 @@ class _Build:
         return {"target": self.target or "host", "dump": self.dump, "progress": progress, **shapes}
 
     def compile(self, threads: int | None, progress: Progress) -> Artifact:
-        from bevel.compiler import compile_model  # An artifact needs none of it.
+        from bevel.reuse import compile_or_reuse  # An artifact needs none of it.
 
-        return compile_model(self.source, threads=threads, **self.keywords(progress))
+        return compile_or_reuse(self.source, threads=threads, **self.keywords(progress))
 
     def open_or_compile(self, threads: int | None, progress: Progress) -> Artifact:
         if not is_artifact(Path(self.source)):

@@ -32,7 +32,7 @@ class Normalisation:
         mean, deviation, channels = self.mean or [0], self.deviation or [1], pixels.shape[-1]
         if not {len(mean), len(deviation)} <= {1, channels}:
             raise InputError(
-                f"--mean and --std take one number, or one for each of {channels} channels."
+                f"--mean and --std take one number, or {channels}: one for each channel."
             )
         if max(mean) > 1 or min(deviation) <= 0:
             raise InputError(

@@ -78,6 +78,7 @@ class ExpressionPrinter:
         text = self.text(node)
         is_plain_load = node.opcode is Opcode.LOAD and text.endswith("]")
         is_single = node.opcode in _NAMES or node.opcode in _SPELLED_AS_CALLS or is_plain_load
+        is_single = is_single or node.opcode in (Opcode.MINIMUM, Opcode.MAXIMUM)
         return text if is_single or (node.is_constant and text[0] != "-") else f"({text})"
 
     def store(
@@ -178,7 +179,8 @@ class ExpressionPrinter:
             case Opcode.CAST if is_vector:
                 return f"__builtin_convertvector({self.text(operand)}, {name})"
             case Opcode.REINTERPRET if not is_vector:
-                return f"BEVEL_REINTERPRET({element_type(operand.dtype)}, {name}, {self.text(operand)})"
+                before = element_type(operand.dtype)
+                return f"BEVEL_REINTERPRET({before}, {name}, {self.text(operand)})"
             case Opcode.CAST | Opcode.REINTERPRET:
                 return f"({name}){self.enclosed(operand)}"
         raise TypeError(f"{node.opcode.name} has no spelling in C")

@@ -61,7 +61,8 @@ class StatementPrinter:
             case loops.Point():
                 return self._point(statement)
             case loops.Reserve(buffer, size):
-                return f"_Alignas({loops.ALIGNMENT}) {element_type(buffer.dtype)} {buffer.name}[{size}]"
+                kind = element_type(buffer.dtype)
+                return f"_Alignas({loops.ALIGNMENT}) {kind} {buffer.name}[{size}]"
             case loops.Store(buffer, offset, value, count):
                 return self._print.store(buffer, offset, value, count)
             case loops.Prefetch(buffer, offset):
@@ -76,7 +77,8 @@ class StatementPrinter:
         raise TypeError(f"{statement} has no spelling in C")
 
     def _point(self, point: loops.Point) -> str:
-        kind = f"{'' if point.buffer in self._written else 'const '}{element_type(point.buffer.dtype)} *"
+        qualifier = "" if point.buffer in self._written else "const "
+        kind = f"{qualifier}{element_type(point.buffer.dtype)} *"
         if isinstance(point.base, Address):
             start = f"({kind})({self._address(point.base)})"
         else:
@@ -102,4 +104,5 @@ class StatementPrinter:
         figures = map(
             self._print.text, (launch.tasks, launch.grain, launch.operations, launch.traffic)
         )
-        yield f"launch(context, {launch.number}, {launch.kernel.name}, arguments, {', '.join(figures)});"
+        arguments = ["context", str(launch.number), launch.kernel.name, "arguments", *figures]
+        yield f"launch({', '.join(arguments)});"

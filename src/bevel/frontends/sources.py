@@ -2,24 +2,50 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from bevel import limits
 from bevel.errors import ModelError
+from bevel.targets.host import require_memory, show_bytes
 
 _HUB_ADDRESS = re.compile(r"hf:(?P<repository>[^/@]+/[^/@]+)/(?P<file>[^@]+)(@(?P<revision>.+))?")
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelFile:
     path: Path
     repository: str | None = None
     name_in_repository: str = ""
     revision: str | None = None
+    has_siblings: bool = False  # Whether the model has turned out to name other files.
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return repr(self.name_in_repository or str(self.path))
+
+    @functools.cached_property
+    def contents(self) -> bytes:
+        try:
+            size = self.path.stat().st_size
+            if size > limits.MODEL_FILE_BYTES:
+                raise ModelError(
+                    f"{self.name} has {show_bytes(size)}, and no ONNX file can pass 2 GiB. "
+                    "Save the model with its weights as external data."
+                )
+            require_memory(3 * size, f"reading {self.name}")  # The file, its parse and its arrays.
+            with self.path.open("rb") as stream:
+                return stream.read(size or limits.MODEL_FILE_BYTES)  # A pipe has no size.
+        except OSError as error:
+            raise ModelError(f"cannot read {self.name}: {error.strerror}.") from error
 
     def sibling(self, location: str) -> Path:
         """A file that the model names. It must lie in the model's folder."""
+        self.has_siblings = True
         relative = PurePosixPath(location.replace("\\", "/"))
         if not location or "\0" in location or relative.is_absolute() or ".." in relative.parts:
             raise _outside(location)
@@ -39,8 +65,8 @@ class ModelFile:
         return path
 
 
-def locate(address: str | Path) -> ModelFile:
-    if isinstance(address, Path) or not address.startswith("hf:"):
+def locate(address: str | os.PathLike[str]) -> ModelFile:
+    if not isinstance(address, str) or not address.startswith("hf:"):
         return ModelFile(Path(address))
     parts = _HUB_ADDRESS.fullmatch(address)
     if not parts:

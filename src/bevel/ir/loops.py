@@ -63,8 +63,8 @@ def local(
 
 
 # What every kernel is given, besides its buffers and sizes.
-FIRST_TASK = local("first_task", INDEX)
-END_TASK = local("end_task", INDEX)
+FIRST_TASK = local("first_task", INDEX, is_nonnegative=True)
+END_TASK = local("end_task", INDEX, is_nonnegative=True)
 SCRATCH = Buffer("scratch", UINT8)
 
 

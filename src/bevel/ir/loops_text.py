@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from textwrap import indent
 
 from bevel.ir import loops
 from bevel.ir.expression import ONE, TRUE
@@ -14,7 +15,7 @@ def show_module(module: loops.Module) -> str:
     for kernel in module.kernels:
         buffers = [f"{buffer.name}: {buffer.dtype}[]" for buffer in kernel.buffers]
         parameters = ", ".join([*buffers, *map(str, kernel.sizes)])
-        lines += ["", f"# {kernel.description}; {kernel.tasks} tasks"]
+        lines += ["", f"# {kernel.description}"]
         lines += [f"kernel {kernel.name}({parameters}):", *_block(kernel.body)]
     return "\n".join(lines) + "\n"
 
@@ -24,7 +25,7 @@ def _block(statements: list[Statement]) -> Iterator[str]:
         lines = [_header(statement)]
         for position, block in enumerate(filter(None, loops.blocks_of(statement))):
             lines += ["else:"] * position + list(_block(block))
-        yield from (f"    {line}" for line in lines)
+        yield from (indent(line.replace("\nwhere", ", where"), "    ") for line in lines)
 
 
 def _place(place: Buffer | Address) -> str:

@@ -76,7 +76,9 @@ def _spell(node: Expression, plain: Sequence[str], enclosed: Sequence[str]) -> s
             return str(node.attribute.name)
         case Opcode.SUM:
             terms = zip(node.operands, plain, enclosed, strict=True)
-            return polynomial(node, [a if one.opcode is Opcode.PRODUCT else b for one, a, b in terms])
+            return polynomial(
+                node, [a if one.opcode is Opcode.PRODUCT else b for one, a, b in terms]
+            )
         case Opcode.NONNEGATIVE:
             return f"{plain[0]} >= 0"
         case Opcode.CAST:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import ChainMap, Counter
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -37,7 +37,7 @@ class Emitter:
         # Whatever depends on these is worked out again at each use.
         self._changing: set[Expression | Buffer] = {output} if output else set()
         self.statements: list[Statement] = []
-        self._named: ChainMap[Expression, Expression] = ChainMap()
+        self._named: dict[Expression, Expression] = {}  # In order of age.
         self._numbers = itertools.count()
 
     def name(self, hint: str) -> str:
@@ -54,7 +54,7 @@ class Emitter:
         """Until the end of this block, `value` stands for `node`."""
         self._named[node] = value
 
-    def lower(self, root: Expression) -> Expression:
+    def lower(self, root: Expression, hint: str = "v") -> Expression:
         """An expression short enough for one line, with statements added for the rest of it."""
         is_new = self.is_new
         root = rewrite(root, self._legalise, is_new)
@@ -73,12 +73,13 @@ class Emitter:
             depth = max(depths) + (node.opcode is not Opcode.SUM and not is_trivial)
             is_named = uses[node] > 1 or depth >= _DEEPEST_LINE or node.opcode in _ALWAYS_NAMED
             is_named = is_named and not is_trivial
-            done[node] = (self._declare(node, line, "v"), 0) if is_named else (line, depth)
+            name = hint if node is root else "v"
+            done[node] = (self._declare(node, line, name), 0) if is_named else (line, depth)
         return done[root][0]
 
     def let(self, value: Expression, hint: str = "v") -> Expression:
         """A local that holds `value`. Later expressions in this block use it by themselves."""
-        line = self.lower(value)
+        line = self.lower(value, hint)
         return self._declare(value, line, hint) if line.operands else line
 
     def mutable(self, initial: Expression, hint: str) -> Expression:
@@ -125,12 +126,11 @@ class Emitter:
 
     @contextmanager
     def block(self, body: list[Statement]) -> Iterator[None]:
-        outer, named = self.statements, self._named
-        self.statements, self._named = body, named.new_child()
-        try:
-            yield
-        finally:
-            self.statements, self._named = outer, named
+        outer, self.statements, known = self.statements, body, len(self._named)
+        yield
+        self.statements = outer
+        while len(self._named) > known:
+            self._named.popitem()
 
     def loop(
         self, hint: str, extent: Index, start: Index = 0, stop: Index | None = None

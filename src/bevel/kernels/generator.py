@@ -20,7 +20,7 @@ Schedule = TypeVar("Schedule")
 
 @dataclass(frozen=True)
 class Context:
-    """Only the target binds. The rest are hints, which choose among schedules that are all right."""
+    """Only the target binds. The rest are hints, which choose among correct schedules."""
 
     target: Target
     typical_sizes: Mapping[Expression, int]
@@ -28,6 +28,14 @@ class Context:
 
     def typical(self, size: Expression) -> int:
         return max(estimate(size, self.typical_sizes), 1)
+
+    def likely_values(self, size: Expression) -> list[int]:
+        """What a size comes to for the typical inputs, and for much smaller and larger ones."""
+        scaled = (
+            {name: max(round(value * factor), 1) for name, value in self.typical_sizes.items()}
+            for factor in (1 / 16, 1, 16)
+        )
+        return sorted({max(estimate(size, sizes), 1) for sizes in scaled})
 
     def points(self, axes: Iterable[Expression]) -> int:
         return self.typical(points_in(axes))

@@ -32,13 +32,12 @@ _LONGEST_SUM = 1024  # A float sum starts afresh after this many terms, or it wo
 def emit_reductions(
     emitter: Emitter,
     roots: Sequence[Expression],
-    unbound: frozenset[Expression] = frozenset(),
     keeps: dict[Expression, Keep] | None = None,
 ) -> None:
-    """Works out the reductions in `roots` that depend on none of the `unbound` variables."""
+    """Works out the reductions in `roots` that are new, but for those that need an outer one's axes."""
     groups: dict[object, list[Expression]] = defaultdict(list)
     nodes = [n for n in walk(roots, emitter.is_new) if n.opcode is Opcode.REDUCE]
-    inner = unbound.union(*(node.operands[1:] for node in nodes))
+    inner = {axis for node in nodes for axis in node.operands[1:]}
     for node in nodes:
         if emitter.is_new(node) and inner.isdisjoint(node.variables):
             groups[node.attribute, node.lanes, node.operands[1:]].append(node)

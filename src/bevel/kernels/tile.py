@@ -24,7 +24,7 @@ _LONGEST_WHOLLY_UNROLLED = 8
 
 @dataclass(frozen=True)
 class Lookahead:
-    """Memory to fetch while the tile works: `lines` requests, `stride` apart, in each round."""
+    """Memory to fetch meanwhile: `stride` elements a step, in `lines` requests a round."""
 
     buffer: Buffer
     stride: Expression
@@ -120,9 +120,9 @@ class Tile:
 
     def _look_ahead(self, emitter: Emitter, position: Expression, step: Expression) -> None:
         if ahead := self.lookahead:
-            line = loops.ALIGNMENT // ahead.buffer.dtype.size
+            spacing = ahead.stride * UNROLL // ahead.lines
             for number in range(ahead.lines):
-                offset = (position + step) * ahead.stride + number * line
+                offset = (position + step) * ahead.stride + number * spacing
                 emitter.add(loops.Prefetch(ahead.buffer, emitter.lower(offset)))
 
     def _step(
@@ -142,6 +142,6 @@ class Tile:
             for start in range(0, self.width, lanes.width)
         ]
         for row, row_sums in zip(rows, sums, strict=True):
-            left = emitter.let(lanes.vectorise(row.read(step * stride)), "left")
+            left = emitter.let(row.read(step * stride), "left")
             for total, right in zip(row_sums, columns, strict=True):
                 emitter.assign(total, apply(self.instruction.opcode, left, right, total))

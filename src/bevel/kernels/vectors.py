@@ -16,7 +16,7 @@ from bevel.kernels.emitter import Emitter
 
 @dataclass(frozen=True)
 class Lanes:
-    """A vector of `width` lanes, of which the first `count` are in use. The rest touch no memory."""
+    """`width` lanes, of which the first `count` are in use. The rest touch no memory."""
 
     width: int
     count: Expression

@@ -1,4 +1,4 @@
-"""From a graph to a module: a kernel for each node, a place for each tensor, and the entry points."""
+"""From a graph to a module: kernels for the nodes, places for the tensors, and entry points."""
 
 from __future__ import annotations
 

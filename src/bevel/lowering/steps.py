@@ -163,7 +163,7 @@ def _canonical(nest: Nest) -> Nest:
 
 
 def _operations_in(nest: Nest) -> Expression:
-    """A multiplication and an addition for each term of a sum of products; other work is not counted."""
+    """Two for each term of a sum of products. Other work is not counted."""
     return index.combine(
         (capped_product(axis.extent for axis in (*nest.axes, *node.operands[1:])), 2)
         for node in reductions_in(nest.value)

@@ -56,7 +56,7 @@ class Weights:
         self.size = 0
 
     def place(self, constant: Tensor | Packed) -> int:
-        """The offset in bytes. Each follows the one placed before, so prefetching runs on into it."""
+        """The offset in bytes. Each follows the one before, so prefetching runs on into it."""
         if constant not in self._offsets:
             self._offsets[constant] = self.size
             self.size += -(-_size_in_bytes(constant) // ALIGNMENT) * ALIGNMENT

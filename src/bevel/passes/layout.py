@@ -97,7 +97,7 @@ def _set_order(tensor: Tensor, order: Sequence[int]) -> None:
 
 
 def _make_runs_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Tensor]) -> list[Node]:
-    """Copies a product's left operand, such as a channels-first input, if it would be read across."""
+    """Copies a product's left operand if it would be read across, as channels first would."""
     product = _product_in(node)
     runs = [run for run in product.runs() if run in product.left.variables] if product else []
     if not product or not runs or _stored_indices(product.left)[-1].variables.intersection(runs):

@@ -75,8 +75,8 @@ def artifact(record: Record) -> Drawing:
         for one in record[side]
     ]
     yield from (_table(["", "name", "type", "shape"], rows), "")
-    code, weights, arena = (
-        show_bytes(record[f"{one}_bytes"]) for one in ("code", "weights", "arena")
+    code, weights, flash, arena, ram = (
+        show_bytes(record[f"{part}_bytes"]) for part in ("code", "weights", "flash", "arena", "ram")
     )
     yield _facts(
         {
@@ -85,8 +85,8 @@ def artifact(record: Record) -> Drawing:
             "kernels": f"{record['kernels']}, in {record['kernel_calls']} calls",
             "figures are for": _pairs(record["open_dimensions"], "="),
             "arithmetic": f"{record['operations'] / 1e9:.3g} GFLOP in products and convolutions",
-            "stored": f"{show_bytes(record['flash_bytes'])}: {weights} of weights, {code} of code",
-            "working memory": f"{show_bytes(record['ram_bytes'])}: {arena} of arena, and the inputs and outputs",
+            "stored": f"{flash}: {weights} of weights, {code} of code",
+            "working memory": f"{ram}: {arena} of arena, and the inputs and outputs",
             "versions": _pairs(record["versions"], " "),
         }
     )
@@ -104,9 +104,9 @@ def outputs(record: Record) -> Drawing:
 
 
 def _conditions(record: Record) -> dict[str, object]:
-    sizes = _pairs(record["open_dimensions"], "=")
+    sizes, threads = _pairs(record["open_dimensions"], "="), record["threads"]
     return {
-        "running on": f"{record['target']}, {record['threads']} thread{'s' * (record['threads'] > 1)}",
+        "running on": f"{record['target']}, {threads} thread{'s' * (threads > 1)}",
         "inputs": _shapes(record),
         "open sizes": sizes and f"{sizes} (choose others with --typical-shape)",
     }
@@ -120,7 +120,8 @@ def timing(record: Record) -> Drawing:
         {
             **_conditions(record),
             "median": median,
-            "spread": f"{least} to {most} in {len(record['samples_ms'])} runs; mean {mean}, deviation {spread}",
+            "mean": f"{mean}, with a standard deviation of {spread}",
+            "range": f"{least} to {most} in {len(record['samples_ms'])} runs",
             "peak memory": f"{show_bytes(record['peak_memory_bytes'])}, for the whole process",
         }
     )

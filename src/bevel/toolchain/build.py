@@ -142,6 +142,7 @@ def _run(folder: Path, tool: str, *arguments: str) -> None:
         )
     if result.returncode:
         raise CompileError(
-            f"{tool} failed with status {result.returncode}. Unless the disk is full this is a fault "
-            f"in Bevel: please report it, with the folder that --dump writes.\n{result.stderr[:2000]}"
+            f"{tool} failed with status {result.returncode}. Unless the disk is full, this is a "
+            "fault in Bevel: please report it, with the folder that --dump writes.\n"
+            + result.stderr[:2000]
         )

@@ -17,7 +17,7 @@ import platformdirs
 
 from bevel.files import replacing
 
-_DEFAULT_LIMIT = 512 * 2**20
+_DEFAULT_LIMIT = 2 * 2**30
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _OUR_FILES = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{16}\.partial")
 _BLOCK = 4096  # What even a tiny file takes on disk.
@@ -32,22 +32,31 @@ class Cache:
         root = os.environ.get("BEVEL_CACHE") or platformdirs.user_cache_dir("bevel")
         self.folder, self._limit = Path(root).expanduser() / "builds", limit
 
-    def get(self, key: str) -> bytes | None:
-        try:
-            entry = (self.folder / key).read_bytes()
-        except OSError:
-            return None
+    def path_to_read(self, key: str) -> Path:
         with suppress(OSError):
             os.utime(self.folder / key)  # Entries leave in order of their last use.
+        return self.folder / key
+
+    def path_to_write(self, key: str) -> Path:
+        # It holds code that will be run, so it is the user's alone.
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return self.folder / key
+
+    def has_room_for(self, size: int) -> bool:
+        """No one entry may push out most of the others."""
+        return size <= self._limit // 4
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            entry = self.path_to_read(key).read_bytes()
+        except OSError:
+            return None
         checksum, contents = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
         return contents if hashlib.sha256(contents).digest() == checksum else None
 
     def put(self, key: str, contents: bytes) -> None:
-        with suppress(OSError):
-            # It holds code that will be run, so it is the user's alone.
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(self.folder / key) as stream:
-                stream.write(hashlib.sha256(contents).digest() + contents)
+        with suppress(OSError), replacing(self.path_to_write(key)) as stream:
+            stream.write(hashlib.sha256(contents).digest() + contents)
 
     def trim(self) -> None:
         """Removes the entries that were used longest ago, until the rest are within the limit."""

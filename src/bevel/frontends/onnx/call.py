@@ -146,7 +146,7 @@ class _Schema:
             (one.name, one.type_str, one.types, one.is_homogeneous) for one in schema.inputs
         ]
         attributes = schema.attributes
-        self._kinds = {name: one.type.value for name, one in attributes.items()}
+        self._kinds: dict[str, Any] = {name: one.type for name, one in attributes.items()}
         self._required = [name for name, one in attributes.items() if one.required]
         defaults = {name: one.default_value for name, one in attributes.items()}
         self.defaults = {name: value for name, value in defaults.items() if value.type}
@@ -165,7 +165,7 @@ class _Schema:
         for name, attribute in attributes.items():
             if name not in self._kinds:
                 raise ModelError(f"it has no attribute {name!r} at this opset")
-            if attribute.type != self._kinds[name]:
+            if attribute.type != int(self._kinds[name]):
                 raise ModelError(f"its attribute {name!r} has the wrong type")
         self._check_types(inputs)
 

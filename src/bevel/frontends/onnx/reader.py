@@ -11,11 +11,9 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from bevel import limits
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.sources import ModelFile, locate
 from bevel.ir.types import INDEX, Array, DataType
-from bevel.targets.host import require_memory, show_bytes
 
 _TYPES: dict[int, DataType] = {
     onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype
@@ -92,17 +90,20 @@ def read_model(source: object) -> OnnxModel:
     if isinstance(source, OnnxModel):
         return source
     if isinstance(source, str | os.PathLike):
-        file = locate(source if isinstance(source, str) else Path(source))
-        return OnnxModel(_parse(_read_file(file.path), repr(os.fspath(source))), file)
+        source = locate(source)
+    if isinstance(source, ModelFile):
+        proto = _parse(source.contents, source.name)
+        del source.contents  # Its parse is a copy.
+        return OnnxModel(proto, source)
     if isinstance(source, bytes | bytearray | memoryview):
         return OnnxModel(_parse(bytes(source), "the model"))
-    proto = getattr(source, "model_proto", source)
-    if not isinstance(proto, onnx.ModelProto):
+    given = getattr(source, "model_proto", source)
+    if not isinstance(given, onnx.ModelProto):
         raise ModelError(
             "a model is a path, hf:OWNER/REPO/FILE, bytes, an onnx.ModelProto or what "
             f"torch.onnx.export returns, not a {type(source).__name__}."
         )
-    return OnnxModel(proto)
+    return OnnxModel(given)
 
 
 def read_tensor(path: Path) -> tuple[str, Array]:
@@ -111,21 +112,6 @@ def read_tensor(path: Path) -> tuple[str, Array]:
     if not tensor.data_type:
         raise ValueError("it holds no ONNX tensor")
     return tensor.name, OnnxModel(onnx.ModelProto(), ModelFile(path)).array(tensor)
-
-
-def _read_file(path: Path) -> bytes:
-    try:
-        size = path.stat().st_size
-        if size > limits.MODEL_FILE_BYTES:
-            raise ModelError(
-                f"{str(path)!r} has {show_bytes(size)}, and no ONNX file can pass 2 GiB. "
-                "Save the model with its weights as external data."
-            )
-        require_memory(3 * size, f"reading {str(path)!r}")  # The file, its parse and its arrays.
-        with path.open("rb") as stream:
-            return stream.read(size or limits.MODEL_FILE_BYTES)  # A pipe has no size.
-    except OSError as error:
-        raise ModelError(f"cannot read {str(path)!r}: {error.strerror}.") from error
 
 
 def _refuse_pointer(contents: bytes, name: str) -> None:

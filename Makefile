@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+# PyTorch only exports the benchmark models, so it has an environment of its own.
+EXPORT_VENV ?= .venv-export
+TABLES ?= latency open light building
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/has-test
+	$(VENV)/bin/python -m bench demo
+
+test: $(VENV)/has-test
+	$(VENV)/bin/pytest --numprocesses auto --maxprocesses 8 --quiet
+
+lint: $(VENV)/has-lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+bench: $(VENV)/has-openvino $(EXPORT_VENV)/has-torch
+	BEVEL_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(VENV)/bin/python -m bench $(TABLES)
+
+$(VENV)/bin/pip $(EXPORT_VENV)/bin/pip:
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+$(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --editable '.[$*]'
+	touch $@
+
+# Without its dependencies, of which one sends telemetry and the others are here already.
+$(VENV)/has-openvino: $(VENV)/has-test
+	$(VENV)/bin/pip install --quiet --no-deps openvino
+	touch $@
+
+$(EXPORT_VENV)/has-torch: | $(EXPORT_VENV)/bin/pip
+	$(EXPORT_VENV)/bin/pip install --quiet torch==2.13.0 transformers onnx onnxscript
+	touch $@

@@ -1,0 +1,219 @@
+"""The loops around a contraction's register tiles: tasks, packing, slices and the epilogue."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bevel.ir import index, loops
+from bevel.ir.arithmetic import maximum, minimum, select
+from bevel.ir.expression import TRUE, ZERO, Expression, constant, variable
+from bevel.ir.graph import points_in
+from bevel.ir.loops import Buffer
+from bevel.ir.rewrite import bind, guarded, substitute
+from bevel.kernels.contraction import Contraction
+from bevel.kernels.emitter import Emitter
+from bevel.kernels.generator import Plan
+from bevel.kernels.nest import Nest, axis, coordinates
+from bevel.kernels.tile import Lookahead, Tile
+from bevel.kernels.vectors import Lanes, vector_steps
+from bevel.targets import Target
+
+Point = dict[Expression, Expression]
+Span = tuple[Expression, Expression]
+
+
+@dataclass(frozen=True)
+class ContractionSchedule:
+    rows: int  # Of a register tile.
+    vectors: int
+    tiles_in_block: int  # At most: blocks are made equal.
+    slice: int | None = None  # How much of the outermost depth is summed at a time; None is all.
+    lookahead: int = 0  # Cache lines of the next slice that each round of a tile asks for.
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where one tile lies in the result."""
+
+    batch: Point
+    top: Expression
+    height: Expression
+    panel: Expression
+
+
+class BlockedLoops:
+    """A task is one tile, so work divides evenly among any number of threads.
+
+    Tasks are numbered by batch, block, panel and tile. A thread does those of one block and one
+    panel together, as a *pass*.
+    """
+
+    def __init__(
+        self, contraction: Contraction, schedule: ContractionSchedule, target: Target
+    ) -> None:
+        self._contraction, self._schedule = contraction, schedule
+        self._emitter = Emitter(target, contraction.nest.output)
+        self._dtype, self._lanes = contraction.instruction.dtype, contraction.instruction.lanes
+        self._width = schedule.vectors * self._lanes
+        self._rows, self._columns = points_in(contraction.rows), points_in(contraction.columns)
+        self._tiles = index.ceiling_divide(self._rows, schedule.rows)
+        self._blocks = index.ceiling_divide(self._tiles, schedule.tiles_in_block)
+        self._in_block = index.ceiling_divide(self._tiles, self._blocks)
+        self._panels = index.ceiling_divide(self._columns, self._width)
+        self._packed, self._zeros = self._pack(), self._run_of_zeros()
+
+    def write(self) -> Plan:
+        contraction, schedule, emitter = self._contraction, self._schedule, self._emitter
+        extents = [*(one.extent for one in contraction.batch), self._blocks, self._panels]
+        passes, in_block = index.product(extents), emitter.let(self._in_block, "in_block")
+        first, end = loops.FIRST_TASK // in_block, index.ceiling_divide(loops.END_TASK, in_block)
+        for number in emitter.loop("pass", passes, first, end):
+            *batch, block, panel = index.unflatten(number, extents)
+            first_tile = block * in_block
+            start = maximum(loops.FIRST_TASK - number * in_block, 0)
+            stop = minimum(
+                loops.END_TASK - number * in_block, minimum(in_block, self._tiles - first_tile)
+            )
+            self._write_pass(
+                dict(zip(contraction.batch, batch, strict=True)), panel, first_tile, (start, stop)
+            )
+        sums = schedule.rows * schedule.vectors
+        work = points_in(contraction.depth) * math.ceil(sums / contraction.instruction.per_cycle)
+        waiting = schedule.tiles_in_block * sums * self._lanes if schedule.slice else 0
+        tasks, scratch_bytes = passes * self._in_block, waiting * self._dtype.size
+        kernel = emitter.kernel("contract", schedule, tasks, work + 2 * sums, scratch_bytes)
+        return Plan(kernel, [*contraction.preparations, self._packed, *filter(None, [self._zeros])])
+
+    def _pack(self) -> Nest:
+        """The right operand in panels. Columns past the last are zero."""
+        contraction = self._contraction
+        panel, within = axis("panel", self._panels), variable("within", self._width)
+        column = panel * self._width + within
+        exists = TRUE if self._columns % self._width is ZERO else column < self._columns
+        value = guarded(exists, bind(contraction.right, coordinates(column, contraction.columns)))
+        axes = [*contraction.batch, panel, *contraction.depth, within]
+        return contraction.nest.prepare("packed", axes, value)
+
+    def _run_of_zeros(self) -> Nest | None:
+        contraction = self._contraction
+        if contraction.left.operands[0] is TRUE:
+            return None
+        run = variable("run", contraction.depth[-1].extent)
+        return contraction.nest.prepare("zeros", [run], constant(0, self._dtype))
+
+    def _write_pass(
+        self, batch: Point, panel: Expression, first_tile: Expression, tiles: Span
+    ) -> None:
+        contraction, emitter = self._contraction, self._emitter
+        matrix = index.flatten(list(batch.values()), [one.extent for one in batch])
+        start = (matrix * self._panels + panel) * points_in(contraction.depth) * self._width
+        packed = emitter.point(Buffer("panel", self._dtype), self._packed.output, start)
+        zeros = self._zeros.output if self._zeros else None
+        for span, is_last in self._slices():
+            for number in emitter.loop("tile", self._in_block, *tiles):
+                place = _Place(batch, *self._rows_of_tile(first_tile + number), panel)
+                ahead = self._lookahead(packed, span, number)
+                tile = Tile(
+                    contraction.instruction,
+                    self._schedule.vectors,
+                    contraction.depth,
+                    packed,
+                    zeros,
+                    ahead,
+                )
+                sums = self._memory_for_sums(number)
+                self._write_tile(tile, place, span, sums)
+                for _ in emitter.when(is_last):
+                    self._write_epilogue(place, sums)
+
+    def _slices(self) -> Iterator[tuple[Span, Expression]]:
+        """Yields each range of the outermost depth, and whether it is the last."""
+        extent, length = self._contraction.depth[0].extent, self._schedule.slice
+        if length is None:
+            yield (ZERO, extent), TRUE
+            return
+        count = maximum(index.ceiling_divide(extent, length), 1)
+        for number in self._emitter.loop("slice", count):
+            yield (number * length, minimum(number * length + length, extent)), number >= count - 1
+
+    def _lookahead(self, panel: Buffer, span: Span, number: Expression) -> Lookahead | None:
+        """Each tile of a block fetches its share of what follows this slice in memory.
+
+        After the last panel, that is the weights of the next layer.
+        """
+        if not self._schedule.lookahead:
+            return None
+        begin, end = (bound * points_in(self._contraction.depth[1:]) for bound in span)
+        stride = index.ceiling_divide(self._width, self._in_block)
+        start = end * self._width + (number * (end - begin) - begin) * stride
+        following = self._emitter.point(Buffer("next", self._dtype), panel, start)
+        return Lookahead(following, stride, self._schedule.lookahead)
+
+    def _memory_for_sums(self, number: Expression) -> Buffer:
+        """Sums that wait for the next slice stay in scratch memory."""
+        size = self._schedule.rows * self._width
+        place = number * size if self._schedule.slice else None
+        return self._emitter.temporary("sums", self._dtype, size, place)
+
+    def _rows_of_tile(self, position: Expression) -> Span:
+        """The first row, and how many.
+
+        Tiles differ by at most one row. A last one of a row or two would have too few sums to
+        hide the latency of each.
+        """
+        short = self._rows // self._tiles
+        tall_tiles = self._rows - short * self._tiles
+        top = self._emitter.let(position * short + minimum(position, tall_tiles), "top")
+        return top, select(position < tall_tiles, short + 1, short)
+
+    def _heights(self) -> list[int]:
+        rows = self._rows.known
+        if rows is None:
+            return list(range(self._schedule.rows, 0, -1))
+        tiles = max(int(self._tiles), 1)
+        return sorted({rows // tiles, math.ceil(rows / tiles)} - {0}, reverse=True)
+
+    def _write_tile(self, tile: Tile, place: _Place, span: Span, sums: Buffer) -> None:
+        contraction, emitter, lanes = self._contraction, self._emitter, Lanes.full(self._lanes)
+
+        def offset(row: int, vector: int) -> int:
+            return row * self._width + vector * self._lanes
+
+        def start_from(row: int, vector: int) -> Expression:
+            return lanes.vectorise(sums.read(offset(row, vector) + lanes.position, span[0] > 0))
+
+        for height in self._heights():
+            for _ in emitter.when(place.height.equals(height)):
+                points = [coordinates(place.top + row, contraction.rows) for row in range(height)]
+                rows = [bind(contraction.left, place.batch | point) for point in points]
+                for row, totals in enumerate(tile.emit(emitter, rows, span, start_from)):
+                    for vector, total in enumerate(totals):
+                        emitter.store(sums, offset(row, vector), total)
+
+    def _write_epilogue(self, place: _Place, sums: Buffer) -> None:
+        """The sums pass through memory, so one short loop serves tiles of every height."""
+        contraction, nest = self._contraction, self._contraction.nest
+        total = loops.local("total", self._dtype)
+        epilogue = substitute(nest.value, {contraction.reduction: total})
+        for row, column, lanes in self._vectors_of_tile(place):
+            at = place.batch | coordinates(place.top + row, contraction.rows)
+            at |= coordinates(place.panel * self._width + column, contraction.columns)
+            value = substitute(bind(epilogue, at), {total: sums.read(row * self._width + column)})
+            lanes.store(self._emitter, nest.output, bind(nest.offset, at), lanes.vectorise(value))
+
+    def _vectors_of_tile(self, place: _Place) -> Iterator[tuple[Expression, Expression, Lanes]]:
+        """Yields the row and the column within the tile, and the lanes in use."""
+        emitter, full = self._emitter, Lanes.full(self._lanes)
+        rest = self._columns % self._width
+        is_whole = TRUE if rest is ZERO else place.panel < self._columns // self._width
+        for whole in emitter.branch(is_whole):
+            for row in emitter.loop("row", self._schedule.rows, 0, place.height):
+                if whole:
+                    for start in range(0, self._width, self._lanes):
+                        yield row, start + full.position, full
+                else:
+                    end = index.ceiling_divide(rest, self._lanes)
+                    for column, lanes in vector_steps(emitter, rest, self._lanes, ZERO, end):
+                        yield row, column, lanes

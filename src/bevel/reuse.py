@@ -1,0 +1,70 @@
+"""Compiles a model file only if the cache does not already hold its artifact.
+
+A hit needs neither the compiler nor the onnx package, which alone takes a second to import.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from bevel import targets
+from bevel.artifact import Artifact, read_artifact
+from bevel.artifact.shapes import Shapes, checked
+from bevel.errors import ArtifactError
+from bevel.frontends.sources import locate
+from bevel.progress import Progress, silent
+from bevel.targets.host import thread_count
+from bevel.toolchain.cache import Cache, key_of
+
+
+def compile_or_reuse(
+    model: object,
+    *,
+    target: str,
+    shapes: Shapes | None,
+    typical_shapes: Shapes | None,
+    threads: int | None,
+    dump: str | os.PathLike[str] | None,
+    progress: Progress = silent,
+) -> Artifact:
+    choices = (
+        targets.resolve(target),
+        checked(shapes),
+        checked(typical_shapes),
+        thread_count(threads),
+    )
+
+    def compile_anew(source: object) -> Artifact:
+        from bevel.compiler import compile_model
+
+        return compile_model(source, *choices, dump=dump, progress=progress)
+
+    if dump is not None or not isinstance(model, str | os.PathLike):
+        return compile_anew(model)
+    progress("reading", 0, 1)
+    file, cache = locate(model), Cache()
+    key = key_of([_compiler_identity(), hashlib.sha256(file.contents).hexdigest(), repr(choices)])
+    with suppress(ArtifactError):
+        return read_artifact(cache.path_to_read(key))
+    artifact = compile_anew(file)
+    # The key does not cover data files.
+    if not file.has_siblings and cache.has_room_for(artifact._weights.size):
+        with suppress(ArtifactError, OSError):
+            artifact.save(cache.path_to_write(key))
+        cache.trim()
+    return artifact
+
+
+@functools.cache
+def _compiler_identity() -> str:
+    """By its source, not its version: whoever works on the compiler must see their changes."""
+    files = sorted(
+        path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".h")
+    )
+    versions = map(importlib.metadata.version, ("numpy", "onnx", "ziglang"))
+    return key_of([*versions, *(path.read_text(encoding="utf-8") for path in files)])

@@ -1,0 +1,35 @@
+"""The package as users get it."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from bevel.frontends.onnx.call import CONVERTERS
+from tests.support import Graph, assert_close
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_a_built_wheel_runs_outside_the_checkout(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    g = Graph()
+    g.output(g.MatMul(g.input((2, 5)), g.normal(5, 9))).save(tmp_path / "model.onnx")
+    np.savez(tmp_path / "in.npz", **g.feed)
+    script = "import bevel.cli; assert 'site' in bevel.__file__.split('/'); bevel.cli.main()"
+    command = [sys.executable, "-c", script, "run", "model.onnx", "-i", "in.npz", "-o", "out.npz"]
+    environment = os.environ | {"PYTHONPATH": "site", "BEVEL_CACHE": "cache"}
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    assert_close(dict(np.load(tmp_path / "out.npz")), g.expected())
+
+
+def test_the_manual_lists_exactly_the_operators_that_there_are():
+    section = (ROOT / "docs/reference.md").read_text().split("## Operators")[1]
+    listed = section.split("\n\n")[2].replace(",", " ").replace(".", " ").split()
+    assert listed == sorted(CONVERTERS)
