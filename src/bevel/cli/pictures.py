@@ -45,7 +45,7 @@ class Normalisation:
 
 
 def read_picture(path: Path, info: TensorInfo, normalisation: Normalisation) -> Array:
-    """Upright, and resized to the input. Where its height and width are open, the picture's stay."""
+    """Upright, and resized to the input. An open height or width keeps the picture's."""
     is_channels_first, channels, height, width = _layout(info)
     with Image.open(path) as opened:
         picture = _with_eight_bits(ImageOps.exif_transpose(opened), path).convert(_MODES[channels])

@@ -34,7 +34,7 @@ def emit_reductions(
     roots: Sequence[Expression],
     keeps: dict[Expression, Keep] | None = None,
 ) -> None:
-    """Works out the reductions in `roots` that are new, but for those that need an outer one's axes."""
+    """Works out the new reductions in `roots`, but for those that need an outer one's axes."""
     groups: dict[object, list[Expression]] = defaultdict(list)
     nodes = [n for n in walk(roots, emitter.is_new) if n.opcode is Opcode.REDUCE]
     inner = {axis for node in nodes for axis in node.operands[1:]}
