@@ -178,7 +178,7 @@ def test_gcc_builds_the_same_code_without_warnings(fill, tmp_path):
     require(shutil.which("gcc"), "gcc")
     graph = fill(Graph())
     artifact = bevel.compile(graph.model(), dump=tmp_path)
-    flags = ["-O1", "-ffp-contract=off", "-Wall", "-Wno-unused", "-Wno-psabi", "-Werror"]
+    flags = ["-O1", "-ffp-contract=off", "-fwrapv", "-Wall", "-Wno-unused", "-Wno-psabi", "-Werror"]
     sources, library = sorted(tmp_path.glob("c/*.c")), tmp_path / "gcc.so"
     march = targets.resolve("host").flags[0]
     subprocess.run(

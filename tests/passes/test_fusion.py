@@ -78,6 +78,20 @@ def test_a_term_that_comes_twice_in_a_sum_counts_twice():
     assert g.output(g.ReduceL1(g.Sub(padded, g.input(floats(1))))).run()[0].item() == 6.5
 
 
+def test_shuffles_whose_indices_overflow_on_the_way():
+    g = Graph()
+    x = g.input((701, 997))
+    for _ in range(30):
+        x = g.Reshape(g.Transpose(x), [701, 997])
+    g.output(x).check(0)
+
+
+def test_a_dimension_that_many_inputs_decide():
+    g = Graph()
+    x = g.Sum(*(g.input((5 if number == 40 else 1,), [None]) for number in range(60)))
+    g.output(x).check()
+
+
 def test_a_chain_of_ten_thousand_nodes():
     g = Graph()
     x = g.input(np.arange(5))

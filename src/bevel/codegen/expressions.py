@@ -123,7 +123,7 @@ class ExpressionPrinter:
                 self.text(t) if t.opcode is Opcode.PRODUCT else self.enclosed(t)
                 for t in node.operands
             ]
-            return polynomial(node, terms)
+            return polynomial(node, terms, wraps=True)
         if node.opcode is Opcode.PRODUCT:
             return " * ".join(map(self.enclosed, node.operands))
         first, second = node.operands

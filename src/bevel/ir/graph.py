@@ -58,7 +58,7 @@ class Origin(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Node:
-    origins: frozenset[Origin] = frozenset()
+    origins: set[Origin] = field(default_factory=set)
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -260,6 +260,6 @@ def points_in(axes: Iterable[Expression]) -> Expression:
     return index.product(map(extent_of, axes))
 
 
-def copy_of(source: Tensor, output: Tensor, origins: frozenset[Origin]) -> Compute:
+def copy_of(source: Tensor, output: Tensor, origins: set[Origin]) -> Compute:
     axes = axes_for(source.shape)
-    return Compute(output, axes, source[axes], origins=origins)
+    return Compute(output, axes, source[axes], origins=set(origins))

@@ -54,10 +54,11 @@ def show_axis(axis: Expression) -> str:
     return f"{axis} < {axis.extent}"
 
 
-def polynomial(node: Expression, terms: Sequence[str]) -> str:
-    """A sum from the text of its monomials. C spells it the same way."""
+def polynomial(node: Expression, terms: Sequence[str], *, wraps: bool = False) -> str:
+    """A sum from the text of its monomials. C spells it the same way, but `wraps` at 64 bits."""
     text = ""
     for monomial, coefficient, term in zip(node.operands, node.attribute, terms, strict=True):
+        coefficient = (coefficient + 2**63 - 1) % 2**64 - (2**63 - 1) if wraps else coefficient
         size = abs(coefficient)
         part = str(size) if monomial is ONE else term if size == 1 else f"{size} * {term}"
         text += f" - {part}" if coefficient < 0 else f" + {part}"

@@ -42,7 +42,7 @@ class Call:
     operands: Sequence[Operand]  # For the kernel's buffers.
     output: Tensor
     output_shape: Shape  # Once this call is done: the output may be growing.
-    origins: frozenset[Origin]
+    origins: set[Origin]
     operations: Expression
 
 
@@ -94,7 +94,7 @@ class StepWriter:
         given: Mapping[Buffer, Operand],
         output: Tensor,
         shape: Shape,
-        origins: frozenset[Origin],
+        origins: set[Origin],
     ) -> Iterator[Call]:
         plan, operands = self._plan_for(nest), {**given, nest.output: output}
         for preparation in plan.preparations:

@@ -55,7 +55,7 @@ from bevel.targets.host import require_memory
 
 # Tensors this small, made from constants and sizes alone, are followed element by element.
 MOST_TRACKED_ELEMENTS = 64
-_MOST_TRACKED_OPERATIONS = 200
+_MOST_TRACKED_OPERATIONS = 100
 # A constant may outgrow its sources up to here. A larger one is cheaper to compute than to store.
 _MOST_GROWN_ELEMENTS = 2**16
 _MOST_FOLDED_TERMS = 2**22
@@ -64,7 +64,7 @@ _MOST_FOLDED_TERMS = 2**22
 class Builder:
     def __init__(self) -> None:
         self.graph = Graph()
-        self.origins: frozenset[Origin] = frozenset()  # Given to each new node.
+        self.origin: Origin | None = None  # Given to each new node.
         self._block = self.graph.nodes
         self._numbers = itertools.count()
         self._elements: dict[Tensor, list[Expression]] = {}
@@ -100,7 +100,7 @@ class Builder:
         return self.graph.state[-1]
 
     def add(self, node: Node) -> None:
-        node.origins = self.origins
+        node.origins = {self.origin} if self.origin else set()
         self._block.append(node)
 
     @contextmanager
@@ -191,10 +191,13 @@ class Builder:
             self.graph.index_limits[source] = min(known, extent.known)
 
     def dimension(self, size: Expression) -> Expression:
-        """`size` in a form that a shape can hold: checked, and named if it comes from data."""
+        """`size` in a form that a shape can hold: checked, and named if it comes from data.
+
+        A very long formula is named too, or each operator after it would make it longer still.
+        """
         size = self.resolve(size)
         self.require(size >= 0, "a dimension of its result would be {}", size)
-        if not size.sources:
+        if _is_simple(size):
             return size
         self.require(size <= limits.TENSOR_BYTES, "a dimension of {} is past the limit", size)
         name = self.symbol()

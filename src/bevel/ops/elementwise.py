@@ -60,7 +60,9 @@ class Broadcast:
                 return whole
         fits = first.equals(second) | first.equals(1) | second.equals(1)
         self._builder.require(fits, _MISMATCH, first, second)
-        return second if second.is_constant else select(first.equals(1), second, first)
+        if second.is_constant:
+            return second
+        return self._builder.dimension(select(first.equals(1), second, first))
 
 
 def stretched_index(extent: Expression, whole: Expression, position: Expression) -> Expression:

@@ -22,6 +22,7 @@ from bevel.ir.types import INDEX
 # These keep registers enough, and the time to compile in proportion to the model.
 _MOST_OPERATIONS = 64
 _MOST_PARTS = 400
+_MOST_DIVISIONS = 12  # Past this, a view costs more to index than to copy.
 _LONGEST_SERIAL_ROW = 2**15
 
 
@@ -220,7 +221,8 @@ def _is_an_index(load: Expression, root: Expression) -> bool:
 def _is_small(*roots: Expression) -> bool:
     parts = list(walk(roots))
     operations = sum(part.dtype is not INDEX and bool(part.operands) for part in parts)
-    return operations <= _MOST_OPERATIONS and len(parts) <= _MOST_PARTS
+    divisions = sum(part.opcode is Opcode.FLOOR_DIVIDE for part in parts)
+    return operations <= _MOST_OPERATIONS and divisions <= _MOST_DIVISIONS and len(parts) <= _MOST_PARTS
 
 
 def _points(axes: Iterable[Expression]) -> int:

@@ -33,6 +33,8 @@ _FLAGS = (
     "-Wno-psabi",
     # Arithmetic is what the IR says. Otherwise clang would fuse on some targets and not on others.
     "-ffp-contract=off",
+    # The terms of an index may overflow where their sum does not, as after several reshapes.
+    "-fwrapv",
     # The generators have done these, and clang would spend most of its time doing them again.
     "-fno-vectorize",
     "-fno-slp-vectorize",

@@ -74,13 +74,13 @@ class _Importer:
         for tensor in graph.initializer:
             with _blaming(f"the weight {tensor.name!r}"):
                 self._values[tensor.name] = self.builder.constant(self.array(tensor))
-        outer = self.builder.origins
+        outer = self.builder.origin
         for node in structure.in_running_order(graph):
             name = structure.name_of(node)
-            self.builder.origins = frozenset([Origin(self._count_node(), name, node.op_type)])
+            self.builder.origin = Origin(self._count_node(), name, node.op_type)
             with _blaming(f"the {node.op_type} node {name!r}"):
                 self._convert_node(node)
-        self.builder.origins = outer
+        self.builder.origin = outer
         return [self._find(value.name) for value in graph.output]
 
     def _count_node(self) -> int:
