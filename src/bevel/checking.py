@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +31,7 @@ def check_model(
     tolerance: float,
 ) -> Comparison:
     """`options` are the compiler's. `inputs_for` may give None, to have inputs made up."""
-    if not tolerance >= 0:
+    if not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise InputError(f"the tolerance must be 0 or more, not {tolerance}.")
     model = read_model(source)
     _refuse_random(model.proto)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bevel.errors import InputError
+from bevel.files import as_path
 from bevel.ir.graph import Graph
 from bevel.ir.graph_text import show_graph
 from bevel.ir.loops import Module
@@ -21,7 +22,7 @@ class Dump:
     """Without a folder it does nothing. No file's name comes from the model."""
 
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
-        self._folder = None if folder is None else Path(folder)
+        self._folder = None if folder is None else as_path(folder)
         self._stages = 0
 
     def graph(self, stage: str, graph: Graph) -> None:

@@ -1,12 +1,22 @@
-"""Writing a file whole, or not at all."""
+"""Paths from the user, and writing a file whole or not at all."""
 
 from __future__ import annotations
 
+import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from bevel.errors import InputError
+
+
+def as_path(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise InputError(f"{value!r} is not a path.")
+    return Path(value)
 
 
 @contextmanager
@@ -16,10 +26,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with path.open("wb") as stream:
             yield stream
         return
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as stream:
+            if path.exists():
+                shutil.copymode(path, partial)
             yield stream
         partial.replace(path)
     finally:

@@ -68,13 +68,15 @@ def test_run_reads_every_kind_of_tensor_file(graph):
     (x, ids), expected = graph.feed.values(), graph.expected()
     np.save("x.npy", np.asfortranarray(x, np.float64))
     np.save("ids.npy", ids.astype(np.int32))
-    np.savez_compressed("all.npz", **graph.feed)
+    np.savez_compressed("all.npz", labels=ids, **graph.feed)
+    np.savez("in_order.npz", x, ids)
     np.savez("unnamed.npz", x)
     onnx.save_tensor(onnx.numpy_helper.from_array(ids, "a=[bold]b"), "ids.PB")
     for files in [
         ["x.npy", "ids.npy"],
         ["a=[bold]b=ids.npy", "x.npy"],
         ["all.npz"],
+        ["in_order.npz"],
         ["ids.PB", "unnamed.npz"],
         ["x=all.npz", "ids.PB"],
     ]:
@@ -104,6 +106,20 @@ def test_a_picture_is_turned_upright_and_keeps_its_size_where_that_is_open():
     Image.fromarray(pixels).save("photo.png", exif=exif)
     (result,) = outputs(identity(["n", 1, "h", "w"], np.uint8), "-i", "photo.png").values()
     assert result.tolist() == [[[[4, 1], [5, 2], [6, 3]]]]
+
+
+def test_what_is_transparent_becomes_white():
+    Image.fromarray(np.uint8([[[0, 0, 0, 255], [0, 0, 0, 0]]])).save("ink.png")
+    (result,) = outputs(identity([1, 1, 1, 2]), "-i", "ink.png").values()
+    assert result.ravel().tolist() == [0, 1]
+
+
+def test_open_channels_take_the_size_that_the_weights_need():
+    g = Graph()
+    g.output(g.Conv(g.input((1, 3, 4, 4), list("NCHW")), g.normal(2, 3, 1, 1))).save("any.onnx")
+    assert record("bench", "any.onnx")["open_dimensions"] == {"N": 1, "C": 3, "H": 224, "W": 224}
+    Image.new("RGB", (5, 6)).save("photo.jpg")
+    assert record("run", "any.onnx", "-i", "photo.jpg")["outputs"][0]["shape"] == [1, 2, 6, 5]
 
 
 def test_a_picture_of_sixteen_bits_keeps_its_brightness():
@@ -160,16 +176,22 @@ def test_check_handles_external_data_and_the_newest_opset(graph):
         (["compile", "missing.onnx", "-o", "out"], "cannot read 'missing.onnx'"),
         (["compile", "model.onnx", "-o", "model.onnx"], "would overwrite"),
         (["compile", "model.onnx", "-o", "out", "--shape", "y=1"], "was given for 'y'"),
-        (["run", "model.onnx", "-o", "out"], "inputs that were not given"),
-        (["run", "model.onnx", "-i", "y=x.npy", "-o", "out"], "no input 'y'"),
-        (["run", "model.onnx", "-i", "cut.npy", "-o", "out"], "cannot read 'cut.npy'"),
-        (["run", "model.onnx", "-i", "objects.npy", "-o", "out"], "cannot read 'objects.npy'"),
-        (["run", "model.onnx", "-i", "photo.png", "-o", "out"], "a picture does not fit"),
+        (["run", "model.onnx", "-o", "o.npz"], "inputs that were not given"),
+        (["run", "model.onnx", "-i", "y=x.npy", "-o", "o.npz"], "no input 'y'"),
+        (["run", "model.onnx", "-i", "cut.npy", "-o", "o.npz"], "cannot read 'cut.npy'"),
+        (["run", "model.onnx", "-i", "objects.npy", "-o", "o.npz"], "cannot read 'objects.npy'"),
+        (["run", "model.onnx", "-i", "photo.png", "-o", "o.npz"], "a picture does not fit"),
         (["run", "model.onnx", "-i", "x.npy", "--mean", "0.5"], "apply to pictures"),
         (["run", "picture.onnx", "-i", "photo.png", "--mean", "127.5"], "divide them by 255"),
         (["run", "picture.onnx", "-i", "model.onnx"], "cannot read 'model.onnx'"),
         (["bench", "empty.bevel"], "is empty"),
-        (["check", "empty.bevel"], "is an artifact"),
+        (["check", "start.bevel"], "is an artifact"),
+        (["compile", "model.onnx", "-o", "x.npy"], "would overwrite 'x.npy'"),
+        (["compile", "model.onnx", "-o", "new/"], "is a folder"),
+        (["compile", "model.onnx", "-o", "new/out"], "there is no folder 'new'"),
+        (["run", "model.onnx", "-i", "x=o.npz", "-o", "o.npz"], "would overwrite the input"),
+        (["run", "model.onnx", "-i", "lr=0.1/x.npy"], "cannot read 'lr=0.1/x.npy'"),
+        (["run", "model.onnx", "-i", "picture.onnx"], "Inputs are .npy"),
     ],
 )
 def test_a_failure_is_one_message_and_leaves_no_file(graph, tmp_path, arguments, message):
@@ -179,6 +201,7 @@ def test_a_failure_is_one_message_and_leaves_no_file(graph, tmp_path, arguments,
     np.save("objects.npy", np.array([{}]))
     (tmp_path / "cut.npy").write_bytes((tmp_path / "x.npy").read_bytes()[:-4])
     (tmp_path / "empty.bevel").touch()
+    (tmp_path / "start.bevel").write_bytes(b"\x89BEVEL\r\n")
     before = set(tmp_path.iterdir())
     result = bevel(*arguments, status=1)
     assert (result.stdout, result.stderr.count("\n")) == ("", 1)

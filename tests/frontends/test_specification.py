@@ -12,9 +12,15 @@ from onnx.backend.test.case.node import collect_testcases
 import bevel
 from bevel.frontends.onnx.call import CONVERTERS
 from bevel.frontends.onnx.structure import OLDEST_OPSET, all_nodes
+from tests.support import reference
 
 # What the cases hold for these is one runtime's random draw.
 UNTESTED = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+
+
+# Its outputs are onnx.reference's, which counts what a window hangs over as padding. ONNX Runtime
+# and the specification do not.
+WRONG_IN_ONNX = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 
 @functools.cache
@@ -58,7 +64,10 @@ def passes(case):
         results = run(case)
     except bevel.UnsupportedError:
         return False
-    for actual, expected in zip(results, map(as_array, case.data_sets[0][1]), strict=True):
+    inputs, outputs = case.data_sets[0]
+    if case.name in WRONG_IN_ONNX:
+        outputs = reference(case.model, {case.model.graph.input[0].name: inputs[0]}).values()
+    for actual, expected in zip(results, map(as_array, outputs), strict=True):
         compare = np.testing.assert_array_equal
         if actual.dtype.kind == "f":
             compare = functools.partial(np.testing.assert_allclose, rtol=case.rtol, atol=1e-6)

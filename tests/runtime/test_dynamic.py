@@ -1,5 +1,7 @@
 """What stretches the module interface: sizes from data, loops, and state."""
 
+import os
+import signal
 import threading
 
 import numpy as np
@@ -79,6 +81,23 @@ def test_loops_nest_and_what_they_carry_may_grow():
     g.check(1e-4)
 
 
+@pytest.mark.parametrize("stacks", [False, True])
+def test_a_signal_s_exception_ends_an_endless_run(stacks):
+    g = Graph()
+    b, (number, goes, count) = body("body_", np.int64(0))
+    b.output(b.Identity(goes), b.Add(count, 1), *[b.Neg(number)] * stacks)
+    results = g.Loop(g.input(np.int64(3)), None, 0, body=b.graph(), outputs=1 + stacks)
+    model = g.output(*(results if stacks else [results])).load()
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            model.run(2**62)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert next(iter(model.run(3).values())) == 3
+
+
 def test_a_failure_inside_a_loop_names_its_node_and_the_model_works_afterwards():
     g = Graph()
     table = g.input((4,))
@@ -140,6 +159,16 @@ def test_state_belongs_to_one_model_and_measuring_leaves_it_alone():
 def test_without_a_seed_each_load_differs():
     g = noise(8)
     assert draw(g.load(), g).tolist() != draw(g.load(), g).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_without_a_seed_a_fork_differs():
+    g, (reading, writing) = noise(8), os.pipe()
+    model = g.load()
+    if not (child := os.fork()):
+        os._exit(os.write(writing, draw(model, g).tobytes()))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 32
+    assert os.read(reading, 32) != draw(model, g).tobytes()
 
 
 def test_runs_with_state_take_turns():

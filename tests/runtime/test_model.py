@@ -3,6 +3,8 @@
 import statistics
 import subprocess
 import sys
+import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,6 +69,8 @@ def test_arrays_in_any_form(model, disguise):
         ({"values": VALUES, "ids": np.float32([3, 0])}, "'ids' must be int64, but is float32"),
         ({"values": VALUES.astype("u1"), "ids": INDICES}, "must be float32, but is uint8"),
         ({"values": VALUES, "ids": np.uint64([2**63, 0])}, "holds 9223372036854775808"),
+        ({"values": VALUES * np.float64(1e300), "ids": INDICES}, "too large for float32"),
+        ({"values": np.ma.masked_equal(VALUES, 2), "ids": INDICES}, "masked"),
         ({"values": [[1.0], [2.0, 3.0]], "ids": INDICES}, "a list, cannot be read as an array"),
     ],
 )
@@ -92,6 +96,25 @@ def test_out_reuses_buffers_and_refuses_those_that_do_not_fit(model):
 def test_inputs_are_described(model):
     assert model.inputs[0] == bevel.TensorInfo(name="values", shape=("batch", 3), type="float32")
     assert model.outputs[1].shape == ("batch", 4)
+
+
+def test_models_keep_their_own_code_and_no_file_open(artifact):
+    graphs = [Graph() for _ in range(6)]
+    for number, g in enumerate(graphs):
+        g.output(g.Add(g.input(np.int64([0])), number))
+    before = set(Path("/proc/self/fd").iterdir())
+    models = [g.load() for g in graphs]
+    assert set(Path("/proc/self/fd").iterdir()) <= before
+    assert [next(iter(model.run([0]).values())).item() for model in models] == list(range(6))
+
+
+def test_closing_frees_a_model_whose_error_is_still_held(artifact):
+    model = bevel.load(artifact)
+    pool = weakref.ref(model._session._loaded.pool)
+    with pytest.raises(bevel.InputError) as held:
+        model.run({"values": VALUES, "ids": [0, 99]})
+    model.close()
+    assert held.tb and pool() is None
 
 
 def test_a_closed_model_says_so(artifact):

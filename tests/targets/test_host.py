@@ -3,6 +3,7 @@
 import pytest
 
 import bevel
+from bevel.artifact.memory import allocate, empty
 from bevel.targets import host
 from tests.support import Graph
 
@@ -52,6 +53,15 @@ def test_outputs_that_pass_the_limit_are_refused(confine):
     confine()
     with pytest.raises(bevel.OutOfMemoryError, match=r"200\.0 MB.*cgroup"):
         model.run(g.feed)
+
+
+def test_what_is_granted_counts_against_the_next_request_at_once():
+    def resident():
+        return 1024 * host._fields(host._ROOT / "proc/self/status")["VmRSS"]
+
+    before = resident()
+    blocks = [allocate(100 * MB, "this"), empty((100 * MB,), "uint8", "that")]
+    assert resident() - before > 0.9 * sum(block.size for block in blocks)
 
 
 def test_an_unknown_target_lists_the_known_ones():

@@ -11,7 +11,7 @@ import os
 import struct
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
 import pydantic
 import xxhash
@@ -20,11 +20,11 @@ from bevel import limits
 from bevel.artifact.manifest import INTERFACE_VERSION, Manifest, TensorInfo
 from bevel.artifact.memory import allocate
 from bevel.errors import ArtifactError
-from bevel.files import replacing
+from bevel.files import as_path, replacing
 from bevel.ir.types import Array
 
 FORMAT_VERSION = 1
-_MAGIC = b"\x89BEVEL\r\n"
+MAGIC = b"\x89BEVEL\r\n"
 _FIELDS = struct.Struct("<8sI4x3Q")
 _CHECKSUM_BYTES = 8
 _PAGE = 16384  # The largest that any target has, so that the weights can be mapped anywhere.
@@ -53,7 +53,7 @@ class Artifact:
         """Writes the file whole, or leaves what was there."""
         manifest = self._manifest.model_dump_json().encode()
         lengths = (len(manifest), len(self._code), self._weights.size)
-        fields = _FIELDS.pack(_MAGIC, FORMAT_VERSION, *lengths)
+        fields = _FIELDS.pack(MAGIC, FORMAT_VERSION, *lengths)
         parts: list[bytes | memoryview] = [
             manifest,
             self._code,
@@ -61,10 +61,13 @@ class Artifact:
             self._weights.data,
         ]
         try:
-            with replacing(Path(path)) as stream:
+            with replacing(as_path(path)) as stream:
                 stream.writelines([fields, _checksum([fields, *parts]), *parts])
         except OSError as error:
             raise ArtifactError(f"cannot write {os.fspath(path)!r}: {error.strerror}.") from error
+
+    def __reduce__(self) -> NoReturn:
+        raise ArtifactError("an Artifact cannot be pickled. Save it, and load the file there.")
 
     def __repr__(self) -> str:
         inputs, outputs = ([one.name for one in side] for side in (self.inputs, self.outputs))
@@ -78,14 +81,14 @@ def is_artifact(path: Path) -> bool:
     if not (os.access(path, os.R_OK) and path.is_file()):
         return False
     with path.open("rb") as stream:
-        return stream.read(len(_MAGIC)) == _MAGIC
+        return stream.read(len(MAGIC)) == MAGIC
 
 
 def read_artifact(path: str | os.PathLike[str]) -> Artifact:
     """The weights are read, not mapped: a mapped file that is overwritten kills the process."""
     name = repr(os.fspath(path))
     try:
-        with Path(path).open("rb") as stream:
+        with as_path(path).open("rb") as stream:
             return _read(stream, name)
     except OSError as error:
         raise ArtifactError(f"cannot read {name}: {error.strerror}.") from error
@@ -113,12 +116,14 @@ def _read(stream: BinaryIO, name: str) -> Artifact:
 def _lengths(fields: bytes, size: int, name: str) -> tuple[int, int, int]:
     if fields.startswith(b"version https://git-lfs"):
         raise ArtifactError(f"{name} is a Git LFS pointer. Run `git lfs pull` in its repository.")
-    if not fields or not _MAGIC.startswith(fields[: len(_MAGIC)]):
+    if not fields or not MAGIC.startswith(fields[: len(MAGIC)]):
         raise ArtifactError(
             f"{name} is {'not a Bevel artifact' if fields else 'empty'}. "
             "Make one from a model with `bevel compile` or bevel.compile."
         )
-    _, version, manifest, code, weights = _FIELDS.unpack(fields.ljust(_FIELDS.size, b"\0"))
+    if len(fields) < _FIELDS.size:
+        raise ArtifactError(f"{name} is cut short, within its header. {_REMEDY}")
+    _, version, manifest, code, weights = _FIELDS.unpack(fields)
     _require_version(name, "format", version, FORMAT_VERSION)
     expected = _FIELDS.size + _CHECKSUM_BYTES + manifest + code + _padding(manifest, code) + weights
     if size != expected or max(manifest, code) > limits.ARTIFACT_PART_BYTES:

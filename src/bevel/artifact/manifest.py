@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
@@ -16,7 +17,8 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class TensorInfo(_Record):
+@dataclass(frozen=True)  # Public, so it must not inherit pydantic's interface.
+class TensorInfo:
     """An input or an output.
 
     In a shape, text is an open dimension: its name or, for an output, how it follows from those

@@ -1,32 +1,65 @@
-"""Large blocks of memory, for weights and arenas."""
+"""Large blocks of memory, for weights, arenas and outputs."""
 
 from __future__ import annotations
 
+import math
 import mmap
+import os
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
 
 from bevel.errors import OutOfMemoryError
 from bevel.ir.types import Array
-from bevel.targets.host import require_memory, show_bytes
+from bevel.targets.host import ALWAYS_GRANTED, require_memory, show_bytes
 
 _HUGE_PAGE = 2 * 2**20
 
 
 def allocate(size: int, purpose: str) -> Array:
     """Zeroed bytes that start on a page: a huge one, where the block is large enough to gain."""
-    require_memory(size, purpose)
-    slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
+    return _granted(size, purpose, lambda: _mapped(size))
+
+
+def empty(shape: tuple[int, ...], dtype: str, purpose: str) -> Array:
+    """As `numpy.empty`, within the limits on memory."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return _granted(size, purpose, lambda: np.empty(shape, dtype))
+
+
+def _granted(size: int, purpose: str, create: Callable[[], Array]) -> Array:
+    """Pages count against a limit only once written, so each grant does that before the next."""
     try:
-        block = mmap.mmap(-1, max(size + slack, 1), access=mmap.ACCESS_COPY)
-    except (OSError, OverflowError) as error:
+        if size <= ALWAYS_GRANTED:
+            return create()
+        with _granting:
+            require_memory(size, purpose)
+            array = create()
+            array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
+            return array
+    except (MemoryError, OSError, ValueError) as error:
         raise OutOfMemoryError(
-            f"{purpose} needs {show_bytes(size)}, which the system refused. Free some memory."
+            f"{purpose} needs {show_bytes(size)}, which the system refused: {error}."
         ) from error
+
+
+def _mapped(size: int) -> Array:
+    slack = _HUGE_PAGE if size >= _HUGE_PAGE else 0
+    block = mmap.mmap(-1, max(size + slack, 1), access=mmap.ACCESS_COPY)
     memory = np.frombuffer(block, np.uint8)
     start = -memory.ctypes.data % _HUGE_PAGE if slack else 0
     with suppress(AttributeError, OSError):  # Only Linux has them, and not every build of it.
         if slack:
             block.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE)
     return memory[start : start + size]
+
+
+_granting = threading.RLock()
+if hasattr(os, "register_at_fork"):  # No other thread may hold it then.
+    os.register_at_fork(
+        before=_granting.acquire,
+        after_in_parent=_granting.release,
+        after_in_child=_granting.release,
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +17,9 @@ from bevel.artifact import Artifact, Manifest, is_artifact, read_artifact
 from bevel.cli import options
 from bevel.cli.console import show, working
 from bevel.cli.pictures import Normalisation
-from bevel.cli.tensor_files import read_inputs, write_outputs
+from bevel.cli.tensor_files import read_inputs, split_argument, write_outputs
 from bevel.comparison import DEFAULT_TOLERANCE
-from bevel.errors import InputError, ModelError
+from bevel.errors import InputError
 from bevel.ir.types import Array
 from bevel.progress import Progress
 from bevel.report import records, tables
@@ -67,10 +68,6 @@ class _Build:
 
     def keywords(self, progress: Progress) -> dict[str, Any]:
         """For the compiler."""
-        if is_artifact(Path(self.source)):
-            raise ModelError(
-                f"{self.source!r} is an artifact. This needs the model that it is from."
-            )
         shapes = {"shapes": self.fixed, "typical_shapes": self.typical}
         return {"target": self.target or "host", "dump": self.dump, "progress": progress, **shapes}
 
@@ -86,6 +83,10 @@ class _Build:
             raise typer.BadParameter("--target and --dump are for a model, not for an artifact.")
         return read_artifact(self.source)
 
+    def refuse_shapes_for_artifact(self) -> None:
+        if (self.fixed or self.typical) and is_artifact(Path(self.source)):
+            raise typer.BadParameter("here, shapes are for a model, and not for an artifact.")
+
     def completed(self, manifest: Manifest, given: dict[str, Array]) -> dict[str, Array]:
         """With the other inputs made up. For an artifact, the shape flags give their sizes."""
         shapes = {**self.typical, **self.fixed} if is_artifact(Path(self.source)) else {}
@@ -96,18 +97,41 @@ def _read(
     manifest: Manifest, files: Sequence[str] | None, mean: str | None, std: str | None
 ) -> dict[str, Array]:
     numbers = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
-    return read_inputs(files or (), manifest.inputs, Normalisation(*numbers))
+    return read_inputs(files or (), manifest, Normalisation(*numbers))
 
 
-def _refuse_to_overwrite(output: Path | None, source: str) -> None:
-    if output and output.resolve() == Path(source).resolve():
-        raise InputError(f"the output would overwrite {source!r}. Choose another name for it.")
+def _destination(text: str) -> Path:
+    """Checked before the work, and not after it."""
+    path = Path(text)
+    if text.endswith(os.sep) or path.is_dir():
+        raise InputError(f"{text!r} is a folder. Give the name of a file.")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {text!r}: there is no folder {str(path.parent)!r}.")
+    return path
+
+
+def _artifact_destination(text: str) -> Path:
+    """A slip of the hand must not cost the model, or the weights beside it."""
+    path = _destination(text)
+    if path.is_file() and path.stat().st_size and not is_artifact(path):
+        raise InputError(f"the output would overwrite {text!r}, which is not an artifact.")
+    return path
+
+
+def _outputs_destination(text: str, inputs: Sequence[str], manifest: Manifest) -> Path:
+    path = _destination(text)
+    if path.suffix.lower() != ".npz" and (path.is_file() or not path.exists()):
+        raise typer.BadParameter(f"outputs go in a .npz file, and {text!r} is not named as one.")
+    sources = [split_argument(argument, manifest.inputs)[1] for argument in inputs]
+    if os.path.realpath(path) in map(os.path.realpath, sources):
+        raise InputError(f"the output would overwrite the input {text!r}.")
+    return path
 
 
 @app.command("compile")
 def _compile(
     model: options.ModelSource,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The artifact.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The artifact.")],
     target: options.Target = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
@@ -118,10 +142,10 @@ def _compile(
     """Build an artifact."""
     start = time.perf_counter()
     with working(as_json) as progress:
-        _refuse_to_overwrite(output, model)
+        path = _artifact_destination(output)
         artifact = _Build(model, target, shape, typical_shape, dump).compile(threads, progress)
-        artifact.save(output)
-    done = {"path": str(output), "seconds": time.perf_counter() - start}
+        artifact.save(path)
+    done = {"path": output, "seconds": time.perf_counter() - start}
     show(done | records.of_artifact(artifact), tables.compiled, as_json)
 
 
@@ -130,7 +154,7 @@ def _run(
     model: options.ModelOrArtifact,
     inputs: options.Inputs = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE.npz", help="For all outputs.")
+        str | None, typer.Option("--output", "-o", metavar="FILE.npz", help="For all outputs.")
     ] = None,
     mean: options.Mean = None,
     std: options.Deviation = None,
@@ -143,14 +167,15 @@ def _run(
 ) -> None:
     """Run a model on your data."""
     with working(as_json) as progress:
-        _refuse_to_overwrite(output, model)
         build = _Build(model, target, shape, typical_shape, dump)
+        build.refuse_shapes_for_artifact()
         loaded = load(build.open_or_compile(threads, progress), threads=threads)
+        path = _outputs_destination(output, inputs or (), loaded._manifest) if output else None
         progress("running", 0, 1)
         results = loaded.run(_read(loaded._manifest, inputs, mean, std))
-        if output:
-            write_outputs(output, results)
-    show({"path": output and str(output)} | records.of_outputs(results), tables.outputs, as_json)
+        if path:
+            write_outputs(path, results)
+    show({"path": output} | records.of_outputs(results), tables.outputs, as_json)
 
 
 @app.command("bench")
@@ -244,9 +269,7 @@ def _inspect(
 ) -> None:
     """Show inputs, outputs, operations, memory, target and versions."""
     with working(as_json) as progress:
-        if (shape or typical_shape) and is_artifact(Path(model)):
-            raise typer.BadParameter(
-                "an artifact's figures are for the sizes it was compiled with."
-            )
-        artifact = _Build(model, target, shape, typical_shape, dump).open_or_compile(None, progress)
+        build = _Build(model, target, shape, typical_shape, dump)
+        build.refuse_shapes_for_artifact()
+        artifact = build.open_or_compile(None, progress)
     show(records.of_artifact(artifact), tables.artifact, as_json)

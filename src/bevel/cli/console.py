@@ -18,28 +18,34 @@ from bevel.report.tables import Drawing, plain
 
 
 def show(record: Record, draw: Callable[[Record], Drawing], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(record, indent=2, allow_nan=False))
-        return
-    console = Console(highlight=False)
-    for part in draw(record):
-        console.print(part)
+    with _reporting_failure(as_json=False):
+        if as_json:
+            print(json.dumps(record, indent=2, allow_nan=False), flush=True)
+            return
+        console = Console(highlight=False)
+        for part in draw(record):
+            console.print(part)
 
 
 @contextmanager
 def working(as_json: bool) -> Iterator[Progress]:
-    """Shows a progress bar meanwhile, and turns any failure into one message and status 1."""
-    console = Console(stderr=True, highlight=False)
+    """Shows a progress bar meanwhile."""
+    with _reporting_failure(as_json), _progress_bar(Console(stderr=True)) as progress:
+        yield progress
+
+
+@contextmanager
+def _reporting_failure(as_json: bool) -> Iterator[None]:
+    """Turns any failure into one message and status 1."""
     try:
-        with _progress_bar(console) as progress:
-            yield progress
-    except typer.BadParameter:
+        yield
+    except (typer.BadParameter, BrokenPipeError):
         raise
     except Exception as error:
         if os.environ.get("BEVEL_TRACEBACK"):
             raise
         kind, message = _explain(error)
-        console.print(plain("error:", "bold red"), plain(message), soft_wrap=True)
+        Console(stderr=True).print(plain("error:", "bold red"), plain(message), soft_wrap=True)
         if as_json:
             print(json.dumps({"error": kind, "message": message}))
         raise typer.Exit(1) from None
@@ -48,6 +54,8 @@ def working(as_json: bool) -> Iterator[Progress]:
 def _explain(error: Exception) -> tuple[str, str]:
     if isinstance(error, BevelError):
         return type(error).__name__, str(error)
+    if isinstance(error, OSError):
+        return BevelError.__name__, f"{error}."
     if isinstance(error, MemoryError):
         return OutOfMemoryError.__name__, "the system refused more memory. Free some, and retry."
     return BevelError.__name__, (

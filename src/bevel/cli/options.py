@@ -57,7 +57,7 @@ def parse_shapes(texts: Sequence[str] | None) -> Shapes:
     for text in texts or ():
         name, _, sizes = text.rpartition("=")
         parts = [
-            part.strip() for part in re.split("[xX,\N{MULTIPLICATION SIGN}]", sizes.strip("[]() "))
+            part.strip() for part in re.split("[xX,\N{MULTIPLICATION SIGN}]", sizes.strip("[](), "))
         ]
         if not name or not all(re.fullmatch("[0-9]{1,18}", part) for part in parts):
             raise typer.BadParameter(

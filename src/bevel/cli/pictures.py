@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,11 +44,17 @@ class Normalisation:
         )
 
 
-def read_picture(path: Path, info: TensorInfo, normalisation: Normalisation) -> Array:
+def read_picture(
+    path: Path, info: TensorInfo, typical: Mapping[str, int], normalisation: Normalisation
+) -> Array:
     """Upright, and resized to the input. An open height or width keeps the picture's."""
-    is_channels_first, channels, height, width = _layout(info)
     with Image.open(path) as opened:
-        picture = _with_eight_bits(ImageOps.exif_transpose(opened), path).convert(_MODES[channels])
+        is_channels_first, channels, height, width = _layout(info, typical)
+        picture = _with_eight_bits(ImageOps.exif_transpose(opened), path)
+        if picture.has_transparency_data and channels < 4:  # Show it as on paper.
+            paper = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(paper, picture.convert("RGBA"))
+        picture = picture.convert(_MODES[channels])
     size = (
         width if isinstance(width, int) else picture.width,
         height if isinstance(height, int) else picture.height,
@@ -62,16 +68,15 @@ def read_picture(path: Path, info: TensorInfo, normalisation: Normalisation) -> 
     return pixels[None] if len(info.shape) == 4 else pixels
 
 
-def _layout(info: TensorInfo) -> tuple[bool, int, int | str, int | str]:
+def _layout(info: TensorInfo, typical: Mapping[str, int]) -> tuple[bool, int, int | str, int | str]:
     """Whether channels come first, and the channels, height and width."""
     if len(info.shape) in (3, 4):
-        first, middle, last = info.shape[-3:]
-        if isinstance(first, int) and first in _MODES and (first == 3 or last != 3):
-            return True, first, middle, last
-        if isinstance(last, int) and last in _MODES:
-            return False, last, first, middle
-        if "channel" in str(first).lower():
-            return True, 3, middle, last
+        sides = info.shape[-3:]
+        first, _, last = (typical[one] if isinstance(one, str) else one for one in sides)
+        if first in _MODES and (first == 3 or last != 3):
+            return True, first, sides[1], sides[2]
+        if last in _MODES:
+            return False, last, sides[0], sides[1]
     raise InputError(
         f"a picture does not fit the input {describe(info)}, which would need a height, a width "
         "and 1, 3 or 4 channels. Fix its shape with --shape, or pass a .npy file."

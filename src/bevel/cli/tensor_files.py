@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
 import numpy as np
 
-from bevel.artifact import TensorInfo
+from bevel.artifact import Manifest, TensorInfo
 from bevel.cli.pictures import Normalisation, read_picture
 from bevel.errors import BevelError, InputError
 from bevel.files import replacing
@@ -18,82 +20,88 @@ from bevel.ir.types import Array
 from bevel.runtime.arrays import by_name
 from bevel.targets.host import require_memory
 
-_TENSOR_ENDINGS = (".npy", ".npz", ".pb")
+_NUMPY_MAGIC = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
 
 
 def read_inputs(
-    arguments: Sequence[str], expected: Sequence[TensorInfo], normalisation: Normalisation
+    arguments: Sequence[str], manifest: Manifest, normalisation: Normalisation
 ) -> dict[str, Array]:
     """Each argument is NAME=FILE, or a FILE for the next input that has none yet."""
-    pairs = [_split(argument, expected) for argument in arguments]
-    if normalisation.is_given and all(path.suffix.lower() in _TENSOR_ENDINGS for _, path in pairs):
-        raise InputError("--mean and --std apply to pictures, and no input is one.")
+    reader = _Reader(manifest, normalisation)
+    pairs = [split_argument(argument, manifest.inputs) for argument in arguments]
     inputs: dict[str, Array] = {}
     for name, path in sorted(pairs, key=lambda pair: pair[0] is None):
         free = [
-            info
-            for info in expected
-            if info.name == name or (name is None and info.name not in inputs)
+            one for one in manifest.inputs if one.name == name or not (name or one.name in inputs)
         ]
         if not free:
             raise InputError(f"the model has no input left for {str(path)!r}.")
-        found = _read(path, free[0], normalisation)
-        is_by_own_names = name is None and (
-            len(found) != 1 or set(found) <= {one.name for one in expected}
-        )
-        for key, array in (
-            found if is_by_own_names else _one_of(found, free[0].name, path)
-        ).items():
+        for key, array in _assign(reader.read(path, free[0]), free, path).items():
             if key in inputs:
                 raise InputError(f"the input {key!r} was given twice.")
             inputs[key] = array
+    if normalisation.is_given and not reader.has_read_a_picture:
+        raise InputError("--mean and --std apply to pictures, and no input is one.")
     return inputs
 
 
-def _split(argument: str, expected: Sequence[TensorInfo]) -> tuple[str | None, Path]:
+def split_argument(argument: str, expected: Sequence[TensorInfo]) -> tuple[str | None, Path]:
     """Both a name and a path may hold "="."""
     names = [info.name for info in expected if argument.startswith(f"{info.name}=")]
     if names:
         name = max(names, key=len)
         return name, Path(argument[len(name) + 1 :]).expanduser()
-    if "=" in argument and not os.path.exists(argument):  # noqa: PTH110 (Path raises on long names.)
-        by_name({argument.partition("=")[0]: None}, expected, "input")
+    name, _, rest = argument.partition("=")
+    if os.path.exists(rest) and not os.path.exists(argument):  # noqa: PTH110 (Path's may raise.)
+        by_name({name: None}, expected, "input")
     return None, Path(argument)
 
 
-def _one_of(found: Mapping[str, Array], name: str, path: Path) -> dict[str, Array]:
-    if name not in found and len(found) != 1:
-        raise InputError(f"{str(path)!r} holds the arrays {list(found)}, and none is {name!r}.")
-    return {name: found[name] if name in found else next(iter(found.values()))}
-
-
-def _read(path: Path, info: TensorInfo, normalisation: Normalisation) -> dict[str, Array]:
-    """The arrays in a file, by the names that they have there."""
-    ending = path.suffix.lower()
-    try:
-        require_memory(2 * path.stat().st_size, f"reading {str(path)!r}")
-        if ending == ".pb":
-            return _read_onnx_tensor(path)
-        if ending in _TENSOR_ENDINGS:
-            return _read_numpy(path, info)
-        return {info.name: read_picture(path, info, normalisation)}
-    except BevelError:
-        raise
-    except Exception as error:  # Each of these libraries has its own errors for a damaged file.
-        reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-        kinds = "Inputs are .npy, .npz, ONNX .pb tensors or pictures."
-        raise InputError(f"cannot read {str(path)!r}: {reason}. {kinds}") from error
-
-
-def _read_numpy(path: Path, info: TensorInfo) -> dict[str, Array]:
-    if not zipfile.is_zipfile(path):
-        with path.open("rb") as stream:
-            return {info.name: np.lib.format.read_array(stream)}
-    with np.load(path) as archive:
-        require_memory(
-            sum(one.file_size for one in archive.zip.infolist()), f"reading {str(path)!r}"
+def _assign(found: Mapping[str, Array], free: Sequence[TensorInfo], path: Path) -> dict[str, Array]:
+    """A file's arrays go by their names or, if they have none that counts, in order."""
+    names = [info.name for info in free]
+    if named := {name: found[name] for name in names if name in found}:
+        return named
+    is_nameless = len(found) == 1 or list(found) == [f"arr_{at}" for at in range(len(found))]
+    if not is_nameless or not 0 < len(found) <= len(names):
+        raise InputError(
+            f"{str(path)!r} holds the arrays {list(found)}, and none is one of {names}."
         )
-        return dict(archive)
+    return dict(zip(names, found.values(), strict=False))
+
+
+@dataclass
+class _Reader:
+    manifest: Manifest
+    normalisation: Normalisation
+    has_read_a_picture: bool = False
+
+    def read(self, path: Path, info: TensorInfo) -> dict[str, Array]:
+        """The arrays in a file, by the names that they have there."""
+        try:
+            require_memory(2 * path.stat().st_size, f"reading {str(path)!r}")
+            if path.suffix.lower() == ".pb":
+                return _read_onnx_tensor(path)
+            contents = path.read_bytes()
+            if contents.startswith(_NUMPY_MAGIC):
+                return _read_numpy(contents, path)
+            self.has_read_a_picture = True
+            typical = {one.name: one.typical for one in self.manifest.dimensions}
+            return {"": read_picture(path, info, typical, self.normalisation)}
+        except BevelError:
+            raise
+        except Exception as error:  # Each of these libraries has its own errors for a damaged file.
+            reason = getattr(error, "strerror", None) or str(error).rstrip(".")
+            kinds = "Inputs are .npy, .npz, ONNX .pb tensors or pictures."
+            raise InputError(f"cannot read {str(path)!r}: {reason}. {kinds}") from error
+
+
+def _read_numpy(contents: bytes, path: Path) -> dict[str, Array]:
+    loaded = np.load(io.BytesIO(contents))
+    if isinstance(loaded, np.ndarray):
+        return {"": loaded}
+    require_memory(sum(one.file_size for one in loaded.zip.infolist()), f"reading {str(path)!r}")
+    return dict(loaded)
 
 
 def _read_onnx_tensor(path: Path) -> dict[str, Array]:

@@ -105,4 +105,4 @@ class StatementPrinter:
             self._print.text, (launch.tasks, launch.grain, launch.operations, launch.traffic)
         )
         arguments = ["context", str(launch.number), launch.kernel.name, "arguments", *figures]
-        yield f"launch({', '.join(arguments)});"
+        yield f"if (!launch({', '.join(arguments)})) return BEVEL_STOPPED;"

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from bevel import limits
 from bevel.errors import ModelError
+from bevel.files import as_path
 from bevel.targets.host import require_memory, show_bytes
 
 _HUB_ADDRESS = re.compile(r"hf:(?P<repository>[^/@]+/[^/@]+)/(?P<file>[^@]+)(@(?P<revision>.+))?")
@@ -55,7 +56,7 @@ class ModelFile:
         path = self.path.parent / relative
         # In the Hub's cache both files are links, into one other folder.
         folders = (self.path.parent.resolve(), self.path.resolve().parent)
-        if not any(path.resolve().is_relative_to(folder) for folder in folders):
+        if not any(map(Path(os.path.realpath(path)).is_relative_to, folders)):
             raise _outside(location)
         if not path.is_file():
             raise ModelError(
@@ -67,7 +68,7 @@ class ModelFile:
 
 def locate(address: str | os.PathLike[str]) -> ModelFile:
     if not isinstance(address, str) or not address.startswith("hf:"):
-        return ModelFile(Path(address))
+        return ModelFile(as_path(address))
     parts = _HUB_ADDRESS.fullmatch(address)
     if not parts:
         raise ModelError(f"{address!r} is not of the form hf:OWNER/REPO/FILE[@REVISION].")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from bevel.artifact import manifest
 from bevel.ir.expression import Expression, symbols_in
@@ -67,8 +67,8 @@ def _node(origin: Origin) -> manifest.SourceNode:
 
 
 def _tensor(graph: Graph, name: str, tensor: Tensor) -> manifest.TensorInfo:
-    fields = {"name": name, "shape": _shape(graph, tensor.shape), "type": str(tensor.dtype)}
-    return manifest.TensorInfo.model_validate(fields)
+    kind = cast(manifest.TypeName, str(tensor.dtype))
+    return manifest.TensorInfo(name, _shape(graph, tensor.shape), kind)
 
 
 def _shape(graph: Graph, shape: Shape) -> tuple[int | str, ...]:

@@ -174,6 +174,10 @@ class Builder:
         condition = self.resolve(condition)
         if condition is FALSE:
             raise ModelError(message.format(*details))
+        if condition.opcode is Opcode.EQUAL and self._block is self.graph.nodes:
+            for size, only in itertools.permutations(condition.operands):
+                if size in self.graph.dimensions and only.is_constant:  # Such as the channels.
+                    self.graph.dimensions[size] = int(only)
         if condition is not TRUE:
             self.add(Require(condition, message, details))
 

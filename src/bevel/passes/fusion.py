@@ -222,7 +222,11 @@ def _is_small(*roots: Expression) -> bool:
     parts = list(walk(roots))
     operations = sum(part.dtype is not INDEX and bool(part.operands) for part in parts)
     divisions = sum(part.opcode is Opcode.FLOOR_DIVIDE for part in parts)
-    return operations <= _MOST_OPERATIONS and divisions <= _MOST_DIVISIONS and len(parts) <= _MOST_PARTS
+    return (
+        operations <= _MOST_OPERATIONS
+        and divisions <= _MOST_DIVISIONS
+        and len(parts) <= _MOST_PARTS
+    )
 
 
 def _points(axes: Iterable[Expression]) -> int:

@@ -25,8 +25,8 @@ def of_artifact(artifact: Artifact) -> Record:
     return {
         "target": manifest.system.target,
         "features": manifest.system.features,
-        "inputs": [info.model_dump() for info in manifest.inputs],
-        "outputs": [info.model_dump() for info in manifest.outputs],
+        "inputs": [asdict(info) for info in manifest.inputs],
+        "outputs": [asdict(info) for info in manifest.outputs],
         "open_dimensions": {one.name: one.typical for one in manifest.dimensions},
         "operators": dict(Counter(node.operator for node in manifest.nodes).most_common()),
         "operations": sum(call.typical_operations for call in manifest.kernels),

@@ -55,12 +55,16 @@ def _shapes(record: Record) -> str:
     return _pairs({name: show_shape(shape) for name, shape in record["shapes"].items()}, " ")
 
 
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def _milliseconds(value: float) -> str:
     return f"{value:.4g} ms" if value < 1000 else f"{value:,.0f} ms"
 
 
 def compiled(record: Record) -> Drawing:
-    sizes = f"{record['kernels']} kernels, {show_bytes(record['flash_bytes'])}"
+    sizes = f"{_count(record['kernels'], 'kernel')}, {show_bytes(record['flash_bytes'])}"
     yield plain(
         f"Wrote {record['path']} for {record['target']} in {record['seconds']:.1f} s: {sizes}."
     )
@@ -82,7 +86,7 @@ def artifact(record: Record) -> Drawing:
         {
             "target": f"{record['target']} ({', '.join(record['features'])})",
             "operators": _pairs(record["operators"], " "),
-            "kernels": f"{record['kernels']}, in {record['kernel_calls']} calls",
+            "kernels": f"{record['kernels']}, in {_count(record['kernel_calls'], 'call')}",
             "figures are for": _pairs(record["open_dimensions"], "="),
             "arithmetic": f"{record['operations'] / 1e9:.3g} GFLOP in products and convolutions",
             "stored": f"{flash}: {weights} of weights, {code} of code",
@@ -106,7 +110,7 @@ def outputs(record: Record) -> Drawing:
 def _conditions(record: Record) -> dict[str, object]:
     sizes, threads = _pairs(record["open_dimensions"], "="), record["threads"]
     return {
-        "running on": f"{record['target']}, {threads} thread{'s' * (threads > 1)}",
+        "running on": f"{record['target']}, {_count(threads, 'thread')}",
         "inputs": _shapes(record),
         "open sizes": sizes and f"{sizes} (choose others with --typical-shape)",
     }
@@ -121,7 +125,7 @@ def timing(record: Record) -> Drawing:
             **_conditions(record),
             "median": median,
             "mean": f"{mean}, with a standard deviation of {spread}",
-            "range": f"{least} to {most} in {len(record['samples_ms'])} runs",
+            "range": f"{least} to {most} in {_count(len(record['samples_ms']), 'run')}",
             "peak memory": f"{show_bytes(record['peak_memory_bytes'])}, for the whole process",
         }
     )
@@ -135,7 +139,9 @@ def profile(record: Record, top: int) -> Drawing:
     )
     if rest:
         share = sum(row["share"] for row in rest)
-        yield plain(f"{len(rest)} more kernels take {share:.1%}. --top 0 shows all.", "dim")
+        yield plain(
+            f"And {share:.1%} in {_count(len(rest), 'more kernel')}. --top 0 shows all.", "dim"
+        )
     yield ""
     yield _facts(
         {

@@ -61,6 +61,8 @@ def show_shape(shape: Sequence[int | str]) -> str:
 def _as_array(value: Any, info: TensorInfo) -> Array:
     if type(value) is np.ndarray:
         return value
+    if np.ma.is_masked(value):
+        raise InputError(f"the input {info.name!r} has masked elements. Fill them in first.")
     try:
         is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
         return np.from_dlpack(value) if is_foreign else np.asarray(value)
@@ -85,10 +87,10 @@ def _match_shape(
         )
     for wanted, size in zip(info.shape, shape, strict=True):
         if isinstance(wanted, str):
-            first_size, first_input = sizes.setdefault(wanted, (size, info.name))
+            first_size, first_place = sizes.setdefault(wanted, (size, f"the input {info.name!r}"))
             if size != first_size:
                 raise InputError(
-                    f"the dimension {wanted!r} is {first_size} in the input {first_input!r} "
+                    f"the dimension {wanted!r} is {first_size} in {first_place} "
                     f"but {size} in {info.name!r}, and must be the same in both."
                 )
             if size > limits.OPEN_DIMENSION:
@@ -114,7 +116,13 @@ def _dense(array: Array, info: TensorInfo) -> Array:
                 raise InputError(
                     f"the input {info.name!r} holds {extreme}, too large for {info.type}."
                 )
-    return np.array(array, dtype, order="C")
+    try:
+        with np.errstate(over="raise"):
+            return np.array(array, dtype, order="C")
+    except FloatingPointError:
+        raise InputError(
+            f"the input {info.name!r} holds a value too large for {info.type}."
+        ) from None
 
 
 def check_output(
@@ -138,19 +146,19 @@ def check_output(
 
 
 def made_up_inputs(
-    manifest: Manifest, given: Mapping[str, Array] | None = None, shapes: Shapes | None = None
+    manifest: Manifest, given: Any = None, shapes: Shapes | None = None
 ) -> dict[str, Array]:
     """`given`, and valid values for the other inputs.
 
     Open dimensions take their size from `given`, from `shapes`, or else their typical one.
     """
-    inputs = dict(by_name(given or {}, manifest.inputs, "input"))
-    sizes = {dimension.name: dimension.typical for dimension in manifest.dimensions}
-    sizes |= sizes_by_dimension({info.name: info.shape for info in manifest.inputs}, shapes or {})
-    seen: dict[str, tuple[int, str]] = {}
+    inputs = dict(by_name({} if given is None else given, manifest.inputs, "input"))
+    asked = sizes_by_dimension({info.name: info.shape for info in manifest.inputs}, shapes or {})
+    seen = {name: (size, "the shape that was asked for") for name, size in asked.items()}
     for info in manifest.inputs:
         if info.name in inputs:
             _match_shape(_as_array(inputs[info.name], info).shape, info, seen)
+    sizes = {dimension.name: dimension.typical for dimension in manifest.dimensions}
     sizes |= {name: size for name, (size, _) in seen.items()}
     generator = np.random.default_rng(_MADE_UP_SEED)
     for info in manifest.inputs:

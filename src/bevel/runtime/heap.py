@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from bevel.artifact.memory import empty
 from bevel.ir.types import Array
-from bevel.targets.host import require_memory
 
 
 class Heap:
@@ -13,28 +13,16 @@ class Heap:
 
     def __init__(self) -> None:
         self.blocks: dict[int, Array] = {}
-        self.failure: BaseException | None = None
 
-    def clear(self) -> None:
-        self.blocks.clear()
-        self.failure = None
-
-    def __call__(self, _: int, address: int | None, size: int) -> int | None:
-        try:
-            return self._resize(address, size)
-        except BaseException as error:  # It cannot pass through C, so it is raised after the run.
-            self.failure = error
-            return None
-
-    def _resize(self, address: int | None, size: int) -> int | None:
+    def __call__(self, address: int, size: int) -> int:
+        """As `realloc`, with 0 for a null pointer."""
         old = self.blocks.pop(address) if address else np.empty(0, np.uint8)
         if not size:
-            return None
+            return 0
         block = old
         if size > old.size:
             capacity = max(size, old.size * 3 // 2)  # So that a growing stack is seldom copied.
-            require_memory(capacity, "a tensor whose size depends on data")
-            block = np.empty(capacity, np.uint8)
+            block = empty((capacity,), "uint8", "a tensor whose size depends on data")
             block[: old.size] = old
         self.blocks[block.ctypes.data] = block
         return int(block.ctypes.data)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import os
+import threading
 import weakref
+from collections.abc import Callable
 from ctypes import POINTER, c_double, c_int32, c_int64, c_void_p
 from enum import IntEnum
 from pathlib import Path
 
 from bevel import targets
-from bevel.errors import DeviceError
+from bevel.errors import DeviceError, OutOfMemoryError
 from bevel.toolchain import Unit, build_library, libc_flags
 
 
@@ -20,6 +23,7 @@ class Status(IntEnum):
     CHECK_FAILED = 1
     OUT_OF_MEMORY = 2
     HOST_TOO_OLD = 3
+    STOPPED = 4
 
 
 class ErrorRecord(ctypes.Structure):
@@ -36,9 +40,6 @@ class Needs(ctypes.Structure):
     )
 
 
-Resize = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_int64)
-
-
 class Context(ctypes.Structure):
     _fields_ = (
         ("size", c_int64),
@@ -53,8 +54,10 @@ class Context(ctypes.Structure):
         ("output_dimensions", POINTER(c_int64)),
         ("parallel_for", c_void_p),
         ("parallel_for_data", c_void_p),
-        ("resize", Resize),
+        ("resize", c_void_p),
         ("resize_data", c_void_p),
+        ("should_stop", c_void_p),
+        ("should_stop_data", c_void_p),
         ("error", ErrorRecord),
         ("kernel", c_int64),
     )
@@ -67,30 +70,44 @@ class Profiler(ctypes.Structure):
 class Library:
     """Native code, loaded from memory, so that a read-only or noexec file system is no obstacle."""
 
+    _numbers = itertools.count()
+
     def __init__(self, code: bytes) -> None:
+        # The loader takes a path that it has seen for the same library, and descriptors' numbers
+        # come again. So each load spells the path in its own way, by the bits of a count.
+        detour = f"{next(self._numbers):b}".replace("0", "/").replace("1", "./")
         try:
-            descriptor = os.memfd_create("bevel")
-            with os.fdopen(descriptor, "wb", closefd=False) as stream:
+            with os.fdopen(os.memfd_create("bevel"), "wb") as stream:
                 stream.write(code)
-            self.functions = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+                stream.flush()
+                self.functions = ctypes.CDLL(f"/proc/self/fd/{detour}{stream.fileno()}")
         except OSError as error:
             raise DeviceError(f"this system refused to load the compiled code: {error}.") from error
-        # The loader knows a library by its path, so that number must not be used again meanwhile.
-        weakref.finalize(self, _unload, self.functions._handle, descriptor).atexit = False
-
-
-def _unload(handle: int, descriptor: int) -> None:
-    ctypes.CDLL(None).dlclose(c_void_p(handle))
-    os.close(descriptor)
+        handle = c_void_p(self.functions._handle)
+        weakref.finalize(self, ctypes.pythonapi.dlclose, handle).atexit = False
 
 
 class Module(Library):
     def __init__(self, code: bytes) -> None:
         super().__init__(code)
-        self.plan, self.run = self.functions.bevel_plan, self.functions.bevel_run
-        self.plan.argtypes = (POINTER(c_int64), c_int64, POINTER(Needs))
-        self.run.argtypes = (POINTER(Context),)
-        self.plan.restype = self.run.restype = c_int32
+        self._plan, self._run = self.functions.bevel_plan, self.functions.bevel_run
+        self._plan.argtypes, self._plan.restype = (
+            (POINTER(c_int64), c_int64, POINTER(Needs)),
+            c_int32,
+        )
+        # Of this kind, a function is called with the lock held, and may raise.
+        kind = ctypes.PYFUNCTYPE(
+            c_int32, c_void_p, POINTER(Context), ctypes.py_object, ctypes.c_bool
+        )
+        self._run_for_python = kind(("bevel_run_for_python", runtime().functions))
+
+    def plan(self, dimensions: ctypes.Array[c_int64], threads: int, needs: Needs) -> int:
+        return int(self._plan(dimensions, threads, needs))
+
+    def run(self, context: Context, heap: Callable[[int, int], int]) -> int:
+        """Raises whatever `heap` or a signal's handler does."""
+        is_main = threading.current_thread() is threading.main_thread()
+        return int(self._run_for_python(self._run, context, heap, is_main))
 
 
 @functools.cache
@@ -117,6 +134,6 @@ class Pool:
         functions = runtime().functions
         self.handle: int = functions.bevel_pool_create(threads)
         if not self.handle:
-            raise MemoryError
+            raise OutOfMemoryError("there is no memory left for a thread pool. Free some.")
         # Not at exit: a daemon thread may still be in a run.
         weakref.finalize(self, functions.bevel_pool_destroy, self.handle).atexit = False

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def load(artifact: Artifact | str | os.PathLike[str], *, threads: int | None = N
         artifact = read_artifact(artifact)
     if not isinstance(artifact, Artifact):
         raise ArtifactError(
-            f"load takes an Artifact or the path of one, not a {type(artifact).__name__}. "
+            f"load takes an Artifact or the path of one, not {type(artifact)}. "
             "Make one from a model with bevel.compile."
         )
     return Model(Session(artifact, count))
@@ -42,9 +42,10 @@ class Model:
     """What `bevel.load` returns. Several threads may run it at once, unless it has state."""
 
     def __init__(self, session: Session) -> None:
+        if not isinstance(session, Session):
+            raise InputError("a Model comes from bevel.load.")
         self._manifest, self._threads = session.manifest, session.threads
-        # A run keeps its own reference, so closing never takes code or memory from under it.
-        self._open_session: Session | None = session
+        self._session = session
         self._state = self._new_state()
         self._turn = threading.Lock()
         _all_models.add(self)
@@ -72,7 +73,7 @@ class Model:
             return self._session.run(inputs, out, self._state)
 
     def benchmark(self, inputs: Any = None, *, repeat: int = 20) -> Timing:
-        """Times `repeat` runs after a warm-up. Without inputs, it makes up valid ones."""
+        """Times `repeat` runs after a warm-up. Inputs that are not given are made up."""
         return self._benchmark(inputs, repeat, silent)
 
     def profile(self, inputs: Any = None, *, repeat: int = 10) -> Profile:
@@ -81,7 +82,7 @@ class Model:
 
     def close(self) -> None:
         """Frees the threads, the code and the memory."""
-        self._open_session = None
+        self._session.close()
 
     def __enter__(self) -> Model:
         return self
@@ -93,18 +94,14 @@ class Model:
         sides = (", ".join(map(arrays.describe, side)) for side in (self.inputs, self.outputs))
         return f"<bevel.Model: {' -> '.join(sides)}>"
 
-    @property
-    def _session(self) -> Session:
-        session = self._open_session
-        if session is None:
-            raise InputError("the model is closed. Load it again.")
-        return session
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a Model cannot be pickled. Save its artifact, and load that there.")
 
     def _new_state(self) -> Array | None:
         if not self._manifest.state_bytes:
             return None
         state = allocate(self._manifest.state_bytes, "the model's state")
-        state[:_ENTROPY_BYTES] = list(os.urandom(_ENTROPY_BYTES))
+        _reseed(state)
         return state
 
     def _benchmark(self, inputs: Any, repeat: int, progress: Progress) -> Timing:
@@ -130,7 +127,7 @@ class Model:
 
     def _feed(self, inputs: Any) -> dict[str, Array]:
         """Converted once, so that conversion is not timed."""
-        given = arrays.made_up_inputs(self._manifest) if inputs is None else inputs
+        given = arrays.made_up_inputs(self._manifest, inputs)
         dense, _ = arrays.prepare_inputs(self._manifest, given)
         return {info.name: array for info, array in zip(self.inputs, dense, strict=True)}
 
@@ -155,12 +152,18 @@ def _timing(samples: list[float], feed: dict[str, Array]) -> Timing:
     return Timing(tuple(samples), {name: array.shape for name, array in feed.items()})
 
 
-def _renew_locks() -> None:
-    """A thread that held one during a fork does not exist in the child, and would never let go."""
+def _reseed(state: Array) -> None:
+    state[:_ENTROPY_BYTES] = list(os.urandom(_ENTROPY_BYTES))
+
+
+def _after_fork() -> None:
+    """A thread that held a lock is gone now, and no two processes should draw the same numbers."""
     for model in _all_models:
         model._turn = threading.Lock()
+        if model._state is not None:
+            _reseed(model._state)
 
 
 _all_models: weakref.WeakSet[Model] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+    os.register_at_fork(after_in_child=_after_fork)

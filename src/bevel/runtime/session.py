@@ -6,13 +6,14 @@ import ctypes
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from ctypes import c_int64, c_void_p
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bevel.artifact import Artifact, Manifest
-from bevel.artifact.memory import allocate
+from bevel.artifact.memory import allocate, empty
 from bevel.errors import ArtifactError, BevelError, InputError, OutOfMemoryError
 from bevel.ir.types import Array
 from bevel.runtime import arrays, interface
@@ -21,6 +22,7 @@ from bevel.runtime.interface import Status
 from bevel.targets import host
 
 _MOST_PLANS_KEPT = 256
+_RUNNING = "running the model on these inputs"
 
 
 class Plan(NamedTuple):
@@ -30,53 +32,76 @@ class Plan(NamedTuple):
     output_shapes: list[tuple[int, ...]]  # -1 is a size that depends on data.
     output_bytes: int
 
+    @property
+    def working_bytes(self) -> int:
+        return self.arena_bytes + self.scratch_bytes
+
+
+class Loaded(NamedTuple):
+    """What must outlive a run, even if another thread closes the model meanwhile."""
+
+    module: interface.Module
+    pool: interface.Pool
+    weights: Array
+
 
 class Workspace:
     """What one run at a time needs. It is kept for the next, so that runs allocate only outputs."""
 
-    def __init__(self, session: Session) -> None:
-        manifest = session.manifest
+    def __init__(self, manifest: Manifest, loaded: Loaded) -> None:
+        self.loaded, self.heap = loaded, Heap()
         self.inputs = (c_void_p * len(manifest.inputs))()
         self.outputs = (c_void_p * len(manifest.outputs))()
-        self.output_dimensions = (c_int64 * session.output_ranks)()
-        self.heap = Heap()
+        self.output_dimensions = (c_int64 * sum(len(info.shape) for info in manifest.outputs))()
         self.memory = np.empty(0, np.uint8)
         self.plan: Plan | None = None
         self.context = interface.Context(
             size=ctypes.sizeof(interface.Context),
-            weights=session.weights.ctypes.data,
+            weights=loaded.weights.ctypes.data,
             inputs=self.inputs,
             outputs=self.outputs,
             output_dimensions=self.output_dimensions,
             parallel_for=interface.address_of("bevel_pool_parallel_for"),
-            parallel_for_data=session.pool.handle,
-            resize=interface.Resize(self.heap),
+            parallel_for_data=loaded.pool.handle,
             kernel=-1,
         )
 
     def prepare(self, plan: Plan) -> None:
-        needed = plan.arena_bytes + plan.scratch_bytes
-        if needed > self.memory.size:
+        if plan.working_bytes > self.memory.size:
             self.plan, self.memory = None, np.empty(0, np.uint8)
-            host.require_memory(needed + plan.output_bytes, "running the model on these inputs")
-            self.memory = allocate(needed, "running the model on these inputs")
+            host.require_memory(plan.working_bytes + plan.output_bytes, _RUNNING)
+            self.memory = allocate(plan.working_bytes, _RUNNING)
         self.context.dimensions = plan.dimensions
         self.context.arena = self.memory.ctypes.data
         self.context.scratch = self.memory.ctypes.data + plan.arena_bytes
         self.context.scratch_bytes = plan.scratch_bytes
         self.plan = plan
 
+    def run(self, state: Array | None, tallies: Array | None) -> tuple[int, interface.ErrorRecord]:
+        context = self.context
+        context.state = None if state is None else state.ctypes.data
+        if tallies is not None:
+            profiler = interface.Profiler(self.loaded.pool.handle, tallies.ctypes.data)
+            context = interface.Context.from_buffer_copy(context)
+            context.parallel_for = interface.address_of("bevel_profiler_parallel_for")
+            context.parallel_for_data = ctypes.addressof(profiler)
+        return self.loaded.module.run(context, self.heap), context.error
+
 
 class Session:
     """Several threads may run it at once, as long as each passes its own state."""
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
-        self.manifest, self.weights, self.threads = artifact._manifest, artifact._weights, threads
+        self.manifest, self.threads = artifact._manifest, threads
         require_runnable(self.manifest)
-        self.module, self.pool = interface.Module(artifact._code), interface.Pool(threads)
-        self.output_ranks = sum(len(info.shape) for info in self.manifest.outputs)
+        module, pool = interface.Module(artifact._code), interface.Pool(threads)
+        self._open: Loaded | None = Loaded(module, pool, artifact._weights)
         self._plans: dict[tuple[int, ...], Plan] = {}
         self._idle: list[Workspace] = []  # Its pop and append are atomic, so no lock is needed.
+
+    def close(self) -> None:
+        self._open = None
+        self._idle.clear()
 
     def plan(self, dimensions: tuple[int, ...]) -> Plan:
         plan = self._plans.get(dimensions)
@@ -91,34 +116,46 @@ class Session:
     ) -> dict[str, Array]:
         """`tallies`, if given, gets each kernel's seconds, operations and bytes added to it."""
         given, dimensions = arrays.prepare_inputs(self.manifest, inputs)
-        plan = self.plan(dimensions)
-        try:
-            workspace = self._idle.pop()
-        except IndexError:
-            workspace = Workspace(self)
+        plan, workspace = self.plan(dimensions), self._take_workspace()
         try:
             if workspace.plan is not plan:
+                if plan.working_bytes > workspace.memory.size:
+                    self._idle.clear()  # Their memory may be needed.
                 workspace.prepare(plan)
             outputs = self._outputs(plan, out, given)
             workspace.inputs[:] = [array.ctypes.data for array in given]
             workspace.outputs[:] = [None if one is None else one.ctypes.data for one in outputs]
-            context = workspace.context
-            context.state = None if state is None else state.ctypes.data
-            if tallies is not None:
-                profiler = interface.Profiler(self.pool.handle, tallies.ctypes.data)
-                context = _profiling(context, profiler)
-            if status := self.module.run(context):
-                raise workspace.heap.failure or self._error(status, context.error)
+            status, record = workspace.run(state, tallies)
+            if status:
+                raise self._error(status, record)
             return self._results(workspace, outputs)
         finally:
-            workspace.heap.clear()
+            workspace.heap.blocks.clear()
             self._idle.append(workspace)
+            if self._open is None:
+                self._idle.clear()
+            del workspace  # A traceback keeps this frame, and a notebook keeps its last traceback.
+
+    @property
+    def _loaded(self) -> Loaded:
+        loaded = self._open
+        if loaded is None:
+            raise InputError("the model is closed. Load it again.")
+        return loaded
+
+    def _take_workspace(self) -> Workspace:
+        with suppress(IndexError):
+            return self._idle.pop()
+        return Workspace(self.manifest, self._loaded)
 
     def _make_plan(self, dimensions: tuple[int, ...]) -> Plan:
-        values, sizes = (c_int64 * len(dimensions))(*dimensions), (c_int64 * self.output_ranks)()
+        ranks = sum(len(info.shape) for info in self.manifest.outputs)
+        values, sizes = (c_int64 * len(dimensions))(*dimensions), (c_int64 * ranks)()
         needs = interface.Needs(size=ctypes.sizeof(interface.Needs), output_dimensions=sizes)
-        if status := self.module.plan(values, self.threads, needs):
-            raise self._error(status, needs.error)
+        if status := self._loaded.module.plan(values, self.threads, needs):
+            pairs = zip(self.manifest.dimensions, dimensions, strict=True)
+            where = ", ".join(f"{dimension.name}={size}" for dimension, size in pairs)
+            raise self._error(status, needs.error, f"the sizes {where}")
         shapes = list(self._shapes(sizes))
         output_bytes = sum(
             math.prod(shape) * np.dtype(info.type).itemsize
@@ -142,7 +179,7 @@ class Session:
                 others = [*inputs, *(one for one in outputs if one is not None)]
                 outputs.append(arrays.check_output(reused[info.name], info, shape, others))
             else:
-                outputs.append(None if -1 in shape else _empty(shape, info.type))
+                outputs.append(None if -1 in shape else empty(shape, info.type, "an output"))
         return outputs
 
     def _results(self, workspace: Workspace, outputs: list[Array | None]) -> dict[str, Array]:
@@ -152,14 +189,16 @@ class Session:
                 shape = list(self._shapes(workspace.output_dimensions))[position]
                 block = workspace.heap.blocks.get(workspace.outputs[position] or 0)
                 array = (
-                    _empty(shape, info.type)
+                    empty(shape, info.type, "an output")
                     if block is None
                     else np.ndarray(shape, info.type, block)
                 )
             results[info.name] = array
         return results
 
-    def _error(self, status: int, record: interface.ErrorRecord) -> BevelError:
+    def _error(
+        self, status: int, record: interface.ErrorRecord, what: str = "these inputs"
+    ) -> BevelError:
         if status == Status.OUT_OF_MEMORY:
             return OutOfMemoryError(f"the run could not get {host.show_bytes(record.values[0])}.")
         if status != Status.CHECK_FAILED:
@@ -171,22 +210,8 @@ class Session:
             else "the model"
         )
         return InputError(
-            f"{subject} cannot take these inputs: {failure.message.format(*record.values)}."
+            f"{subject} cannot take {what}: {failure.message.format(*record.values)}."
         )
-
-
-def _empty(shape: tuple[int, ...], dtype: str) -> Array:
-    try:
-        return np.empty(shape, dtype)
-    except (MemoryError, ValueError) as error:
-        raise OutOfMemoryError(f"an output of shape {list(shape)} is too large to hold.") from error
-
-
-def _profiling(context: interface.Context, profiler: interface.Profiler) -> interface.Context:
-    copy = interface.Context.from_buffer_copy(context)
-    copy.parallel_for = interface.address_of("bevel_profiler_parallel_for")
-    copy.parallel_for_data = ctypes.addressof(profiler)
-    return copy
 
 
 def require_runnable(manifest: Manifest) -> None:

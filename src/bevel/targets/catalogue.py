@@ -71,7 +71,7 @@ def resolve(target: str | Target) -> Target:
         return target
     if target == "host":
         return _for_host()
-    if target not in TARGETS:
+    if not isinstance(target, str) or target not in TARGETS:
         raise UnsupportedError(
             f"there is no target {target!r}. Choose from: {', '.join(['host', *TARGETS])}."
         )

@@ -18,7 +18,7 @@ from bevel.errors import DeviceError, InputError, OutOfMemoryError
 
 _ROOT = Path("/")
 # Looking at the limits takes longer than allocating this much.
-_ALWAYS_GRANTED = 16 * 2**20
+ALWAYS_GRANTED = 16 * 2**20
 _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
@@ -70,7 +70,7 @@ def thread_count(threads: int | None) -> int:
 
 def require_memory(needed: int, purpose: str) -> None:
     """Refuses an allocation that would fail, or would have the kernel kill this process."""
-    if needed <= _ALWAYS_GRANTED or platform.system() != "Linux":
+    if needed <= ALWAYS_GRANTED or platform.system() != "Linux":
         return
     available, limit = min(_memory_limits())
     if needed > available:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from bevel.errors import ModelError, UnsupportedError
+from bevel.artifact.file import MAGIC
+from bevel.errors import ModelError, OutOfMemoryError, UnsupportedError
 from bevel.frontends.sources import ModelFile, locate
 from bevel.ir.types import INDEX, Array, DataType
 
@@ -80,7 +82,8 @@ class OnnxModel:
                 return np.asarray(np.memmap(path, np.uint8, "r"))
             contents = path.read_bytes()
         except OSError as error:
-            raise ModelError(f"cannot read {str(path)!r}: {error.strerror}.") from error
+            kind = OutOfMemoryError if error.errno == errno.ENOMEM else ModelError
+            raise kind(f"cannot read {str(path)!r}: {error.strerror}.") from error
         _refuse_pointer(contents, repr(str(path)))
         return np.frombuffer(contents, np.uint8)
 
@@ -101,7 +104,7 @@ def read_model(source: object) -> OnnxModel:
     if not isinstance(given, onnx.ModelProto):
         raise ModelError(
             "a model is a path, hf:OWNER/REPO/FILE, bytes, an onnx.ModelProto or what "
-            f"torch.onnx.export returns, not a {type(source).__name__}."
+            f"torch.onnx.export returns, not {type(source)}."
         )
     return OnnxModel(given)
 
@@ -109,8 +112,8 @@ def read_model(source: object) -> OnnxModel:
 def read_tensor(path: Path) -> tuple[str, Array]:
     """The name and the contents of a TensorProto in a file of its own."""
     tensor = onnx.TensorProto.FromString(path.read_bytes())
-    if not tensor.data_type:
-        raise ValueError("it holds no ONNX tensor")
+    if not tensor.data_type or tensor.HasField("segment"):
+        raise ValueError("it holds something other than one ONNX tensor")
     return tensor.name, OnnxModel(onnx.ModelProto(), ModelFile(path)).array(tensor)
 
 
@@ -126,6 +129,8 @@ def _parse(contents: bytes, name: str) -> onnx.ModelProto:
     if not contents:
         raise ModelError(f"{name} is empty. Export or download it again.")
     _refuse_pointer(contents, name)
+    if contents.startswith(MAGIC):
+        raise ModelError(f"{name} is an artifact. This needs the model that it was compiled from.")
     if contents[4:8] == b"TFL3":
         raise UnsupportedError(f"{name} is a TFLite model, and this version reads only ONNX.")
     try:

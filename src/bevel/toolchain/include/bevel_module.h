@@ -17,6 +17,7 @@ typedef enum {
     BEVEL_CHECK_FAILED = 1,   /* The error record says which, of the manifest's failures. */
     BEVEL_OUT_OF_MEMORY = 2,  /* The allocator is missing or refused; the first value is the size. */
     BEVEL_HOST_TOO_OLD = 3,   /* A structure is smaller than this module needs. */
+    BEVEL_STOPPED = 4,        /* should_stop said so. */
 } bevel_status;
 
 typedef struct {
@@ -79,6 +80,10 @@ struct bevel_context {
      * thread, and only for sizes that depend on data. After a failure the host frees what is left. */
     void *(*resize)(bevel_context *context, void *block, int64_t bytes);
     void *resize_data;
+
+    /* Asked on the calling thread after each kernel, unless null. Not 0 ends the run. */
+    int32_t (*should_stop)(bevel_context *context);
+    void *should_stop_data;
 
     bevel_error error;
     volatile int64_t kernel; /* The number of the kernel now running, or -1. */

@@ -41,17 +41,18 @@ BEVEL_INLINE uint64_t divide_unsigned(uint64_t dividend, uint64_t divisor) {
 
 /* The entry points. */
 
-static inline __attribute__((unused)) void
+/* Returns whether to go on. */
+static inline __attribute__((unused)) int
 launch(bevel_context *context, int64_t number, bevel_kernel *kernel, const bevel_argument *arguments,
        int64_t tasks, int64_t grain, int64_t operations, int64_t bytes) {
     const bevel_launch work = {kernel, arguments, tasks, grain, operations, bytes};
-    if (tasks <= 0) return;
     context->kernel = number;
-    if (context->parallel_for)
+    if (tasks > 0 && context->parallel_for)
         context->parallel_for(context, &work);
-    else
+    else if (tasks > 0)
         kernel(arguments, 0, tasks, context->scratch);
     context->kernel = -1;
+    return !context->should_stop || !context->should_stop(context);
 }
 
 /* Returns whether it succeeded. */

@@ -1,0 +1,66 @@
+/* Runs a module for Python: without the interpreter's lock, yet open to Ctrl-C.
+ *
+ * A ctypes callback would not do, since it swallows an exception and hands C an undefined result.
+ * Here an exception stays set, the run ends, and the caller's frame raises it.
+ */
+#include <stdbool.h>
+
+#include "bevel_runtime.h"
+
+/* From Python's stable ABI, so that its headers need not be installed. */
+#pragma GCC visibility push(default)
+void *PyEval_SaveThread(void);
+void PyEval_RestoreThread(void *thread);
+int PyErr_CheckSignals(void);
+void *PyObject_CallFunction(void *callable, const char *format, ...);
+void *PyLong_AsVoidPtr(void *number);
+void Py_DecRef(void *object);
+#pragma GCC visibility pop
+
+/* Each look takes the lock, and may have to wait for another thread to give it up. */
+#define SECONDS_BETWEEN_LOOKS 0.1
+
+typedef struct {
+    void *thread;
+    void *heap; /* Called with a block's address and a size; it returns the new address. */
+    bool gets_signals, has_raised;
+    double next_look;
+} caller;
+
+static void *resize_in_python(bevel_context *context, void *block, int64_t bytes) {
+    caller *python = context->resize_data;
+    if (python->has_raised) return 0;
+    PyEval_RestoreThread(python->thread);
+    void *result = PyObject_CallFunction(python->heap, "KL", (unsigned long long)(uintptr_t)block,
+                                         (long long)bytes);
+    python->has_raised = !result;
+    block = result ? PyLong_AsVoidPtr(result) : 0;
+    Py_DecRef(result);
+    python->thread = PyEval_SaveThread();
+    return block;
+}
+
+static int32_t has_raised(bevel_context *context) {
+    caller *python = context->should_stop_data;
+    if (python->gets_signals && !python->has_raised && bevel_now() > python->next_look) {
+        PyEval_RestoreThread(python->thread);
+        python->has_raised = PyErr_CheckSignals();
+        python->thread = PyEval_SaveThread();
+        python->next_look = bevel_now() + SECONDS_BETWEEN_LOOKS;
+    }
+    return python->has_raised;
+}
+
+/* Call it with the lock held. Only the main thread gets signals. */
+__attribute__((visibility("default"))) int32_t
+bevel_run_for_python(int32_t (*run)(bevel_context *), bevel_context *context, void *heap,
+                     bool gets_signals) {
+    caller python = {PyEval_SaveThread(), heap, gets_signals, false,
+                     bevel_now() + SECONDS_BETWEEN_LOOKS};
+    context->resize = resize_in_python;
+    context->should_stop = has_raised;
+    context->resize_data = context->should_stop_data = &python;
+    int32_t status = run(context);
+    PyEval_RestoreThread(python.thread);
+    return status;
+}
