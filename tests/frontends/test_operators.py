@@ -68,6 +68,43 @@ def test_upsampling(opset, mode):
     g.check()
 
 
+@pytest.mark.parametrize("mode", ["asymmetric", "half_pixel"])
+def test_nearest_resize_by_scales_that_float32_does_not_hold(mode):
+    g = Graph()
+    x = g.input(np.arange(30, dtype=np.float32))
+    options = {"coordinate_transformation_mode": mode, "nearest_mode": "floor"}
+    g.output(*(g.Resize(x, None, floats(s), **options) for s in (1 / 3, 0.2, 0.1, 0.6, 1.2))).check(
+        0
+    )
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+@pytest.mark.parametrize(
+    "bounds",
+    [(17 * 10**17, 17 * 10**17 + 5, 1), (-(2**63), 2**63 - 1, 2**62), (5, -4, -3), (5, 9, -1)],
+)
+def test_range_over_all_of_int64(bounds, is_constant):
+    g = Graph()
+    g.output(g.Range(*(bound if is_constant else g.input(np.int64(bound)) for bound in bounds)))
+    assert g.run()[0].tolist() == list(range(*bounds))
+
+
+def test_integers_whose_result_fits_though_a_step_does_not():
+    g = Graph()
+    g.output(
+        g.ReduceMean(g.input(np.int32([2**30] * 4))), g.ReduceL2(g.input(np.int32([30000, 40000])))
+    )
+    g.output(g.ReduceLogSumExp(g.input(np.int32([1000, 1000, 1000]))))
+    g.output(g.Pow(g.input(np.int64([10, 3, 49])), g.input(floats(15, 39, 0.5))))
+    assert [one.tolist() for one in g.run()] == [[2**30], [50000], [1001], [10**15, 3**39, 7]]
+
+
+def test_a_step_as_long_as_int64_allows():
+    g = Graph()
+    g.output(g.Slice(g.input((3, 64), ["n", 64]), [0], [2**63 - 1], [0], [2**63 - 1]))
+    np.testing.assert_array_equal(g.run()[0], g.feed["input1"][:1])
+
+
 def test_resize_rounds_a_tie_as_asked():
     g = Graph()
     options = {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_floor"}

@@ -61,12 +61,13 @@ def test_erf_is_exactly_one_in_its_tails():
 
 
 @every_target
-def test_power(target):
+@pytest.mark.parametrize(("dtype", "units"), [(np.float32, 1), (np.float64, 2000)])
+def test_power(dtype, units, target):
     graph, generator = Graph(), np.random.default_rng(0)
     bases, exponents = (grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL))
-    bases = np.float32([*bases, *generator.lognormal(0, 3, 5000)])
-    exponents = np.float32([*exponents, *generator.normal(0, 8, 5000)])
+    bases = np.array([*bases, *generator.lognormal(0, 3, 9000)], dtype)
+    exponents = np.array([*exponents, *generator.normal(0, [8, 8, 100] * 3000)], dtype)
     graph.output(graph.Pow(graph.input(bases), graph.input(exponents)))
     with np.errstate(all="ignore"):
-        exact = np.power(bases.astype(np.float64), exponents)
-    assert_within(*run(graph, target).values(), exact, 1)
+        exact = np.power(bases.astype(np.longdouble), exponents)
+    assert_within(*run(graph, target).values(), exact, units)

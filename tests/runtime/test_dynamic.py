@@ -34,12 +34,34 @@ def test_nonzero_at_any_count(shape):
 def test_a_size_from_data_that_is_too_large_is_refused_before_allocating():
     g = Graph()
     model = g.output(g.ConstantOfShape(g.input(np.int64([2, 3])))).load()
-    for shape in [2**20, 2**24], [2**40, 2**40]:
-        with pytest.raises(bevel.OutOfMemoryError, match="depends on data"):
-            model.run(np.int64(shape))
+    with pytest.raises(bevel.OutOfMemoryError, match="depends on data"):
+        model.run(np.int64([2**20, 2**24]))
     with pytest.raises(bevel.InputError, match="would be -2"):
         model.run(np.int64([-2, 3]))
     assert next(iter(model.run(np.int64([4, 1])).values())).shape == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("add", "sizes"),
+    [
+        (lambda g, sizes: g.Tile(g.input((65536,)), sizes), [2**48]),
+        (lambda g, sizes: g.Tile(g.input((65536,), ["n"]), [2**48]), [0]),
+        (lambda g, sizes: g.Size(g.Expand(g.input((1,)), sizes)), [2**32, 2**32]),
+        (lambda g, sizes: g.NonZero(g.Expand(g.input((1,)), sizes)), [2**32, 2**32]),
+        (lambda g, sizes: g.Pad(g.input((3,)), sizes), [2**62, -(2**61)]),
+        (lambda g, _: g.Resize(g.input((3,), ["n"]), None, floats(1e30)), [0]),
+    ],
+)
+def test_a_size_that_would_overflow_is_refused(add, sizes):
+    g = Graph()
+    with pytest.raises(bevel.BevelError, match="past the limit"):
+        g.output(add(g, g.input(np.int64(sizes)))).run()
+
+
+def test_an_empty_result_takes_no_work_however_long_its_other_axes():
+    g = Graph()
+    x = g.Reshape(g.input((0,), ["n"]), g.input(np.int64([2**44, 0])), allowzero=1)
+    assert [one.shape for one in g.output(g.CumSum(x, 1), g.Softmax(x)).run()] == [(2**44, 0)] * 2
 
 
 def body(prefix, *carried):
@@ -96,6 +118,17 @@ def test_a_signal_s_exception_ends_an_endless_run(stacks):
     finally:
         signal.signal(signal.SIGALRM, before)
     assert next(iter(model.run(3).values())) == 3
+
+
+def test_what_would_fail_in_a_branch_matters_only_if_it_is_taken():
+    g, chosen, otherwise = Graph(), Graph(prefix="then_"), Graph(prefix="else_")
+    b, (number, goes, values) = body("body_", floats())
+    chosen.output(chosen.Gather(values, [-1]))
+    otherwise.output(otherwise.Identity(floats(1)))
+    last = b.If(b.Greater(number, 0), then_branch=chosen.graph(), else_branch=otherwise.graph())
+    b.output(b.Identity(goes), b.Concat(values, b.Add(last, last), axis=0))
+    g.output(g.Loop(g.input(np.int64(4)), None, floats(), body=b.graph()))
+    assert g.run()[0].tolist() == [2, 4, 8, 16]
 
 
 def test_a_failure_inside_a_loop_names_its_node_and_the_model_works_afterwards():

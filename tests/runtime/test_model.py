@@ -160,7 +160,7 @@ def test_sizes_that_overflow_are_refused():
     g = Graph()
     shape = g.Shape(g.input((0, 1, 1, 1), [0, "a", "b", "c"]), start=1)
     huge = g.CumSum(g.Expand(g.input((1,)), g.Mul(shape, 1024)), 0)
-    with pytest.raises(bevel.OutOfMemoryError):
+    with pytest.raises(bevel.InputError, match="past the limit"):
         g.output(g.ReduceMax(huge)).load().run(
             {**g.feed, "input1": np.zeros((0, *[2**14] * 3), "f")}
         )

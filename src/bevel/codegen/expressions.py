@@ -221,6 +221,7 @@ def _suffix(dtype: DataType) -> str:
 def _literal(node: Expression) -> str:
     value, suffix = node.attribute, _suffix(node.dtype)
     if not node.dtype.is_float:
+        value = (value + 2**63) % 2**64 - 2**63 if node.dtype is INDEX else value
         if value == -(2**63):
             return "INT64_MIN"
         is_wide = node.dtype.size == 8 and (node.dtype is not INDEX or abs(value) >= 2**31)

@@ -30,6 +30,7 @@ from bevel.ir.types import BOOL, INDEX
 Terms = dict[Expression, int]
 
 _UNBOUNDED = (-(2**63), 2**63 - 1)
+_LARGEST_DIVISOR = 2**60  # Generated code divides in 64 bits.
 _PROOF_DEPTH = 6
 
 
@@ -54,7 +55,7 @@ def from_terms(terms: Terms) -> Expression:
     return make(Opcode.SUM, INDEX, tuple(monomials), tuple(terms[term] for term in monomials))
 
 
-def _factors(monomial: Expression) -> tuple[Expression, ...]:
+def factors_of(monomial: Expression) -> tuple[Expression, ...]:
     if monomial is ONE:
         return ()
     return monomial.operands if monomial.opcode is Opcode.PRODUCT else (monomial,)
@@ -82,7 +83,7 @@ def multiply(left: Expression, right: Expression) -> Expression:
     total: Terms = {}
     for first, first_coefficient in terms_of(left).items():
         for second, second_coefficient in terms_of(right).items():
-            monomial = _monomial(_factors(first) + _factors(second))
+            monomial = _monomial(factors_of(first) + factors_of(second))
             total[monomial] = total.get(monomial, 0) + first_coefficient * second_coefficient
     return from_terms(total)
 
@@ -116,13 +117,13 @@ def ceiling_divide(dividend: Index, divisor: Index) -> Expression:
 def _divide_polynomial(dividend: Expression, divisor: Expression) -> tuple[Expression, Expression]:
     """Some quotient and rest for which `dividend = quotient * divisor + rest`."""
     divisor_terms = terms_of(divisor)
-    leading = max(divisor_terms, key=lambda term: (len(_factors(term)), term.rank))
-    needed = Counter(_factors(leading))
+    leading = max(divisor_terms, key=lambda term: (len(factors_of(term)), term.rank))
+    needed = Counter(factors_of(leading))
     quotient: Terms = {}
     for monomial, coefficient in terms_of(dividend).items():
         if coefficient % divisor_terms[leading] and monomial is not ONE:
             continue
-        present = Counter(_factors(monomial))
+        present = Counter(factors_of(monomial))
         if needed <= present:
             others = _monomial((present - needed).elements())
             quotient[others] = coefficient // divisor_terms[leading]
@@ -142,7 +143,7 @@ def _divide_by_constant(dividend: Expression, divisor: int) -> Expression:
     (inner, coefficient), *others = terms.items()
     if not others and coefficient == 1 and inner.opcode is Opcode.FLOOR_DIVIDE:
         numerator, denominator = inner.operands
-        if denominator.is_constant:
+        if denominator.is_constant and denominator.attribute * divisor <= _LARGEST_DIVISOR:
             return (numerator + denominator * offset) // (denominator * divisor)
     return make(Opcode.FLOOR_DIVIDE, INDEX, (dividend, constant(divisor)))
 
@@ -269,7 +270,7 @@ def is_nonnegative(index: Expression, depth: int = _PROOF_DEPTH) -> bool:
     if low >= 0 or high < 0 or depth == 0:
         return low >= 0
     for monomial, coefficient in terms_of(index).items():
-        factors = _factors(monomial)
+        factors = factors_of(monomial)
         for position, atom in enumerate(factors):
             limits = _limits(atom, upper=coefficient < 0)
             others = _monomial(factors[:position] + factors[position + 1 :]) if limits else ONE
@@ -295,9 +296,9 @@ def stride_along(index: Expression, axis: Expression) -> Expression | None:
     stride: Terms = {}
     for monomial, coefficient in terms_of(index).items():
         if axis in monomial.variables:
-            others = [factor for factor in _factors(monomial) if factor is not axis]
+            others = [factor for factor in factors_of(monomial) if factor is not axis]
             rest = _monomial(others)
-            if len(others) != len(_factors(monomial)) - 1 or rest.variables:
+            if len(others) != len(factors_of(monomial)) - 1 or rest.variables:
                 return None
             stride[rest] = coefficient
     return from_terms(stride)

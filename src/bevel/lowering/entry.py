@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from bevel.ir import index, loops
-from bevel.ir.arithmetic import maximum
+from bevel.ir.arithmetic import all_of, maximum, select
 from bevel.ir.expression import ZERO, Expression, constant
 from bevel.ir.graph import Graph, Loop, Measure, Require, Tensor
 from bevel.ir.loops import Buffer, Result, Statement
@@ -106,7 +106,9 @@ class EntryWriter:
             for one in call.operands
         )
         grain = index.ceiling_divide(_LEAST_SHARED_WORK, maximum(kernel.work, 1))
-        figures = map(emitter.lower, (kernel.tasks, grain, call.operations, traffic))
+        # An empty result may still have a vast number of tasks, each with nothing to do.
+        tasks = select(all_of(extent > 0 for extent in call.output_shape), kernel.tasks, 0)
+        figures = map(emitter.lower, (tasks, grain, call.operations, traffic))
         addresses = [storage.address(operand) for operand in call.operands]
         emitter.add(loops.Launch(len(self.calls), kernel, addresses, kernel.sizes, *figures))
         self.calls.append(call)

@@ -16,7 +16,7 @@ import numpy as np
 from bevel import limits
 from bevel.errors import ModelError, UnsupportedError
 from bevel.ir import index
-from bevel.ir.arithmetic import select
+from bevel.ir.arithmetic import capped_product, maximum, select
 from bevel.ir.evaluate import evaluate
 from bevel.ir.expression import (
     FALSE,
@@ -50,7 +50,7 @@ from bevel.ir.graph import (
 from bevel.ir.printer import show_shape
 from bevel.ir.rewrite import bind, rewrite, rewrite_loads, unroll
 from bevel.ir.types import UINT64, Array, DataType
-from bevel.ops.sizes import as_index
+from bevel.ops.sizes import as_index, products_in
 from bevel.targets.host import require_memory
 
 # Tensors this small, made from constants and sizes alone, are followed element by element.
@@ -68,6 +68,7 @@ class Builder:
         self._block = self.graph.nodes
         self._numbers = itertools.count()
         self._elements: dict[Tensor, list[Expression]] = {}
+        self._required: set[Expression] = set()  # So far in this block.
         self._copied_from: dict[Tensor, Tensor] = {}
 
     def tensor(self, dtype: DataType, shape: Iterable[Index]) -> Tensor:
@@ -106,18 +107,28 @@ class Builder:
     @contextmanager
     def block(self) -> Iterator[list[Node]]:
         """Collects the nodes added meanwhile, for the body of a loop."""
-        outer, self._block = self._block, []
+        outer = self._block, self._required
+        self._block, self._required = [], set()
         try:
             yield self._block
         finally:
-            self._block = outer
+            self._block, self._required = outer
+
+    def result(self, dtype: DataType, shape: Iterable[Index]) -> Tensor:
+        """As `tensor`, for one whose sizes are known by now.
+
+        Even one that is fused away is held to the limit, so that no position in it overflows.
+        """
+        tensor = self.tensor(dtype, shape)
+        self._require_within_limit(maximum(extent, 1) for extent in tensor.shape)
+        return tensor
 
     def compute(self, shape: Iterable[Index], body: Callable[[Indices], Expression]) -> Tensor:
         """The tensor whose element at `indices` is `body(indices)`."""
         shape = tuple(shape)
         axes = axes_for(shape)
         value = self.resolve(body(axes))
-        output = self.tensor(value.dtype, shape)
+        output = self.result(value.dtype, shape)
         if _is_worth_folding(output, value):
             output.data = _fold(output, axes, value)
             return output
@@ -172,9 +183,10 @@ class Builder:
         """Refuses the model now or, if sizes or data decide `condition`, the run later."""
         details = tuple(self.resolve(coerce(value)) for value in values)
         condition = self.resolve(condition)
-        if condition is FALSE:
+        always_runs = self._block is self.graph.nodes
+        if condition is FALSE and always_runs and all(one.is_constant for one in details):
             raise ModelError(message.format(*details))
-        if condition.opcode is Opcode.EQUAL and self._block is self.graph.nodes:
+        if condition.opcode is Opcode.EQUAL and always_runs:
             for size, only in itertools.permutations(condition.operands):
                 if size in self.graph.dimensions and only.is_constant:  # Such as the channels.
                     self.graph.dimensions[size] = int(only)
@@ -200,13 +212,23 @@ class Builder:
         A very long formula is named too, or each operator after it would make it longer still.
         """
         size = self.resolve(size)
+        for factors in products_in(size):  # Or it could overflow, and then pass for small.
+            self._require_within_limit(maximum(factor, -factor) for factor in factors)
         self.require(size >= 0, "a dimension of its result would be {}", size)
+        if size.is_constant:
+            return maximum(size, 0)
         if _is_simple(size):
             return size
         self.require(size <= limits.TENSOR_BYTES, "a dimension of {} is past the limit", size)
         name = self.symbol()
         self.add(Measure(name, size))
         return name
+
+    def _require_within_limit(self, factors: Iterable[Expression]) -> None:
+        fits = capped_product(factors) <= limits.TENSOR_BYTES
+        if fits not in self._required:
+            self._required.add(fits)
+            self.require(fits, "a size would be past the limit of 2**48")
 
     def _resolve_load(self, load: Expression) -> Expression:
         tensor: Tensor = load.attribute

@@ -19,7 +19,7 @@ from bevel.ir.arithmetic import (
 )
 from bevel.ir.expression import ONE, ZERO, Expression, Opcode, constant
 from bevel.ir.graph import Indices, Shape, Tensor
-from bevel.ir.types import FLOAT32, FLOAT64, DataType
+from bevel.ir.types import FLOAT32, FLOAT64, UINT8, DataType
 from bevel.ops.builder import Builder
 
 _MISMATCH = "dimensions of {} and {} do not broadcast together"
@@ -116,11 +116,7 @@ def erf(x: Expression) -> Expression:
 
 
 def square_root(x: Expression) -> Expression:
-    return in_floating_point(lambda value: apply(Opcode.SQUARE_ROOT, value), x)
-
-
-def in_floating_point(function: Callable[[Expression], Expression], x: Expression) -> Expression:
-    return function(x) if x.dtype.is_float else convert(function(cast(x, FLOAT64)), x.dtype)
+    return apply(Opcode.SQUARE_ROOT, x)
 
 
 def floor(x: Expression) -> Expression:
@@ -157,10 +153,13 @@ def power(base: Expression, exponent: Expression) -> Expression:
     dtype = base.dtype if base.dtype is exponent.dtype else FLOAT64
     wide, real = cast(base, dtype), cast(exponent, dtype)
     result = apply(Opcode.POWER, wide, real)
-    if base.dtype.is_integer:  # Whole results must not fall short by a rounding error.
-        nearest = round_even(result)
-        result = select(absolute(result - nearest) <= absolute(nearest) * 1e-13, nearest, result)
-    return convert(result, base.dtype)
+    if base.dtype.is_float:
+        return cast(result, base.dtype)
+    # Whole results must not fall short by a rounding error.
+    nearest = round_even(result)
+    result = select(absolute(result - nearest) <= absolute(nearest) * 1e-13, nearest, result)
+    is_whole = floor(real).equals(real) & (real >= 0) & (real < 64)
+    return select(is_whole, _integer_power(base, convert(real, UINT8)), convert(result, base.dtype))
 
 
 def _integer_power(base: Expression, exponent: Expression) -> Expression:

@@ -146,7 +146,7 @@ def concatenate(builder: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
     is_short = len(shape) == 1 and (shape[0].known or math.inf) <= MOST_TRACKED_ELEMENTS
     if is_short and all(map(builder.is_known, parts)):
         return builder.from_elements([e for part in parts for e in builder.elements(part)], shape)
-    output = builder.tensor(first.dtype, shape)
+    output = builder.result(first.dtype, shape)
     start = ZERO
     for part in parts:
         axes = axes_for(part.shape)

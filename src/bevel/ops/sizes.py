@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from bevel.errors import ModelError
 from bevel.ir import index
 from bevel.ir.arithmetic import capped_product, cast, clamp
-from bevel.ir.expression import TRUE, Expression, Index, Opcode, walk
+from bevel.ir.expression import TRUE, Expression, Index, Opcode, constant, walk
 from bevel.ir.rewrite import rebuild
 from bevel.ir.types import BOOL, INDEX, INT64
 
@@ -64,6 +64,19 @@ def _lift(node: Expression, operands: list[Expression]) -> Expression:
 def clamp_size(value: Index) -> Expression:
     """An index from data, kept past any real size but short of overflowing in a sum."""
     return clamp(value, -(2**60), 2**60)
+
+
+def products_in(size: Expression) -> Iterator[list[Expression]]:
+    """The factors of each multiplication of indices that working out `size` takes."""
+    for part in walk([size]):
+        if part.opcode in (Opcode.SUM, Opcode.PRODUCT):
+            for monomial, coefficient in index.terms_of(part).items():
+                factors = [
+                    *index.factors_of(monomial),
+                    *[constant(coefficient)] * (abs(coefficient) > 1),
+                ]
+                if len(factors) > 1:
+                    yield factors
 
 
 def same_size(first: Sequence[Expression], second: Sequence[Expression]) -> Expression:

@@ -10,10 +10,10 @@ from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator
 from bevel.frontends.onnx.reader import data_type
 from bevel.ir import index
-from bevel.ir.arithmetic import cast, maximum, multiply_add, select
+from bevel.ir.arithmetic import absolute, cast, maximum, minimum, multiply_add, select
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Indices, Tensor
-from bevel.ir.types import INDEX, INT64, DataType
+from bevel.ir.types import INDEX, INT64, UINT64, DataType
 from bevel.ops import random
 from bevel.ops.elementwise import ceiling, convert
 from bevel.ops.sizes import as_index, clamp_size
@@ -57,16 +57,27 @@ def _range(call: Call) -> Tensor:
     call.ignore("stash_type")  # It is for 16-bit floats.
     start, limit, step = (call.scalar(position) for position in range(3))
     call.builder.require(~step.equals(0), "its step is 0")
-    if step.dtype.is_float:
-        count = clamp_size(cast(convert(ceiling((limit - start) / step), INT64), INDEX))
-    else:
-        first, last, stride = (clamp_size(as_index(one)) for one in (start, limit, step))
-        distance = select(stride < 0, first - last, last - first)
-        count = index.ceiling_divide(distance, maximum(stride, -stride))
+    count = _range_length(start, limit, step)
     return call.builder.compute(
         [call.builder.dimension(maximum(count, 0))],
         lambda at: start + cast(at[0], step.dtype) * step,
     )
+
+
+def _range_length(start: Expression, limit: Expression, step: Expression) -> Expression:
+    if step.dtype.is_float:
+        return clamp_size(cast(convert(ceiling((limit - start) / step), INT64), INDEX))
+    if not any(one.sources for one in (start, limit, step)):  # Sizes, which should simplify.
+        distance, stride = as_index(limit) - as_index(start), as_index(step)
+        if max(map(abs, index.bounds(distance))) < 2**62 or distance.is_constant:
+            return index.ceiling_divide(
+                select(stride < 0, -distance, distance), maximum(stride, -stride)
+            )
+    # Unsigned, the distance between any two values fits.
+    low, high = select(step < 0, limit, start), select(step < 0, start, limit)
+    span, pace = cast(high, UINT64) - cast(low, UINT64), cast(absolute(cast(step, INT64)), UINT64)
+    count = select(low < high, minimum((span - 1) / pace, 2**60) + 1, 0)
+    return cast(count, INDEX)
 
 
 @operator("EyeLike")

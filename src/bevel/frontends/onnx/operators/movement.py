@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from bevel import limits
 from bevel.errors import ModelError
 from bevel.frontends.onnx.call import Call, operator
 from bevel.ir import index
-from bevel.ir.arithmetic import capped_product, select
+from bevel.ir.arithmetic import capped_product, maximum, select
 from bevel.ir.expression import FALSE, ONE, ZERO, Expression, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ops import movement
@@ -128,6 +129,10 @@ def _concatenate(call: Call) -> Tensor:
 @operator("Pad")
 def _pad(call: Call) -> Tensor:
     x, amounts = call[0], [clamp_size(one) for one in call.sizes(1, "pads") or []]
+    for amount in amounts:
+        call.builder.require(
+            maximum(amount, -amount) <= limits.TENSOR_BYTES, "a pad is past the limit"
+        )
     given = call.integers(3)
     axes = normal_axes(range(x.rank) if given is None else given, x.rank)
     if len(amounts) != 2 * len(axes):

@@ -24,9 +24,10 @@ def _as_type_of(call: Call, tensor: Tensor, like: Tensor) -> Tensor:
 
 def _per_channel(call: Call, position: int, like: Tensor) -> Tensor:
     """An operand with one value for each channel of `like`, shaped to broadcast against it."""
-    call.builder.require_same_shape(call[position].shape, like.shape[1:2])
+    channels = like.shape[1:2] or (ONE,)
+    call.builder.require_same_shape(call[position].shape, channels)
     values = _as_type_of(call, call[position], like)
-    return reshape(call.builder, values, [like.shape[1], *[ONE] * (like.rank - 2)])
+    return reshape(call.builder, values, [*channels, *[ONE] * (like.rank - 2)])
 
 
 @operator("BatchNormalization")

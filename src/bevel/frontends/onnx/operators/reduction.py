@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from bevel.frontends.onnx.call import Call, operator
-from bevel.ir.arithmetic import absolute
+from bevel.ir.arithmetic import absolute, cast
 from bevel.ir.expression import Expression, Reduction
 from bevel.ir.graph import Tensor
+from bevel.ir.types import FLOAT64, INT64
 from bevel.ops import reduction
 from bevel.ops.builder import Builder
-from bevel.ops.elementwise import in_floating_point, log, map_elements, square_root
+from bevel.ops.elementwise import convert, log, map_elements, square_root
 from bevel.ops.movement import remove_axes
 from bevel.ops.sizes import normal_axes
 
@@ -32,7 +33,7 @@ def _reducer(
 _REDUCERS: dict[str, Reducer] = {
     "ReduceL1": _reducer(Reduction.SUM, absolute),
     "ReduceL2": _reducer(Reduction.SUM, lambda x: x * x, square_root),
-    "ReduceLogSum": _reducer(Reduction.SUM, after=lambda x: in_floating_point(log, x)),
+    "ReduceLogSum": _reducer(Reduction.SUM, after=log),
     "ReduceLogSumExp": reduction.log_sum_exp,
     "ReduceMax": _reducer(Reduction.MAXIMUM),
     "ReduceMean": reduction.mean,
@@ -42,13 +43,27 @@ _REDUCERS: dict[str, Reducer] = {
     "ReduceSumSquare": _reducer(Reduction.SUM, lambda x: x * x),
 }
 
+# What these work in for integers, since a step on the way may not fit where the result does.
+_TYPES_FOR_INTEGERS = {
+    "ReduceL2": FLOAT64,
+    "ReduceLogSum": FLOAT64,
+    "ReduceLogSumExp": FLOAT64,
+    "ReduceMean": INT64,
+}
+
 
 @operator(*_REDUCERS)
 def _reduce(call: Call) -> Tensor:
     x = call[0]
     default = [] if call.attribute("noop_with_empty_axes") else range(x.rank)
     axes = normal_axes(call.integers(1, "axes") or default, x.rank)
-    result = _REDUCERS[call.operator](call.builder, x, axes)
+    builder, reducer = call.builder, _REDUCERS[call.operator]
+    if x.dtype.is_integer and (wide := _TYPES_FOR_INTEGERS.get(call.operator)):
+        wide = x.dtype if wide.is_integer and x.dtype.size == wide.size else wide
+        result = reducer(builder, map_elements(builder, lambda value: cast(value, wide), x), axes)
+        result = map_elements(builder, lambda value: convert(value, x.dtype), result)
+    else:
+        result = reducer(builder, x, axes)
     return result if call.attribute("keepdims") else remove_axes(call.builder, result, axes)
 
 

@@ -18,14 +18,16 @@ from bevel.ops.sizes import clamp_size, normal_axes
 
 
 class _Zoom(NamedTuple):
-    """Lengths along one axis, as float64. The scale is `scaled / old`, and is never rounded."""
+    """Lengths along one axis, as float64. The scale is `scaled / old`."""
 
     old: Expression
     new: Expression
     scaled: Expression  # The new length before it was rounded down.
 
     def back(self, position: Expression) -> Expression:
-        return position * self.old / self.scaled
+        """A scale of 0.2 is a little more as a float32, yet position 1 is meant to come from 5."""
+        exact = position * self.old / self.scaled
+        return select(exact < 2**20, cast(cast(exact, FLOAT32), FLOAT64), exact)
 
     def half_pixel(self, position: Expression) -> Expression:
         return self.back(position + 0.5) - 0.5
@@ -103,7 +105,7 @@ def _scales(call: Call) -> list[Expression]:
 
 def _scaled_size(call: Call, extent: Expression, scale: Expression) -> Expression:
     if scale.is_constant and scale.attribute.is_integer():
-        return extent * int(scale.attribute)
+        return call.builder.dimension(extent * clamp_size(int(scale.attribute)))
     # In float32, so that 10 times 0.7 is 7, as whoever wrote that scale meant.
     size = convert(floor(cast(extent, FLOAT32) * scale), INT64)
     return call.builder.dimension(clamp_size(cast(size, INDEX)))
