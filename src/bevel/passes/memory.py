@@ -7,7 +7,7 @@ for typical sizes, and is right for all sizes.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 # With more than this alive at once, the rest get space of their own, so planning stays linear.
@@ -36,11 +36,21 @@ def plan_arena(lifetimes: Sequence[Lifetime]) -> tuple[list[Placement], int]:
     offsets = min(attempts, key=lambda found: _top(lifetimes, found))
     order = sorted(offsets, key=lambda one: (offsets[one], lifetimes[one].size))
     rank = {buffer: position for position, buffer in enumerate(order)}
-    plan = [Placement(one, [n for n in neighbours[one] if rank[n] < rank[one]]) for one in order]
+    below = {one: {n for n in neighbours[one] if rank[n] < rank[one]} for one in order}
+    plan = [Placement(one, list(_nearest(below[one], below, rank))) for one in order]
     for buffer in crowded:
         plan.append(Placement(buffer, order))
         order = [buffer]
     return plan, _top(lifetimes, offsets) + sum(lifetimes[buffer].size for buffer in crowded)
+
+
+def _nearest(buffers: set[int], below: dict[int, set[int]], rank: dict[int, int]) -> Iterator[int]:
+    """Leaves out those that lie below another of them, since each costs code."""
+    covered: set[int] = set()
+    for buffer in sorted(buffers, key=rank.__getitem__, reverse=True):
+        if buffer not in covered:
+            yield buffer
+            covered |= below[buffer]
 
 
 def _overlaps(lifetimes: Sequence[Lifetime]) -> tuple[dict[int, list[int]], list[int]]:

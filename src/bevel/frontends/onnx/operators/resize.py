@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bevel.errors import ModelError
 from bevel.frontends.onnx.call import Call, operator
-from bevel.ir.arithmetic import cast, select
+from bevel.ir.arithmetic import absolute, cast, select
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Tensor
 from bevel.ir.types import FLOAT32, FLOAT64, INDEX, INT64
@@ -27,7 +27,7 @@ class _Zoom(NamedTuple):
     def back(self, position: Expression) -> Expression:
         """A scale of 0.2 is a little more as a float32, yet position 1 is meant to come from 5."""
         exact = position * self.old / self.scaled
-        return select(exact < 2**20, cast(cast(exact, FLOAT32), FLOAT64), exact)
+        return select(absolute(exact) < 2**20, cast(cast(exact, FLOAT32), FLOAT64), exact)
 
     def half_pixel(self, position: Expression) -> Expression:
         return self.back(position + 0.5) - 0.5
@@ -37,9 +37,7 @@ _COORDINATES: dict[str, Callable[[_Zoom, Expression], Expression]] = {
     "asymmetric": _Zoom.back,
     "half_pixel": _Zoom.half_pixel,
     "pytorch_half_pixel": lambda zoom, at: select(zoom.new > 1, zoom.half_pixel(at), 0),
-    "half_pixel_symmetric": lambda zoom, at: (
-        zoom.half_pixel(at) + zoom.old / 2 * (1 - zoom.new / zoom.scaled)
-    ),
+    "half_pixel_symmetric": lambda zoom, at: zoom.old / 2 + zoom.half_pixel(at - zoom.new / 2),
     "tf_half_pixel_for_nn": lambda zoom, at: zoom.back(at + 0.5),
     "align_corners": lambda zoom, at: select(zoom.new > 1, at * (zoom.old - 1) / (zoom.new - 1), 0),
 }
