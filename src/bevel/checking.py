@@ -35,7 +35,7 @@ def check_model(
         raise InputError(f"the tolerance must be 0 or more, not {tolerance}.")
     model = read_model(source)
     _refuse_random(model.proto)
-    with load(compile_model(model, threads=threads, **options), threads=threads) as compiled:
+    with load(compile_model(model, **options), threads=threads) as compiled:
         feed = compiled._feed(inputs_for(compiled._manifest))
         results = compiled.run(feed)
     nodes = structure.in_running_order(model.proto.graph)
@@ -45,7 +45,7 @@ def check_model(
     first = None
     if not all(output.passed for output in outputs):
         exposed = _with_outputs(model, list(producers))
-        with load(compile_model(exposed, threads=threads, **options), threads=threads) as compiled:
+        with load(compile_model(exposed, **options), threads=threads) as compiled:
             results = compiled.run(feed)
         expected = _run_reference(exposed, feed)[1]
         layers = _differences(list(producers), results, expected, producers, tolerance)

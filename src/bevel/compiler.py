@@ -16,7 +16,6 @@ from bevel.lowering import lower
 from bevel.lowering.description import describe
 from bevel.passes import PASSES
 from bevel.progress import Progress, silent
-from bevel.targets.host import thread_count
 from bevel.toolchain import Unit, build_library
 
 
@@ -25,12 +24,11 @@ def compile_model(
     target: str | targets.Target = "host",
     shapes: Shapes | None = None,
     typical_shapes: Shapes | None = None,
-    threads: int | None = None,
     *,
     dump: str | os.PathLike[str] | None = None,
     progress: Progress = silent,
 ) -> Artifact:
-    machine, thread_hint, dumps = targets.resolve(target), thread_count(threads), Dump(dump)
+    machine, dumps = targets.resolve(target), Dump(dump)
 
     progress("reading", 0, 1)
     graph = import_model(read_model(model), checked(shapes), checked(typical_shapes))
@@ -44,7 +42,7 @@ def compile_model(
         verify_graph(graph)
 
     progress("generating", 0, 1)
-    lowered = lower(graph, Context(machine, graph.dimensions, thread_hint))
+    lowered = lower(graph, Context(machine, graph.dimensions))
     dumps.loops(lowered.module)
     verify_module(lowered.module)
 

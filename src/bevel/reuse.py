@@ -32,12 +32,8 @@ def compile_or_reuse(
     dump: str | os.PathLike[str] | None,
     progress: Progress = silent,
 ) -> Artifact:
-    choices = (
-        targets.resolve(target),
-        checked(shapes),
-        checked(typical_shapes),
-        thread_count(threads),
-    )
+    thread_count(threads)  # Only checked: work is divided when it runs, so no schedule needs it.
+    choices = (targets.resolve(target), checked(shapes), checked(typical_shapes))
 
     def compile_anew(source: object) -> Artifact:
         from bevel.compiler import compile_model

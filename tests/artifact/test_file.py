@@ -1,11 +1,15 @@
 import errno
+import json
+import math
 import struct
 
 import numpy as np
 import pytest
+import xxhash
 
 import bevel
 from bevel import files
+from bevel.runtime.interface import Context
 from bevel.targets import host
 from tests.support import Graph, assert_close
 
@@ -36,6 +40,19 @@ def test_any_damage_is_noticed(path):
         path.write_bytes(contents)
         with pytest.raises(bevel.ArtifactError, match=r"model\.bevel"):
             bevel.load(path)
+
+
+def test_version_1_is_laid_out_as_released(path):
+    """Stored artifacts depend on all of this, so it may only ever be added to."""
+    whole = path.read_bytes()
+    magic, version, manifest, code, weights, checksum = struct.unpack_from("<8sI4x4Q", whole)
+    assert (magic, version) == (b"\x89BEVEL\r\n", 1)
+    assert checksum == xxhash.xxh3_64_intdigest(whole[:40] + whole[48:])
+    assert json.loads(whole[48 : 48 + manifest])["interface_version"] == 1
+    assert whole[48 + manifest :].startswith(b"\x7fELF")
+    assert len(whole) == math.ceil((48 + manifest + code) / 16384) * 16384 + weights
+    offsets = {name: getattr(Context, name).offset for name in ("inputs", "error", "kernel")}
+    assert offsets == {"inputs": 56, "error": 128, "kernel": 168}
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):

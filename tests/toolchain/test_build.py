@@ -57,7 +57,7 @@ def test_a_file_s_artifact_is_reused_until_anything_that_went_into_it_changes(
         (0, {}, 1),
         (0, {}, 1),
         (1, {}, 2),
-        (1, {"threads": 7}, 3),
+        (1, {"shapes": {"input1": (3, 8)}}, 3),
         (0, {}, 3),
     ):
         g = layers(16, seed=seed)

@@ -20,11 +20,10 @@ Schedule = TypeVar("Schedule")
 
 @dataclass(frozen=True)
 class Context:
-    """Only the target binds. The rest are hints, which choose among correct schedules."""
+    """Only the target binds. The sizes are hints, which choose among correct schedules."""
 
     target: Target
     typical_sizes: Mapping[Expression, int]
-    threads: int
 
     def typical(self, size: Expression) -> int:
         return max(estimate(size, self.typical_sizes), 1)

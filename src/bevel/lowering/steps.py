@@ -114,9 +114,8 @@ class StepWriter:
             plan = self._plans[nest] = generate(nest, self._context)
             # Named by what it does, a kernel is found in the build cache from any model.
             essence = (nest.value, nest.offset, *(axis.extent for axis in nest.axes))
-            name = (
-                f"{plan.kernel.name}_{zlib.crc32(repr([one.rank for one in essence]).encode()):08x}"
-            )
+            fingerprint = zlib.crc32(repr([one.rank for one in essence]).encode())
+            name = f"{plan.kernel.name}_{fingerprint:08x}"
             while name in self._names:
                 name += "x"
             self._names.add(name)
