@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from bench import costs, engines, models
-from bench.race import Result, race
+from bench.race import Result, in_heats, race
 
 PEERS = {"ONNX Runtime": engines.onnx_runtime, "OpenVINO": engines.openvino}
 OPEN_CASES = [
@@ -53,7 +53,7 @@ def open_shapes(options: argparse.Namespace) -> Rows:
         path = models.path_of(name)
         feed = models.inputs_for(onnx.load(path), **sizes)
         pair = {"open": engines.bevel, "fixed": functools.partial(engines.bevel, shapes=sizes)}
-        opened, fixed = race(pair, path, feed, threads, options.rounds).values()
+        opened, fixed = in_heats(pair, path, feed, threads, -(-options.rounds // 3), 5).values()
         reference = Result(list(engines.onnx_runtime(path, 1)(feed)))
         times = (f"{result.milliseconds:.2f}" for result in (opened, fixed))
         ratio = f"{opened.over(fixed):.2f}"

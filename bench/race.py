@@ -63,6 +63,20 @@ def race(
     return results
 
 
+def in_heats(
+    engines: Mapping[str, Engine], path: Path, feed: Feed, threads: int, rounds: int, heats: int
+) -> dict[str, Result]:
+    """Several races in new processes, pooled.
+
+    A model that is bound by memory runs faster or slower with where its process's pages fell, and
+    more rounds in one process do not average that out.
+    """
+    first, *others = (race(engines, path, feed, threads, rounds) for _ in range(heats))
+    for name, result in first.items():
+        result.turns += [turn for other in others for turn in other[name].turns]
+    return first
+
+
 def _compete(engine: Engine, path: Path, feed: Feed, threads: int, pipe: Connection) -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     run = engine(path, threads)
