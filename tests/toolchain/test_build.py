@@ -1,12 +1,16 @@
+import ctypes
+import io
 import os
 import subprocess
 import sys
 
 import onnx
 import pytest
+from elftools.elf.elffile import ELFFile
 
 import bevel
 from bevel import compiler, targets
+from bevel.runtime.interface import build_runtime
 from bevel.toolchain import Unit, build, build_library
 from bevel.toolchain.cache import Cache, key_of
 from tests.support import Graph, assert_close
@@ -111,6 +115,13 @@ def test_processes_share_a_cold_cache_and_give_the_same_bytes(tmp_path):
     assert [process.wait() for process in builds] == [0] * 4
     assert len({path.read_bytes() for path in paths}) == 1
     assert_close(bevel.load(paths[0]).run(g.feed), g.expected())
+
+
+@pytest.mark.parametrize("target", targets.TARGETS.values(), ids=targets.TARGETS)
+def test_the_runtime_imports_only_what_a_python_process_has(target):
+    symbols = ELFFile(io.BytesIO(build_runtime(target))).get_section_by_name(".dynsym")
+    imports = [one.name for one in symbols.iter_symbols() if one["st_shndx"] == "SHN_UNDEF"]
+    assert [name for name in imports if name and not hasattr(ctypes.pythonapi, name)] == []
 
 
 def test_a_failure_comes_with_the_tool_s_own_message():

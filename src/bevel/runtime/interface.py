@@ -110,14 +110,17 @@ class Module(Library):
         return int(self._run_for_python(self._run, context, heap, is_main))
 
 
-@functools.cache
-def runtime() -> Library:
-    """Bevel's own C. It is built on first use, and then comes from the cache."""
-    target = targets.resolve("host")
+def build_runtime(target: targets.Target) -> bytes:
     flags = ("-O2", f"-DBEVEL_LANES={target.lanes}", *libc_flags(target))
     sources = sorted(Path(__file__).with_name("native").glob("*.c"))
     units = [Unit(path.stem, path.read_text(), flags) for path in sources]
-    library = Library(build_library(units, target, may_import=True))
+    return build_library(units, target, may_import=True)
+
+
+@functools.cache
+def runtime() -> Library:
+    """Bevel's own C. It is built on first use, and then comes from the cache."""
+    library = Library(build_runtime(targets.resolve("host")))
     library.functions.bevel_pool_create.argtypes = (c_int64,)
     library.functions.bevel_pool_create.restype = c_void_p
     library.functions.bevel_pool_destroy.argtypes = (c_void_p,)

@@ -55,7 +55,8 @@ _AARCH64 = Target(
     name="aarch64-linux",
     architecture="aarch64",
     triple="aarch64-linux-gnu",
-    flags=("-march=armv8-a",),
+    # Outlined atomics would be calls into a support library that is not linked in.
+    flags=("-march=armv8-a", "-mno-outline-atomics"),
     features=("fp", "asimd"),
     vector_bytes=16,
     registers=32,
