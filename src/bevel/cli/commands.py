@@ -23,7 +23,7 @@ from bevel.errors import InputError
 from bevel.ir.types import Array
 from bevel.progress import Progress
 from bevel.report import records, tables
-from bevel.runtime import load
+from bevel.runtime import Model, load
 from bevel.runtime.arrays import made_up_inputs
 from bevel.targets import host
 from bevel.version import VERSION
@@ -83,12 +83,18 @@ class _Build:
             raise typer.BadParameter("--target and --dump are for a model, not for an artifact.")
         return read_artifact(self.source)
 
+    def load(self, threads: int | None, progress: Progress) -> Model:
+        return load(self.open_or_compile(threads, progress), threads=threads)
+
     def refuse_shapes_for_artifact(self) -> None:
         if (self.fixed or self.typical) and is_artifact(Path(self.source)):
             raise typer.BadParameter("here, shapes are for a model, and not for an artifact.")
 
-    def completed(self, manifest: Manifest, given: dict[str, Array]) -> dict[str, Array]:
-        """With the other inputs made up. For an artifact, the shape flags give their sizes."""
+    def feed(
+        self, manifest: Manifest, files: Sequence[str] | None, mean: str | None, std: str | None
+    ) -> dict[str, Array]:
+        """The files' inputs, and the others made up: for an artifact, at the shape flags' sizes."""
+        given = _read(manifest, files, mean, std)
         shapes = {**self.typical, **self.fixed} if is_artifact(Path(self.source)) else {}
         return made_up_inputs(manifest, given, shapes)
 
@@ -169,7 +175,7 @@ def _run(
     with working(as_json) as progress:
         build = _Build(model, target, shape, typical_shape, dump)
         build.refuse_shapes_for_artifact()
-        loaded = load(build.open_or_compile(threads, progress), threads=threads)
+        loaded = build.load(threads, progress)
         path = _outputs_destination(output, inputs or (), loaded._manifest) if output else None
         progress("running", 0, 1)
         results = loaded.run(_read(loaded._manifest, inputs, mean, std))
@@ -195,8 +201,8 @@ def _bench(
     """Measure latency, spread and peak memory. Inputs that are not given are made up."""
     with working(as_json) as progress:
         build = _Build(model, target, shape, typical_shape, dump)
-        loaded = load(build.open_or_compile(threads, progress), threads=threads)
-        feed = build.completed(loaded._manifest, _read(loaded._manifest, inputs, mean, std))
+        loaded = build.load(threads, progress)
+        feed = build.feed(loaded._manifest, inputs, mean, std)
         gc.collect()  # What the compiler held is no part of running.
         host.forget_peak_memory()
         record = records.of_timing(loaded._benchmark(feed, repeat, progress), loaded)
@@ -221,8 +227,8 @@ def _profile(
     """Time each kernel, with its source nodes and its share of the hardware's peak."""
     with working(as_json) as progress:
         build = _Build(model, target, shape, typical_shape, dump)
-        loaded = load(build.open_or_compile(threads, progress), threads=threads)
-        feed = build.completed(loaded._manifest, _read(loaded._manifest, inputs, mean, std))
+        loaded = build.load(threads, progress)
+        feed = build.feed(loaded._manifest, inputs, mean, std)
         record = records.of_profile(loaded._profile(feed, repeat, progress), loaded)
     show(record, functools.partial(tables.profile, top=top), as_json)
 
@@ -249,7 +255,7 @@ def _check(
         build = _Build(model, target, shape, typical_shape)
         comparison = check_model(
             model,
-            lambda manifest: build.completed(manifest, _read(manifest, inputs, mean, std)),
+            lambda manifest: build.feed(manifest, inputs, mean, std),
             build.keywords(progress),
             threads,
             tolerance,

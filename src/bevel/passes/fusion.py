@@ -202,9 +202,8 @@ def _is_plain(reduction: Expression) -> bool:
     """Whether it reads no element twice, unlike a product or a sliding window."""
     points = _points([*reduction.variables, *reduction.operands[1:]])
     sizes = [estimate(tensor.size, {}) for tensor in reduction.sources]
-    has_fixed_size = all(
-        axis.extent.is_constant for axis in reduction.operands[1:]
-    )  # As any window.
+    # A window always has a fixed size.
+    has_fixed_size = all(axis.extent.is_constant for axis in reduction.operands[1:])
     return not as_product(reduction) and (points <= max(sizes, default=0) or not has_fixed_size)
 
 
