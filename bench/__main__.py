@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import onnx
 
-from bench import costs, engines, models
+from bench import costs, devices, engines, models
 from bench.race import Result, in_heats, race
 
 PEERS = {"ONNX Runtime": engines.onnx_runtime, "OpenVINO": engines.openvino}
@@ -19,6 +19,7 @@ OPEN_CASES = [
     ("resnet18_open", {"batch": 1}),
     ("resnet18_open", {"batch": 8}),
 ]
+ARM_MODELS = ["resnet50", "mobilenetv2", "minilm", "vit_base"]
 TOLERANCE = 1e-4
 
 Rows = Iterator[Sequence[object]]
@@ -67,6 +68,13 @@ def building(_: argparse.Namespace) -> Rows:
     yield from costs.of_long_models()
 
 
+def agents(options: argparse.Namespace) -> Rows:
+    yield "what", "measured"
+    yield from devices.of_calls(options.rounds)
+    yield from devices.of_uploads(options.rounds)
+    yield from devices.of_profiles(options.rounds, options.threads)
+
+
 def demo(options: argparse.Namespace) -> Rows:
     """Needs neither PyTorch nor OpenVINO."""
     yield "MiniLM on 128 tokens, threads", "Bevel, ms", "ONNX Runtime, ms", "ratio", "error"
@@ -86,6 +94,8 @@ TABLES = {
     "open": open_shapes,
     "light": functools.partial(latency, models.LIGHT),
     "building": building,
+    "devices": agents,
+    "arm": lambda options: devices.of_arm_loops(options.models or ARM_MODELS),
     "demo": demo,
 }
 

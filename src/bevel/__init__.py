@@ -6,11 +6,13 @@ The names in `__all__` are the public interface. Every module and subpackage is 
 from bevel.api import check, compile
 from bevel.artifact import Artifact, TensorInfo
 from bevel.comparison import Comparison, Difference
+from bevel.devices import Device, DeviceInfo, connect
 from bevel.errors import (
     ArtifactError,
     BevelError,
     CompileError,
     DeviceCrashed,
+    DeviceDisconnected,
     DeviceError,
     DeviceTimeout,
     InputError,
@@ -29,8 +31,11 @@ __all__ = [
     "BevelError",
     "Comparison",
     "CompileError",
+    "Device",
     "DeviceCrashed",
+    "DeviceDisconnected",
     "DeviceError",
+    "DeviceInfo",
     "DeviceTimeout",
     "Difference",
     "InputError",
@@ -44,5 +49,6 @@ __all__ = [
     "UnsupportedError",
     "check",
     "compile",
+    "connect",
     "load",
 ]

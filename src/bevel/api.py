@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from typing import Any
 
 from bevel.artifact import Artifact
 from bevel.artifact.shapes import Shapes
 from bevel.comparison import DEFAULT_TOLERANCE, Comparison
+from bevel.devices import Device, connect
 
 
 def compile(
@@ -42,17 +44,24 @@ def check(
     model: object,
     inputs: Any = None,
     *,
-    target: str = "host",
+    target: str | None = None,
     shapes: Shapes | None = None,
     typical_shapes: Shapes | None = None,
     threads: int | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
+    device: Device | str | None = None,
 ) -> Comparison:
     """Compares a compiled model with ONNX Runtime, and finds the first layer that differs.
 
     Without `inputs`, it makes up valid ones. `tolerance` is a share of an output's largest value.
+    With a `device`, the model runs there, and is compiled for it unless a `target` is given.
     """
     from bevel.checking import check_model
 
-    options = {"target": target, "shapes": shapes, "typical_shapes": typical_shapes}
-    return check_model(model, lambda _: inputs, options, threads, tolerance)
+    with ExitStack() as cleanup:
+        if device is not None and not isinstance(device, Device):
+            device = cleanup.enter_context(connect(device))
+        if target is None:
+            target = device.target if device else "host"
+        options = {"target": target, "shapes": shapes, "typical_shapes": typical_shapes}
+        return check_model(model, lambda _: inputs, options, threads, tolerance, device)

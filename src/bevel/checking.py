@@ -15,6 +15,7 @@ import onnx
 from bevel.artifact import Manifest
 from bevel.comparison import Comparison, Difference
 from bevel.compiler import compile_model
+from bevel.devices import Device
 from bevel.errors import InputError, ModelError, UnsupportedError
 from bevel.frontends.onnx import OnnxModel, read_model, structure
 from bevel.ir.types import Array
@@ -29,13 +30,14 @@ def check_model(
     options: Mapping[str, Any],
     threads: int | None,
     tolerance: float,
+    device: Device | None = None,
 ) -> Comparison:
     """`options` are the compiler's. `inputs_for` may give None, to have inputs made up."""
     if not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise InputError(f"the tolerance must be 0 or more, not {tolerance}.")
     model = read_model(source)
     _refuse_random(model.proto)
-    with load(compile_model(model, **options), threads=threads) as compiled:
+    with load(compile_model(model, **options), threads=threads, device=device) as compiled:
         feed = compiled._feed(inputs_for(compiled._manifest))
         results = compiled.run(feed)
     nodes = structure.in_running_order(model.proto.graph)
@@ -45,7 +47,7 @@ def check_model(
     first = None
     if not all(output.passed for output in outputs):
         exposed = _with_outputs(model, list(producers))
-        with load(compile_model(exposed, **options), threads=threads) as compiled:
+        with load(compile_model(exposed, **options), threads=threads, device=device) as compiled:
             results = compiled.run(feed)
         expected = _run_reference(exposed, feed)[1]
         layers = _differences(list(producers), results, expected, producers, tolerance)

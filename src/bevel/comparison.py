@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+
+from bevel.report import notebook
 
 DEFAULT_TOLERANCE = 1e-4
 
@@ -35,3 +37,6 @@ class Comparison:
 
     def __bool__(self) -> bool:
         return self.passed
+
+    def _repr_html_(self) -> str:
+        return notebook.comparison(asdict(self))

@@ -30,12 +30,23 @@ class CompileError(BevelError):
 
 
 class DeviceError(BevelError):
-    """The device cannot run the model."""
+    """The device cannot be reached, or cannot run the model."""
+
+    samples: tuple[float, ...] = ()  # In seconds: those that a measurement had already taken.
+    kernel: str | None = None  # The one that was running, if that is known.
+    nodes: tuple[str, ...] = ()  # That kernel's source nodes.
 
 
 class DeviceCrashed(DeviceError):
     """The process that ran the model on a device died."""
 
+    signal: int | None = None
+    out_of_memory: bool = False  # Whether there is evidence that it was killed for memory.
+
 
 class DeviceTimeout(DeviceError):
     """The device did not answer in time."""
+
+
+class DeviceDisconnected(DeviceError):
+    """The link to the device was cut, or garbled what went through it."""

@@ -1,4 +1,7 @@
 import json
+import os
+import re
+import signal
 import subprocess
 import sys
 
@@ -11,6 +14,9 @@ from typer.testing import CliRunner
 from bevel.cli.commands import app
 from bevel.frontends.onnx.call import CONVERTERS
 from tests.support import Graph, assert_close
+from tests.support.machines import require_emulator
+from tests.support.modules import acting
+from tests.support.processes import descendants, is_running, times_asleep, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -222,3 +228,52 @@ def test_the_real_command_prints_no_traceback():
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr == "error: cannot read 'missing.onnx': No such file or directory.\n"
+
+
+def test_commands_compile_for_the_device_that_they_are_given(graph):
+    require_emulator("aarch64")
+    device = ["--device", "qemu://aarch64-linux"]
+    np.savez("all.npz", **graph.feed)
+    assert record("compile", "model.onnx", "-o", "arm.bevel", *device)["target"] == "aarch64-linux"
+    assert_close(outputs("arm.bevel", "-i", "all.npz", *device), graph.expected())
+    assert record("check", "model.onnx", *device)["passed"]
+    timing = record("bench", "model.onnx", "--number", "2", "--repeat", "3", *device)
+    assert (timing["number"], len(timing["samples_ms"]), timing["is_emulated"]) == (2, 3, True)
+    assert "say nothing about real hardware" in bevel("profile", "arm.bevel", *device).stdout
+    assert record("devices", *device)["devices"][0]["features"] == ["asimd", "fp"]
+    assert (
+        "aarch64 Linux"
+        in bevel("bench", "model.onnx", "--target=x86-64-v2", *device, status=1).stderr
+    )
+
+
+def test_profile_writes_each_file_that_is_asked_for(graph, tmp_path):
+    bevel(
+        "profile", "model.onnx", "-o", "p.html", "-o", "p.csv", "-o", "p.trace.json", "--counters"
+    )
+    assert (tmp_path / "p.html").read_text().startswith("<!doctype html>")
+    assert (tmp_path / "p.csv").read_text().startswith("name,nodes,")
+    assert json.loads((tmp_path / "p.trace.json").read_text())["traceEvents"]
+    assert "gives no format" in bevel("profile", "model.onnx", "-o", "model.onnx", status=1).stderr
+
+
+def test_a_failure_on_a_device_keeps_its_samples():
+    acting("if (runs == 4) raise(11);").save("crash.bevel")
+    failure = record("bench", "crash.bevel", status=1)
+    assert (failure["error"], len(failure["samples_ms"])) == ("DeviceCrashed", 2)
+    assert failure["nodes"] == ["culprit"]
+
+
+def test_ctrl_c_ends_a_benchmark_cleanly():
+    acting("usleep(1000);").save("slow.bevel")
+    script = "import signal as s, bevel.cli; s.signal(2, s.default_int_handler); bevel.cli.main()"
+    command = [sys.executable, "-c", script, "bench", "slow.bevel", "--repeat", "100000000"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        wait_until(lambda: any(times_asleep(one) > 500 for one in descendants(process.pid)))
+        started = descendants(process.pid)
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+        assert re.fullmatch(
+            r"Stopped after \d+ samples, with a median of .* ms\.\n", process.stderr.read()
+        )
+    assert process.returncode == 130
+    assert not any(map(is_running, started))

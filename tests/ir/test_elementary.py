@@ -27,8 +27,15 @@ def samples(dtype):
     return np.concatenate([SPECIAL, anything[~np.isnan(anything)], *spans]).astype(dtype)
 
 
-def assert_within(actual, exact, units):
+def is_subnormal(values, dtype):
+    return (values != 0) & (np.abs(values) < np.finfo(dtype).tiny)
+
+
+def assert_within(actual, exact, units, target, *operands):
     with np.errstate(all="ignore"):
+        if target == "armv7-linux" and actual.dtype == np.float32:  # Its NEON takes them for zero.
+            kept = ~np.any([is_subnormal(one, np.float32) for one in (exact, *operands)], 0)
+            actual, exact = actual[kept], exact[kept]
         rounded = exact.astype(actual.dtype)
         is_finite = np.isfinite(rounded)
         np.testing.assert_array_equal(actual[~is_finite], rounded[~is_finite])
@@ -51,7 +58,7 @@ def test_error_bounds(dtype, target):
     for name, actual in zip(names, run(graph, target).values(), strict=True):
         function, units = FUNCTIONS[name]
         with np.errstate(all="ignore"):
-            assert_within(actual, function(values.astype(np.longdouble)), units)
+            assert_within(actual, function(values.astype(np.longdouble)), units, target, values)
 
 
 def test_erf_is_exactly_one_in_its_tails():
@@ -70,4 +77,20 @@ def test_power(dtype, units, target):
     graph.output(graph.Pow(graph.input(bases), graph.input(exponents)))
     with np.errstate(all="ignore"):
         exact = np.power(bases.astype(np.longdouble), exponents)
-    assert_within(*run(graph, target).values(), exact, units)
+    assert_within(*run(graph, target).values(), exact, units, target, bases)
+
+
+@every_target
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_is_exact(dtype, target):
+    graph, whole = Graph(), 2.0 ** np.finfo(dtype).nmant
+    halves = np.arange(-8, 8) / 2
+    values = np.concatenate([halves, halves + whole, halves - whole, samples(dtype)]).astype(dtype)
+    values = values[~is_subnormal(values, dtype)]
+    x = graph.input(values)
+    graph.output(graph.Round(x), graph.Floor(x), graph.Ceil(x))
+    for actual, function in zip(
+        run(graph, target).values(), (np.rint, np.floor, np.ceil), strict=True
+    ):
+        np.testing.assert_array_equal(actual, function(values))
+        assert (np.signbit(actual) == np.signbit(values))[actual == 0].all()

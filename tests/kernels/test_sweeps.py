@@ -188,7 +188,7 @@ def test_gcc_builds_the_same_code_without_warnings(fill, tmp_path):
     assert_close(run_guarded(artifact, graph.feed, expected, library.read_bytes()), expected)
 
 
-@every_target
+@pytest.mark.parametrize("target", targets.TARGETS)
 def test_modules_import_nothing_and_have_no_variables(target, tmp_path):
     graph = rows(small_network(Graph()), (3, 9), ["rows", "length"])
     graph.output(graph.NonZero(graph.input((4,))), graph.RandomNormal(shape=[3]))

@@ -15,7 +15,9 @@ import pytest
 from bevel import targets
 from bevel.compiler import compile_model
 from bevel.targets import host
-from bevel.toolchain import INCLUDE_FOLDER
+from bevel.targets.platforms import ARCHITECTURES, emulated_cpu
+from bevel.toolchain import INCLUDE_FOLDER, zig
+from bevel.toolchain.cache import cache_root
 from tests.support import assert_close
 
 _FOLDER = tempfile.TemporaryDirectory()
@@ -27,12 +29,22 @@ def require(is_present, what):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this needs {what}")
 
 
+def require_emulator(architecture):
+    """The command that runs a program of that architecture, which is empty for this machine's."""
+    if architecture == host.cpu().architecture:
+        return []
+    facts = ARCHITECTURES[architecture]
+    root = Path("/usr", facts.debian_triple)
+    require(shutil.which(facts.emulator), facts.emulator)
+    require((root / facts.loaders[0][1:]).exists(), f"libc6-{facts.debian_name}-cross")
+    return [facts.emulator, "-L", root]
+
+
 def runnable(name):
     """The target or, if this CPU lacks its instructions, the same kernels in this CPU's."""
     target, here = targets.resolve(name), targets.resolve("host")
-    is_emulated = target.architecture == "aarch64" != here.architecture
-    is_native = host.cpu().features.issuperset(target.features)
-    if is_emulated or is_native:
+    is_emulated = target.architecture not in (here.architecture, "x86_64")
+    if is_emulated or host.cpu().features.issuperset(target.features):
         return target
     machine = {key: getattr(here, key) for key in ("architecture", "triple", "flags", "features")}
     return replace(target, has_fused_multiply_add=here.has_fused_multiply_add, **machine)
@@ -41,13 +53,18 @@ def runnable(name):
 @functools.cache
 def _harness(architecture):
     """The command that starts it."""
-    is_native = architecture == host.cpu().architecture
-    compiler = "gcc" if is_native else f"{architecture}-linux-gnu-gcc"
-    emulator = [] if is_native else [f"qemu-{architecture}", "-L", f"/usr/{architecture}-linux-gnu"]
-    for tool in compiler, *emulator[:1]:
-        require(shutil.which(tool), tool)
+    emulator, facts = require_emulator(architecture), ARCHITECTURES[architecture]
+    if emulator:
+        vectors = targets.resolve("riscv64-linux+v")
+        emulator += ["-cpu", emulated_cpu(vectors)] * (architecture == "riscv64")
+        compiler = [zig.FOLDER / "zig", "cc", "-O1", "-target", f"{facts.debian_triple}.2.27"]
+    else:
+        require(shutil.which("gcc"), "gcc")
+        compiler = ["gcc"]
     program, source = Path(_FOLDER.name, architecture), Path(__file__).with_name("harness.c")
-    subprocess.run([compiler, f"-I{INCLUDE_FOLDER}", source, "-ldl", "-o", program], check=True)
+    caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), cache_root() / "zig")
+    command = [*compiler, f"-I{INCLUDE_FOLDER}", source, "-ldl", "-o", program]
+    subprocess.run(command, env=os.environ | caches, check=True)
     return [*emulator, program]
 
 
@@ -92,4 +109,6 @@ def check_guarded(graph, target, feeds=None, tolerance=1e-5):
         assert_close(run_guarded(artifact, feed, expected), expected, tolerance)
 
 
-every_target = pytest.mark.parametrize("target", targets.TARGETS)
+# Android's kernels are those of the Linux target for the same CPU.
+_LINUX = [name for name, target in targets.TARGETS.items() if target.system == "linux"]
+every_target = pytest.mark.parametrize("target", [*_LINUX, "riscv64-linux+v"])

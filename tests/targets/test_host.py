@@ -1,10 +1,12 @@
 """Limits, read from a mock of /proc and /sys."""
 
+from pathlib import Path
+
 import pytest
 
 import bevel
 from bevel.artifact.memory import allocate, empty
-from bevel.targets import host
+from bevel.targets import host, resources
 from tests.support import Graph
 
 MB = 10**6
@@ -57,7 +59,7 @@ def test_outputs_that_pass_the_limit_are_refused(confine):
 
 def test_what_is_granted_counts_against_the_next_request_at_once():
     def resident():
-        return 1024 * host._fields(host._ROOT / "proc/self/status")["VmRSS"]
+        return 1024 * resources.fields(Path("/proc/self/status").read_text())["VmRSS"]
 
     before = resident()
     blocks = [allocate(100 * MB, "this"), empty((100 * MB,), "uint8", "that")]

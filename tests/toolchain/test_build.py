@@ -10,9 +10,9 @@ from elftools.elf.elffile import ELFFile
 
 import bevel
 from bevel import compiler, targets
-from bevel.runtime.interface import build_runtime
-from bevel.toolchain import Unit, build, build_library
+from bevel.toolchain import Unit, build_library, zig
 from bevel.toolchain.cache import Cache, key_of
+from bevel.toolchain.native import build_runtime
 from tests.support import Graph, assert_close
 
 
@@ -24,13 +24,13 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def compiled(monkeypatch):
     """The C files that clang is given."""
-    names, run = [], build._run
+    names, run = [], zig.run
 
     def record(folder, tool, *arguments):
         names.extend(argument for argument in arguments if argument.endswith(".c"))
         run(folder, tool, *arguments)
 
-    monkeypatch.setattr(build, "_run", record)
+    monkeypatch.setattr(zig, "run", record)
     return names
 
 
@@ -117,9 +117,11 @@ def test_processes_share_a_cold_cache_and_give_the_same_bytes(tmp_path):
     assert_close(bevel.load(paths[0]).run(g.feed), g.expected())
 
 
-@pytest.mark.parametrize("target", targets.TARGETS.values(), ids=targets.TARGETS)
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64-linux"])
 def test_the_runtime_imports_only_what_a_python_process_has(target):
-    symbols = ELFFile(io.BytesIO(build_runtime(target))).get_section_by_name(".dynsym")
+    symbols = ELFFile(io.BytesIO(build_runtime(targets.resolve(target)))).get_section_by_name(
+        ".dynsym"
+    )
     imports = [one.name for one in symbols.iter_symbols() if one["st_shndx"] == "SHN_UNDEF"]
     assert [name for name in imports if name and not hasattr(ctypes.pythonapi, name)] == []
 

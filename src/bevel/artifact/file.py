@@ -22,6 +22,8 @@ from bevel.artifact.memory import allocate
 from bevel.errors import ArtifactError
 from bevel.files import as_path, replacing
 from bevel.ir.types import Array
+from bevel.report import notebook
+from bevel.text import show_bytes
 
 FORMAT_VERSION = 1
 MAGIC = b"\x89BEVEL\r\n"
@@ -68,6 +70,10 @@ class Artifact:
 
     def __reduce__(self) -> NoReturn:
         raise ArtifactError("an Artifact cannot be pickled. Save it, and load the file there.")
+
+    def _repr_html_(self) -> str:
+        facts = {"target": self.target, "weights": show_bytes(self._weights.size)}
+        return notebook.interface("Artifact", facts, self.inputs, self.outputs)
 
     def __repr__(self) -> str:
         inputs, outputs = ([one.name for one in side] for side in (self.inputs, self.outputs))

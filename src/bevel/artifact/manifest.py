@@ -7,6 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
+from bevel.targets import Target
+
 TypeName = Literal[
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64",
     "float32", "float64",
@@ -47,6 +49,8 @@ class KernelCall(_Record):
     nodes: tuple[NonNegativeInt, ...]  # Positions in the manifest's nodes.
     shape: tuple[int | str, ...]  # Of its result.
     typical_operations: NonNegativeInt
+    input_shapes: tuple[tuple[int | str, ...], ...] = ()  # Of what it reads, weights aside.
+    sources: tuple[NonNegativeInt, ...] = ()  # The earlier calls that wrote those.
 
 
 class Failure(_Record):
@@ -59,6 +63,15 @@ class System(_Record):
     operating_system: str
     architecture: str
     features: tuple[str, ...]
+
+    @classmethod
+    def of(cls, target: Target) -> System:
+        return cls(
+            target=target.name,
+            operating_system=target.system,
+            architecture=target.architecture,
+            features=target.features,
+        )
 
 
 class Manifest(_Record):

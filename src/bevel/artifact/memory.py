@@ -13,7 +13,9 @@ import numpy as np
 
 from bevel.errors import OutOfMemoryError
 from bevel.ir.types import Array
-from bevel.targets.host import ALWAYS_GRANTED, require_memory, show_bytes
+from bevel.targets.host import require_memory
+from bevel.targets.resources import ALWAYS_GRANTED
+from bevel.text import show_bytes
 
 _HUGE_PAGE = 2 * 2**20
 

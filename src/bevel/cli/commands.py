@@ -3,29 +3,22 @@
 from __future__ import annotations
 
 import functools
-import gc
-import os
+import shutil
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from bevel.artifact import Artifact, Manifest, is_artifact, read_artifact
-from bevel.cli import options
+from bevel.cli import destinations, options, records
+from bevel.cli.build import Build, read_given
 from bevel.cli.console import show, working
-from bevel.cli.pictures import Normalisation
-from bevel.cli.tensor_files import read_inputs, split_argument, write_outputs
+from bevel.cli.tensor_files import write_outputs
 from bevel.comparison import DEFAULT_TOLERANCE
-from bevel.errors import InputError
-from bevel.ir.types import Array
-from bevel.progress import Progress
-from bevel.report import records, tables
-from bevel.runtime import Model, load
-from bevel.runtime.arrays import made_up_inputs
-from bevel.targets import host
+from bevel.devices import connect
+from bevel.devices.counters import EVENTS, chosen
+from bevel.devices.transports.local import WITHOUT_STORE
+from bevel.report import tables
+from bevel.runtime.measuring import schedule_of
 from bevel.version import VERSION
 
 app = typer.Typer(
@@ -53,91 +46,11 @@ def _main(
     pass
 
 
-@dataclass
-class _Build:
-    """The flags that say how to compile."""
-
-    source: str
-    target: str | None
-    shape: Sequence[str] | None
-    typical_shape: Sequence[str] | None
-    dump: Path | None = None
-
-    def __post_init__(self) -> None:
-        self.fixed, self.typical = map(options.parse_shapes, (self.shape, self.typical_shape))
-
-    def keywords(self, progress: Progress) -> dict[str, Any]:
-        """For the compiler."""
-        shapes = {"shapes": self.fixed, "typical_shapes": self.typical}
-        return {"target": self.target or "host", "dump": self.dump, "progress": progress, **shapes}
-
-    def compile(self, threads: int | None, progress: Progress) -> Artifact:
-        from bevel.reuse import compile_or_reuse  # An artifact needs none of it.
-
-        return compile_or_reuse(self.source, threads=threads, **self.keywords(progress))
-
-    def open_or_compile(self, threads: int | None, progress: Progress) -> Artifact:
-        if not is_artifact(Path(self.source)):
-            return self.compile(threads, progress)
-        if self.target or self.dump:
-            raise typer.BadParameter("--target and --dump are for a model, not for an artifact.")
-        return read_artifact(self.source)
-
-    def load(self, threads: int | None, progress: Progress) -> Model:
-        return load(self.open_or_compile(threads, progress), threads=threads)
-
-    def refuse_shapes_for_artifact(self) -> None:
-        if (self.fixed or self.typical) and is_artifact(Path(self.source)):
-            raise typer.BadParameter("here, shapes are for a model, and not for an artifact.")
-
-    def feed(
-        self, manifest: Manifest, files: Sequence[str] | None, mean: str | None, std: str | None
-    ) -> dict[str, Array]:
-        """The files' inputs, and the others made up: for an artifact, at the shape flags' sizes."""
-        given = _read(manifest, files, mean, std)
-        shapes = {**self.typical, **self.fixed} if is_artifact(Path(self.source)) else {}
-        return made_up_inputs(manifest, given, shapes)
-
-
-def _read(
-    manifest: Manifest, files: Sequence[str] | None, mean: str | None, std: str | None
-) -> dict[str, Array]:
-    numbers = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
-    return read_inputs(files or (), manifest, Normalisation(*numbers))
-
-
-def _destination(text: str) -> Path:
-    """Checked before the work, and not after it."""
-    path = Path(text)
-    if text.endswith(os.sep) or path.is_dir():
-        raise InputError(f"{text!r} is a folder. Give the name of a file.")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {text!r}: there is no folder {str(path.parent)!r}.")
-    return path
-
-
-def _artifact_destination(text: str) -> Path:
-    """A slip of the hand must not cost the model, or the weights beside it."""
-    path = _destination(text)
-    if path.is_file() and path.stat().st_size and not is_artifact(path):
-        raise InputError(f"the output would overwrite {text!r}, which is not an artifact.")
-    return path
-
-
-def _outputs_destination(text: str, inputs: Sequence[str], manifest: Manifest) -> Path:
-    path = _destination(text)
-    if path.suffix.lower() != ".npz" and (path.is_file() or not path.exists()):
-        raise typer.BadParameter(f"outputs go in a .npz file, and {text!r} is not named as one.")
-    sources = [split_argument(argument, manifest.inputs)[1] for argument in inputs]
-    if os.path.realpath(path) in map(os.path.realpath, sources):
-        raise InputError(f"the output would overwrite the input {text!r}.")
-    return path
-
-
 @app.command("compile")
 def _compile(
     model: options.ModelSource,
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The artifact.")],
+    device: options.Device = None,
     target: options.Target = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
@@ -148,8 +61,10 @@ def _compile(
     """Build an artifact."""
     start = time.perf_counter()
     with working(as_json) as progress:
-        path = _artifact_destination(output)
-        artifact = _Build(model, target, shape, typical_shape, dump).compile(threads, progress)
+        path = destinations.artifact_destination(output)
+        build = Build(model, target, shape, typical_shape, dump, device, progress)
+        with build.connected():
+            artifact = build.compile(threads)
         artifact.save(path)
     done = {"path": output, "seconds": time.perf_counter() - start}
     show(done | records.of_artifact(artifact), tables.compiled, as_json)
@@ -164,6 +79,7 @@ def _run(
     ] = None,
     mean: options.Mean = None,
     std: options.Deviation = None,
+    device: options.Device = None,
     target: options.Target = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
@@ -173,12 +89,13 @@ def _run(
 ) -> None:
     """Run a model on your data."""
     with working(as_json) as progress:
-        build = _Build(model, target, shape, typical_shape, dump)
+        build = Build(model, target, shape, typical_shape, dump, device, progress)
         build.refuse_shapes_for_artifact()
-        loaded = build.load(threads, progress)
-        path = _outputs_destination(output, inputs or (), loaded._manifest) if output else None
-        progress("running", 0, 1)
-        results = loaded.run(_read(loaded._manifest, inputs, mean, std))
+        with build.loaded(threads) as loaded:
+            manifest = loaded._manifest
+            path = output and destinations.outputs_destination(output, inputs or (), manifest)
+            progress("running", 0, 1)
+            results = loaded.run(read_given(manifest, inputs, mean, std))
         if path:
             write_outputs(path, results)
     show({"path": output} | records.of_outputs(results), tables.outputs, as_json)
@@ -189,8 +106,13 @@ def _bench(
     model: options.ModelOrArtifact,
     inputs: options.Inputs = None,
     repeat: options.Repeat = 20,
+    number: options.Number = 1,
+    min_repeat_ms: options.LeastTime = 0,
+    cooldown_ms: options.Cooldown = 0,
+    timeout: options.Timeout = None,
     mean: options.Mean = None,
     std: options.Deviation = None,
+    device: options.Device = None,
     target: options.Target = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
@@ -200,13 +122,13 @@ def _bench(
 ) -> None:
     """Measure latency, spread and peak memory. Inputs that are not given are made up."""
     with working(as_json) as progress:
-        build = _Build(model, target, shape, typical_shape, dump)
-        loaded = build.load(threads, progress)
-        feed = build.feed(loaded._manifest, inputs, mean, std)
-        gc.collect()  # What the compiler held is no part of running.
-        host.forget_peak_memory()
-        record = records.of_timing(loaded._benchmark(feed, repeat, progress), loaded)
-    show(record | {"peak_memory_bytes": host.peak_memory()}, tables.timing, as_json)
+        schedule = schedule_of(number, repeat, min_repeat_ms, cooldown_ms, timeout)
+        build = Build(model, target, shape, typical_shape, dump, _agent_at(device), progress)
+        with build.loaded(threads) as loaded:
+            feed = build.feed(loaded._manifest, inputs, mean, std)
+            with loaded._measuring(feed, schedule, progress) as measurement:
+                timing = measurement.benchmark()
+    show(timing._record(), tables.timing, as_json)
 
 
 @app.command("profile")
@@ -214,9 +136,27 @@ def _profile(
     model: options.ModelOrArtifact,
     inputs: options.Inputs = None,
     repeat: options.Repeat = 10,
+    number: options.Number = 1,
+    min_repeat_ms: options.LeastTime = 0,
+    cooldown_ms: options.Cooldown = 0,
+    timeout: options.Timeout = None,
     top: Annotated[int, typer.Option(min=0, help="How many kernels to list; 0 is all.")] = 15,
+    output: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help=".html, .csv, .json, .txt or .trace.json."
+        ),
+    ] = None,
+    counters: Annotated[
+        bool, typer.Option("--counters", help="Count cycles, instructions and cache misses.")
+    ] = False,
+    counter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"Count just these: {', '.join(EVENTS)}."),
+    ] = None,
     mean: options.Mean = None,
     std: options.Deviation = None,
+    device: options.Device = None,
     target: options.Target = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
@@ -226,11 +166,18 @@ def _profile(
 ) -> None:
     """Time each kernel, with its source nodes and its share of the hardware's peak."""
     with working(as_json) as progress:
-        build = _Build(model, target, shape, typical_shape, dump)
-        loaded = build.load(threads, progress)
-        feed = build.feed(loaded._manifest, inputs, mean, std)
-        record = records.of_profile(loaded._profile(feed, repeat, progress), loaded)
-    show(record, functools.partial(tables.profile, top=top), as_json)
+        paths = [destinations.profile_destination(text) for text in output or ()]
+        events = chosen(",".join(counter) if counter else counters)
+        schedule = schedule_of(number, repeat, min_repeat_ms, cooldown_ms, timeout)
+        build = Build(model, target, shape, typical_shape, dump, _agent_at(device), progress)
+        with build.loaded(threads) as loaded:
+            feed = build.feed(loaded._manifest, inputs, mean, std)
+            with loaded._measuring(feed, schedule, progress) as measurement:
+                profile = measurement.profile(events)
+        for path in paths:
+            profile.save(path)
+    draw = functools.partial(tables.profile, top=top, width=shutil.get_terminal_size().columns)
+    show(profile._record() | {"paths": output or []}, draw, as_json)
 
 
 @app.command("check")
@@ -242,6 +189,7 @@ def _check(
     ] = DEFAULT_TOLERANCE,
     mean: options.Mean = None,
     std: options.Deviation = None,
+    device: options.Device = None,
     target: options.Target = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
@@ -252,14 +200,12 @@ def _check(
     from bevel.checking import check_model
 
     with working(as_json) as progress:
-        build = _Build(model, target, shape, typical_shape)
-        comparison = check_model(
-            model,
-            lambda manifest: build.feed(manifest, inputs, mean, std),
-            build.keywords(progress),
-            threads,
-            tolerance,
-        )
+        build = Build(model, target, shape, typical_shape, None, device, progress)
+        feed = functools.partial(build.feed, files=inputs, mean=mean, std=std)
+        with build.connected():
+            comparison = check_model(
+                model, feed, build.keywords(), threads, tolerance, build.device
+            )
     show(records.of_comparison(comparison), tables.comparison, as_json)
     raise typer.Exit(0 if comparison.passed else 1)
 
@@ -267,6 +213,7 @@ def _check(
 @app.command("inspect")
 def _inspect(
     model: options.ModelOrArtifact,
+    device: options.Device = None,
     target: options.Target = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
@@ -275,7 +222,21 @@ def _inspect(
 ) -> None:
     """Show inputs, outputs, operations, memory, target and versions."""
     with working(as_json) as progress:
-        build = _Build(model, target, shape, typical_shape, dump)
+        build = Build(model, target, shape, typical_shape, dump, device, progress)
         build.refuse_shapes_for_artifact()
-        artifact = build.open_or_compile(None, progress)
+        with build.connected():
+            artifact = build.open_or_compile(None)
     show(records.of_artifact(artifact), tables.artifact, as_json)
+
+
+@app.command("devices")
+def _devices(device: options.Device = None, as_json: options.AsJson = False) -> None:
+    """Show what a device is: its target, system, cores, caches and free memory."""
+    with working(as_json), connect("local" if device is None else device) as connected:
+        record = connected._record() | {"free_memory_bytes": connected.free_memory()}
+    show({"devices": [record]}, tables.devices, as_json)
+
+
+def _agent_at(device: str | None) -> str:
+    """Measuring always takes one."""
+    return WITHOUT_STORE if device is None else device

@@ -7,13 +7,12 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import rich.progress
 import typer
 from rich.console import Console
 
-from bevel.errors import BevelError, OutOfMemoryError
-from bevel.progress import Progress, silent
-from bevel.report.records import Record
+from bevel.errors import BevelError, DeviceError, OutOfMemoryError
+from bevel.progress import Progress, progress_bar
+from bevel.report import Record
 from bevel.report.tables import Drawing, plain
 
 
@@ -30,7 +29,7 @@ def show(record: Record, draw: Callable[[Record], Drawing], as_json: bool) -> No
 @contextmanager
 def working(as_json: bool) -> Iterator[Progress]:
     """Shows a progress bar meanwhile."""
-    with _reporting_failure(as_json), _progress_bar(Console(stderr=True)) as progress:
+    with _reporting_failure(as_json), progress_bar(delay=0) as progress:
         yield progress
 
 
@@ -41,14 +40,25 @@ def _reporting_failure(as_json: bool) -> Iterator[None]:
         yield
     except (typer.BadParameter, BrokenPipeError):
         raise
+    except KeyboardInterrupt as interrupt:
+        for note in getattr(interrupt, "__notes__", ()):
+            Console(stderr=True).print(plain(note), soft_wrap=True)
+        raise
     except Exception as error:
         if os.environ.get("BEVEL_TRACEBACK"):
             raise
         kind, message = _explain(error)
         Console(stderr=True).print(plain("error:", "bold red"), plain(message), soft_wrap=True)
         if as_json:
-            print(json.dumps({"error": kind, "message": message}))
+            print(json.dumps({"error": kind, "message": message} | _details(error)))
         raise typer.Exit(1) from None
+
+
+def _details(error: Exception) -> Record:
+    if not isinstance(error, DeviceError):
+        return {}
+    samples = [1e3 * sample for sample in error.samples]
+    return {"samples_ms": samples, "kernel": error.kernel, "nodes": error.nodes}
 
 
 def _explain(error: Exception) -> tuple[str, str]:
@@ -62,21 +72,3 @@ def _explain(error: Exception) -> tuple[str, str]:
         f"{type(error).__name__}: {error}. This is a fault in Bevel: please report it, with what "
         "the same command prints when BEVEL_TRACEBACK=1 is set."
     )
-
-
-@contextmanager
-def _progress_bar(console: Console) -> Iterator[Progress]:
-    if not console.is_terminal:
-        yield silent
-        return
-    columns = ("{task.description}", rich.progress.BarColumn(), "{task.fields[count]}")
-    with rich.progress.Progress(
-        *columns, console=console, transient=True, refresh_per_second=4
-    ) as bar:
-        task = bar.add_task("starting", total=None, count="")
-
-        def update(stage: str, done: int, total: int) -> None:
-            count = f"{done}/{total}" if total > 1 else ""
-            bar.update(task, description=stage, completed=done, total=total, count=count)
-
-        yield update

@@ -12,6 +12,7 @@ import typer
 
 from bevel import limits
 from bevel.artifact.shapes import Shapes
+from bevel.targets import TARGETS
 
 _MODEL_HELP = "An ONNX file, or hf:OWNER/REPO/FILE[@REVISION]."
 
@@ -19,7 +20,13 @@ ModelSource = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 ModelOrArtifact = Annotated[str, typer.Argument(metavar="M", help=f"{_MODEL_HELP} Or an artifact.")]
 Target = Annotated[
     str | None,
-    typer.Option(help="host (the default), x86-64-v2, x86-64-v3, x86-64-v4 or aarch64-linux."),
+    typer.Option(help=f"{', '.join(['host', *TARGETS])}. By default, the device's best."),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL", help="local, ssh://[USER@]HOST[:PORT], adb://[SERIAL] or qemu://TARGET."
+    ),
 ]
 FixedShapes = Annotated[
     list[str] | None,
@@ -33,7 +40,7 @@ TypicalShapes = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    typer.Option(min=1, max=limits.THREADS, help="By default, one for each usable core."),
+    typer.Option(min=1, max=limits.THREADS, help="By default, one for each big core."),
 ]
 DumpFolder = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the graphs, the loops and the C there.")
@@ -48,7 +55,16 @@ Mean = Annotated[
 Deviation = Annotated[
     str | None, typer.Option("--std", metavar="R,G,B", help="Then divides a picture's values.")
 ]
-Repeat = Annotated[int, typer.Option(min=1, help="How many runs to time.")]
+Repeat = Annotated[int, typer.Option(min=1, help="How many samples to take.")]
+Number = Annotated[int, typer.Option(min=1, help="How many runs each sample is the mean of.")]
+LeastTime = Annotated[
+    float,
+    typer.Option("--min-repeat-ms", min=0, help="Raise --number until a sample lasts this long."),
+]
+Cooldown = Annotated[float, typer.Option("--cooldown-ms", min=0, help="Rest before each sample.")]
+Timeout = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Give up on a measurement after this long.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value, and nothing else.")]
 
 

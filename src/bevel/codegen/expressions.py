@@ -132,7 +132,7 @@ class ExpressionPrinter:
             and second.is_constant
             and index.is_nonnegative(first)
         ):
-            return f"(bevel_index)((uint64_t){self.enclosed(first)} / {self.text(second)})"
+            return f"index_divide({self.text(first)}, {self.text(second)})"
         return f"index_{node.opcode.name.lower()}({self.text(first)}, {self.text(second)})"
 
     def _value(self, node: Expression) -> str:

@@ -60,6 +60,8 @@ class StatementPrinter:
                 return f"{text(name)} = {text(value)}"
             case loops.Point():
                 return self._point(statement)
+            case loops.Advance(buffer, offset):
+                return f"BEVEL_ADVANCE({buffer.name}, {text(offset)})"
             case loops.Reserve(buffer, size):
                 kind = element_type(buffer.dtype)
                 return f"_Alignas({loops.ALIGNMENT}) {kind} {buffer.name}[{size}]"

@@ -11,7 +11,8 @@ from pathlib import Path, PurePosixPath
 from bevel import limits
 from bevel.errors import ModelError
 from bevel.files import as_path
-from bevel.targets.host import require_memory, show_bytes
+from bevel.targets.host import require_memory
+from bevel.text import show_bytes
 
 _HUB_ADDRESS = re.compile(r"hf:(?P<repository>[^/@]+/[^/@]+)/(?P<file>[^@]+)(@(?P<revision>.+))?")
 

@@ -146,6 +146,22 @@ def _power(base: Expression, exponent: Expression) -> Expression:
     return select(is_complex, math.nan, select(is_odd, _with_sign_of(base, magnitude), magnitude))
 
 
+def _round_even(x: Expression) -> Expression:
+    """From this size on all floats are whole, so adding it rounds."""
+    whole, size = 2.0 ** _FORMATS[x.dtype].fraction_bits, absolute(x)
+    bits = x.dtype.as_integer(signed=True)
+    signed = reinterpret(size + whole - whole, bits) | reinterpret(x, bits) & bits.lowest
+    return select(size < whole, reinterpret(signed, x.dtype), x)
+
+
+def _floor(x: Expression) -> Expression:
+    nearest = _round_even(x)
+    return select(x < nearest, nearest - 1, nearest)
+
+
+# For a CPU that has no instructions for them.
+ROUNDINGS = {Opcode.ROUND_EVEN: _round_even, Opcode.FLOOR: _floor}
+
 FUNCTIONS: dict[Opcode, Callable[..., Expression]] = {
     Opcode.EXP: _exp,
     Opcode.EXP_MINUS_ONE: _exp_minus_one,

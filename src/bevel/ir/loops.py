@@ -95,6 +95,14 @@ class Point:
 
 
 @dataclass
+class Advance:
+    """Moves a declared buffer's start, in a way that the C compiler will not turn into an index."""
+
+    buffer: Buffer
+    offset: Expression
+
+
+@dataclass
 class Reserve:
     """Declares a small buffer on the stack."""
 
@@ -194,6 +202,7 @@ Statement = (
     Let
     | Assign
     | Point
+    | Advance
     | Reserve
     | Store
     | Prefetch

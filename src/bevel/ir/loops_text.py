@@ -47,6 +47,8 @@ def _header(statement: Statement) -> str:
                 f" if {guard} else {otherwise.name}" if otherwise and guard is not TRUE else ""
             )
             return f"{buffer.name} -> {_place(base)} + {offset}{fallback}"
+        case loops.Advance(buffer, offset):
+            return f"{buffer.name} -> {buffer.name} + {offset}"
         case loops.Reserve(buffer, size):
             return f"{buffer.name}: {buffer.dtype}[{size}]"
         case loops.Store(buffer, offset, value, count):

@@ -16,10 +16,10 @@ from bevel.ir.loops import ALIGNMENT
 from bevel.kernels.blocked_loops import BlockedLoops, ContractionSchedule
 from bevel.kernels.contraction import Contraction
 from bevel.kernels.generator import Context, Plan
-from bevel.kernels.tile import UNROLL
+from bevel.kernels.tile import steps_in_round
 
-_TALLEST_TILE = 8  # Each row takes a general register.
 _WIDEST_TILE = 8
+_SPARE_REGISTERS = 2  # With fewer, clang spills tiles that hold several elements of each row.
 _TILES_IN_BLOCK = (6, 40)  # The least and the most.
 
 # Rough costs, in cycles.
@@ -36,10 +36,16 @@ class ContractionGenerator:
         self._depth = context.points(contraction.depth)
 
     def schedules(self) -> Iterator[ContractionSchedule]:
-        registers = self._context.target.registers
+        target, instruction = self._context.target, self._contraction.instruction
         for vectors in range(1, _WIDEST_TILE + 1):
-            # Besides the sums, registers hold one step of the panel and one left element.
-            rows = min((registers - vectors - 1) // vectors, _TALLEST_TILE, max(self._row_counts))
+            # Besides the sums, registers hold one step of the panel, and either one left element
+            # or several of each row.
+            if instruction.left_lanes == 1:
+                fitting = (target.registers - vectors - 1) // vectors
+            else:
+                each_row = vectors + instruction.left_lanes / instruction.lanes
+                fitting = int((target.registers - vectors - _SPARE_REGISTERS) / each_row)
+            rows = min(fitting, target.row_registers, max(self._row_counts))
             if rows >= 1:
                 yield self._with_blocks(rows, vectors)
 
@@ -54,7 +60,7 @@ class ContractionGenerator:
         height = rows / tiles
         limits = (
             height * vectors / instruction.per_cycle,
-            (height + vectors) / self._context.target.loads_per_cycle,
+            (height / instruction.left_lanes + vectors) / self._context.target.loads_per_cycle,
             vectors * _VECTOR_FROM_LEVEL_2,
             instruction.latency,
         )
@@ -78,18 +84,19 @@ class ContractionGenerator:
             return ContractionSchedule(rows, vectors, most)
         tiles = max(math.ceil(min(self._row_counts) / rows), 2)
         sharing = math.ceil(tiles / math.ceil(tiles / most))
+        round_bytes = steps_in_round(instruction) * vectors * target.vector_bytes
         return ContractionSchedule(
             rows,
             vectors,
             most,
             self._slice(line_bytes * vectors * instruction.lanes),
-            math.ceil(UNROLL * vectors * target.vector_bytes / ALIGNMENT / sharing),
+            math.ceil(round_bytes / ALIGNMENT / sharing),
         )
 
     def _slice(self, panel_bytes: int) -> int | None:
         """This slice and the next, and the rows that pass them, share the second-level cache."""
         slices = math.ceil(panel_bytes / (self._context.target.level_2_bytes / 2.5))
         outermost, *inner = self._contraction.depth
-        multiple = 1 if inner else UNROLL
+        multiple = 1 if inner else steps_in_round(self._contraction.instruction)
         length = math.ceil(self._context.points([outermost]) / slices / multiple) * multiple
         return length if slices > 1 else None

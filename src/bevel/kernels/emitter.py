@@ -124,6 +124,16 @@ class Emitter:
         self.add(loops.Point(buffer, base, self.lower(offset), self.lower(guard), otherwise))
         return buffer
 
+    def moving(self, buffer: Buffer) -> Buffer:
+        """A copy of a pointer, for `advance`."""
+        copy = self.point(Buffer("moving", buffer.dtype), buffer)
+        self._changing.add(copy)
+        return copy
+
+    def advance(self, buffer: Buffer, offset: Expression) -> None:
+        assert buffer in self._changing
+        self.add(loops.Advance(buffer, self.lower(offset)))
+
     @contextmanager
     def block(self, body: list[Statement]) -> Iterator[None]:
         outer, self.statements, known = self.statements, body, len(self._named)
@@ -210,6 +220,8 @@ class Emitter:
         if node.opcode in elementary.FUNCTIONS:
             written_out = elementary.FUNCTIONS[node.opcode](*node.operands)
             return rewrite(written_out, self._legalise, lambda part: part not in node.operands)
+        if node.opcode in elementary.ROUNDINGS and not self.target.has_rounding:
+            return elementary.ROUNDINGS[node.opcode](*node.operands)
         if node.opcode is Opcode.MULTIPLY_ADD and not self.target.has_fused_multiply_add:
             return node.operands[0] * node.operands[1] + node.operands[2]
         if node.opcode in (Opcode.MINIMUM, Opcode.MAXIMUM) and node.dtype is not INDEX:

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from bevel.ir import index, loops
-from bevel.ir.arithmetic import apply
-from bevel.ir.expression import TRUE, ZERO, Expression
+from bevel.ir.arithmetic import apply, lane
+from bevel.ir.expression import ONE, TRUE, ZERO, Expression, constant
 from bevel.ir.loops import Buffer
 from bevel.ir.rewrite import bind
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.vectors import Lanes
 from bevel.targets import Instruction
 
-UNROLL = 4
 _LONGEST_WHOLLY_UNROLLED = 8
 
 
@@ -29,6 +29,13 @@ class Lookahead:
     buffer: Buffer
     stride: Expression
     lines: int
+
+
+class _Operands(NamedTuple):
+    rows: list[Buffer]
+    stride: Expression  # Of a row, from one step to the next.
+    panel: Buffer
+    moves: bool  # Whether the pointers follow the steps. Otherwise they stay at the first.
 
 
 @dataclass(frozen=True)
@@ -109,28 +116,58 @@ class Tile:
             Buffer("columns", self.panel.dtype), self.panel, position * self.width
         )
         is_short = length.known is not None and 0 < length.known <= _LONGEST_WHOLLY_UNROLLED
-        unroll = int(length) if is_short else UNROLL
+        unroll = int(length) if is_short else steps_in_round(self.instruction)
         rounds = length // unroll
+        moves = emitter.target.loads_move_pointers and not is_short
+        if moves:
+            panel, *rows = map(emitter.moving, (panel, *rows))
+        operands = _Operands(rows, stride, panel, moves)
         for turn in emitter.loop("turn", rounds):
             self._look_ahead(emitter, position, turn * unroll)
-            for number in range(unroll):
-                self._step(emitter, sums, rows, stride, panel, turn * unroll + number)
+            self._steps(emitter, sums, operands, turn * unroll, unroll)
+        if length.known is not None:
+            self._steps(emitter, sums, operands, rounds * unroll, length.known % unroll)
+            return
         for step in emitter.loop("step", length, rounds * unroll):
-            self._step(emitter, sums, rows, stride, panel, step)
+            self._steps(emitter, sums, operands, step, 1)
 
     def _look_ahead(self, emitter: Emitter, position: Expression, step: Expression) -> None:
         if ahead := self.lookahead:
-            spacing = ahead.stride * UNROLL // ahead.lines
+            spacing = ahead.stride * steps_in_round(self.instruction) // ahead.lines
             for number in range(ahead.lines):
                 offset = (position + step) * ahead.stride + number * spacing
                 emitter.add(loops.Prefetch(ahead.buffer, emitter.lower(offset)))
+
+    def _steps(
+        self,
+        emitter: Emitter,
+        sums: list[list[Expression]],
+        operands: _Operands,
+        first: Expression,
+        count: int,
+    ) -> None:
+        """In groups that share one load of each row, as far as the instruction can use that."""
+        rows, stride, panel, moves = operands
+        size, done = self.instruction.left_lanes if stride is ONE else 1, 0
+        while done < count:
+            while done + size > count:
+                size //= 2
+            start = ZERO if moves else (first + done) * stride
+            groups = [_load_group(emitter, row, start, size) for row in rows]
+            for number in range(size):
+                lefts = [lane(group, number) if size > 1 else group for group in groups]
+                self._step(emitter, sums, lefts, panel, (ZERO if moves else first) + done + number)
+            for row in rows if moves else ():
+                emitter.advance(row, stride * size)
+            done += size
+        if moves and count:
+            emitter.advance(panel, constant(count * self.width))
 
     def _step(
         self,
         emitter: Emitter,
         sums: list[list[Expression]],
-        rows: list[Buffer],
-        stride: Expression,
+        lefts: list[Expression],
         panel: Buffer,
         step: Expression,
     ) -> None:
@@ -141,7 +178,20 @@ class Tile:
             )
             for start in range(0, self.width, lanes.width)
         ]
-        for row, row_sums in zip(rows, sums, strict=True):
-            left = emitter.let(row.read(step * stride), "left")
+        for element, row_sums in zip(lefts, sums, strict=True):
+            left = emitter.let(element, "left")
             for total, right in zip(row_sums, columns, strict=True):
                 emitter.assign(total, apply(self.instruction.opcode, left, right, total))
+
+
+def steps_in_round(instruction: Instruction) -> int:
+    """Enough that the loop's own instructions are few beside the multiply-adds."""
+    return max(2 * instruction.left_lanes, 4)
+
+
+def _load_group(emitter: Emitter, row: Buffer, start: Expression, size: int) -> Expression:
+    """A single element is left to be loaded just before its use, so all rows share one register."""
+    if size == 1:
+        return row.read(start)
+    lanes = Lanes.full(size)
+    return emitter.let(lanes.vectorise(row.read(start + lanes.position)), "left")

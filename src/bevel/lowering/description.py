@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 from bevel.artifact import manifest
 from bevel.ir.expression import Expression, symbols_in
 from bevel.ir.graph import Graph, Origin, Shape, Tensor
 from bevel.ir.rewrite import estimate
+from bevel.lowering.steps import Call
 from bevel.lowering.storage import size_in_bytes
 from bevel.targets import Target
 from bevel.version import VERSION
 
 if TYPE_CHECKING:
     from bevel.lowering import Lowered
+
+# Of one tensor. A vast concatenation that many kernels read must not square the manifest.
+_MOST_SOURCES = 16
 
 
 def describe(graph: Graph, lowered: Lowered, target: Target) -> manifest.Manifest:
@@ -22,12 +28,7 @@ def describe(graph: Graph, lowered: Lowered, target: Target) -> manifest.Manifes
     return manifest.Manifest(
         compiler_version=VERSION,
         interface_version=manifest.INTERFACE_VERSION,
-        system=manifest.System(
-            target=target.name,
-            operating_system="linux",
-            architecture=target.architecture,
-            features=target.features,
-        ),
+        system=manifest.System.of(target),
         dimensions=tuple(
             manifest.Dimension(name=str(size), typical=typical)
             for size, typical in graph.dimensions.items()
@@ -46,20 +47,30 @@ def describe(graph: Graph, lowered: Lowered, target: Target) -> manifest.Manifes
             for tensor in (*graph.inputs.values(), *graph.outputs.values())
         ),
         nodes=tuple(map(_node, origins)),
-        kernels=tuple(
-            manifest.KernelCall(
-                function=call.kernel.name,
-                nodes=tuple(sorted(positions[origin] for origin in call.origins)),
-                shape=_shape(graph, call.output.shape),
-                typical_operations=estimate(call.operations, graph.dimensions, otherwise=0),
-            )
-            for call in lowered.calls
-        ),
+        kernels=tuple(_calls(graph, lowered.calls, positions)),
         failures=tuple(
             manifest.Failure(node=next(map(_node, check.origins), None), message=check.message)
             for check in lowered.failures
         ),
     )
+
+
+def _calls(
+    graph: Graph, calls: Sequence[Call], positions: Mapping[Origin, int]
+) -> Iterator[manifest.KernelCall]:
+    writers: dict[Tensor, list[int]] = defaultdict(list)
+    for number, call in enumerate(calls):
+        read = [one for one in call.operands[1:] if isinstance(one, Tensor) and one.data is None]
+        sources = {writer for one in read for writer in writers[one][-_MOST_SOURCES:]}
+        yield manifest.KernelCall(
+            function=call.kernel.name,
+            nodes=tuple(sorted(positions[origin] for origin in call.origins)),
+            shape=_shape(graph, call.output.shape),
+            typical_operations=estimate(call.operations, graph.dimensions, otherwise=0),
+            input_shapes=tuple(_shape(graph, tensor.shape) for tensor in read),
+            sources=tuple(sorted(sources)),
+        )
+        writers[call.output].append(number)
 
 
 def _node(origin: Origin) -> manifest.SourceNode:

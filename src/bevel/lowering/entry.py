@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from bevel.ir import index, loops
 from bevel.ir.arithmetic import all_of, maximum, select
 from bevel.ir.expression import ZERO, Expression, constant
-from bevel.ir.graph import Graph, Loop, Measure, Require, Tensor
+from bevel.ir.graph import Graph, Loop, Measure, Require
 from bevel.ir.loops import Buffer, Result, Statement
 from bevel.kernels.emitter import Emitter
 from bevel.lowering.steps import Call, LoopEnd, Step, flatten_loads
@@ -96,19 +96,10 @@ class EntryWriter:
         if not storage.is_planned(*call.output.shape):
             size = emitter.lower(size_in_bytes(call.output_shape, call.output.dtype))
             emitter.add(loops.Resize(storage.address(call.output), size))
-        traffic = index.combine(
-            (
-                size_in_bytes(one.shape, one.dtype)
-                if isinstance(one, Tensor)
-                else constant(one.size_in_bytes),
-                1,
-            )
-            for one in call.operands
-        )
         grain = index.ceiling_divide(_LEAST_SHARED_WORK, maximum(kernel.work, 1))
         # An empty result may still have a vast number of tasks, each with nothing to do.
         tasks = select(all_of(extent > 0 for extent in call.output_shape), kernel.tasks, 0)
-        figures = map(emitter.lower, (tasks, grain, call.operations, traffic))
+        figures = map(emitter.lower, (tasks, grain, call.operations, call.traffic))
         addresses = [storage.address(operand) for operand in call.operands]
         emitter.add(loops.Launch(len(self.calls), kernel, addresses, kernel.sizes, *figures))
         self.calls.append(call)

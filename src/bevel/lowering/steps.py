@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bevel.ir import index
-from bevel.ir.arithmetic import capped_product
-from bevel.ir.expression import ZERO, Expression, Opcode, find, variable
+from bevel.ir.arithmetic import capped_product, minimum
+from bevel.ir.expression import ZERO, Expression, Opcode, constant, find, variable
 from bevel.ir.graph import (
     Compute,
     Copy,
@@ -44,6 +44,7 @@ class Call:
     output_shape: Shape  # Once this call is done: the output may be growing.
     origins: set[Origin]
     operations: Expression
+    traffic: Expression  # The bytes that it reads and writes, each counted once.
 
 
 @dataclass(eq=False)
@@ -107,7 +108,10 @@ class StepWriter:
             operands[preparation.output] = staged
             yield from self._calls(_canonical(preparation), sources, staged, extents, origins)
         arguments = [operands[buffer] for buffer in plan.kernel.buffers]
-        yield Call(plan.kernel, arguments, output, shape, origins, _operations_in(nest))
+        traffic = index.combine(
+            (_bytes_touched(nest, buffer, operands[buffer]), 1) for buffer in plan.kernel.buffers
+        )
+        yield Call(plan.kernel, arguments, output, shape, origins, _operations_in(nest), traffic)
 
     def _plan_for(self, nest: Nest) -> Plan:
         if nest not in self._plans:
@@ -168,3 +172,16 @@ def _operations_in(nest: Nest) -> Expression:
         for node in reductions_in(nest.value)
         if as_product(node)
     )
+
+
+def _bytes_touched(nest: Nest, buffer: Buffer, operand: Operand) -> Expression:
+    """Less than the whole where a kernel picks from a table, or fills one piece of a tensor."""
+    if isinstance(operand, Packed):
+        return constant(operand.size_in_bytes)
+    loads = [load for load in find(Opcode.LOAD, nest.value) if load.attribute == buffer]
+    reaches = [nest.axes] if buffer == nest.output else [load.variables for load in loads]
+    elements = capped_product(operand.shape)
+    if len(reaches) == 1:
+        extents = sorted((axis.extent for axis in reaches[0]), key=lambda extent: extent.rank)
+        elements = minimum(elements, capped_product(extents))
+    return elements * operand.dtype.size

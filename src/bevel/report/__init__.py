@@ -1,1 +1,5 @@
-"""Results for people and for scripts: `records` has them as JSON, and `tables` draws those."""
+"""Results for people and for other programs. It draws records: plain values, as in JSON."""
+
+from typing import Any
+
+Record = dict[str, Any]

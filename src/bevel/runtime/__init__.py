@@ -1,4 +1,4 @@
-"""Runs artifacts in this process. It imports no front end, pass or kernel generator."""
+"""Runs artifacts, here or on a device. It imports no front end, pass or kernel generator."""
 
 from bevel.runtime.measurements import Profile, ProfileRow, Timing
 from bevel.runtime.model import Model, load

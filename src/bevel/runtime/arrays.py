@@ -15,6 +15,7 @@ from bevel.artifact.shapes import Shapes, sizes_by_dimension
 from bevel.errors import InputError
 from bevel.ir.types import Array
 from bevel.targets.host import require_memory
+from bevel.text import show_shape
 
 _MADE_UP_SEED = 0
 
@@ -52,10 +53,6 @@ def prepare_inputs(manifest: Manifest, given: Any) -> tuple[list[Array], tuple[i
 
 def describe(info: TensorInfo) -> str:
     return f"{info.name!r} ({info.type}{show_shape(info.shape)})"
-
-
-def show_shape(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
 
 
 def _as_array(value: Any, info: TensorInfo) -> Array:

@@ -1,4 +1,4 @@
-"""bevel_module.h and bevel_runtime.h, for ctypes, and the loading of native code."""
+"""bevel_module.h and runtime.h, for ctypes, and the loading of native code."""
 
 from __future__ import annotations
 
@@ -9,21 +9,11 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from ctypes import POINTER, c_double, c_int32, c_int64, c_void_p
-from enum import IntEnum
-from pathlib import Path
+from ctypes import POINTER, c_int32, c_int64, c_void_p
 
 from bevel import targets
 from bevel.errors import DeviceError, OutOfMemoryError
-from bevel.toolchain import Unit, build_library, libc_flags
-
-
-class Status(IntEnum):
-    OK = 0
-    CHECK_FAILED = 1
-    OUT_OF_MEMORY = 2
-    HOST_TOO_OLD = 3
-    STOPPED = 4
+from bevel.toolchain.native import build_runtime
 
 
 class ErrorRecord(ctypes.Structure):
@@ -61,10 +51,6 @@ class Context(ctypes.Structure):
         ("error", ErrorRecord),
         ("kernel", c_int64),
     )
-
-
-class Profiler(ctypes.Structure):
-    _fields_ = (("pool", c_void_p), ("tallies", c_void_p))
 
 
 class Library:
@@ -110,13 +96,6 @@ class Module(Library):
         return int(self._run_for_python(self._run, context, heap, is_main))
 
 
-def build_runtime(target: targets.Target) -> bytes:
-    flags = ("-O2", f"-DBEVEL_LANES={target.lanes}", *libc_flags(target))
-    sources = sorted(Path(__file__).with_name("native").glob("*.c"))
-    units = [Unit(path.stem, path.read_text(), flags) for path in sources]
-    return build_library(units, target, may_import=True)
-
-
 @functools.cache
 def runtime() -> Library:
     """Bevel's own C. It is built on first use, and then comes from the cache."""
@@ -124,7 +103,6 @@ def runtime() -> Library:
     library.functions.bevel_pool_create.argtypes = (c_int64,)
     library.functions.bevel_pool_create.restype = c_void_p
     library.functions.bevel_pool_destroy.argtypes = (c_void_p,)
-    library.functions.bevel_measure_peak.restype = c_double
     return library
 
 

@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import threading
-import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
-
-import numpy as np
 
 from bevel.artifact import Artifact, TensorInfo, read_artifact
 from bevel.artifact.memory import allocate
+from bevel.devices import Device, connect
+from bevel.devices.counters import chosen
+from bevel.devices.module import Job, Schedule
 from bevel.errors import ArtifactError, InputError
 from bevel.ir.types import Array
-from bevel.progress import Progress, silent
-from bevel.runtime import arrays, interface
-from bevel.runtime.measurements import Profile, ProfileRow, Timing
-from bevel.runtime.session import Session
+from bevel.progress import Progress, progress_bar, silent
+from bevel.report import notebook
+from bevel.runtime import arrays
+from bevel.runtime.in_process import InProcessSession
+from bevel.runtime.measurements import Profile, Timing
+from bevel.runtime.measuring import Measurement, schedule_of
+from bevel.runtime.session import DeviceSession, Session
 from bevel.targets import host
 
 _ENTROPY_BYTES = 8
 
 
-def load(artifact: Artifact | str | os.PathLike[str], *, threads: int | None = None) -> Model:
-    """Loads an artifact, or its file, into this process. `threads` defaults to the usable cores."""
+def load(
+    artifact: Artifact | str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    device: Device | str | None = None,
+) -> Model:
+    """Loads an artifact, or its file, into this process or onto a device.
+
+    `device` is what `bevel.connect` returns, or a URL for a connection that ends with the model.
+    `threads` defaults to the usable cores, or on big.LITTLE to the big ones.
+    """
+    with progress_bar() as progress:
+        return load_model(artifact, threads, device, progress)
+
+
+def load_model(
+    artifact: object, threads: int | None, device: object, progress: Progress = silent
+) -> Model:
     count = host.thread_count(threads)
     if isinstance(artifact, str | os.PathLike):
         artifact = read_artifact(artifact)
@@ -35,7 +54,16 @@ def load(artifact: Artifact | str | os.PathLike[str], *, threads: int | None = N
             f"load takes an Artifact or the path of one, not {type(artifact)}. "
             "Make one from a model with bevel.compile."
         )
-    return Model(Session(artifact, count))
+    if device is None:
+        return Model(InProcessSession(artifact, count))
+    place = device if isinstance(device, Device) else connect(device)  # type: ignore[arg-type]
+    try:
+        count = place.info.threads if threads is None else count
+        return Model(DeviceSession(artifact, count, place, place is not device, progress))
+    except BaseException:
+        if place is not device:
+            place.close()
+        raise
 
 
 class Model:
@@ -62,6 +90,11 @@ class Model:
     def threads(self) -> int:
         return self._threads
 
+    @property
+    def device(self) -> Device | None:
+        """None if it runs in this process."""
+        return self._session.device
+
     def run(self, inputs: Any = None, *, out: Any = None) -> dict[str, Array]:
         """Runs the model on a dict of arrays by name, or on a bare array if it has one input.
 
@@ -72,13 +105,46 @@ class Model:
         with self._turn:
             return self._session.run(inputs, out, self._state)
 
-    def benchmark(self, inputs: Any = None, *, repeat: int = 20) -> Timing:
-        """Times `repeat` runs after a warm-up. Inputs that are not given are made up."""
-        return self._benchmark(inputs, repeat, silent)
+    def benchmark(
+        self,
+        inputs: Any = None,
+        *,
+        number: int = 1,
+        repeat: int = 20,
+        min_repeat_ms: float = 0,
+        cooldown_ms: float = 0,
+        timeout: float | None = None,
+        progress: bool = True,
+    ) -> Timing:
+        """Takes `repeat` samples after a warm-up, each the mean of `number` runs.
 
-    def profile(self, inputs: Any = None, *, repeat: int = 10) -> Profile:
-        """Times each kernel: the median of `repeat` runs after a warm-up."""
-        return self._profile(inputs, repeat, silent)
+        `number` is raised until a sample lasts `min_repeat_ms`. The device rests for `cooldown_ms`
+        before each, and all must be done in `timeout` seconds. Inputs not given are made up.
+        """
+        schedule = schedule_of(number, repeat, min_repeat_ms, cooldown_ms, timeout)
+        with progress_bar(progress) as bar, self._measuring(inputs, schedule, bar) as measurement:
+            return measurement.benchmark()
+
+    def profile(
+        self,
+        inputs: Any = None,
+        *,
+        number: int = 1,
+        repeat: int = 10,
+        min_repeat_ms: float = 0,
+        cooldown_ms: float = 0,
+        timeout: float | None = None,
+        counters: bool | str | Iterable[str] | None = None,
+        progress: bool = True,
+    ) -> Profile:
+        """Times each kernel: the median over samples that are taken as by `benchmark`.
+
+        `counters` is True for cycles, instructions and cache misses, or the names of events.
+        """
+        schedule = schedule_of(number, repeat, min_repeat_ms, cooldown_ms, timeout)
+        names = chosen(counters)
+        with progress_bar(progress) as bar, self._measuring(inputs, schedule, bar) as measurement:
+            return measurement.profile(names)
 
     def close(self) -> None:
         """Frees the threads, the code and the memory."""
@@ -94,6 +160,11 @@ class Model:
         sides = (", ".join(map(arrays.describe, side)) for side in (self.inputs, self.outputs))
         return f"<bevel.Model: {' -> '.join(sides)}>"
 
+    def _repr_html_(self) -> str:
+        place = self.device.url if self.device else "this process"
+        facts = {"target": self._manifest.system.target, "runs in": place, "threads": self.threads}
+        return notebook.interface("Model", facts, self.inputs, self.outputs)
+
     def __reduce__(self) -> NoReturn:
         raise InputError("a Model cannot be pickled. Save its artifact, and load that there.")
 
@@ -104,52 +175,22 @@ class Model:
         _reseed(state)
         return state
 
-    def _benchmark(self, inputs: Any, repeat: int, progress: Progress) -> Timing:
-        feed = self._feed(inputs)
-        return _timing(
-            [seconds for seconds, _ in self._measure(feed, repeat, progress, False)], feed
-        )
-
-    def _profile(self, inputs: Any, repeat: int, progress: Progress) -> Profile:
-        feed, manifest = self._feed(inputs), self._manifest
-        samples, tallies = zip(*self._measure(feed, repeat, progress, True), strict=True)
-        rows = []
-        for call, (seconds, operations, size) in zip(
-            manifest.kernels, np.median(tallies, 0), strict=True
-        ):
-            nodes = [manifest.nodes[position] for position in call.nodes]
-            names, operators = tuple(n.name for n in nodes), tuple(n.operator for n in nodes)
-            figures = float(seconds), int(operations), int(size)
-            rows.append(ProfileRow(call.function, names, operators, call.shape, *figures))
-        cores = min(self._threads, host.usable_cores())
-        peak = interface.runtime().functions.bevel_measure_peak() * cores
-        return Profile(tuple(rows), _timing(list(samples), feed), peak)
-
     def _feed(self, inputs: Any) -> dict[str, Array]:
-        """Converted once, so that conversion is not timed."""
+        """The inputs as the module gets them, with those that are missing made up."""
         given = arrays.made_up_inputs(self._manifest, inputs)
         dense, _ = arrays.prepare_inputs(self._manifest, given)
         return {info.name: array for info, array in zip(self.inputs, dense, strict=True)}
 
-    def _measure(
-        self, feed: dict[str, Array], repeat: int, progress: Progress, by_kernel: bool
-    ) -> Iterator[tuple[float, Array]]:
+    @contextmanager
+    def _measuring(
+        self, inputs: Any, schedule: Schedule, progress: Progress
+    ) -> Iterator[Measurement]:
         """With a state of its own, so that measuring does not change what `run` gives next."""
-        if not isinstance(repeat, numbers.Integral) or repeat < 1:
-            raise InputError(f"repeat must be a whole number from 1 up, not {repeat!r}.")
-        session, state = self._session, self._new_state()
-        progress("timing", 0, repeat)
-        session.run(feed, None, state)
-        for done in range(1, repeat + 1):
-            tallies = np.zeros((len(self._manifest.kernels) if by_kernel else 0, 3))
-            start = time.perf_counter()
-            session.run(feed, None, state, tallies if by_kernel else None)
-            yield time.perf_counter() - start, tallies
-            progress("timing", done, repeat)
-
-
-def _timing(samples: list[float], feed: dict[str, Array]) -> Timing:
-    return Timing(tuple(samples), {name: array.shape for name, array in feed.items()})
+        given = arrays.made_up_inputs(self._manifest, inputs)
+        dense, dimensions = arrays.prepare_inputs(self._manifest, given)
+        job = Job(self._session.plan(dimensions), dense, self._new_state())
+        with self._session.in_an_agent(progress) as module:
+            yield Measurement(module, job, schedule, progress)
 
 
 def _reseed(state: Array) -> None:

@@ -1,21 +1,25 @@
-"""The targets, and how a name chooses one."""
+"""The targets, and how a name or a CPU chooses one."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from bevel.errors import UnsupportedError
 from bevel.ir.expression import Opcode
-from bevel.ir.types import FLOAT32, FLOAT64
+from bevel.ir.types import FLOAT32, FLOAT64, DataType
 from bevel.targets import host
-from bevel.targets.records import Instruction, Target
+from bevel.targets.records import Cpu, Instruction, Target
 
 
-def _multiply_adds(vector_bytes: int, per_cycle: int = 2) -> tuple[Instruction, ...]:
-    return tuple(
-        Instruction(Opcode.MULTIPLY_ADD, dtype, vector_bytes // dtype.size, 4, per_cycle)
-        for dtype in (FLOAT32, FLOAT64)
-    )
+def _multiply_adds(
+    vector_bytes: int, per_cycle: int = 2, left_bytes: int = 0
+) -> tuple[Instruction, ...]:
+    def of(dtype: DataType) -> Instruction:
+        lanes, left_lanes = vector_bytes // dtype.size, max(left_bytes // dtype.size, 1)
+        return Instruction(Opcode.MULTIPLY_ADD, dtype, lanes, 4, per_cycle, left_lanes)
+
+    return of(FLOAT32), of(FLOAT64)
 
 
 _X86_V2 = Target(
@@ -60,40 +64,169 @@ _AARCH64 = Target(
     features=("fp", "asimd"),
     vector_bytes=16,
     registers=32,
-    instructions=_multiply_adds(16),
+    instructions=_multiply_adds(16, left_bytes=16),
+    loads_move_pointers=True,
+)
+_ARMV7 = Target(
+    name="armv7-linux",
+    architecture="armv7",
+    triple="armv7a-linux-gnueabihf",
+    flags=(
+        "-mfpu=neon",
+        # The usual schedulers move a whole round's loads to the top, and register tiles spill.
+        *("-mllvm", "-pre-RA-sched=source", "-mllvm", "-enable-misched=false"),
+        # In clang 22, this pass can merge loads of three lanes into one from the wrong address.
+        *("-mllvm", "-arm-load-store-opt=false"),
+    ),
+    features=("vfpv3", "neon"),
+    vector_bytes=16,
+    registers=16,
+    instructions=_multiply_adds(16, per_cycle=1, left_bytes=8),
+    # Later cores have one, but only the one that rounds twice takes its left element from a lane.
+    has_fused_multiply_add=False,
+    has_rounding=False,
+    loads_per_cycle=1,
+    loads_move_pointers=True,
+    row_registers=4,
+    level_2_bytes=256 * 1024,
+    support_flags=("-target", "arm-linux-gnueabihf", "-mcpu=cortex_a8"),
+)
+_RISCV64 = Target(
+    name="riscv64-linux",
+    architecture="riscv64",
+    triple="riscv64-linux-gnu",
+    flags=("-march=rv64gc",),
+    features=(),  # The system's C library needs all the same ones.
+    vector_bytes=16,
+    registers=8,  # Without vector instructions, each is four of the 32 scalar ones.
+    instructions=_multiply_adds(16, per_cycle=1),
+    loads_per_cycle=1,
 )
 
-# Within an architecture, from the plainest to the fastest.
-TARGETS = {target.name: target for target in (_X86_V2, _X86_V3, _X86_V4, _AARCH64)}
+OLDEST_ANDROID_API = 21
+
+
+def _on_android(target: Target, name: str, triple: str) -> Target:
+    return replace(target, name=name, system="android", triple=f"{triple}{OLDEST_ANDROID_API}")
+
+
+# For one system and architecture, from the plainest to the fastest.
+TARGETS = {
+    target.name: target
+    for target in (
+        _X86_V2,
+        _X86_V3,
+        _X86_V4,
+        _AARCH64,
+        _ARMV7,
+        _RISCV64,
+        _on_android(_AARCH64, "android-arm64", "aarch64-linux-android"),
+        replace(
+            _on_android(_ARMV7, "android-armv7", "armv7a-linux-androideabi"),
+            support_flags=("-target", "arm-linux-androideabi", "-mcpu=cortex_a8"),
+        ),
+        _on_android(_X86_V2, "android-x86-64", "x86_64-linux-android"),
+    )
+}
+
+_Extension = Callable[[Target], Target]
+
+
+def _arm_extension(name: str, feature: str) -> _Extension:
+    def extend(target: Target) -> Target:
+        march, *others = target.flags
+        features = (*target.features, feature)
+        return replace(target, flags=(f"{march}+{name}", *others), features=features)
+
+    return extend
+
+
+def _with_riscv_vectors(target: Target) -> Target:
+    return replace(target, flags=("-march=rv64gcv",), features=("v",), registers=31)
+
+
+def _with_avx2(target: Target) -> Target:
+    return replace(_X86_V3, system=target.system, triple=target.triple)
+
+
+_ARM64_EXTENSIONS = {
+    "dotprod": _arm_extension("dotprod", "asimddp"),
+    "i8mm": _arm_extension("i8mm", "i8mm"),
+}
+# What may follow a target's name, each after a +.
+EXTENSIONS: dict[str, dict[str, _Extension]] = {
+    "aarch64-linux": _ARM64_EXTENSIONS,
+    "android-arm64": _ARM64_EXTENSIONS,
+    "android-x86-64": {"avx2": _with_avx2},
+    "riscv64-linux": {"v": _with_riscv_vectors},
+}
+
+
+class TargetName(str):
+    """The name of a device's target. It also brings the compiler the sizes of that CPU's caches."""
+
+    record: Target
+
+    @classmethod
+    def of(cls, target: Target) -> TargetName:
+        name = cls(target.name)
+        name.record = target
+        return name
 
 
 def resolve(target: str | Target) -> Target:
     if isinstance(target, Target):
         return target
+    if isinstance(target, TargetName):
+        return target.record
     if target == "host":
-        return _for_host()
-    if not isinstance(target, str) or target not in TARGETS:
+        return best_for(host.cpu())
+    base, *extensions = target.split("+") if isinstance(target, str) else [""]
+    if base not in TARGETS:
         raise UnsupportedError(
             f"there is no target {target!r}. Choose from: {', '.join(['host', *TARGETS])}."
         )
-    return TARGETS[target]
+    offered = EXTENSIONS.get(base, {})
+    if unknown := [name for name in extensions if name not in offered]:
+        choices = ", ".join(f"+{name}" for name in offered) or "none"
+        raise UnsupportedError(f"{base} has no feature {unknown[0]!r}. It takes: {choices}.")
+    record = TARGETS[base]
+    for name, extend in offered.items():
+        if name in extensions:
+            record = replace(extend(record), name=f"{record.name}+{name}")
+    return record
 
 
-def _for_host() -> Target:
-    cpu = host.cpu()
-    usable = [
+def family(system: str, architecture: str) -> list[Target]:
+    """From the plainest to the fastest."""
+    return [
         target
         for target in TARGETS.values()
-        if target.architecture == cpu.architecture and cpu.features.issuperset(target.features)
+        if (target.system, target.architecture) == (system, architecture)
     ]
+
+
+def best_for(cpu: Cpu) -> Target:
+    def suits(name: str) -> bool:
+        return cpu.features.issuperset(resolve(name).features)
+
+    known = family(cpu.system, cpu.architecture)
+    usable = [target.name for target in known if suits(target.name)]
     if not usable:
+        lacks = [name for one in known[:1] for name in one.features if name not in cpu.features]
         raise UnsupportedError(
-            f"no target suits this {cpu.architecture} CPU. "
+            f"no target suits this {cpu.architecture} CPU"
+            f"{', which lacks ' + ', '.join(lacks) if lacks else ''}. "
             f"To compile for another machine, name its target: {', '.join(TARGETS)}."
         )
-    best = usable[-1]
+    base = usable[-1]
+    extensions = [name for name in EXTENSIONS.get(base, ()) if suits(f"{base}+{name}")]
+    return with_caches(resolve("+".join([base, *extensions])), cpu)
+
+
+def with_caches(target: Target, cpu: Cpu) -> Target:
     return replace(
-        best,
-        level_1_bytes=cpu.cache_bytes.get(1, best.level_1_bytes),
-        level_2_bytes=cpu.cache_bytes.get(2, best.level_2_bytes),
+        target,
+        level_1_bytes=cpu.cache_bytes.get(1, target.level_1_bytes),
+        level_2_bytes=cpu.cache_bytes.get(2, target.level_2_bytes),
     )

@@ -20,23 +20,32 @@ class Instruction:
     lanes: int
     latency: int  # In cycles.
     per_cycle: int
+    # It can take its left element from any of this many lanes of a register, so one load of a row
+    # serves that many steps.
+    left_lanes: int = 1
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    architecture: str  # As `uname -m` prints it.
+    architecture: str
     triple: str
     flags: tuple[str, ...]  # For clang.
     features: tuple[str, ...]  # What the code may use, as /proc/cpuinfo names it.
     vector_bytes: int
     registers: int
     instructions: tuple[Instruction, ...]
+    system: str = "linux"
     # Without it, the IR's multiply-add is a product and a sum, rounded twice.
     has_fused_multiply_add: bool = True
+    has_rounding: bool = True  # Of floats to whole numbers.
     loads_per_cycle: int = 2
+    loads_move_pointers: bool = False  # At no cost, as with post-indexed addressing.
+    row_registers: int = 8  # General registers that a tile can spare, one for each of its rows.
     level_1_bytes: int = 32 * 1024
     level_2_bytes: int = 512 * 1024
+    # Zig's flags for the library that does what the CPU cannot, such as 64-bit division.
+    support_flags: tuple[str, ...] = ()
 
     @property
     def lanes(self) -> int:
@@ -45,3 +54,13 @@ class Target:
 
     def instruction_for(self, dtype: DataType) -> Instruction | None:
         return next((one for one in self.instructions if one.dtype is dtype), None)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """A real one, and the system that runs on it."""
+
+    architecture: str
+    features: frozenset[str]
+    cache_bytes: dict[int, int]  # Of data, by level.
+    system: str = "linux"

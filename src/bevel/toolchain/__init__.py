@@ -1,5 +1,5 @@
 """clang and lld, from the ziglang wheel, behind a build cache."""
 
-from bevel.toolchain.build import INCLUDE_FOLDER, Unit, build_library, libc_flags
+from bevel.toolchain.build import INCLUDE_FOLDER, Unit, build_library
 
-__all__ = ["INCLUDE_FOLDER", "Unit", "build_library", "libc_flags"]
+__all__ = ["INCLUDE_FOLDER", "Unit", "build_library"]

@@ -1,26 +1,20 @@
-"""Builds C files into a shared library, on all cores."""
+"""Compiles C files on all cores, and links them."""
 
 from __future__ import annotations
 
 import functools
-import importlib.metadata
-import signal
-import subprocess
-import tempfile
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-import ziglang
-
-from bevel.errors import CompileError
 from bevel.progress import Progress, silent
 from bevel.targets import Target, host
+from bevel.toolchain import zig
 from bevel.toolchain.cache import Cache, key_of
 
 INCLUDE_FOLDER = Path(__file__).parent / "include"
-_ZIG_FOLDER = Path(ziglang.__file__).parent
 
 _FLAGS = (
     "-std=gnu11",
@@ -40,7 +34,10 @@ _FLAGS = (
     "-fno-slp-vectorize",
     "-fno-unroll-loops",
 )
-_LINK_FLAGS = ("-shared", "--hash-style=both", "-z", "noexecstack", "-z", "text", "-z", "now")
+# Android's loader reads only the older hash table before API 23.
+_LINK_FLAGS = ("--hash-style=both", "-z", "noexecstack", "-z", "text", "-z", "now")
+_ANDROID_LINK_FLAGS = ("-z", "max-page-size=16384", "-z", "common-page-size=16384")
+_SUPPORT_FLAGS = ("-OReleaseFast", "-fPIC", "-ffunction-sections", "-fdata-sections", "-fstrip")
 
 
 @dataclass(frozen=True)
@@ -52,45 +49,49 @@ class Unit:
     flags: tuple[str, ...] = ("-O2",)
 
 
-def libc_flags(target: Target) -> tuple[str, ...]:
-    """For Bevel's own runtime, which unlike a module may call the C library."""
-    family = target.architecture.removesuffix("_64")
-    names = (f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any")
-    folders = (f"-isystem{_ZIG_FOLDER / 'lib/libc/include' / name}" for name in names)
-    return (*folders, "-D__GLIBC_MINOR__=17")
-
-
 def build_library(
-    units: Sequence[Unit], target: Target, *, may_import: bool = False, progress: Progress = silent
-) -> bytes:
-    cache = Cache()
-    keys = [_key(unit, target) for unit in units]
-    link_flags = (*_LINK_FLAGS, *(() if may_import else ("-z", "defs")))
-    library_key = key_of([*keys, *link_flags])
-    if library := cache.get(library_key):
-        return library
-    try:
-        with tempfile.TemporaryDirectory(prefix="bevel-") as name:
-            library = _build(
-                Path(name), dict(zip(keys, units, strict=True)), target, cache, link_flags, progress
-            )
-    except OSError as error:
-        raise CompileError(
-            f"cannot build in the temporary folder: {error}. Free some space, or set TMPDIR."
-        ) from error
-    cache.put(library_key, library)
-    cache.trim()
-    return library
-
-
-def _build(
-    folder: Path,
-    units: dict[str, Unit],
+    units: Sequence[Unit],
     target: Target,
-    cache: Cache,
-    link_flags: Sequence[str],
-    progress: Progress,
+    *,
+    name: str = "model.so",
+    may_import: bool = False,
+    progress: Progress = silent,
 ) -> bytes:
+    flags = ("-shared", "-soname", name, *(() if may_import else ("-z", "defs")))
+    return link(units, target, flags, progress=progress)
+
+
+def link(
+    units: Sequence[Unit],
+    target: Target,
+    flags: Sequence[str],
+    libraries: Mapping[str, bytes] | None = None,
+    progress: Progress = silent,
+) -> bytes:
+    cache, libraries = Cache(), dict(libraries or {})
+    flags = (*_LINK_FLAGS, *(_ANDROID_LINK_FLAGS if target.system == "android" else ()), *flags)
+    keyed = {_key(unit, target): unit for unit in units}
+    key = key_of([*keyed, *flags, *(hashlib.sha256(one).hexdigest() for one in libraries.values())])
+    if linked := cache.get(key):
+        return linked
+    if target.support_flags:
+        progress("building the support library", 0, 1)
+        libraries["support.a"], flags = _support_library(target, cache), (*flags, "--gc-sections")
+    with zig.work_folder() as folder:
+        _compile(folder, keyed, target, cache, progress)
+        for name, contents in libraries.items():
+            (folder / name).write_bytes(contents)
+        (folder / "objects").write_text("".join(f"{unit.name}.o\n" for unit in units))
+        zig.run(folder, "ld.lld", *flags, "@objects", *libraries, "-o", "linked")
+        linked = (folder / "linked").read_bytes()
+    cache.put(key, linked)
+    cache.trim()
+    return linked
+
+
+def _compile(
+    folder: Path, units: dict[str, Unit], target: Target, cache: Cache, progress: Progress
+) -> None:
     def compile_unit(key: str) -> None:
         unit = units[key]
         source, result = folder / f"{unit.name}.c", folder / f"{unit.name}.o"
@@ -98,10 +99,9 @@ def _build(
             result.write_bytes(cached)
             return
         source.write_text(unit.source)
-        includes = (f"-I{INCLUDE_FOLDER}", f"-isystem{_ZIG_FOLDER / 'lib/include'}")
-        _run(
-            folder, "clang", *_flags(unit, target), *includes, "-c", source.name, "-o", result.name
-        )
+        includes = (f"-I{INCLUDE_FOLDER}", f"-isystem{zig.FOLDER / 'lib/include'}")
+        flags = (*_flags(unit, target), *includes)
+        zig.run(folder, "clang", *flags, "-c", source.name, "-o", result.name)
         cache.put(key, result.read_bytes())
 
     longest_first = sorted(units, key=lambda key: -len(units[key].source))
@@ -111,9 +111,19 @@ def _build(
             progress("building", done, len(units))
     finally:
         pool.shutdown(cancel_futures=True)
-    (folder / "objects").write_text("".join(f"{unit.name}.o\n" for unit in units.values()))
-    _run(folder, "ld.lld", *link_flags, "@objects", "-o", "library.so")
-    return (folder / "library.so").read_bytes()
+
+
+def _support_library(target: Target, cache: Cache) -> bytes:
+    """Zig's compiler-rt. It is linked in, since a module imports nothing."""
+    flags = (*target.support_flags, *_SUPPORT_FLAGS, "-fno-compiler-rt", "-femit-bin=support.a")
+    key = key_of([zig.version(), *flags])
+    if not (library := cache.get(key)):
+        with zig.work_folder() as folder:
+            folders = ("--cache-dir", "cache", "--global-cache-dir", "cache")
+            zig.run(folder, "build-lib", str(zig.FOLDER / "lib/compiler_rt.zig"), *flags, *folders)
+            library = (folder / "support.a").read_bytes()
+        cache.put(key, library)
+    return library
 
 
 def _flags(unit: Unit, target: Target) -> tuple[str, ...]:
@@ -127,24 +137,4 @@ def _key(unit: Unit, target: Target) -> str:
 @functools.cache
 def _toolchain_identity() -> str:
     headers = (path.read_text() for path in sorted(INCLUDE_FOLDER.glob("*.h")))
-    return key_of([importlib.metadata.version("ziglang"), *headers])
-
-
-def _run(folder: Path, tool: str, *arguments: str) -> None:
-    command = [str(_ZIG_FOLDER / "zig"), tool, *arguments]
-    try:
-        result = subprocess.run(
-            command, cwd=folder, capture_output=True, errors="replace", check=False
-        )
-    except OSError as error:
-        raise CompileError(f"cannot start {tool}: {error}. Install ziglang again.") from error
-    if result.returncode == -signal.SIGKILL:
-        raise CompileError(
-            f"{tool} was killed, most likely for want of memory. Free some and retry."
-        )
-    if result.returncode:
-        raise CompileError(
-            f"{tool} failed with status {result.returncode}. Unless the disk is full, this is a "
-            "fault in Bevel: please report it, with the folder that --dump writes.\n"
-            + result.stderr[:2000]
-        )
+    return key_of([zig.version(), *headers])

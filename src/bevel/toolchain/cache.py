@@ -27,10 +27,13 @@ def key_of(parts: Iterable[str]) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("BEVEL_CACHE") or platformdirs.user_cache_dir("bevel")).expanduser()
+
+
 class Cache:
     def __init__(self, limit: int = _DEFAULT_LIMIT) -> None:
-        root = os.environ.get("BEVEL_CACHE") or platformdirs.user_cache_dir("bevel")
-        self.folder, self._limit = Path(root).expanduser() / "builds", limit
+        self.folder, self._limit = cache_root() / "builds", limit
 
     def path_to_read(self, key: str) -> Path:
         with suppress(OSError):

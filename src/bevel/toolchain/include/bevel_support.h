@@ -15,9 +15,17 @@ typedef int64_t bevel_index;
 BEVEL_INLINE bevel_index index_minimum(bevel_index a, bevel_index b) { return a < b ? a : b; }
 BEVEL_INLINE bevel_index index_maximum(bevel_index a, bevel_index b) { return a < b ? b : a; }
 
+/* On a 32-bit CPU a 64-bit division is a slow call, and indices nearly always fit in 32 bits. */
+BEVEL_INLINE bevel_index index_divide(uint64_t dividend, uint64_t divisor) {
+    if (sizeof(void *) == 4 && __builtin_expect((dividend | divisor) <= UINT32_MAX, 1))
+        return (uint32_t)dividend / (uint32_t)divisor;
+    return (bevel_index)(dividend / divisor);
+}
+
 /* A divisor of 0 is the size of an empty tensor, so nothing uses the result, but it must not trap. */
 BEVEL_INLINE bevel_index index_floor_divide(bevel_index dividend, bevel_index divisor) {
     divisor = index_maximum(divisor, 1);
+    if (sizeof(void *) == 4 && dividend >= 0) return index_divide(dividend, divisor);
     return dividend / divisor - (dividend % divisor < 0);
 }
 
@@ -38,6 +46,10 @@ BEVEL_INLINE uint64_t divide_unsigned(uint64_t dividend, uint64_t divisor) {
 }
 
 #define BEVEL_REINTERPRET(from, to, value) (((union { from before; to after; }){value}).after)
+
+/* The empty assembly hides that all pointers of a loop move alike. The compiler would otherwise keep
+ * one index, and spend an addition on each load where the load can move its pointer for free. */
+#define BEVEL_ADVANCE(pointer, elements) pointer += (elements); __asm__("" : "+r"(pointer))
 
 /* The entry points. */
 

@@ -5,22 +5,15 @@
  * waits only for workers that have joined the launch. So a worker that is asleep, or has no core,
  * delays nothing. Workers inherit the caller's affinity mask, and nothing is pinned.
  */
-#define _GNU_SOURCE
-#include <limits.h>
 #include <linux/futex.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <stdlib.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
-#include "bevel_runtime.h"
+#include "libc.h"
+#include "runtime.h"
 
 /* Long enough to span the gaps between kernels and between runs in a loop, and no longer. */
-#define SPIN_SECONDS 300e-6
+#define SPIN_TIME (300 * MICROSECOND)
 #define SPINS_BETWEEN_YIELDS 256
 #define STACK_BYTES (1 << 20)
 #define CACHE_LINE 128 /* Some CPUs fetch lines in pairs. */
@@ -29,14 +22,14 @@ typedef struct {
     _Alignas(CACHE_LINE) _Atomic int64_t next;
     int64_t end;
     bevel_pool *pool;
-    pthread_t thread;
+    libc_thread thread;
 } member;
 
 struct bevel_pool {
     int64_t threads;
     int64_t started;       /* Members with a thread, the caller included. */
-    pid_t home;            /* The process that those threads are in. */
-    _Atomic pid_t holder;  /* The process whose thread is using the pool, or 0. */
+    int home;              /* The process that those threads are in. */
+    _Atomic int holder;    /* The process whose thread is using the pool, or 0. */
 
     _Alignas(CACHE_LINE) _Atomic uint32_t round; /* Odd while a launch may be joined. */
     _Atomic bool is_stopping;
@@ -55,6 +48,8 @@ static void relax(unsigned spins) {
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     __asm__ volatile("isb");
+#elif defined(__arm__)
+    __asm__ volatile("yield");
 #endif
 }
 
@@ -79,13 +74,13 @@ static void work(bevel_pool *pool, int64_t number) {
 }
 
 static uint32_t await_change(bevel_pool *pool, uint32_t seen) {
-    double deadline = bevel_now() + SPIN_SECONDS;
+    int64_t deadline = bevel_nanoseconds() + SPIN_TIME;
     uint32_t round;
     for (unsigned spins = 1; (round = atomic_load(&pool->round)) == seen; ++spins) {
         relax(spins);
-        if (spins % SPINS_BETWEEN_YIELDS == 0 && bevel_now() > deadline) {
+        if (spins % SPINS_BETWEEN_YIELDS == 0 && bevel_nanoseconds() > deadline) {
             atomic_fetch_add(&pool->sleeping, 1);
-            syscall(SYS_futex, &pool->round, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+            syscall(__NR_futex, &pool->round, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
             atomic_fetch_sub(&pool->sleeping, 1);
         }
     }
@@ -109,32 +104,32 @@ static void *serve(void *argument) {
 static void advance_and_wake(bevel_pool *pool, uint32_t rounds) {
     atomic_fetch_add(&pool->round, rounds);
     if (atomic_load(&pool->sleeping))
-        syscall(SYS_futex, &pool->round, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+        syscall(__NR_futex, &pool->round, FUTEX_WAKE_PRIVATE, INT32_MAX, NULL, NULL, 0);
 }
 
 /* Also in the child of a fork, which has the pool's memory but none of its threads. If the system
  * refuses a thread, the others take over its range. */
-static void start_workers(bevel_pool *pool, pid_t process) {
+static void start_workers(bevel_pool *pool, int process) {
     pool->home = process;
     pool->round = pool->working = pool->sleeping = 0;
-    pthread_attr_t attributes;
+    libc_opaque attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    sigset_t all, before; /* Signals are for the program's own threads. */
+    libc_opaque all, before; /* Signals are for the program's own threads. */
     sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_sigmask(LIBC_SET_SIGNAL_MASK, &all, &before);
     for (pool->started = 1; pool->started < pool->threads; ++pool->started) {
         member *worker = &pool->members[pool->started];
         worker->pool = pool;
         if (pthread_create(&worker->thread, &attributes, serve, worker)) break;
     }
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    pthread_sigmask(LIBC_SET_SIGNAL_MASK, &before, NULL);
     pthread_attr_destroy(&attributes);
 }
 
 /* Fails only if another thread of this process has it. A holder from before a fork is gone. */
 static bool acquire(bevel_pool *pool) {
-    pid_t process = getpid();
+    int process = getpid();
     if (atomic_exchange(&pool->holder, process) == process) return false;
     if (pool->home != process) start_workers(pool, process);
     return true;
@@ -169,8 +164,9 @@ void bevel_pool_parallel_for(bevel_context *context, const bevel_launch *launch)
 }
 
 bevel_pool *bevel_pool_create(int64_t threads) {
-    bevel_pool *pool = aligned_alloc(CACHE_LINE, sizeof(bevel_pool) + threads * sizeof(member));
-    if (pool) *pool = (bevel_pool){.threads = threads};
+    void *pool;
+    if (posix_memalign(&pool, CACHE_LINE, sizeof(bevel_pool) + threads * sizeof(member))) return NULL;
+    *(bevel_pool *)pool = (bevel_pool){.threads = threads};
     return pool;
 }
 

@@ -1,4 +1,4 @@
-"""What each command reports, as plain values. This is what `--json` prints."""
+"""What commands report, as plain values for `--json`. Measurements have records of their own."""
 
 from __future__ import annotations
 
@@ -6,15 +6,12 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
 
 from bevel.artifact import Artifact
 from bevel.artifact.file import FORMAT_VERSION
 from bevel.comparison import Comparison, Difference
 from bevel.ir.types import Array
-from bevel.runtime import Model, Profile, Timing
-
-Record = dict[str, Any]
+from bevel.report import Record
 
 _PREVIEWED = 5
 
@@ -59,39 +56,6 @@ def of_outputs(outputs: Mapping[str, Array]) -> Record:
     }
 
 
-def of_timing(timing: Timing, model: Model) -> Record:
-    manifest = model._manifest
-    sizes = {
-        name: size
-        for info in manifest.inputs
-        for name, size in zip(info.shape, timing.shapes[info.name], strict=True)
-        if isinstance(name, str)
-    }
-    statistics = ("median", "mean", "min", "max", "std")
-    return {
-        "target": manifest.system.target,
-        "threads": model.threads,
-        "shapes": timing.shapes,
-        "open_dimensions": sizes,
-        **{f"{name}_ms": 1e3 * getattr(timing, name) for name in statistics},
-        "samples_ms": [1e3 * sample for sample in timing.samples],
-    }
-
-
-def of_profile(profile: Profile, model: Model) -> Record:
-    total, peak = profile.seconds, profile.peak_operations_per_second
-    rows = [
-        {
-            **asdict(row),
-            "share": _ratio(row.seconds, total),
-            "share_of_peak": _ratio(row.operations, row.seconds * peak),
-        }
-        for row in profile.rows
-    ]
-    whole = of_timing(profile.whole, model)
-    return {**whole, "kernels_ms": 1e3 * total, "peak_gflops": peak / 1e9, "rows": rows}
-
-
 def of_comparison(comparison: Comparison) -> Record:
     def difference(one: Difference) -> Record:
         return {**asdict(one), "error": _finite(one.error)}
@@ -105,10 +69,6 @@ def of_comparison(comparison: Comparison) -> Record:
         "outputs": [difference(output) for output in comparison.outputs],
         "first_difference": difference(first) if first else None,
     }
-
-
-def _ratio(part: float, whole: float) -> float:
-    return part / whole if whole else 0.0
 
 
 def _finite(value: float) -> float | str:

@@ -5,7 +5,7 @@
  */
 #include <stdbool.h>
 
-#include "bevel_runtime.h"
+#include "runtime.h"
 
 /* From Python's stable ABI, so that its headers need not be installed. */
 #pragma GCC visibility push(default)
@@ -18,13 +18,13 @@ void Py_DecRef(void *object);
 #pragma GCC visibility pop
 
 /* Each look takes the lock, and may have to wait for another thread to give it up. */
-#define SECONDS_BETWEEN_LOOKS 0.1
+#define TIME_BETWEEN_LOOKS (100 * MILLISECOND)
 
 typedef struct {
     void *thread;
     void *heap; /* Called with a block's address and a size; it returns the new address. */
     bool gets_signals, has_raised;
-    double next_look;
+    int64_t next_look;
 } caller;
 
 static void *resize_in_python(bevel_context *context, void *block, int64_t bytes) {
@@ -42,11 +42,11 @@ static void *resize_in_python(bevel_context *context, void *block, int64_t bytes
 
 static int32_t has_raised(bevel_context *context) {
     caller *python = context->should_stop_data;
-    if (python->gets_signals && !python->has_raised && bevel_now() > python->next_look) {
+    if (python->gets_signals && !python->has_raised && bevel_nanoseconds() > python->next_look) {
         PyEval_RestoreThread(python->thread);
         python->has_raised = PyErr_CheckSignals();
         python->thread = PyEval_SaveThread();
-        python->next_look = bevel_now() + SECONDS_BETWEEN_LOOKS;
+        python->next_look = bevel_nanoseconds() + TIME_BETWEEN_LOOKS;
     }
     return python->has_raised;
 }
@@ -56,7 +56,7 @@ __attribute__((visibility("default"))) int32_t
 bevel_run_for_python(int32_t (*run)(bevel_context *), bevel_context *context, void *heap,
                      bool gets_signals) {
     caller python = {PyEval_SaveThread(), heap, gets_signals, false,
-                     bevel_now() + SECONDS_BETWEEN_LOOKS};
+                     bevel_nanoseconds() + TIME_BETWEEN_LOOKS};
     context->resize = resize_in_python;
     context->should_stop = has_raised;
     context->resize_data = context->should_stop_data = &python;

@@ -1,0 +1,118 @@
+"""What it costs to have an agent, and ssh, between the caller and the model."""
+
+import operator
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import bevel
+from bench import loops, models
+from tests.support import Graph, sshd
+
+_WEIGHTS_BYTES = 100 * 10**6
+_CALLS = 2000
+
+Rows = Iterator[tuple[str, str]]
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def _median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return statistics.median(map(operator.truediv, ours, theirs))
+
+
+def of_calls(rounds: int) -> Rows:
+    """A model that takes next to no time, in a loop, and then with pauses that let cores sleep."""
+    g = Graph()
+    artifact = bevel.compile(g.output(g.Relu(g.input((1, 64)))).model())
+    with bevel.load(artifact) as here, bevel.load(artifact, device="local") as there:
+
+        def turn(model: bevel.Model, pause: float, calls: int) -> float:
+            times = []
+            for _ in range(calls):
+                if pause:
+                    time.sleep(pause)
+                times.append(_seconds(lambda: model.run(g.feed)))
+            return 1e6 * statistics.median(times)
+
+        for label, *plan in ("in a loop", 0, _CALLS), ("2 ms apart", 0.002, _CALLS // 20):
+            turns = [(turn(there, *plan), turn(here, *plan)) for _ in range(rounds)]
+            far, near = map(statistics.median, zip(*turns, strict=True))
+            added = statistics.median(one - other for one, other in turns)
+            figures = f"{added:.0f} µs ({far:.0f} against {near:.0f})"
+            yield f"added to a call by the local agent, {label}", figures
+
+
+def of_uploads(rounds: int) -> Rows:
+    """Each upload is of weights that the device has not seen, and includes connecting."""
+    g = Graph()
+    model = g.output(g.Add(g.input((1,)), g.normal(_WEIGHTS_BYTES // 4))).model()
+    with tempfile.TemporaryDirectory() as name, sshd.serving(Path(name)) as server:
+        bevel.compile(model).save(path := Path(name, "model.bevel"))
+        ssh = ["ssh", "-F", server.config, "board"]
+
+        def cat(destination: str) -> float:
+            with path.open("rb") as stream:
+                command = [*ssh, f"cat > {destination}"]
+                return _seconds(lambda: subprocess.run(command, stdin=stream, check=True))
+
+        def load() -> tuple[float, int]:
+            start = time.perf_counter()
+            with bevel.connect(server.url()) as device:
+                before = device.bytes_sent
+                bevel.load(path, device=device)
+                return time.perf_counter() - start, device.bytes_sent - before
+
+        def turn() -> tuple[float, ...]:
+            for stored in server.home.glob(".cache/bevel/store/*"):
+                stored.unlink()
+            Path(name, "copy").unlink(missing_ok=True)
+            return load()[0], cat(f"{name}/copy"), cat("/dev/null"), *load()
+
+        ours, *peers, again, sent = zip(*[turn() for _ in range(1 + rounds)][1:], strict=True)
+    for label, theirs in zip(("a file", "/dev/null"), peers, strict=True):
+        times = f"{statistics.median(ours):.2f} s against {statistics.median(theirs):.2f} s"
+        ratio = _median_ratio(ours, theirs)
+        yield f"loading 100 MB by ssh, over `ssh cat` into {label}", f"{ratio:.2f} ({times})"
+    yield "loading it again", f"{max(sent)} bytes sent, in {statistics.median(again):.2f} s"
+
+
+def of_profiles(rounds: int, threads: Sequence[int]) -> Rows:
+    """The whole is timed apart, with no profiler."""
+    artifact = bevel.compile(models.path_of("resnet50"))
+    for count in threads:
+        with bevel.load(artifact, threads=count, device="local") as model:
+            options = {"repeat": 3, "progress": False}
+            turns = [
+                (model.profile(**options).seconds, model.benchmark(**options).median)
+                for _ in range(rounds)
+            ]
+        ratio = _median_ratio(*zip(*turns, strict=True))
+        yield f"ResNet-50, threads {count}: a profile's sum over the whole model", f"{ratio:.3f}"
+
+
+def of_arm_loops(names: Sequence[str]) -> Iterator[Sequence[object]]:
+    """The share of multiply-adds. The mean weighs each kernel by its arithmetic."""
+    yield "model", "target", "loops", "spills", "mean", "lowest", "arithmetic in loops under 80%"
+    for name in names:
+        for target in loops.OBJDUMPS:
+            artifact = bevel.compile(models.path_of(name), target=target)
+            found, lowest = loops.inner_loops(artifact), dict[str, float]()
+            for loop in found:
+                lowest[loop.kernel] = min(loop.share, lowest.get(loop.kernel, 1))
+            calls = [call for call in artifact._manifest.kernels if call.function in lowest]
+            shares = np.array([lowest[call.function] for call in calls])
+            weights = [call.typical_operations for call in calls]
+            mean, under = (np.average(one, weights=weights) for one in (shares, shares < 0.8))
+            spills = sum(loop.vector_spills for loop in found)
+            figures = (f"{mean:.0%}", f"{shares.min():.0%}", f"{under:.1%}")
+            yield name, target, len(found), spills, *figures

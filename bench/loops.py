@@ -1,0 +1,55 @@
+"""Counts the instructions in the inner loops of contractions, in the disassembly of Arm code."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+import bevel
+
+OBJDUMPS = {
+    "aarch64-linux": shutil.which("aarch64-linux-gnu-objdump"),
+    "armv7-linux": shutil.which("arm-linux-gnueabihf-objdump"),
+}
+_BRANCH = re.compile(r"(?:b\.?(?:eq|ne|cc|cs|lo|hs|mi|pl|hi|ls|ge|lt|gt|le)?|[ct]bn?z)\s.*?(\w+) <")
+_ON_STACK = re.compile(r"(?:ld|st)\w+\s+q.*\[sp|v(?:ld|st).*\bsp\b|add\s+\w+, sp")
+
+
+class Loop(NamedTuple):
+    kernel: str
+    instructions: int
+    multiply_adds: int
+    vector_spills: int
+
+    @property
+    def share(self) -> float:
+        return self.multiply_adds / self.instructions
+
+
+def inner_loops(artifact: bevel.Artifact) -> list[Loop]:
+    """Those that multiply by a lane, which only register tiles do."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(artifact._code)
+        file.flush()
+        command = [OBJDUMPS[artifact.target], "-d", "--no-show-raw-insn", file.name]
+        listing = subprocess.check_output(command, text=True)
+    found = []
+    for kernel, text in re.findall(r"<(contract_\w+)>:\n((?:.+\n)+)", listing):
+        for body in _straight_loops(text):
+            count = sum(bool(re.match(r"(fmla|vmla).*\]$", line)) for line in body)
+            spills = sum(bool(_ON_STACK.match(line)) for line in body)
+            found += [Loop(kernel, len(body), count, spills)] * (count >= 8)
+    return found
+
+
+def _straight_loops(text: str) -> list[list[str]]:
+    """From the target of a backward branch to that branch, with no other branch between."""
+    loops, run = [], {}
+    for address, instruction in re.findall(r"^\s*(\w+):\s+(.*?)\s*$", text, re.MULTILINE):
+        run[address] = instruction
+        if branch := _BRANCH.match(instruction):
+            if branch[1] in run:
+                loops.append(list(run.values())[list(run).index(branch[1]) :])
+            run = {}
+    return loops

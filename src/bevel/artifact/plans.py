@@ -1,0 +1,85 @@
+"""What a module answers, wherever it runs: its plan for some sizes, or why it failed."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from bevel.artifact.manifest import Manifest
+from bevel.errors import ArtifactError, BevelError, InputError, OutOfMemoryError
+from bevel.text import show_bytes
+
+
+class Status(IntEnum):
+    OK = 0
+    CHECK_FAILED = 1
+    OUT_OF_MEMORY = 2
+    HOST_TOO_OLD = 3
+    STOPPED = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    dimensions: tuple[int, ...]
+    arena_bytes: int
+    scratch_bytes: int
+    output_shapes: list[tuple[int, ...]]  # -1 is a size that depends on data.
+    output_bytes: int  # Of those that do not.
+    has_open_outputs: bool
+
+    @classmethod
+    def of(
+        cls,
+        manifest: Manifest,
+        dimensions: tuple[int, ...],
+        arena_bytes: int,
+        scratch_bytes: int,
+        sizes: Sequence[int],
+    ) -> Plan:
+        shapes = shapes_in(manifest, sizes)
+        output_bytes = sum(
+            math.prod(shape) * np.dtype(info.type).itemsize
+            for info, shape in zip(manifest.outputs, shapes, strict=True)
+            if -1 not in shape
+        )
+        return cls(dimensions, arena_bytes, scratch_bytes, shapes, output_bytes, -1 in sizes)
+
+    @property
+    def working_bytes(self) -> int:
+        return self.arena_bytes + self.scratch_bytes
+
+
+def shapes_in(manifest: Manifest, sizes: Iterable[int]) -> list[tuple[int, ...]]:
+    """From the dimensions of all outputs in turn."""
+    remaining = iter(sizes)
+    return [tuple(itertools.islice(remaining, len(one.shape))) for one in manifest.outputs]
+
+
+def error_for(
+    manifest: Manifest,
+    status: int,
+    number: int,
+    values: Sequence[int],
+    dimensions: Sequence[int] | None = None,
+    device: str | None = None,
+) -> BevelError:
+    """`number` and `values` are the error record. `dimensions` are given if it was the plan's."""
+    if status == Status.OUT_OF_MEMORY:
+        return OutOfMemoryError(
+            f"{f'the agent on {device}' if device else 'the run'} could not get "
+            f"{show_bytes(values[0])}. Use smaller inputs or a smaller model, or free some memory."
+        )
+    if status != Status.CHECK_FAILED or not 0 <= number < len(manifest.failures):
+        return ArtifactError("the artifact needs a newer Bevel. Upgrade, or compile it again.")
+    failure, what = manifest.failures[number], "these inputs"
+    if dimensions is not None:
+        pairs = zip(manifest.dimensions, dimensions, strict=True)
+        what = f"the sizes {', '.join(f'{dimension.name}={size}' for dimension, size in pairs)}"
+    node = failure.node
+    subject = f"the {node.operator} node {node.name!r}" if node else "the model"
+    return InputError(f"{subject} cannot take {what}: {failure.message.format(*values)}.")

@@ -1,0 +1,87 @@
+"""What the commands share on the way from their flags to a loaded model and its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from bevel.artifact import Artifact, Manifest, is_artifact, read_artifact
+from bevel.cli import options
+from bevel.cli.pictures import Normalisation
+from bevel.cli.tensor_files import read_inputs
+from bevel.devices import Device, connect
+from bevel.ir.types import Array
+from bevel.progress import Progress
+from bevel.runtime import Model
+from bevel.runtime.arrays import made_up_inputs
+from bevel.runtime.model import load_model
+
+
+@dataclass
+class Build:
+    """The flags that say how to compile, and for which device."""
+
+    source: str
+    target: str | None
+    shape: Sequence[str] | None
+    typical_shape: Sequence[str] | None
+    dump: Path | None
+    url: str | None
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self.fixed, self.typical = map(options.parse_shapes, (self.shape, self.typical_shape))
+        self.is_artifact = is_artifact(Path(self.source))
+        self.device: Device | None = None
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """Before any progress is drawn, which would cover a question from ssh."""
+        with nullcontext() if self.url is None else connect(self.url) as self.device:
+            yield
+
+    def keywords(self) -> dict[str, Any]:
+        """For the compiler."""
+        target = self.target or (self.device.target if self.device else "host")
+        shapes = {"shapes": self.fixed, "typical_shapes": self.typical}
+        return {"target": target, "dump": self.dump, "progress": self.progress, **shapes}
+
+    def compile(self, threads: int | None) -> Artifact:
+        from bevel.reuse import compile_or_reuse  # An artifact needs none of it.
+
+        return compile_or_reuse(self.source, threads=threads, **self.keywords())
+
+    def open_or_compile(self, threads: int | None) -> Artifact:
+        if not self.is_artifact:
+            return self.compile(threads)
+        if self.target or self.dump:
+            raise typer.BadParameter("--target and --dump are for a model, not for an artifact.")
+        return read_artifact(self.source)
+
+    @contextmanager
+    def loaded(self, threads: int | None) -> Iterator[Model]:
+        with self.connected():
+            yield load_model(self.open_or_compile(threads), threads, self.device, self.progress)
+
+    def refuse_shapes_for_artifact(self) -> None:
+        if (self.fixed or self.typical) and self.is_artifact:
+            raise typer.BadParameter("here, shapes are for a model, and not for an artifact.")
+
+    def feed(
+        self, manifest: Manifest, files: Sequence[str] | None, mean: str | None, std: str | None
+    ) -> dict[str, Array]:
+        """The files' inputs, and the others made up: for an artifact, at the shape flags' sizes."""
+        shapes = {**self.typical, **self.fixed} if self.is_artifact else {}
+        return made_up_inputs(manifest, read_given(manifest, files, mean, std), shapes)
+
+
+def read_given(
+    manifest: Manifest, files: Sequence[str] | None, mean: str | None, std: str | None
+) -> dict[str, Array]:
+    numbers = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
+    return read_inputs(files or (), manifest, Normalisation(*numbers))

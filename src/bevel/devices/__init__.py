@@ -1,0 +1,6 @@
+"""Runs modules in an agent: the protocol, its transports, and what to say when they fail."""
+
+from bevel.devices.description import DeviceInfo
+from bevel.devices.device import Device, connect
+
+__all__ = ["Device", "DeviceInfo", "connect"]

@@ -1,0 +1,69 @@
+"""What a device is, from what its agent reports."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bevel.devices import protocol
+from bevel.devices.link import Link
+from bevel.devices.pipe import as_text
+from bevel.devices.protocol import Kind
+from bevel.targets import Cpu, resources
+from bevel.targets.platforms import Platform, features_in
+
+_FEATURE_WORDS = 4
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    system: str  # "linux" or "android".
+    release: str  # Of the kernel.
+    api_level: int | None  # On Android.
+    architecture: str
+    features: frozenset[str]
+    cores: tuple[int, ...]  # Those that the agent may use.
+    big_cores: tuple[int, ...]  # All of them, unless the CPU is big.LITTLE.
+    threads: int  # The default.
+    cache_bytes: dict[int, int]  # Of a big core's data caches, by level.
+    page_bytes: int
+    is_emulated: bool
+
+    @property
+    def _cpu(self) -> Cpu:
+        return Cpu(self.architecture, self.features, self.cache_bytes, self.system)
+
+
+def describe(link: Link, platform: Platform, is_emulated: bool) -> DeviceInfo:
+    link.send(Kind.DESCRIBE)
+    link.receive(Kind.DONE)
+    *words, page_bytes, api_level = link.numbers(_FEATURE_WORDS + 2)
+    cores = protocol.cores_in(link.read(protocol.CORE_MASK_BYTES)) or [0]
+    release, read = as_text(link.text()), functools.partial(read_files, link)
+    # An emulator shows the files of the machine that it runs on.
+    big = cores if is_emulated else resources.big_cores(read, platform.architecture, cores)
+    return DeviceInfo(
+        system=platform.system,
+        release=release,
+        api_level=api_level or None,
+        architecture=platform.architecture,
+        features=features_in(platform.architecture, words),
+        cores=tuple(cores),
+        big_cores=tuple(big),
+        threads=resources.rationed(read, len(big)),
+        cache_bytes={} if is_emulated else resources.cache_sizes(read, big[0]),
+        page_bytes=max(page_bytes, 1),
+        is_emulated=is_emulated,
+    )
+
+
+def read_files(link: Link, paths: Sequence[str]) -> list[str]:
+    """All are asked for before any answer is awaited, so they cost one round trip."""
+    for path in map(str.encode, paths):
+        link.send(Kind.READ, protocol.pack(len(path)), path)
+    texts = []
+    for _ in paths:
+        link.receive(Kind.DONE)
+        texts.append(link.text().decode(errors="replace"))
+    return texts

@@ -1,0 +1,263 @@
+"""An artifact on a device. It is loaded again by itself after the agent has been replaced."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from bevel.artifact import Artifact
+from bevel.artifact.memory import empty
+from bevel.artifact.plans import Plan, error_for, shapes_in
+from bevel.devices import protocol
+from bevel.devices.description import read_files
+from bevel.devices.device import Agent, Device
+from bevel.devices.failures import Activity
+from bevel.devices.link import Link, Refused
+from bevel.devices.protocol import Bytes, Damaged, Failure, Kind, pack
+from bevel.devices.suitability import require_device
+from bevel.errors import BevelError, DeviceError, InputError
+from bevel.ir.types import Array
+from bevel.progress import Progress, silent
+from bevel.targets import resources
+
+_TALLIES = 3  # Of each kernel, before its counters: nanoseconds, operations and bytes.
+_MEGABYTE = 10**6
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Of a measurement. Times are in seconds."""
+
+    number: int = 1
+    repeat: int = 1
+    least_time: float = 0
+    cooldown: float = 0
+    timeout: float | None = None
+
+
+class Sample(NamedTuple):
+    number: int
+    seconds: float  # For one run.
+    tallies: Array  # For one run: by kernel, its seconds, operations, bytes and counters.
+
+
+class Job(NamedTuple):
+    plan: Plan
+    inputs: Sequence[Array]
+    state: Array | None
+
+
+class Module:
+    def __init__(
+        self, device: Device, artifact: Artifact, threads: int, progress: Progress = silent
+    ) -> None:
+        self.device, self.threads, self.manifest = device, threads, artifact._manifest
+        self._artifact, self._handle = device._transport.adapt(artifact), next(device._handles)
+        outputs = self.manifest.outputs
+        self._rank = sum(len(info.shape) for info in outputs)
+        counts = map(len, (self.manifest.dimensions, self.manifest.inputs, outputs))
+        self._counts = pack(self._handle, *counts, self._rank, self.manifest.state_bytes)
+        self._forms = b"".join(pack(len(one.shape), np.dtype(one.type).itemsize) for one in outputs)
+        self._running = Activity("running the model", self.manifest)
+        # Collection may come in the midst of any call, so it only leaves word for the next.
+        self._forget = weakref.finalize(self, device._unwanted.append, self._handle)
+        with device._using(Activity("loading the model")) as agent:
+            self._load(agent, progress)
+
+    def close(self) -> None:
+        if self._forget.detach():
+            self.device._release(self._handle)
+
+    def plan(self, dimensions: tuple[int, ...]) -> Plan:
+        inputs = pack(*[0] * len(self.manifest.inputs))
+        with self.using(Activity("planning a run")) as agent:
+            link = agent.link
+            link.send(Kind.PLAN, self._counts, pack(*dimensions), inputs, self._forms)
+            self._await(agent, Kind.DONE, dimensions)
+            arena_bytes, scratch_bytes, *sizes = link.numbers(2 + self._rank)
+            link.end()
+            if min(sizes, default=0) < -1:
+                raise Damaged("a size below zero")
+        return Plan.of(self.manifest, dimensions, arena_bytes, scratch_bytes, sizes)
+
+    def run(self, job: Job, outputs: Sequence[Array | None]) -> list[Array]:
+        """Where an output is None, its size depends on data. The job's state moves on."""
+        with self.device._using(self._running) as agent:
+            self._require_loaded(agent)
+            link = agent.link
+            link.send(Kind.RUN, *self._encode(agent, job))
+            link.pipe.spin()
+            self._await(agent, Kind.DONE)
+            sizes = link.read(8 * self._rank)
+            if job.plan.has_open_outputs:
+                outputs = self._allocate(outputs, protocol.unpack(sizes, self._rank))
+            results = [array for array in outputs if array is not None]
+            for array in results:
+                link.read_into(_flat(array))
+            state = b"" if job.state is None else link.read(job.state.size)
+            link.end()
+        if job.state is not None:
+            _flat(job.state)[:] = state
+        return results
+
+    def measure(
+        self,
+        agent: Agent,
+        job: Job,
+        schedule: Schedule,
+        on_sample: Callable[[Sample], None],
+        counters: int | None = None,
+    ) -> None:
+        """Within `using`. With `counters`, the number of those that are open, it times kernels."""
+        link, kernels = agent.link, 0 if counters is None else len(self.manifest.kernels)
+        times = (round(1e9 * schedule.least_time), round(1e9 * schedule.cooldown))
+        request = (
+            pack(schedule.number, schedule.repeat, *times, kernels),
+            *self._encode(agent, job),
+        )
+        link.send(Kind.MEASURE, *request)
+        for _ in range(schedule.repeat):
+            self._await(agent, Kind.SAMPLE)
+            on_sample(_read_sample(link, kernels, _TALLIES + (counters or 0)))
+        link.receive(Kind.DONE)
+        link.end()
+
+    def peak_memory(self, agent: Agent) -> int:
+        (status,) = read_files(agent.link, ["/proc/self/status"])
+        return 1024 * resources.fields(status).get("VmHWM", 0)
+
+    @contextmanager
+    def using(self, activity: Activity) -> Iterator[Agent]:
+        """The agent, with this module loaded, until the activity's timeout."""
+        with self.device._using(activity) as agent:
+            self._require_loaded(agent)
+            pipe = agent.link.pipe
+            pipe.deadline = time.monotonic() + (activity.timeout or math.inf)
+            try:
+                yield agent
+            finally:
+                pipe.deadline = math.inf
+
+    def _require_loaded(self, agent: Agent) -> None:
+        if self._handle not in agent.handles:
+            if not self._forget.alive:
+                raise InputError("the model is closed. Load it again.")
+            self._load(agent, silent)
+
+    def _await(self, agent: Agent, kind: Kind, sizes: tuple[int, ...] | None = None) -> None:
+        """`sizes` are for the message, if it is they that do not fit."""
+        try:
+            agent.link.receive(kind)
+        except Refused as refusal:
+            agent.working_bytes = 0
+            raise self._error(refusal, sizes) from None
+
+    def _load(self, agent: Agent, progress: Progress) -> None:
+        device, artifact, manifest = self.device, self._artifact, self.manifest
+        require_device(artifact, device.info, device.url, device.target)
+        needed, purpose = len(artifact._code) + artifact._weights.size, "loading the model"
+        if not manifest.dimensions:  # Then what a run needs is known too.
+            working = manifest.typical_arena_bytes + manifest.typical_boundary_bytes
+            needed, purpose = needed + max(working - agent.working_bytes, 0), "the model"
+        device._require_memory(agent, needed, purpose)
+        attached = 0
+        while missing := self._offer(agent, attached, progress):
+            if missing & attached or not 0 < missing < 4:
+                raise Damaged("a request for what it had just been sent")
+            attached |= missing
+        agent.handles.add(self._handle)
+
+    def _offer(self, agent: Agent, attached: int, progress: Progress) -> int:
+        """`attached` and the result have a bit for the code, and one for the weights."""
+        link, info, blobs = agent.link, self.device.info, _blobs(self._artifact)
+        cores = info.big_cores if self.threads <= len(info.big_cores) else info.cores
+        parts: list[Bytes] = [pack(self._handle, self.threads), protocol.core_mask(cores)]
+        parts += [key + pack(attached >> at & 1) for at, key in enumerate(_keys(self._artifact))]
+        parts += [blob for at, blob in enumerate(blobs) if attached >> at & 1]
+
+        def report(sent: int, total: int) -> None:
+            progress("sending, MB", sent // _MEGABYTE, total // _MEGABYTE)
+
+        link.send(Kind.LOAD, *parts, report=report if attached else None)
+        self._await(agent, Kind.DONE)
+        (missing,) = link.numbers(1)
+        link.end()
+        return missing
+
+    def _encode(self, agent: Agent, job: Job) -> list[Bytes]:
+        """Once it is known to fit."""
+        plan, sizes = job.plan, [array.nbytes for array in job.inputs]
+        needed = plan.working_bytes + plan.output_bytes + sum(sizes)
+        if needed > agent.working_bytes:
+            purpose = "running the model on these inputs"
+            self.device._require_memory(agent, needed, purpose, freed=agent.working_bytes)
+            agent.working_bytes = needed
+        tensors = job.inputs if job.state is None else (job.state, *job.inputs)
+        return [self._counts + pack(*plan.dimensions, *sizes) + self._forms, *map(_flat, tensors)]
+
+    def _allocate(self, outputs: Sequence[Array | None], sizes: Sequence[int]) -> list[Array]:
+        if min(sizes) < 0:
+            raise Damaged("a size below zero")
+        described = zip(
+            outputs, self.manifest.outputs, shapes_in(self.manifest, sizes), strict=True
+        )
+        return [
+            empty(shape, info.type, "an output") if array is None else array
+            for array, info, shape in described
+        ]
+
+    def _error(self, refusal: Refused, sizes: tuple[int, ...] | None) -> BevelError | Refused:
+        url = self.device.url
+        if refusal.code == Failure.LOADER:
+            return DeviceError(
+                f"the loader of {url} rejected the artifact's library: {refusal.text}. Compile the "
+                "model again. If that does not help, let the agent run code in another ?folder=."
+            )
+        if refusal.code == Failure.SYSTEM:
+            return DeviceError(
+                f"the agent on {url} could not write the artifact's library: {refusal.text}. "
+                "Free some space there, or choose another ?folder=."
+            )
+        if refusal.code >= min(Failure):
+            return refusal
+        return error_for(self.manifest, refusal.code, refusal.failure, refusal.values, sizes, url)
+
+
+def _read_sample(link: Link, kernels: int, columns: int) -> Sample:
+    number, nanoseconds = link.numbers(2)
+    tallies = np.frombuffer(link.read(8 * kernels * columns), "<i8").reshape(kernels, columns)
+    link.end()
+    if number < 1:
+        raise Damaged("a sample of no runs")
+    each = tallies / number
+    each[:, 0] /= 1e9
+    return Sample(number, nanoseconds / number / 1e9, each)
+
+
+def _flat(array: Array) -> memoryview:
+    return array.data.cast("B") if array.size else memoryview(bytearray())
+
+
+def _blobs(artifact: Artifact) -> tuple[Bytes, Bytes]:
+    return artifact._code, artifact._weights.data
+
+
+def _keys(artifact: Artifact) -> list[bytes]:
+    """For each, the hash that names it in the store, its size, and its checksum."""
+    if artifact not in _known_keys:
+        _known_keys[artifact] = [
+            xxhash.xxh3_128_digest(blob) + pack(len(blob), protocol.checksum(blob))
+            for blob in _blobs(artifact)
+        ]
+    return _known_keys[artifact]
+
+
+_known_keys: weakref.WeakKeyDictionary[Artifact, list[bytes]] = weakref.WeakKeyDictionary()

@@ -1,0 +1,37 @@
+"""Whether an artifact can run on a CPU. It is asked before anything is loaded or sent."""
+
+from __future__ import annotations
+
+from bevel.artifact import Artifact, Manifest
+from bevel.devices.description import DeviceInfo
+from bevel.errors import ArtifactError
+from bevel.targets import Cpu
+
+
+def require_cpu(manifest: Manifest, cpu: Cpu, place: str, remedy: str) -> None:
+    """An instruction that the CPU lacks would end the process."""
+    system, whose = manifest.system, place if place == "this" else f"{place}'s"
+    if (system.operating_system, system.architecture) != (cpu.system, cpu.architecture):
+        raise ArtifactError(
+            f"the artifact is for {system.target}, and {place} is {cpu.architecture} "
+            f"{cpu.system.capitalize()}. {remedy}"
+        )
+    if missing := [feature for feature in system.features if feature not in cpu.features]:
+        raise ArtifactError(
+            f"the artifact is for {system.target}, whose code needs instructions that {whose} CPU "
+            f"lacks: {', '.join(missing)}. {remedy}"
+        )
+
+
+def require_device(artifact: Artifact, device: DeviceInfo, url: str, target: str) -> None:
+    remedy = f"Compile the model again for its target, {target}."
+    require_cpu(artifact._manifest, device._cpu, url, remedy)
+    if device.system != "android":
+        return
+    from bevel.devices.loader_rules import broken_rules  # Its import is slow.
+
+    if broken := broken_rules(artifact._code, device):
+        raise ArtifactError(
+            f"the loader of {url}, at API level {device.api_level}, would reject the artifact's "
+            f"library: it {'; it '.join(broken)}. {remedy}"
+        )

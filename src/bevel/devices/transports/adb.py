@@ -1,0 +1,106 @@
+"""`adb://`: an Android device, through the user's own adb.
+
+Before Android 7 every `adb shell` is a terminal: it turns line feeds into pairs, merges errors with
+output and loses the exit status. So files go by `adb push`, answers are found by markers, and the
+agent makes its terminal raw before it says a word.
+"""
+
+from __future__ import annotations
+
+import re
+import subprocess
+
+from bevel.devices.pipe import Pipe, as_text
+from bevel.devices.transports.base import Address, Transport, find_program, new_agent_name
+from bevel.errors import DeviceError, DeviceTimeout
+from bevel.targets.catalogue import OLDEST_ANDROID_API
+from bevel.targets.platforms import ARCHITECTURES, Platform, platforms_of
+from bevel.toolchain import zig
+from bevel.toolchain.native import build_agent
+
+_DEFAULT_FOLDER = "/data/local/tmp/bevel"
+_ARCHITECTURES = {
+    facts.android_abi: name for name, facts in ARCHITECTURES.items() if facts.android_abi
+}
+_ADVICE = {
+    "no devices": "Plug the phone in, and turn on USB debugging in its developer options.",
+    "more than one": "Choose one from `adb devices`, as adb://SERIAL.",
+    "unauthorized": "Unlock the phone, and allow USB debugging from this computer.",
+    "offline": "Plug the phone in again, or run `adb reconnect`.",
+    "permissions": "Install the udev rules for Android devices, and join the group plugdev.",
+}
+
+
+class Adb(Transport):
+    is_remote = True
+
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        self._serial, self._abi = address.place, address.option("abi")
+        if self._abi and self._abi not in _ARCHITECTURES:
+            raise address.wrong(f"abi is one of {', '.join(_ARCHITECTURES)}")
+        if self.folder and not self.folder.startswith("/"):
+            raise address.wrong("on Android, folder is a whole path")
+
+    def open(self, patience: float) -> Pipe:
+        if not self._serial:  # From here on, also when reconnecting, it is this very device.
+            self._serial = self._run(patience, "get-serialno").rpartition("\n")[2]
+        self._platform, name = self._identify(patience), new_agent_name()
+        with zig.work_folder() as folder:
+            (folder / name).write_bytes(build_agent(self._platform))
+            self._run(
+                patience, "push", str(folder / name), f"{self.folder or _DEFAULT_FOLDER}/{name}"
+            )
+        script = f"{self._entering(_DEFAULT_FOLDER)} && {self._starting(name)}"
+        # Without -e, a tilde and a dot after a line feed could be taken for a wish to hang up.
+        return Pipe(self._command("shell", "-e", "none", script), is_remote=True)
+
+    def _identify(self, patience: float) -> Platform:
+        properties = "$(getprop ro.build.version.sdk) $(getprop ro.product.cpu.abilist)"
+        script = f"echo '<bevel-system>' {properties}; {self._entering(_DEFAULT_FOLDER)}"
+        answer = self._run(patience, "shell", script)
+        facts = re.search(r"<bevel-system> ([0-9]{1,4}) ?(\S*)", answer)
+        if not facts:
+            raise DeviceError(
+                f"{self.url} does not answer as Android does: {answer!r}. Start it normally, and "
+                "not into recovery. For a Linux board, use ssh://."
+            )
+        if int(facts[1]) < OLDEST_ANDROID_API:
+            raise DeviceError(
+                f"{self.url} is at API level {facts[1]}. Use a device with Android 5 or later."
+            )
+        wanted = [self._abi] if self._abi else list(_ARCHITECTURES)
+        offered = facts[2].split(",")
+        # Only the first is surely native: an x86 device may list Arm, which it translates for apps.
+        is_arm = offered[0].startswith("arm")
+        for abi in (one for one in offered if one in wanted and one.startswith("arm") == is_arm):
+            return next(one for one in platforms_of(_ARCHITECTURES[abi]) if one.system == "android")
+        raise DeviceError(
+            f"{self.url} runs {facts[2]} code. Use a device for {' or '.join(wanted)}."
+        )
+
+    def _command(self, *arguments: str) -> list[str]:
+        choice = ["-s", self._serial] if self._serial else []
+        return [find_program("adb", "adb", self.url), *choice, *arguments]
+
+    def _run(self, patience: float, *arguments: str) -> str:
+        try:
+            result = subprocess.run(
+                self._command(*arguments),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=patience,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise DeviceTimeout(
+                f"`adb {arguments[0]}` got no answer from {self.url} in {patience:g} s. "
+                "Plug the phone in again, or raise connect's timeout."
+            ) from None
+        if not result.returncode:
+            return as_text(result.stdout)
+        printed = as_text(result.stderr + result.stdout)
+        known = (advice for symptom, advice in _ADVICE.items() if symptom in printed)
+        is_about_folder = arguments[0] != "get-serialno" and "not found" not in printed
+        usual = self.advice(printed) if is_about_folder else "Check what `adb devices` lists."
+        raise DeviceError(f"cannot reach {self.url}. {next(known, usual)} adb printed:\n{printed}")

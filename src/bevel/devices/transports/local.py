@@ -1,0 +1,62 @@
+"""`local`: an agent in a child process."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+from bevel.devices.pipe import Pipe
+from bevel.devices.transports.base import Address, Transport
+from bevel.errors import DeviceError
+from bevel.targets import host
+from bevel.targets.platforms import platforms_for
+from bevel.toolchain.cache import cache_root
+from bevel.toolchain.native import build_agent
+
+# For a model that is only being measured here, whose weights are not worth a copy on disk.
+WITHOUT_STORE = "local?store=0"
+
+
+class Local(Transport):
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        if self.url == WITHOUT_STORE:
+            self.url = "local"
+        if address.place and address.scheme == "local":
+            raise address.wrong("local takes no host")
+
+    def open(self, patience: float) -> Pipe:
+        candidates = platforms_for(host.cpu().architecture)
+        if not (present := [one for one in candidates if Path(one.loader).exists()]):
+            loaders = ", ".join(one.loader for one in candidates)
+            raise DeviceError(f"this machine has none of the loaders for the agent: {loaders}.")
+        self._platform, folder = present[0], self._make_folder()
+        with _in_memory(build_agent(self._platform)) as agent:
+            command = [f"/proc/self/fd/{agent.fileno()}", str(self.store_bytes if folder else 0)]
+            pipe = Pipe(command, folder=folder, files=[agent.fileno()])
+        pipe.program = "the agent"
+        return pipe
+
+    def advice(self, printed: str) -> str:
+        return "Check that this system lets you start programs and processes."
+
+    def _make_folder(self) -> Path | None:
+        """Without one there is no store, which only makes loading slower."""
+        folder = Path(self.folder).expanduser() if self.folder else cache_root() / "store"
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError:
+            if self.folder:
+                raise
+            return None
+        return folder
+
+
+def _in_memory(program: bytes) -> BinaryIO:
+    """So that a read-only or noexec file system is no obstacle."""
+    with os.fdopen(os.memfd_create("bevel-agent"), "wb") as writer:
+        writer.write(program)
+        writer.flush()
+        # Some kernels refuse to run a file that is open for writing.
+        return Path(f"/proc/self/fd/{writer.fileno()}").open("rb")

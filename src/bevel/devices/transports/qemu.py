@@ -1,0 +1,89 @@
+"""`qemu://TARGET`: an agent under QEMU's user-mode emulator. Its times mean nothing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from bevel import targets
+from bevel.artifact import Artifact
+from bevel.devices.description import DeviceInfo
+from bevel.devices.pipe import Pipe
+from bevel.devices.transports.base import Address, find_program, new_agent_name
+from bevel.devices.transports.local import Local
+from bevel.errors import DeviceError, UnsupportedError
+from bevel.targets import host
+from bevel.targets.catalogue import OLDEST_ANDROID_API
+from bevel.targets.platforms import ARCHITECTURES, Platform, emulated_cpu, platforms_of
+from bevel.toolchain.native import build_agent
+
+_FLOAT_ABI_BYTE = 37  # In the flags of a 32-bit ELF header.
+
+
+class Qemu(Local):
+    """For an Android target without its system files, a Linux agent stands in: a module imports
+    nothing, so it runs the same, and the loader's rules are checked all the same."""
+
+    is_emulated = True
+
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        try:
+            self._target = targets.resolve(address.place)
+        except UnsupportedError as error:
+            raise address.wrong(str(error).rstrip(".")) from None
+        self._cpu, self._sysroot = address.option("cpu"), address.option("sysroot")
+        self._api_level = None
+        if self._target.system == "android":
+            level = address.option("api") or str(OLDEST_ANDROID_API)
+            if not (level.isdecimal() and len(level) == 2 and int(level) >= OLDEST_ANDROID_API):
+                raise address.wrong(f"api is a level from {OLDEST_ANDROID_API} up, not {level!r}")
+            self._api_level = int(level)
+
+    def open(self, patience: float) -> Pipe:
+        host.cpu()  # It refuses a host that is not Linux.
+        facts = ARCHITECTURES[self._target.architecture]
+        emulator = find_program(facts.emulator, "qemu-user", self.url)
+        root, self._platform = self._find_system()
+        # A real file, since Android's loader asks for its path.
+        folder, name = self._make_folder(), new_agent_name()
+        if not folder:
+            raise DeviceError(f"{self.url} cannot write in Bevel's cache. Give it a ?folder=PATH.")
+        (folder / name).write_bytes(build_agent(self._platform))
+        (folder / name).chmod(0o700)
+        machine = ["-cpu", self._cpu or emulated_cpu(self._target), "-L", str(root)]
+        return Pipe([emulator, *machine, f"./{name}", str(self.store_bytes)], folder=folder)
+
+    def advice(self, printed: str) -> str:
+        return "Check the cpu and the sysroot, and that QEMU is 7.2 or later."
+
+    def amend(self, info: DeviceInfo) -> DeviceInfo:
+        return replace(info, system=self._target.system, api_level=self._api_level)
+
+    def adapt(self, artifact: Artifact) -> Artifact:
+        """On Armv7, Linux refuses a library that says it passes floats as Android does. A module
+        passes none."""
+        code = bytearray(artifact._code)
+        is_stand_in = self._platform.system != self._target.system
+        if not (is_stand_in and self._target.architecture == "armv7" and code[_FLOAT_ABI_BYTE:]):
+            return artifact
+        code[_FLOAT_ABI_BYTE] = 0
+        return Artifact(artifact._manifest, bytes(code), artifact._weights)
+
+    def target_for(self, info: DeviceInfo) -> targets.Target:
+        is_as_named = not self._cpu and info.features.issuperset(self._target.features)
+        return self._target if is_as_named else super().target_for(info)
+
+    def _find_system(self) -> tuple[Path, Platform]:
+        facts = ARCHITECTURES[self._target.architecture]
+        roots = [self._sysroot] if self._sysroot else ["/", f"/usr/{facts.debian_triple}"]
+        platforms = platforms_of(self._target.architecture)
+        for root in (Path(one).expanduser().absolute() for one in roots):
+            for platform in sorted(platforms, key=lambda one: one.system != self._target.system):
+                if (root / platform.loader.lstrip("/")).exists():
+                    return root, platform
+        raise DeviceError(
+            f"{self.url} needs a C library for {self._target.architecture}, and there is no "
+            f"{platforms[0].loader} under {' or '.join(roots)}. Install Debian's package "
+            f"libc6-{facts.debian_name}-cross, or name another folder with ?sysroot=PATH."
+        )

@@ -1,0 +1,83 @@
+"""`ssh://`: the system's ssh, with the user's own configuration, keys and host-key checks.
+
+One session finds out what the device is, sends the agent and becomes it, so a password is asked for
+once. It talks to `sh`, whatever the user's login shell is.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+
+from bevel.devices.pipe import Pipe, as_text
+from bevel.devices.transports.base import Address, Transport, find_program, new_agent_name
+from bevel.errors import DeviceError
+from bevel.targets.platforms import ARCHITECTURES, Platform, platforms_for, platforms_of
+from bevel.toolchain.native import build_agent
+
+_PLACE = re.compile(
+    r"(?:(?P<user>\w[\w.@\\+-]*)@)?(?P<host>\w[\w.-]*|\[[\w:.%]+\])(?::(?P<port>[0-9]{1,5}))?"
+)
+_DEFAULT_FOLDER = '"${XDG_CACHE_HOME:-$HOME/.cache}/bevel/store"'
+_SECONDS_TO_LOG_IN = 300  # At a terminal, where ssh may be asking something.
+# These would put something else on the stream, or nothing at all.
+_OPTIONS = ("-T", "-e", "none", "-o", "RemoteCommand=none", "-o", "ClearAllForwardings=yes")
+_ADVICE = {
+    "Host key verification failed": "Connect once with ssh itself, to check the host's key.",
+    "Permission denied (": "Log in with a key (ssh-copy-id), or run this at a terminal.",
+    "Could not resolve": "Check the host's name.",
+    "ssh: connect to host": "Check that the device is on, and that its ssh server is running.",
+}
+
+
+class Ssh(Transport):
+    is_remote = True
+
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        parts = _PLACE.fullmatch(address.place)
+        if not parts or not 0 < int(parts["port"] or 1) < 2**16:
+            raise address.wrong("it should be ssh://[USER@]HOST[:PORT]")
+        given = {"-F": address.option("config"), "-l": parts["user"], "-p": parts["port"]}
+        self._arguments = [word for pair in given.items() if pair[1] for word in map(str, pair)]
+        self._host = parts["host"].strip("[]")
+        self._has_logged_in = False
+
+    def open(self, patience: float) -> Pipe:
+        ssh = find_program("ssh", "openssh-client", self.url)
+        return Pipe([ssh, *_OPTIONS, *self._arguments, "--", self._host, "sh"], is_remote=True)
+
+    def start(self, pipe: Pipe) -> Platform:
+        platform = self._identify(pipe)
+        agent, name = build_agent(platform), new_agent_name()
+        # The shell reads ahead, so the agent's bytes must not be sent until it is past the line.
+        receiving = f"echo '<bevel-send>' && head -c {len(agent)} > {name}"
+        is_whole = f"[ $(wc -c < {name}) -eq {len(agent)} ]"
+        steps = (self._entering(_DEFAULT_FOLDER), receiving, is_whole, self._starting(name))
+        pipe.write(f"{' && '.join(steps)}; rm -f {name}; exit 1\n".encode())
+        pipe.read_until(b"<bevel-send>")
+        pipe.write(agent)
+        return platform
+
+    def advice(self, printed: str) -> str:
+        if self._has_logged_in:
+            return super().advice(printed)
+        known = (advice for symptom, advice in _ADVICE.items() if symptom in printed)
+        return next(known, f"Check that `ssh {self._host} sh` gives a shell.")
+
+    def _identify(self, pipe: Pipe) -> Platform:
+        loaders = " ".join(one.loader for name in ARCHITECTURES for one in platforms_of(name))
+        listing = f"for file in {loaders}; do [ -e $file ] && echo $file; done"
+        self._has_logged_in, patience = False, pipe.patience
+        pipe.patience = max(patience, _SECONDS_TO_LOG_IN) if os.isatty(0) else patience
+        pipe.write(f"echo '<bevel-system>' $(uname -sm; {listing}) '<bevel-end>'\n".encode())
+        pipe.read_until(b"<bevel-system>")
+        self._has_logged_in, pipe.patience = True, patience
+        system, machine, *present = (*as_text(pipe.read_until(b"<bevel-end>")).split(), "?", "?")
+        for platform in platforms_for(machine) if system == "Linux" else ():
+            if platform.loader in present:
+                return platform
+        raise DeviceError(
+            f"{self.url} is {system} on {machine}, where the agent cannot run. It needs Linux with "
+            "glibc or musl, or Android, on x86-64, 64-bit Arm, hard-float Armv7 or 64-bit RISC-V."
+        )

@@ -1,0 +1,93 @@
+/* What the device is. The agent gives raw facts, and the host gives them names. */
+#include <linux/auxvec.h>
+#include <linux/fcntl.h>
+#include <linux/utsname.h>
+
+#include "agent.h"
+
+#define FEATURE_WORDS 4
+#define PATH_BYTES 4096
+#define PROPERTY_BYTES 92
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+static void read_features(int64_t words[FEATURE_WORDS]) {
+    unsigned a, b, c, d;
+    if (__get_cpuid(1, &a, &b, &c, &d)) words[0] = c;
+    if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) words[1] = b;
+    if (__get_cpuid(0x80000001, &a, &b, &c, &d)) words[2] = c;
+    if (!(words[0] & bit_OSXSAVE)) return;
+    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
+    words[3] = a;
+}
+
+#elif defined(__riscv)
+#include <asm/signal.h>
+
+#define VECTOR_BIT (1 << ('v' - 'a'))
+
+static void exit_quietly(int number) { syscall(__NR_exit_group, number); }
+
+/* Some boards claim vectors for a draft of them, so a child tries one that only 1.0 has. */
+static void read_features(int64_t words[FEATURE_WORDS]) {
+    int child = fork(), status = -1;
+    if (child == 0) {
+        signal(SIGILL, exit_quietly);
+        __asm__ volatile(".option push\n .option arch, +v\n vsetivli zero, 4, e32, m1, ta, ma\n"
+                         "vmv1r.v v0, v1\n .option pop");
+        exit_quietly(0);
+    }
+    if (child > 0) syscall(__NR_wait4, child, &status, 0, NULL);
+    words[0] = status == 0 ? VECTOR_BIT : 0;
+}
+
+#else
+
+static void read_features(int64_t words[FEATURE_WORDS]) {
+    words[0] = getauxval(AT_HWCAP);
+    words[1] = getauxval(AT_HWCAP2);
+}
+
+#endif
+
+static int64_t android_api_level(void) {
+    char value[PROPERTY_BYTES] = "";
+#ifdef __ANDROID__
+    __system_property_get("ro.build.version.sdk", value);
+#endif
+    return strtoll(value, NULL, 10);
+}
+
+void answer_describe(channel *link) {
+    if (!take_end(link)) return refuse(link, FAILURE_BAD_REQUEST, NULL, NULL);
+    int64_t features[FEATURE_WORDS] = {0};
+    uint8_t cores[CORE_MASK_BYTES] = {0};
+    struct new_utsname kernel = {0};
+    read_features(features);
+    /* The supervisor's, since the worker narrows its own. */
+    syscall(__NR_sched_getaffinity, syscall(__NR_getppid), sizeof cores, cores);
+    syscall(__NR_uname, &kernel);
+    begin_reply(link, REPLY_DONE);
+    put(link, features, sizeof features);
+    put_number(link, getauxval(AT_PAGESZ));
+    put_number(link, android_api_level());
+    put(link, cores, sizeof cores);
+    put_text(link, kernel.release);
+    end_reply(link);
+}
+
+/* Caches, the speeds of cores and the limits on memory are all in files. */
+void answer_read(channel *link) {
+    char path[PATH_BYTES] = "", text[4096];
+    int64_t length;
+    take_number_within(link, &length, 0, PATH_BYTES - 1);
+    take(link, path, length);
+    bool is_about_system = !strncmp(path, "/proc/", 6) || !strncmp(path, "/sys/", 5);
+    if (!take_end(link) || !is_about_system) return refuse(link, FAILURE_BAD_REQUEST, NULL, NULL);
+    int file = open_file(path, O_RDONLY);
+    begin_reply(link, REPLY_DONE);
+    for (size_t count; (count = read_fully(file, text, sizeof text));) put(link, text, count);
+    end_reply(link);
+    close_file(file);
+}

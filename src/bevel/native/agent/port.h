@@ -1,0 +1,46 @@
+/* What the core needs from a machine. linux/ is the port for Linux and Android. */
+#ifndef BEVEL_PORT_H
+#define BEVEL_PORT_H
+
+#include "bevel_module.h"
+#include "protocol.h"
+
+#define MOST_COUNTERS 8
+
+/* Waits for all `count` bytes. Returns false at the end of the stream. */
+bool port_read(void *bytes, size_t count);
+/* A whole frame at a time. */
+void port_write(const void *bytes, size_t count);
+
+int64_t port_nanoseconds(void);
+void port_sleep(int64_t nanoseconds);
+
+typedef enum { REGION_TABLES, REGION_TENSORS, REGION_COUNT } region;
+
+/* At least `bytes`, aligned to 64, or null. It need not keep what the region held before. */
+void *port_memory(region which, int64_t bytes);
+
+typedef struct {
+    int32_t (*plan)(const int64_t *dimensions, int64_t threads, bevel_needs *needs);
+    int32_t (*run)(bevel_context *context);
+    const void *weights;
+    int64_t threads;
+} port_module;
+
+/* Or null, if none has that handle. */
+const port_module *port_module_for(int64_t handle);
+
+/* Zero but for the module's parallel-for and allocator, if any, and with no kernel running. It lies
+ * where whoever reports a crash can read which kernel that was. */
+bevel_context *port_context(const port_module *module);
+
+/* Frees all that the allocator has given out. */
+void port_free_blocks(void);
+
+/* Writes the open counters' values, and returns how many there are. */
+int port_read_counters(int64_t values[MOST_COUNTERS]);
+
+/* Answers the requests that depend on the machine, or returns false for one that it lacks. */
+bool port_answer(channel *link, int kind);
+
+#endif

@@ -1,0 +1,50 @@
+"""A profile as one HTML page that needs no other file and no network."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import jinja2
+
+from bevel.report import Record, graph_drawing, roofline, wording
+from bevel.text import printable
+
+# From the coolest to the hottest. Each is light enough for dark text.
+_HEAT = ((244, 244, 240), (254, 224, 139), (252, 162, 92), (240, 96, 72))
+
+
+def of_profile(record: Record) -> str:
+    rows = record["rows"]
+    hottest = max((row["seconds"] for row in rows), default=0) or 1
+    return _template().render(
+        record=record,
+        rows=rows,
+        wording=wording,
+        colours=[_colour(row["seconds"] / hottest) for row in rows],
+        legend=[_colour(step / 8) for step in range(9)],
+        hottest=hottest,
+        order=sorted(range(len(rows)), key=lambda at: -rows[at]["seconds"]),
+        graph=graph_drawing.lay_out([row["sources"] for row in rows]),
+        plot=roofline.lay_out(record),
+    )
+
+
+def _colour(heat: float) -> str:
+    position = min(max(heat, 0), 1) * (len(_HEAT) - 1)
+    below = min(math.floor(position), len(_HEAT) - 2)
+    channels = zip(_HEAT[below], _HEAT[below + 1], strict=True)
+    return "#" + "".join(f"{round(a + (b - a) * (position - below)):02x}" for a, b in channels)
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("bevel.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: round(value, 1) if isinstance(value, float) else printable(value),
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("profile.html")

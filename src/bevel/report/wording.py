@@ -1,0 +1,135 @@
+"""The words for a record, which the terminal, the notebook and the page all share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from bevel.report import Record
+from bevel.text import show_bytes, show_count, show_milliseconds, show_shape
+
+Facts = Mapping[str, object]  # One with an empty value is left out.
+
+PROFILE_FIGURES = ("ms", "share", "GFLOP/s", "of peak", "GB/s", "of memory")
+
+
+def pairs(values: Mapping[str, object], between: str) -> str:
+    return ", ".join(f"{name}{between}{value}" for name, value in values.items())
+
+
+def shapes(record: Record) -> str:
+    return pairs({name: show_shape(shape) for name, shape in record["shapes"].items()}, " ")
+
+
+def of_timing(record: Record) -> Facts:
+    median, mean, least, most, spread = (
+        show_milliseconds(record[f"{name}_ms"]) for name in ("median", "mean", "min", "max", "std")
+    )
+    samples = show_count(len(record["samples_ms"]), "sample")
+    return {
+        **_conditions(record),
+        "median": median,
+        "mean": f"{mean}, with a standard deviation of {spread}",
+        "range": f"{least} to {most} in {samples} of {show_count(record['number'], 'run')}",
+        "peak memory": f"{show_bytes(record['peak_memory_bytes'])}, for the whole agent",
+    }
+
+
+def of_profile(record: Record) -> Facts:
+    memory, cache = (record[f"peak_{kind}gigabytes_per_second"] for kind in ("", "cache_"))
+    arithmetic = f"{rate(record['peak_gflops'])} GFLOP/s in float32"
+    reading = f"{rate(memory)} GB/s from memory, {rate(cache)} from cache"
+    return {
+        **_conditions(record),
+        "measured peaks": f"{arithmetic}; {reading}",
+        "all kernels": show_milliseconds(record["kernels_ms"]),
+        "whole model": show_milliseconds(record["median_ms"]),
+        "counters": " ".join(record["notes"]),
+    }
+
+
+def of_device(record: Record) -> Facts:
+    level = f", API level {record['api_level']}" * bool(record["api_level"])
+    cores, big = len(record["cores"]), len(record["big_cores"])
+    caches = {f"L{at}": f"{size // 1024:,} KiB" for at, size in record["cache_bytes"].items()}
+    free = record.get("free_memory_bytes")
+    return {
+        "device": f"{record['device']}{', emulated' * record['is_emulated']}",
+        "target": record["target"],
+        "system": f"{record['system'].capitalize()}{level}, kernel {record['release']}",
+        "features": " ".join(record["features"]),
+        "cores": f"{cores}{f', of which {big} are big' * (big < cores)}",
+        "threads": f"{record['threads']} by default",
+        "caches": pairs(caches, " "),
+        "free memory": free is not None and show_bytes(free),
+    }
+
+
+def of_comparison(record: Record) -> Facts:
+    tolerance = f"{record['tolerance']:g} of each output's largest value"
+    return {"reference": record["reference"], "inputs": shapes(record), "tolerance": tolerance}
+
+
+def differences(record: Record) -> list[tuple[str, str, str]]:
+    return [
+        (one["tensor"], f"{float(one['error']):.1e}", "agrees" if one["passed"] else "DIFFERS")
+        for one in record["outputs"]
+    ]
+
+
+def verdict(record: Record) -> str:
+    if first := record["first_difference"]:
+        where = f"the {first['operator']} node {first['node']!r}, in its output {first['tensor']!r}"
+        return f"The first layer that differs is {where}: {float(first['error']):.1e}."
+    if all(output["passed"] for output in record["outputs"]):
+        return ""
+    return "No layer differs when each is kept apart, so the cause is in fusion."
+
+
+def slowest(record: Record, top: int) -> tuple[list[Record], str]:
+    """That many rows, or all for 0, and a sentence about the rest."""
+    rows = sorted(record["rows"], key=lambda row: -row["seconds"])
+    shown, rest = (rows[:top], rows[top:]) if top else (rows, [])
+    share = sum(row["share"] for row in rest)
+    return shown, f"And {share:.1%} in {show_count(len(rest), 'more kernel')}." * bool(rest)
+
+
+def counter_names(record: Record) -> list[str]:
+    return [name for row in record["rows"][:1] for name in row["counters"]]
+
+
+def figures(row: Record) -> list[str]:
+    """Under `PROFILE_FIGURES`, and then the counters."""
+    arithmetic = [rate(row["gflops"]), f"{row['share_of_peak']:.0%}"]
+    return [
+        f"{1e3 * row['seconds']:.3f}",
+        f"{row['share']:.1%}",
+        *(arithmetic if row["operations"] else ["", ""]),
+        rate(row["gigabytes_per_second"]),
+        f"{row['share_of_bandwidth']:.0%}",
+        *(f"{count:,}" for count in row["counters"].values()),
+    ]
+
+
+def nodes(row: Record) -> str:
+    """The first by name, and the rest by operator."""
+    first, *fused = row["operators"] or ["copy"]
+    return " ".join([first, *row["nodes"][:1], *(f"+{operator}" for operator in fused)])
+
+
+def row_shapes(row: Record) -> str:
+    inputs = " ".join(map(show_shape, row["input_shapes"]))
+    return f"{inputs} \N{RIGHTWARDS ARROW} {show_shape(row['shape'])}".lstrip()
+
+
+def rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def _conditions(record: Record) -> Facts:
+    sizes, threads = pairs(record["open_dimensions"], "="), show_count(record["threads"], "thread")
+    return {
+        "running on": f"{record['device']}: {record['target']}, {threads}",
+        "emulated": record["is_emulated"] and "these times say nothing about real hardware",
+        "inputs": shapes(record),
+        "open sizes": sizes and f"{sizes} (choose others with --typical-shape)",
+    }

@@ -1,0 +1,170 @@
+"""Benchmarks and profiles. The loop runs in an agent, so that nothing can take the caller down."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from bevel import limits
+from bevel.artifact import Manifest
+from bevel.devices import counters as perf
+from bevel.devices.device import Agent
+from bevel.devices.failures import Activity
+from bevel.devices.module import Job, Module, Sample, Schedule
+from bevel.devices.peaks import peaks_of
+from bevel.errors import InputError
+from bevel.ir.types import Array
+from bevel.progress import Progress
+from bevel.runtime.measurements import Profile, ProfileRow, Timing
+from bevel.text import show_count, show_milliseconds
+
+
+def schedule_of(
+    number: int, repeat: int, min_repeat_ms: float, cooldown_ms: float, timeout: float | None
+) -> Schedule:
+    """The user's choices, checked."""
+    for name, count in ("number", number), ("repeat", repeat):
+        if not isinstance(count, numbers.Integral) or not 1 <= count <= limits.RUNS:
+            raise InputError(f"{name} must be a whole number from 1 to {limits.RUNS:,}: {count!r}.")
+    longest = 1000 * limits.SECONDS
+    for name, time in ("min_repeat_ms", min_repeat_ms), ("cooldown_ms", cooldown_ms):
+        if not isinstance(time, numbers.Real) or not 0 <= time <= longest:
+            raise InputError(f"{name} must be from 0 to {longest:,}: {time!r}.")
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 < timeout <= math.inf):
+        raise InputError(f"timeout must be a number of seconds above 0, or None: {timeout!r}.")
+    times = float(min_repeat_ms) / 1000, float(cooldown_ms) / 1000
+    return Schedule(int(number), int(repeat), *times, timeout and float(timeout))
+
+
+class Measurement:
+    def __init__(self, module: Module, job: Job, schedule: Schedule, progress: Progress) -> None:
+        self._module, self._job, self._schedule, self._progress = module, job, schedule, progress
+        self._activity = Activity(
+            "timing the model", module.manifest, schedule.repeat, schedule.timeout
+        )
+
+    def benchmark(self) -> Timing:
+        with self._agent() as agent:
+            return self._timing(agent, self._take_samples(agent, None))
+
+    def profile(self, counters: Sequence[str]) -> Profile:
+        module = self._module
+        with self._agent() as agent:
+            samples = self._take_samples(agent, 0)
+            whole = self._timing(agent, samples)
+        counts, notes = self._count(counters)
+        self._progress("measuring peaks", 0, 1)
+        peaks = peaks_of(module.device, module.threads)
+        rows = tuple(_rows(module.manifest, _medians(samples), counts))
+        return Profile(rows, whole, peaks.operations, peaks.memory_bytes, peaks.cache_bytes, notes)
+
+    @contextmanager
+    def _agent(self) -> Iterator[Agent]:
+        try:
+            with self._module.using(self._activity) as agent:
+                yield agent
+        except KeyboardInterrupt as interrupt:
+            samples = tuple(self._activity.samples)
+            vars(interrupt)["samples"] = samples
+            interrupt.add_note(_summary(samples))
+            raise
+
+    def _take_samples(self, agent: Agent, counters: int | None) -> list[Sample]:
+        samples, repeat = list[Sample](), self._schedule.repeat
+
+        def keep(sample: Sample) -> None:
+            samples.append(sample)
+            self._activity.samples.append(sample.seconds)
+            self._progress(
+                f"timing, {show_milliseconds(1e3 * sample.seconds)}", len(samples), repeat
+            )
+
+        self._progress("warming up", 0, repeat)
+        self._module.measure(agent, self._job, self._schedule, keep, counters)
+        return samples
+
+    def _count(self, names: Sequence[str]) -> tuple[dict[str, Array], tuple[str, ...]]:
+        """In runs of their own, since reading counters would disturb the times."""
+        if not names:
+            return {}, ()
+        samples = list[Sample]()
+        with self._module.using(replace(self._activity, doing="counting events")) as agent:
+            missing = perf.open_counters(agent.link, names)
+            try:
+                if len(missing) < len(names):
+                    self._progress("counting", 0, 1)
+                    self._module.measure(
+                        agent, self._job, self._schedule, samples.append, len(names)
+                    )
+            finally:
+                if not agent.link.unanswered:
+                    missing |= perf.close_counters(agent.link, names)
+        columns = list(_medians(samples).T[-len(names) :]) if samples else []
+        counts = {
+            name: one for name, one in zip(names, columns, strict=False) if name not in missing
+        }
+        return counts, _notes(missing)
+
+    def _timing(self, agent: Agent, samples: Sequence[Sample]) -> Timing:
+        module, job, manifest = self._module, self._job, self._module.manifest
+        agent.link.pipe.deadline = math.inf  # The samples are all in.
+        return Timing(
+            tuple(sample.seconds for sample in samples),
+            {one.name: array.shape for one, array in zip(manifest.inputs, job.inputs, strict=True)},
+            number=samples[-1].number,
+            open_dimensions={
+                dimension.name: size
+                for dimension, size in zip(manifest.dimensions, job.plan.dimensions, strict=True)
+            },
+            device=module.device.url,
+            target=manifest.system.target,
+            threads=module.threads,
+            is_emulated=module.device.info.is_emulated,
+            peak_memory_bytes=module.peak_memory(agent),
+        )
+
+
+def _medians(samples: Sequence[Sample]) -> Array:
+    medians: Array = np.median([sample.tallies for sample in samples], 0)
+    return medians
+
+
+def _rows(manifest: Manifest, tallies: Array, counts: dict[str, Array]) -> Iterable[ProfileRow]:
+    total = float(tallies[:, 0].sum())
+    for at, call in enumerate(manifest.kernels):
+        seconds, operations, size = tallies[at].tolist()
+        nodes = [manifest.nodes[position] for position in call.nodes]
+        yield ProfileRow(
+            call.function,
+            tuple(node.name for node in nodes),
+            tuple(node.operator for node in nodes),
+            call.shape,
+            seconds,
+            round(operations),
+            round(size),
+            share=seconds / total if total else 0.0,
+            input_shapes=call.input_shapes,
+            sources=call.sources,
+            counters={name: round(column[at]) for name, column in counts.items()},
+        )
+
+
+def _notes(missing: dict[str, str]) -> tuple[str, ...]:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in missing.items():
+        by_reason.setdefault(reason, []).append(name)
+    return tuple(f"No {', '.join(names)}: {reason}." for reason, names in by_reason.items())
+
+
+def _summary(samples: Sequence[float]) -> str:
+    text = f"Stopped after {show_count(len(samples), 'sample')}"
+    return (
+        f"{text}, with a median of {show_milliseconds(1e3 * float(np.median(samples)))}."
+        if samples
+        else f"{text}."
+    )

@@ -1,0 +1,147 @@
+"""The systems that the agent runs on: how each is recognised, linked for and emulated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bevel.targets.catalogue import family
+from bevel.targets.records import Target
+
+
+@dataclass(frozen=True)
+class Architecture:
+    machines: tuple[str, ...]  # What `uname -m` prints on a kernel that can run its programs.
+    bits: int
+    elf_machine: str
+    kernel_headers: str  # Their folder in the toolchain.
+    loaders: tuple[str, str]  # Of glibc and of musl.
+    android_abi: str | None
+    debian_name: str  # As in libc6-NAME-cross.
+    debian_triple: str
+    emulator: str
+
+
+# A 64-bit Arm kernel may run either kind of system, so the better one comes first.
+ARCHITECTURES = {
+    "x86_64": Architecture(
+        machines=("x86_64",),
+        bits=64,
+        elf_machine="EM_X86_64",
+        kernel_headers="x86-linux-any",
+        loaders=("/lib64/ld-linux-x86-64.so.2", "/lib/ld-musl-x86_64.so.1"),
+        android_abi="x86_64",
+        debian_name="amd64",
+        debian_triple="x86_64-linux-gnu",
+        emulator="qemu-x86_64",
+    ),
+    "aarch64": Architecture(
+        machines=("aarch64",),
+        bits=64,
+        elf_machine="EM_AARCH64",
+        kernel_headers="aarch64-linux-any",
+        loaders=("/lib/ld-linux-aarch64.so.1", "/lib/ld-musl-aarch64.so.1"),
+        android_abi="arm64-v8a",
+        debian_name="arm64",
+        debian_triple="aarch64-linux-gnu",
+        emulator="qemu-aarch64",
+    ),
+    "armv7": Architecture(
+        machines=("armv7l", "armv8l", "aarch64"),
+        bits=32,
+        elf_machine="EM_ARM",
+        kernel_headers="arm-linux-any",
+        loaders=("/lib/ld-linux-armhf.so.3", "/lib/ld-musl-armhf.so.1"),
+        android_abi="armeabi-v7a",
+        debian_name="armhf",
+        debian_triple="arm-linux-gnueabihf",
+        emulator="qemu-arm",
+    ),
+    "riscv64": Architecture(
+        machines=("riscv64",),
+        bits=64,
+        elf_machine="EM_RISCV",
+        kernel_headers="riscv-linux-any",
+        loaders=("/lib/ld-linux-riscv64-lp64d.so.1", "/lib/ld-musl-riscv64.so.1"),
+        android_abi=None,
+        debian_name="riscv64",
+        debian_triple="riscv64-linux-gnu",
+        emulator="qemu-riscv64",
+    ),
+}
+
+# Each is the plainest of QEMU's CPUs that has all these features, so code that uses more fails.
+_EMULATED_CPUS: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86_64": {"Nehalem": ("cx16", "popcnt", "ssse3", "sse4_1", "sse4_2")},
+    "aarch64": {"cortex-a53": ("fp", "asimd"), "cortex-a76": ("fp", "asimd", "asimddp")},
+    "armv7": {"cortex-a9": ("vfpv3", "neon")},
+    "riscv64": {"rv64": (), "rv64,v=true,vlen=128,vext_spec=v1.0": ("v",)},
+}
+
+
+@dataclass(frozen=True)
+class Platform:
+    """All that a program has to be linked for."""
+
+    system: str
+    architecture: str
+    loader: str
+
+    @property
+    def plainest_target(self) -> Target:
+        return family(self.system, self.architecture)[0]
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        """musl's loader takes glibc's names for itself."""
+        if self.system == "android":
+            return "libc.so", "libdl.so"
+        return "libc.so.6", "libdl.so.2", "libpthread.so.0"
+
+
+def platforms_of(architecture: str) -> list[Platform]:
+    facts = ARCHITECTURES[architecture]
+    found = [Platform("linux", architecture, loader) for loader in facts.loaders]
+    if facts.android_abi:
+        loader = f"/system/bin/linker{'64' if facts.bits == 64 else ''}"
+        found.append(Platform("android", architecture, loader))
+    return found
+
+
+def platforms_for(machine: str) -> list[Platform]:
+    """Those that a kernel can run, the best first. The one whose loader exists is the system's."""
+    names = [name for name, facts in ARCHITECTURES.items() if machine in facts.machines]
+    return [platform for name in names for platform in platforms_of(name)]
+
+
+def emulated_cpu(target: Target) -> str:
+    models = _EMULATED_CPUS[target.architecture].items()
+    return next((name for name, has in models if set(has) >= set(target.features)), "max")
+
+
+# For each word that the agent reports, the features by their bits.
+_FEATURE_BITS: dict[str, Sequence[dict[int, str]]] = {
+    "x86_64": (  # CPUID: ECX of leaf 1, EBX of leaf 7, and ECX of leaf 0x80000001.
+        {9: "ssse3", 12: "fma", 13: "cx16", 19: "sse4_1", 20: "sse4_2", 22: "movbe"}
+        | {23: "popcnt", 28: "avx", 29: "f16c"},
+        {3: "bmi1", 5: "avx2", 8: "bmi2", 16: "avx512f", 17: "avx512dq", 28: "avx512cd"}
+        | {30: "avx512bw", 31: "avx512vl"},
+        {5: "abm"},
+    ),
+    "aarch64": (  # AT_HWCAP and AT_HWCAP2.
+        {0: "fp", 1: "asimd", 10: "asimdhp", 20: "asimddp", 22: "sve"},
+        {1: "sve2", 13: "i8mm", 14: "bf16"},
+    ),
+    "armv7": ({12: "neon", 13: "vfpv3", 16: "vfpv4", 17: "idiva"},),
+    "riscv64": ({21: "v"},),
+}
+# The bits of XCR0, the fourth word, that say that the kernel saves these features' registers.
+_SAVED_REGISTERS = {"avx": 0b110, "avx512": 0b1110_0110}
+
+
+def features_in(architecture: str, words: Sequence[int]) -> frozenset[str]:
+    pairs = zip(_FEATURE_BITS[architecture], words, strict=False)
+    names = {name for bits, word in pairs for bit, name in bits.items() if word >> bit & 1}
+    saved = words[3] if len(words) > 3 else 0
+    unusable = tuple(prefix for prefix, bits in _SAVED_REGISTERS.items() if saved & bits != bits)
+    return frozenset(name for name in names if not name.startswith(unusable))

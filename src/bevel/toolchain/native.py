@@ -1,0 +1,61 @@
+"""Builds Bevel's own C, in `native/`, for any platform and with no SDK.
+
+That C declares the few functions of the C library that it calls, and is linked against empty
+stand-ins for them. The device's loader then binds them to its own glibc, musl or bionic.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+
+from bevel.targets import Target
+from bevel.targets.platforms import ARCHITECTURES, Platform
+from bevel.toolchain import zig
+from bevel.toolchain.build import Unit, build_library, link
+from bevel.toolchain.cache import key_of
+
+NATIVE_FOLDER = Path(__file__).parents[1] / "native"
+AGENT_SOURCES = ("clock.c", "pool.c", "agent/*.c", "agent/linux/*.c")
+
+
+def build_runtime(target: Target) -> bytes:
+    """The library that runs modules inside Python."""
+    units = _units(target, "clock.c", "pool.c", "python.c")
+    return build_library(units, target, name="runtime.so", may_import=True)
+
+
+def build_peaks(target: Target) -> bytes:
+    """The module that measures what the hardware can do."""
+    return build_library(_units(target, "peaks.c"), target)
+
+
+def build_agent(platform: Platform) -> bytes:
+    target = platform.plainest_target
+    names = re.findall(r"^\w[^(\n]*?(\w+)\(", (NATIVE_FOLDER / "libc.h").read_text(), re.MULTILINE)
+    functions = "".join(f"void {name}(void) {{}}\n" for name in names)
+    source = f"#pragma GCC visibility push(default)\n{functions}"
+    stand_ins = {
+        name: build_library([Unit("libc", "" if position else source, ("-w",))], target, name=name)
+        for position, name in enumerate(platform.libraries)
+    }
+    flags = ("-pie", "--dynamic-linker", platform.loader)
+    return link(_units(target, *AGENT_SOURCES), target, flags, stand_ins)
+
+
+def _units(target: Target, *patterns: str) -> list[Unit]:
+    kernel = (ARCHITECTURES[target.architecture].kernel_headers, "any-linux-any")
+    flags = (
+        *("-O2", f"-DBEVEL_LANES={target.lanes}", f"-DBEVEL_REGISTERS={target.registers}"),
+        *(f"-I{NATIVE_FOLDER}", f"-DBEVEL_HEADERS={_headers_identity()}"),
+        *(f"-isystem{zig.FOLDER / 'lib/libc/include' / name}" for name in kernel),
+    )
+    paths = [path for pattern in patterns for path in sorted(NATIVE_FOLDER.glob(pattern))]
+    return [Unit(path.stem, path.read_text(), (*flags, f"-iquote{path.parent}")) for path in paths]
+
+
+@functools.cache
+def _headers_identity() -> str:
+    """As a flag, it makes the build cache notice a changed header."""
+    return key_of(path.read_text() for path in sorted(NATIVE_FOLDER.rglob("*.h")))

@@ -1,0 +1,64 @@
+import shutil
+
+import numpy as np
+import pytest
+
+import bevel
+from tests.support import Graph, adb, sshd
+from tests.support.machines import require, require_emulator
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    require(sshd.PROGRAM and shutil.which("ssh"), "openssh-server and openssh-client")
+    with sshd.serving(tmp_path_factory.mktemp("sshd")) as running:
+        yield running
+
+
+@pytest.fixture
+def plug_in(tmp_path, monkeypatch):
+    def plug(api_level, architecture="aarch64"):
+        require(shutil.which("adb"), "adb")
+        require(shutil.which("qemu-aarch64"), "qemu-user")
+        require_emulator(architecture)
+        return adb.plugged_in(tmp_path / "phone", monkeypatch, api_level, architecture)
+
+    return plug
+
+
+@pytest.fixture
+def url(request, plug_in):
+    """Of the kind of device that the test is parametrised with."""
+    kind, _, detail = request.param.partition(":")
+    if kind == "adb":
+        with plug_in(int(detail)):
+            yield "adb://"
+    elif kind == "qemu":
+        require_emulator(bevel.targets.resolve(detail).architecture)
+        yield f"qemu://{detail}"
+    else:
+        yield request.getfixturevalue("server").url() if kind == "ssh" else "local"
+
+
+@pytest.fixture
+def device(url):
+    with bevel.connect(url) as connected:
+        yield connected
+
+
+@pytest.fixture
+def local():
+    with bevel.connect() as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def network():
+    """With an open batch, an index to check, and an output whose size depends on data."""
+    g = Graph()
+    x = g.input((2, 3, 12, 12), ["batch", 3, 12, 12], "x")
+    x = g.Relu(g.Conv(x, g.normal(20, 3, 3, 3), pads=[1] * 4, name="first"))
+    x = g.Conv(x, g.normal(9, 20, 3, 3), strides=[2, 2], name="second")
+    scores = g.Softmax(g.Mul(g.Flatten(g.GlobalAveragePool(x)), 0.1))
+    ids = g.input(np.int64([3, 0, 3]), [3], "ids")
+    return g.output(scores, g.NonZero(ids), g.Gather(g.normal(4, 5), ids, name="lookup"))

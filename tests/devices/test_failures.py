@@ -1,0 +1,219 @@
+"""Agents that crash, are killed, hang or lose their link, and hosts that go away."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+import bevel
+from bevel.devices.module import Schedule
+from bevel.targets.resources import Memory
+from tests.support.modules import acting, runs_so_far
+from tests.support.processes import agent_of, descendants, is_running, times_asleep, wait_until
+
+FOREVER = "for (;;) usleep(1000);"
+LINKS = ["local", "ssh", "adb:21", "adb:33", "qemu:aarch64-linux"]
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("url", kinds, indirect=True)
+
+
+def load(body, device):
+    return bevel.load(acting(body, device.target), device=device)
+
+
+def measure_until(model, count, act):
+    """Does `act` once that many samples have come."""
+
+    def watch(stage, done, total):
+        if stage.startswith("timing") and done == count:
+            act()
+
+    with model._measuring(None, Schedule(repeat=100), watch) as measurement:
+        measurement.benchmark()
+
+
+@on(*LINKS)
+def test_a_crash_names_its_signal_kernel_and_nodes(device):
+    model = load("if (runs == 2) *(volatile int *)8 = 1;", device)
+    assert runs_so_far(model) == 0
+    with pytest.raises(
+        bevel.DeviceCrashed, match=r"SIGSEGV.*kernel map_\w+ \(Neg 'culprit'\)"
+    ) as held:
+        runs_so_far(model)
+    assert (held.value.signal, held.value.nodes) == (signal.SIGSEGV, ("culprit",))
+    assert runs_so_far(model) == 0  # In a new agent.
+
+
+@on("local", "ssh")
+def test_a_kill_in_the_40th_of_100_runs(device):
+    model = load("if (runs == 1 + 40) raise(9);", device)
+    with pytest.raises(bevel.DeviceCrashed, match=r"SIGKILL.*39 of 100 samples.*'culprit'") as held:
+        model.benchmark(repeat=100)
+    assert (len(held.value.samples), held.value.signal) == (39, signal.SIGKILL)
+    assert len(model.benchmark(repeat=5).samples) == 5
+
+
+def test_a_model_in_this_process_is_measured_outside_it():
+    model = bevel.load(acting("__builtin_trap();"))
+    for measure in model.benchmark, model.profile:
+        with pytest.raises(bevel.DeviceCrashed, match=r"on local .*'culprit'"):
+            measure()
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "message"),
+    [
+        (1, signal.SIGTERM, "SIGTERM.*Another process ended it"),
+        (0, signal.SIGTERM, "SIGTERM.*Another process ended it"),
+        (0, signal.SIGKILL, "SIGKILL.*dmesg"),
+    ],
+)
+def test_a_signal_from_outside(local, victim, number, message):
+    model, agent = load(f"if (runs == 5) {FOREVER}", local), agent_of(local)
+    with pytest.raises(bevel.DeviceCrashed, match=message) as held:
+        measure_until(model, 3, lambda: os.kill(agent[victim], number))
+    assert (len(held.value.samples), held.value.out_of_memory) == (3, False)
+    wait_until(lambda: not any(map(is_running, agent)))
+
+
+@pytest.fixture
+def memory_cap():
+    """Puts processes under a real limit of 200 MB, in a cgroup within this process's own."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().split())
+    version = "memory" if "memory" in groups else ""
+    group = Path(f"/sys/fs/cgroup/{version}{groups[version]}/bevel-test-{os.getpid()}")
+    try:
+        group.mkdir()
+        (group / ("memory.limit_in_bytes" if version else "memory.max")).write_text("200000000")
+    except OSError as error:
+        if group.exists():
+            group.rmdir()
+        pytest.skip(f"this needs the right to make a memory cgroup: {error}")
+    yield lambda process_id: (group / "cgroup.procs").write_text(str(process_id))
+    wait_until(lambda: not (group / "cgroup.procs").read_text())
+    group.rmdir()
+
+
+def test_a_kill_for_memory_comes_with_its_evidence(memory_cap):
+    leak = (
+        "volatile char *p = calloc(30 << 20, 1); for (int i = 0; i < 30 << 20; i += 4096) p[i] = 1;"
+    )
+    with bevel.connect() as device:
+        memory_cap(agent_of(device)[1])
+        assert device.free_memory() <= 200e6
+        with pytest.raises(bevel.DeviceCrashed, match=r"Memory ran out.*held up to \d+") as held:
+            load(leak, device).benchmark(repeat=100)
+    assert held.value.out_of_memory
+    assert (len(held.value.samples), held.value.nodes) == (5, ("culprit",))
+
+
+def test_a_kill_near_the_limit_is_put_down_to_memory(local):
+    """As when a daemon kills before the kernel has to."""
+    local._agent.memory_at_start = Memory(60 * 10**6, "on the device")
+    grab = (
+        "volatile char *p = calloc(55 << 20, 1); for (int i = 0; i < 55 << 20; i += 4096) p[i] = 1;"
+    )
+    with pytest.raises(
+        bevel.DeviceCrashed, match=r"SIGTERM.*likely memory.*60\.0 MB had been left"
+    ):
+        load(f"{grab} raise(15);", local).benchmark()
+
+
+@on(*LINKS)
+def test_a_timeout_keeps_the_samples_and_names_the_kernel(device):
+    model, agent = load(f"if (runs == 4) {FOREVER}", device), agent_of(device)
+    with pytest.raises(bevel.DeviceTimeout, match=r"timeout of 2\.5 s.*2 of 20.*'culprit'") as held:
+        model.benchmark(timeout=2.5)
+    assert len(held.value.samples) == 2
+    wait_until(lambda: not any(map(is_running, agent)))
+    assert runs_so_far(model) == 0
+
+
+def test_a_long_run_is_not_silence():
+    with bevel.connect(timeout=3) as device:
+        assert runs_so_far(load("for (int i = 0; i < 8; ++i) usleep(500000);", device)) == 0
+
+
+@on("ssh")
+@pytest.mark.parametrize(
+    ("number", "kind", "message"),
+    [
+        (signal.SIGKILL, bevel.DeviceDisconnected, "link to ssh.* was cut .* status 255"),
+        (signal.SIGSTOP, bevel.DeviceTimeout, "sent nothing for 3 s .*link is cut"),
+    ],
+)
+def test_a_cut_link(url, server, number, kind, message):
+    """The server's process for this connection dies, or passes nothing on any more."""
+    with bevel.connect(url, timeout=3) as device:
+        model, agent = load(f"if (runs == 5) {FOREVER}", device), agent_of(device)
+        session = [one for one in descendants(server.process.pid) if agent[0] in descendants(one)][
+            -1
+        ]
+        with pytest.raises(kind, match=message) as held:
+            measure_until(model, 3, lambda: os.kill(session, number))
+        if number == signal.SIGSTOP:
+            os.kill(session, signal.SIGCONT)
+        assert len(held.value.samples) == 3
+        wait_until(lambda: not any(map(is_running, agent)))
+        assert runs_so_far(model) == 0
+
+
+def test_another_writer_on_the_stream(local):
+    line = 'for (int file = 3; file < 6; ++file) write(file, "a line from elsewhere\\n", 22);'
+    with pytest.raises(bevel.DeviceDisconnected, match=r"not a frame.*a line from elsewhere"):
+        runs_so_far(load(line, local))
+
+
+@on("local", "adb:21")
+def test_what_a_module_prints_stays_off_the_stream(device):
+    assert runs_so_far(load('write(1, "out\\n", 4); write(2, "err\\n", 4);', device)) == 0
+
+
+def test_an_agent_that_died_while_idle_is_replaced(local):
+    model, agent = load("", local), agent_of(local)
+    os.kill(agent[1], signal.SIGKILL)
+    wait_until(lambda: not is_running(agent[0]))
+    assert runs_so_far(model) == 0
+
+
+@on("local", "ssh")
+def test_ctrl_c_stops_the_device_and_keeps_the_samples(device):
+    model, agent = load(f"if (runs == 5) {FOREVER}", device), agent_of(device)
+    with pytest.raises(KeyboardInterrupt) as held:
+        measure_until(model, 3, lambda: signal.default_int_handler(signal.SIGINT, None))
+    assert len(held.value.samples) == 3
+    assert "Stopped after 3 samples" in held.value.__notes__[0]
+    wait_until(lambda: not any(map(is_running, agent)))
+    assert runs_so_far(model) == 0
+
+
+def test_closing_ends_another_thread_s_call(local):
+    model, closer = load(f"if (runs == 3) {FOREVER}", local), threading.Thread(target=local.close)
+    with pytest.raises(bevel.InputError, match="is closed"):
+        measure_until(model, 1, closer.start)
+    closer.join()
+
+
+@on(*LINKS)
+def test_nothing_is_left_when_the_host_is_killed(url, tmp_path):
+    with bevel.connect(url) as device:
+        acting(FOREVER, device.target).save(tmp_path / "endless.bevel")
+    script = """if True:
+        import bevel, sys
+        from tests.support.processes import agent_of
+        model = bevel.load(sys.argv[1], device=sys.argv[2])
+        print(*agent_of(model.device), flush=True)
+        model.benchmark()"""
+    command = [sys.executable, "-c", script, tmp_path / "endless.bevel", url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as host:
+        agent = list(map(int, host.stdout.readline().split()))
+        wait_until(lambda: times_asleep(agent[1]) > 500)
+        started = [*agent, *descendants(host.pid)]
+        host.kill()
+    wait_until(lambda: not any(map(is_running, started)), seconds=20)

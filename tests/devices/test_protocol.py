@@ -1,0 +1,231 @@
+"""Garbage, short and oversized frames, against the agent under sanitizers and against the host.
+
+BEVEL_FUZZ_ROUNDS sets how many batches of streams to try. Each has a seed of its own.
+"""
+
+import io
+import os
+import random
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+import xxhash
+from elftools.elf.elffile import ELFFile
+
+import bevel
+from bevel import targets
+from bevel.devices import protocol
+from bevel.devices.pipe import Pipe
+from bevel.devices.protocol import FIRST, LAST, Failure, Kind, pack
+from bevel.toolchain import INCLUDE_FOLDER, Unit, build
+from bevel.toolchain.native import NATIVE_FOLDER
+from tests.support import assert_close
+from tests.support.machines import require
+
+ROUNDS = range(int(os.environ.get("BEVEL_FUZZ_ROUNDS", "2")))
+EDGES = [0, 1, 2, -1, 7, 64, 65, 4095, 4096, 2**20, 2**31 - 1, 2**32, 2**40, 2**63 - 1, -(2**63)]
+CAPACITIES = [16, 61, 4096]
+
+
+def frame(kind, payload, flags=FIRST | LAST, length=None):
+    """From the manual, and not from Bevel's own code."""
+    claimed = len(payload) if length is None else length
+    fields = b"\xb5\x7e" + struct.pack(
+        "<BBII", kind, flags, claimed, xxhash.xxh32_intdigest(payload)
+    )
+    return fields + struct.pack("<I", xxhash.xxh32_intdigest(fields)) + payload
+
+
+def framed(kind, message, capacity):
+    starts = range(0, max(len(message), 1), capacity)
+    return b"".join(
+        frame(kind, message[at : at + capacity], FIRST * (at == 0) | LAST * (at == starts[-1]))
+        for at in starts
+    )
+
+
+def requests(handle=0, state=b"12345678"):
+    """A whole session."""
+
+    def blob(contents, is_attached):
+        checks = pack(len(contents), xxhash.xxh32_intdigest(contents), is_attached)
+        return xxhash.xxh3_128_digest(contents) + checks
+
+    plan = pack(handle, 1, 2, 2, 3, len(state), 5, 8, 16, 1, 4, 2, 8)
+    job, start = plan + state + bytes(24), pack(handle, 1) + b"\xff" * 128
+    return [
+        (Kind.DESCRIBE, b""),
+        (Kind.READ, pack(12) + b"/proc/uptime"),
+        (Kind.LOAD, start + blob(b"code", 1) + blob(b"weights!", 1) + b"codeweights!"),
+        (Kind.UNLOAD, pack(handle)),
+        (Kind.LOAD, start + blob(b"code", 0) + blob(b"weights!", 0)),
+        (Kind.PLAN, plan),
+        (Kind.OPEN_COUNTERS, pack(1, 1, 2)),
+        (Kind.MEASURE, pack(2, 2, 0, 0, 3) + job),
+        (Kind.CLOSE_COUNTERS, b""),
+        (Kind.RUN, job),
+        (Kind.UNLOAD, pack(handle)),
+    ]
+
+
+def mutated(data, generator):
+    data = bytearray(data)
+    for _ in range(generator.randint(1, 3)):
+        at, length = generator.randint(0, len(data)), generator.choice([1, 3, 8, 16, 200])
+        match generator.randrange(6):
+            case 0:
+                del data[at : at + length]
+            case 1:
+                data[at:at] = generator.randbytes(length)
+            case 2:
+                data[at : at + 1] = generator.randbytes(1)
+            case _:
+                data[at - at % 8 : at - at % 8 + 8] = pack(generator.choice(EDGES))
+    return bytes(data)
+
+
+def hostile(messages, capacity, generator):
+    """Wrong messages in sound frames, which get past the checksums, and frames that are wrong."""
+    stream = b""
+    for kind, message in messages:
+        dice = generator.random()
+        message = mutated(message, generator) if dice < 0.2 else message
+        frames = framed(generator.randrange(256) if dice > 0.98 else kind, message, capacity)
+        if 0.2 < dice < 0.25:
+            length = generator.choice([capacity + 1, 2**20 + 1, 2**32 - 1, None])
+            frames = frame(kind, message, generator.randrange(256), length)
+        stream += mutated(frames, generator) if 0.25 < dice < 0.3 else frames
+    return stream[: generator.randrange(len(stream) + 1)] if generator.random() < 0.1 else stream
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    require(shutil.which("gcc"), "gcc")
+    program, apart = tmp_path_factory.mktemp("fuzz") / "agent", {"start.c", "supervisor.c"}
+    sources = [path for path in NATIVE_FOLDER.glob("agent/**/*.c") if path.name not in apart]
+    sources += [
+        NATIVE_FOLDER / "pool.c",
+        NATIVE_FOLDER / "clock.c",
+        Path(__file__).with_name("fuzz.c"),
+    ]
+    wrapped = ("port_memory", "port_sleep", "dlopen", "dlsym", "dlclose")
+    flags = ["-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Wall"]
+    flags += ["-Werror", *(f"-Wl,--wrap={name}" for name in wrapped)]
+    includes = [f"-I{NATIVE_FOLDER}", f"-I{INCLUDE_FOLDER}"]
+    subprocess.run(["gcc", *flags, *includes, *sources, "-lpthread", "-o", program], check=True)
+    return program
+
+
+def replies(agent, folder, capacity, streams):
+    """For each stream, its replies after the greeting. All must be sound frames."""
+    names = [str(number) for number in range(len(streams))]
+    for name, stream in zip(names, streams, strict=True):
+        (folder / name).write_bytes(stream)
+    options = {"ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
+    command = [agent, str(capacity), *names]
+    result = subprocess.run(command, cwd=folder, env=options, capture_output=True, timeout=300)
+    assert (result.returncode, result.stderr.decode()) == (0, "")
+    return [messages_in(one)[1:] for one in result.stdout.split(protocol.MARKER)[1:]]
+
+
+def messages_in(stream):
+    found, start = [], 0
+    while start < len(stream):
+        kind, flags, length = struct.unpack_from("<2xBBI", stream, start)
+        payload = stream[start + 16 : start + 16 + length]
+        assert stream[start : start + 16 + length] == frame(kind, payload, flags)
+        found.append((kind, (b"" if flags & FIRST else found.pop()[1]) + payload))
+        start += 16 + length
+    return found
+
+
+@pytest.mark.parametrize("capacity", CAPACITIES)
+def test_a_session_through_small_frames(agent, tmp_path, capacity):
+    sizes = [1, capacity - 1, capacity, capacity + 1, 10 * capacity]
+    states = [(b"\xb5\x7e" * size)[:size] for size in sizes]
+    streams = [
+        b"".join(framed(*one, capacity) for one in requests(state=state)) for state in states
+    ]
+    for state, answers in zip(states, replies(agent, tmp_path, capacity, streams), strict=True):
+        assert [kind for kind, _ in answers] == [Kind.DONE] * 7 + [Kind.SAMPLE] * 2 + [
+            Kind.DONE
+        ] * 4
+        assert answers[4][1] == pack(0)  # Both came from the store.
+        assert answers[-2][1].endswith(state)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "code"),
+    [
+        (b"login: " * 9, Failure.DAMAGED_FRAME),
+        (frame(Kind.DESCRIBE, b"", length=2**32 - 1), Failure.DAMAGED_FRAME),
+        (frame(Kind.UNLOAD, pack(1))[:-1] + b"!", Failure.DAMAGED_FRAME),
+        (frame(Kind.UNLOAD, pack(1), LAST), Failure.DAMAGED_FRAME),
+        (frame(Kind.UNLOAD, b"short"), Failure.BAD_REQUEST),
+        (framed(Kind.DESCRIBE, bytes(500), 64), Failure.BAD_REQUEST),
+        (frame(Kind.READ, pack(11) + b"/etc/passwd"), Failure.BAD_REQUEST),
+        (frame(33, b""), Failure.BAD_REQUEST),
+    ],
+)
+def test_one_refusal_and_then_the_agent_goes_on(agent, tmp_path, wrong, code):
+    ((refusal, answer),) = replies(agent, tmp_path, 64, [wrong + frame(Kind.DESCRIBE, b"")])
+    assert (refusal[0], refusal[1][:8], answer[0]) == (Kind.FAILED, pack(code), Kind.DONE)
+
+
+@pytest.mark.parametrize("seed", ROUNDS)
+@pytest.mark.parametrize("capacity", CAPACITIES)
+def test_fuzzing_the_agent(agent, tmp_path, capacity, seed):
+    generator = random.Random(f"{capacity} {seed}")
+    streams = [hostile(requests(1000 + number), capacity, generator) for number in range(500)]
+    answers = replies(agent, tmp_path, capacity, streams)
+    assert len(answers) == len(streams)
+    assert {kind for one in answers for kind, _ in one} == {Kind.DONE, Kind.FAILED, Kind.SAMPLE}
+
+
+def session(network, artifact):
+    with bevel.load(artifact, device="local?store=0", threads=1) as model:
+        outputs = model.run(network.feed)
+        model.profile(repeat=2, counters="page_faults").render("json")
+    return outputs
+
+
+@pytest.mark.parametrize("seed", ROUNDS)
+def test_fuzzing_the_host(network, tmp_path, monkeypatch, seed):
+    """It is played a real agent's replies, damaged. Whatever it raises must be Bevel's own."""
+    artifact, heard, read = bevel.compile(network.model()), [], os.read
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "read", lambda *given: heard.append(read(*given)) or heard[-1])
+        assert_close(session(network, artifact), network.expected())
+    messages = messages_in(b"".join(heard).partition(protocol.MARKER)[2])
+    generator, recording, errors = random.Random(seed), tmp_path / "replies", set()
+    player = ["sh", "-c", 'exec 3<&0; cat <&3 >/dev/null & exec cat "$0"', str(recording)]
+    monkeypatch.setattr("bevel.devices.transports.local.Pipe", lambda *_, **__: Pipe(player))
+    monkeypatch.setattr(Pipe, "is_open", True)
+    rare = [at for at, (_, message) in enumerate(messages) if b"\0" in message]
+    for _ in range(150):
+        parts = [framed(*message, 4096) for message in messages]
+        victim = generator.choice(rare if generator.random() < 0.8 else range(len(parts)))
+        while parts[victim] == framed(*messages[victim], 4096):
+            parts[victim] = hostile([messages[victim]], 4096, generator)
+        recording.write_bytes(protocol.MARKER + b"".join(parts))
+        try:
+            session(network, artifact)
+        except bevel.BevelError as error:
+            errors.add(type(error))
+    assert errors >= {bevel.DeviceError, bevel.DeviceDisconnected}
+
+
+def test_the_core_needs_no_heap_and_no_c_library():
+    """Built for a Cortex-M4, it asks only for the port, for copying, and for 64-bit division."""
+    flags = ("-Os", "--target=thumbv7em-none-eabi", f"-I{NATIVE_FOLDER}/agent", "-Wall", "-Werror")
+    units = [Unit(path.stem, path.read_text(), flags) for path in NATIVE_FOLDER.glob("agent/*.c")]
+    bare = targets.Target("bare", "", "thumbv7em-none-eabi", (), (), 4, 1, ())
+    core = ELFFile(io.BytesIO(build.link(units, bare, ("-r",))))
+    symbols = core.get_section_by_name(".symtab").iter_symbols()
+    wanted = {one.name for one in symbols if one["st_shndx"] == "SHN_UNDEF" and one.name}
+    assert "port_read" in wanted
+    assert all(name.startswith(("port_", "__aeabi_", "memcpy", "memset")) for name in wanted)
+    assert not any(one.name.startswith((".bss", ".data")) for one in core.iter_sections())

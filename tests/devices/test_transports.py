@@ -1,0 +1,122 @@
+"""What is particular to ssh, adb and QEMU on the way to a running agent."""
+
+import getpass
+
+import pytest
+
+import bevel
+from tests.support.adb import SERIAL
+from tests.support.machines import require_emulator
+from tests.support.sshd import free_port
+
+
+def test_ssh_takes_a_user_and_a_port_and_leaves_only_its_store(server):
+    with bevel.connect(server.url(f"{getpass.getuser()}@127.0.0.1:{server.port}")) as device:
+        assert device.target == bevel.targets.resolve("host").name
+        assert not list(server.home.glob(".cache/bevel/store/bevel-agent*"))
+        assert (server.home / ".cache/bevel/store").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("host", "options", "message"),
+    [
+        ("stranger", "", "check the host's key.*Host key verification failed"),
+        ("locked", "", "ssh-copy-id.*Permission denied"),
+        (f"board:{free_port()}", "", "ssh server is running.*Connection refused"),
+        ("board", "&folder=/proc/none", r"\?folder=PATH.*/proc/none"),
+    ],
+    ids=["host key", "user key", "no server", "no folder"],
+)
+def test_ssh_says_why_it_failed(server, host, options, message):
+    with pytest.raises(bevel.DeviceError, match=f"(?s){message}"):
+        bevel.connect(server.url(host, options))
+
+
+def test_a_folder_s_name_stays_text(server):
+    name = "a b';touch gone;$(touch gone)"
+    bevel.connect(server.url(options=f"&folder={server.home}/{name}")).close()
+    assert (server.home / name).is_dir()
+    assert not list(server.home.rglob("gone"))
+
+
+@pytest.fixture
+def ssh_to(tmp_path, monkeypatch):
+    """Puts a script in the place of ssh, for devices that the real server cannot play."""
+
+    def install(**scripts):
+        for name, text in scripts.items():
+            (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+            (tmp_path / name).chmod(0o700)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+        return f"ssh://device.invalid?folder={tmp_path}"
+
+    return install
+
+
+def test_what_a_login_prints_is_passed_over(ssh_to):
+    with bevel.connect(ssh_to(ssh="head -c 300000 /dev/urandom; echo Welcome; exec sh")) as device:
+        assert device.free_memory()
+
+
+def test_a_system_that_the_agent_cannot_run_on_is_named(ssh_to):
+    with pytest.raises(bevel.DeviceError, match=r"is Linux on armv6l.*Armv7"):
+        bevel.connect(ssh_to(ssh="exec sh", uname="echo Linux armv6l"))
+
+
+@pytest.mark.parametrize("script", ["exec sleep 60", "exec yes"])
+def test_a_device_that_never_answers(ssh_to, script, monkeypatch):
+    monkeypatch.setattr("os.isatty", lambda _: False)
+    with pytest.raises(bevel.DeviceTimeout, match="no answer came in 2 s"):
+        bevel.connect(ssh_to(ssh=script), timeout=2)
+
+
+@pytest.mark.parametrize(
+    ("address", "package"),
+    [
+        ("ssh://device.invalid", "openssh-client"),
+        ("adb://", "adb"),
+        ("qemu://armv7-linux", "qemu-user"),
+    ],
+)
+def test_a_missing_program_is_named_with_its_package(address, package, monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    with pytest.raises(bevel.DeviceError, match=f"not on the PATH.*package {package}"):
+        bevel.connect(address)
+
+
+@pytest.mark.parametrize(
+    ("option", "abis"), [("", "armeabi-v7a"), ("?abi=armeabi-v7a", "arm64-v8a,armeabi-v7a")]
+)
+def test_a_32_bit_agent_on_a_phone_by_its_serial(plug_in, option, abis):
+    with plug_in(22, "armv7") as phone:
+        phone.abis = abis
+        with bevel.connect(f"adb://{SERIAL}{option}") as device:
+            assert (device.target, device.info.api_level) == ("android-armv7", 22)
+            assert not list(phone.root.glob("data/local/tmp/bevel/*"))
+
+
+@pytest.mark.parametrize(
+    ("address", "changes", "message"),
+    [
+        ("adb://", {"refusal": "no devices/emulators found"}, "USB debugging in its developer"),
+        ("adb://", {"refusal": "more than one device/emulator"}, "as adb://SERIAL"),
+        ("adb://", {"refusal": "device unauthorized."}, "Unlock the phone.*unauthorized"),
+        ("adb://other", {}, "`adb devices` lists.*'other' not found"),
+        ("adb://", {"api_level": 19}, "API level 19.*Android 5"),
+        ("adb://", {"abis": "x86,armeabi-v7a"}, "runs x86,armeabi-v7a code"),
+        ("adb://?folder=/proc/none", {}, r"\?folder=PATH.*/proc/none"),
+    ],
+)
+def test_adb_says_why_it_failed(plug_in, address, changes, message):
+    with plug_in(30) as phone:
+        vars(phone).update(changes)
+        with pytest.raises(bevel.DeviceError, match=f"(?s){message}"):
+            bevel.connect(address)
+
+
+def test_qemu_says_what_it_lacks(tmp_path):
+    require_emulator("armv7")
+    with pytest.raises(bevel.DeviceError, match="libc6-armhf-cross"):
+        bevel.connect(f"qemu://armv7-linux?sysroot={tmp_path}")
+    with pytest.raises(bevel.DeviceError, match=r"(?s)Check the cpu.*cortex-z9"):
+        bevel.connect("qemu://armv7-linux?cpu=cortex-z9")

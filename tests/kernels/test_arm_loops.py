@@ -1,0 +1,29 @@
+"""The instructions in the inner loops of NEON register tiles."""
+
+import pytest
+
+import bevel
+from bench.loops import OBJDUMPS, inner_loops
+from tests.support import Graph
+from tests.support.machines import require
+
+
+def layers():
+    g = Graph()
+    for rows, depth, columns in (128, 384, 384), (197, 768, 3072), (49, 512, 64), (3136, 64, 96):
+        g.output(g.MatMul(g.input((rows, depth)), g.normal(depth, columns)))
+    g.output(g.MatMul(g.input((12, 128, 32)), g.input((12, 32, 128))))
+    for channels, outputs, side, size in (64, 64, 56, 3), (512, 512, 7, 3), (3, 64, 112, 7):
+        x, weights = g.input((1, channels, side, side)), g.normal(outputs, channels, size, size)
+        g.output(g.Conv(x, weights, pads=[size // 2] * 4))
+    return g.model()
+
+
+@pytest.mark.parametrize(("target", "share"), [("aarch64-linux", 0.8), ("armv7-linux", 0.5)])
+def test_tiles_multiply_and_never_spill(target, share):
+    require(OBJDUMPS[target], f"an objdump for {target}")
+    artifact = bevel.compile(layers(), target=target)
+    loops = inner_loops(artifact)
+    products = {call.function for call in artifact._manifest.kernels if call.typical_operations}
+    assert {loop.kernel for loop in loops} == products
+    assert [loop for loop in loops if loop.vector_spills or loop.share < share] == []

@@ -1,0 +1,48 @@
+"""Artifacts whose code is written by a test, so that it can misbehave on cue."""
+
+from bevel import Artifact, compile, targets
+from bevel.toolchain import Unit, build_library
+from tests.support import Graph
+
+_SOURCE = """
+#include "bevel_support.h"
+#pragma GCC visibility push(default)
+int raise(int), usleep(unsigned), sched_getaffinity(int, unsigned long, void *);
+void *calloc(unsigned long, unsigned long);
+long write(int, const void *, unsigned long);
+
+static int runs;
+
+static void kernel(const bevel_argument *arguments, int64_t first, int64_t end, void *scratch) {
+    float *output = arguments[0].pointer;
+    *output = ++runs;
+    BODY
+}
+
+int32_t bevel_plan(const int64_t *dimensions, int64_t threads, bevel_needs *needs) {
+    needs->output_dimensions[0] = 1;
+    return BEVEL_OK;
+}
+
+int32_t bevel_run(bevel_context *context) {
+    context->output_dimensions[0] = 1;
+    launch(context, 0, kernel, &(bevel_argument){context->outputs[0]}, 1, 1, 0, 0);
+    return BEVEL_OK;
+}
+"""
+
+
+def acting(body="", target="host"):
+    """One kernel, for the Neg node `culprit`. It outputs how often it has run, and does `body`."""
+    g = Graph()
+    real = compile(g.output(g.Neg(g.input((1,)), name="culprit")).model(), target=target)
+    units = [Unit("acting", _SOURCE.replace("BODY", body))]
+    return with_code(real, build_library(units, targets.resolve(target), may_import=True))
+
+
+def with_code(artifact, code):
+    return Artifact(artifact._manifest, code, artifact._weights)
+
+
+def runs_so_far(model):
+    return int(next(iter(model.run([0.0]).values()))[0]) - 1
