@@ -125,7 +125,7 @@ class Pipe:
         raise Expired
 
     def spin(self) -> None:
-        """Looks out for an answer for a moment, since waking up would take longer than a short run."""
+        """Looks out for an answer for a moment: waking up takes longer than a short run."""
         give_up = time.monotonic() + _SECONDS_TO_SPIN
         while not (events := self._events.poll(0)) and time.monotonic() < give_up:
             os.sched_yield()
