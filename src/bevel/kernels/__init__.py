@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 from bevel.kernels.blocking import ContractionGenerator
 from bevel.kernels.contraction import as_contraction
 from bevel.kernels.generator import Context, Generator, Plan
 from bevel.kernels.maps import MapGenerator
-from bevel.kernels.nest import Nest, ScanNest, ScatterNest, normalise
+from bevel.kernels.nest import BuiltNest, Nest, ScanNest, ScatterNest, normalise
 from bevel.kernels.sequential import build_scan, build_scatter
-
-Schedule = TypeVar("Schedule")
+from bevel.kernels.winograd import WinogradGenerator, as_window
 
 
 def generate(nest: Nest, context: Context) -> Plan:
+    if isinstance(nest, BuiltNest):
+        return nest.plan
     if isinstance(nest, ScanNest):
         return build_scan(nest, context)
     if isinstance(nest, ScatterNest):
         return build_scatter(nest, context)
+    offers = [(one, schedule) for one in _generators(nest, context) for schedule in one.schedules()]
+    generator, schedule = min(offers, key=lambda offer: offer[0].cost(offer[1]))
+    return generator.build(schedule)
+
+
+def _generators(nest: Nest, context: Context) -> Iterator[Generator[Any]]:
+    if window := as_window(nest, context):
+        yield WinogradGenerator(window, context)
     nest = normalise(nest, context)
-    if contraction := as_contraction(nest, context):
-        return _build_cheapest(ContractionGenerator(contraction, context))
-    return _build_cheapest(MapGenerator(nest, context))
-
-
-def _build_cheapest(generator: Generator[Schedule]) -> Plan:
-    return generator.build(min(generator.schedules(), key=generator.cost))
+    contraction = as_contraction(nest, context)
+    yield ContractionGenerator(contraction, context) if contraction else MapGenerator(nest, context)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bevel.ir import index, loops
-from bevel.ir.arithmetic import maximum, minimum, select
+from bevel.ir.arithmetic import maximum, minimum
 from bevel.ir.expression import TRUE, ZERO, Expression, constant, variable
 from bevel.ir.graph import points_in
 from bevel.ir.loops import Buffer
@@ -16,6 +16,7 @@ from bevel.kernels.contraction import Contraction
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.generator import Plan
 from bevel.kernels.nest import Nest, axis, coordinates
+from bevel.kernels.row_tiles import RowTiles
 from bevel.kernels.tile import Lookahead, Tile
 from bevel.kernels.vectors import Lanes, vector_steps
 from bevel.targets import Target
@@ -58,23 +59,21 @@ class BlockedLoops:
         self._dtype, self._lanes = contraction.instruction.dtype, contraction.instruction.lanes
         self._width = schedule.vectors * self._lanes
         self._rows, self._columns = points_in(contraction.rows), points_in(contraction.columns)
-        self._tiles = index.ceiling_divide(self._rows, schedule.rows)
-        self._blocks = index.ceiling_divide(self._tiles, schedule.tiles_in_block)
-        self._in_block = index.ceiling_divide(self._tiles, self._blocks)
+        self.tiles = RowTiles(self._rows, schedule.rows, schedule.tiles_in_block)
         self._panels = index.ceiling_divide(self._columns, self._width)
         self._packed, self._zeros = self._pack(), self._run_of_zeros()
 
     def write(self) -> Plan:
         contraction, schedule, emitter = self._contraction, self._schedule, self._emitter
-        extents = [*(one.extent for one in contraction.batch), self._blocks, self._panels]
-        passes, in_block = index.product(extents), emitter.let(self._in_block, "in_block")
+        extents = [*(one.extent for one in contraction.batch), self.tiles.blocks, self._panels]
+        passes, in_block = index.product(extents), emitter.let(self.tiles.in_block, "in_block")
         first, end = loops.FIRST_TASK // in_block, index.ceiling_divide(loops.END_TASK, in_block)
         for number in emitter.loop("pass", passes, first, end):
             *batch, block, panel = index.unflatten(number, extents)
             first_tile = block * in_block
             start = maximum(loops.FIRST_TASK - number * in_block, 0)
             stop = minimum(
-                loops.END_TASK - number * in_block, minimum(in_block, self._tiles - first_tile)
+                loops.END_TASK - number * in_block, minimum(in_block, self.tiles.count - first_tile)
             )
             self._write_pass(
                 dict(zip(contraction.batch, batch, strict=True)), panel, first_tile, (start, stop)
@@ -82,7 +81,7 @@ class BlockedLoops:
         sums = schedule.rows * schedule.vectors
         work = points_in(contraction.depth) * math.ceil(sums / contraction.instruction.per_cycle)
         waiting = schedule.tiles_in_block * sums * self._lanes if schedule.slice else 0
-        tasks, scratch_bytes = passes * self._in_block, waiting * self._dtype.size
+        tasks, scratch_bytes = passes * self.tiles.in_block, waiting * self._dtype.size
         kernel = emitter.kernel("contract", schedule, tasks, work + 2 * sums, scratch_bytes)
         return Plan(kernel, [*contraction.preparations, self._packed, *filter(None, [self._zeros])])
 
@@ -112,8 +111,9 @@ class BlockedLoops:
         packed = emitter.point(Buffer("panel", self._dtype), self._packed.output, start)
         zeros = self._zeros.output if self._zeros else None
         for span, is_last in self._slices():
-            for number in emitter.loop("tile", self._in_block, *tiles):
-                place = _Place(batch, *self._rows_of_tile(first_tile + number), panel)
+            for number in emitter.loop("tile", self.tiles.in_block, *tiles):
+                top = emitter.let(self.tiles.top(first_tile + number), "top")
+                place = _Place(batch, top, self.tiles.height(first_tile + number), panel)
                 ahead = self._lookahead(packed, span, number)
                 tile = Tile(
                     contraction.instruction,
@@ -146,7 +146,7 @@ class BlockedLoops:
         if not self._schedule.lookahead:
             return None
         begin, end = (bound * points_in(self._contraction.depth[1:]) for bound in span)
-        stride = index.ceiling_divide(self._width, self._in_block)
+        stride = index.ceiling_divide(self._width, self.tiles.in_block)
         start = end * self._width + (number * (end - begin) - begin) * stride
         following = self._emitter.point(Buffer("next", self._dtype), panel, start)
         return Lookahead(following, stride, self._schedule.lookahead)
@@ -157,24 +157,6 @@ class BlockedLoops:
         place = number * size if self._schedule.slice else None
         return self._emitter.temporary("sums", self._dtype, size, place)
 
-    def _rows_of_tile(self, position: Expression) -> Span:
-        """The first row, and how many.
-
-        Tiles differ by at most one row. A last one of a row or two would have too few sums to
-        hide the latency of each.
-        """
-        short = self._rows // self._tiles
-        tall_tiles = self._rows - short * self._tiles
-        top = self._emitter.let(position * short + minimum(position, tall_tiles), "top")
-        return top, select(position < tall_tiles, short + 1, short)
-
-    def _heights(self) -> list[int]:
-        rows = self._rows.known
-        if rows is None:
-            return list(range(self._schedule.rows, 0, -1))
-        tiles = max(int(self._tiles), 1)
-        return sorted({rows // tiles, math.ceil(rows / tiles)} - {0}, reverse=True)
-
     def _write_tile(self, tile: Tile, place: _Place, span: Span, sums: Buffer) -> None:
         contraction, emitter, lanes = self._contraction, self._emitter, Lanes.full(self._lanes)
 
@@ -184,7 +166,7 @@ class BlockedLoops:
         def start_from(row: int, vector: int) -> Expression:
             return lanes.vectorise(sums.read(offset(row, vector) + lanes.position, span[0] > 0))
 
-        for height in self._heights():
+        for height in self.tiles.heights():
             for _ in emitter.when(place.height.equals(height)):
                 points = [coordinates(place.top + row, contraction.rows) for row in range(height)]
                 rows = [bind(contraction.left, place.batch | point) for point in points]

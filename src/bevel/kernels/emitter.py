@@ -124,6 +124,14 @@ class Emitter:
         self.add(loops.Point(buffer, base, self.lower(offset), self.lower(guard), otherwise))
         return buffer
 
+    def row(self, load: Expression, zeros: Buffer | None) -> Buffer:
+        """A pointer to what a load reads, or to `zeros` where that is padding."""
+        if load.is_constant:
+            assert zeros
+            return zeros
+        (guard, offset), row = load.operands, Buffer("row", load.dtype)
+        return self.point(row, load.attribute, offset, guard, None if guard is TRUE else zeros)
+
     def moving(self, buffer: Buffer) -> Buffer:
         """A copy of a pointer, for `advance`."""
         copy = self.point(Buffer("moving", buffer.dtype), buffer)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from bevel.ir.expression import Expression
@@ -28,13 +28,16 @@ class Context:
     def typical(self, size: Expression) -> int:
         return max(estimate(size, self.typical_sizes), 1)
 
-    def likely_values(self, size: Expression) -> list[int]:
-        """What a size comes to for the typical inputs, and for much smaller and larger ones."""
+    def likely(self) -> list[Context]:
+        """With the typical sizes, and with much smaller and larger ones."""
         scaled = (
             {name: max(round(value * factor), 1) for name, value in self.typical_sizes.items()}
-            for factor in (1 / 16, 1, 16)
+            for factor in ((1 / 16, 1, 16) if self.typical_sizes else (1,))
         )
-        return sorted({max(estimate(size, sizes), 1) for sizes in scaled})
+        return [replace(self, typical_sizes=sizes) for sizes in scaled]
+
+    def likely_values(self, size: Expression) -> list[int]:
+        return sorted({context.typical(size) for context in self.likely()})
 
     def points(self, axes: Iterable[Expression]) -> int:
         return self.typical(points_in(axes))

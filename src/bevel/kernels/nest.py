@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from bevel.ir import index
 from bevel.ir.arithmetic import reduce
@@ -13,7 +13,7 @@ from bevel.ir.graph import extent_of
 from bevel.ir.loops import Buffer
 from bevel.ir.patterns import loads_in
 from bevel.ir.rewrite import bind, rewrite
-from bevel.kernels.generator import Context
+from bevel.kernels.generator import Context, Plan
 
 Axes = tuple[Expression, ...]
 
@@ -48,6 +48,19 @@ class ScatterNest(Nest):
     """Stores only where `guard` holds, in row-major order. The offset may come from data."""
 
     guard: Expression
+
+
+@dataclass(frozen=True)
+class BuiltNest(Nest):
+    """A preparation whose generator has written its kernel too. `value` only says what it reads."""
+
+    plan: Plan = field(compare=False)
+
+    @classmethod
+    def of(cls, plan: Plan, extents: Axes, parent: Nest, reads: Expression) -> BuiltNest:
+        axes = tuple(variable(f"b{at}", extent) for at, extent in enumerate(extents))
+        offset = index.flatten(axes, extents)
+        return cls(plan.kernel.buffers[0], axes, offset, reads, parent.constants, plan)
 
 
 def axis(name: str, extent: Expression) -> Expression:

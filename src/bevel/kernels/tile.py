@@ -6,13 +6,14 @@ knows nothing of what those stand for.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from bevel.ir import index, loops
 from bevel.ir.arithmetic import apply, lane
-from bevel.ir.expression import ONE, TRUE, ZERO, Expression, constant
+from bevel.ir.expression import ONE, ZERO, Expression, constant
 from bevel.ir.loops import Buffer
 from bevel.ir.rewrite import bind
 from bevel.kernels.emitter import Emitter
@@ -73,7 +74,7 @@ class Tile:
             position = index.flatten(
                 [at[axis] for axis in self.depth], [a.extent for a in self.depth]
             )
-            pointers = [self._row_pointer(emitter, bind(row, at)) for row in rows]
+            pointers = [emitter.row(bind(row, at), self.zeros) for row in rows]
             stride = index.stride_along(rows[0].operands[1], run)
             assert stride is not None
             self._run(emitter, sums, pointers, stride, position, stop - start)
@@ -91,16 +92,6 @@ class Tile:
         for counter in emitter.loop("k", axes[0].extent, *(span or ())):
             for inner in self._outer_loops(emitter, axes[1:], None):
                 yield {axes[0]: counter, **inner}
-
-    def _row_pointer(self, emitter: Emitter, load: Expression) -> Buffer:
-        row = Buffer("row", load.dtype)
-        if load.is_constant:  # It is always in the padding.
-            assert self.zeros
-            return self.zeros
-        guard, offset = load.operands
-        return emitter.point(
-            row, load.attribute, offset, guard, None if guard is TRUE else self.zeros
-        )
 
     def _run(
         self,
@@ -187,6 +178,12 @@ class Tile:
 def steps_in_round(instruction: Instruction) -> int:
     """Enough that the loop's own instructions are few beside the multiply-adds."""
     return max(2 * instruction.left_lanes, 4)
+
+
+def lines_ahead(instruction: Instruction, vectors: int, sharing: int) -> int:
+    """How many cache lines each round has to ask for, if that many tiles fetch a panel together."""
+    round_bytes = steps_in_round(instruction) * vectors * instruction.lanes * instruction.dtype.size
+    return math.ceil(round_bytes / loops.ALIGNMENT / sharing)
 
 
 def _load_group(emitter: Emitter, row: Buffer, start: Expression, size: int) -> Expression:

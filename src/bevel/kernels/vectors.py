@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from bevel.ir import index
@@ -34,8 +34,15 @@ class Lanes:
         """The variable that stands for the lane in a scalar expression."""
         return variable("lane", self.count.known or self.width)
 
-    def vectorise(self, root: Expression) -> Expression:
+    def vectorise(
+        self, root: Expression, vectors: Mapping[Expression, Expression] | None = None
+    ) -> Expression:
+        """`vectors` gives the values of scalars in `root` that differ from lane to lane."""
         position = self.position
+        # As loads of a lane, those look like anything else that varies.
+        marks = {one: Buffer(f"{one}", one.dtype).read(position) for one in vectors or {}}
+        given = {marks[one]: vector for one, vector in (vectors or {}).items()}
+        root = substitute(root, marks) if marks else root
 
         def varies(node: Expression) -> bool:
             return position in node.variables
@@ -45,7 +52,7 @@ class Lanes:
             if not varies(node):
                 done[node] = node
             elif node.opcode is Opcode.LOAD:
-                done[node] = self._load(node)
+                done[node] = given[node] if node in given else self._load(node)
             elif _is_by_position(node):
                 done[node] = self._lane_by_lane(node)
             else:

@@ -30,7 +30,7 @@ from bevel.ir.patterns import as_product, reductions_in
 from bevel.ir.rewrite import rewrite_loads, substitute
 from bevel.kernels import generate
 from bevel.kernels.generator import Context, Plan
-from bevel.kernels.nest import Nest, ScanNest, ScatterNest
+from bevel.kernels.nest import BuiltNest, Nest, ScanNest, ScatterNest
 from bevel.lowering.weights import Packed
 
 Operand = Tensor | Packed
@@ -100,7 +100,9 @@ class StepWriter:
         plan, operands = self._plan_for(nest), {**given, nest.output: output}
         for preparation in plan.preparations:
             sources = {buffer: given[buffer] for buffer in preparation.value.sources}
-            if packed := Packed.if_constant(preparation, sources):
+            if not isinstance(preparation, BuiltNest) and (
+                packed := Packed.if_constant(preparation, sources)
+            ):
                 operands[preparation.output] = packed
                 continue
             extents = tuple(axis.extent for axis in preparation.axes)
@@ -157,6 +159,8 @@ def _nest_of(node: Elementwise) -> tuple[Nest, dict[Buffer, Operand]]:
 
 def _canonical(nest: Nest) -> Nest:
     """With variables named by position, so that two layers that are alike are equal."""
+    if isinstance(nest, BuiltNest):
+        return nest
     summed = dict.fromkeys(axis for node in reductions_in(nest.value) for axis in node.operands[1:])
     names = {axis: variable(f"i{number}", axis.extent) for number, axis in enumerate(nest.axes)}
     names |= {axis: variable(f"k{number}", axis.extent) for number, axis in enumerate(summed)}

@@ -1,0 +1,87 @@
+"""Which patch, tile and blocks to take, and what each would cost."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from bevel.kernels import costs
+from bevel.kernels.generator import Context, Plan
+from bevel.kernels.winograd.matrices import POINTS, TAPS
+from bevel.kernels.winograd.patch_loops import PatchLoops, WinogradSchedule, patches_in
+from bevel.kernels.winograd.window import Window
+
+_FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than they save.
+_COLUMNS_IN_GROUP = 64
+_TILES_IN_BLOCK = (2, 3, 4, 6, 9, 14)
+_ENOUGH_TASKS = 8  # For a few threads to end together.
+
+# Rough costs, in cycles.
+_TRANSFORMED_VECTOR = 1.6  # For each of the two passes.
+_STARTING_A_PASS = 14
+_STAGING_A_LINE = 4  # Written by one core, and read by all.
+
+
+class WinogradGenerator:
+    def __init__(self, window: Window, context: Context) -> None:
+        self._window, self._context, self._target = window, context, context.target
+        self._channels, self._columns = int(window.channel.extent), int(window.column.extent)
+
+    def schedules(self) -> Iterator[WinogradSchedule]:
+        if min(self._channels, self._columns) < _FEWEST_CHANNELS:
+            return
+        instruction = self._window.instruction
+        for side in POINTS:
+            patches = max(self._context.likely_values(patches_in(self._window, side)))
+            for (rows, vectors), most, is_staged in itertools.product(
+                costs.tile_shapes(self._target, instruction, patches),
+                _TILES_IN_BLOCK,
+                (False, True),
+            ):
+                panels = math.ceil(self._columns / (vectors * instruction.lanes))
+                wanted = max(_COLUMNS_IN_GROUP // (vectors * instruction.lanes), 1)
+                in_group = max(one for one in range(1, wanted + 1) if panels % one == 0)
+                yield WinogradSchedule(side, rows, vectors, most, in_group, is_staged)
+
+    def cost(self, schedule: WinogradSchedule) -> float:
+        return costs.over_likely_sizes(self._context, lambda sizes: self._cost(schedule, sizes))
+
+    def build(self, schedule: WinogradSchedule) -> Plan:
+        return PatchLoops(self._window, schedule, self._target).write(
+            self._cost(schedule, self._context), self._context
+        )
+
+    def _cost(self, schedule: WinogradSchedule, sizes: Context) -> float:
+        target, instruction = self._target, self._window.instruction
+        patches, span = (
+            sizes.typical(patches_in(self._window, schedule.side)),
+            schedule.side + TAPS - 1,
+        )
+        width = schedule.vectors * instruction.lanes
+        panels = math.ceil(self._columns / width)
+        groups = panels // schedule.panels_in_group
+        blocks = math.ceil(math.ceil(patches / schedule.rows) / schedule.tiles_in_block)
+        one_panel = costs.of_tiles(
+            target, instruction, patches, schedule.rows, schedule.vectors, self._channels
+        )
+        weights = 4 * span**2 * self._channels * panels * width
+        inputs = 4 * span**2 * self._channels * patches
+        products = 4 * span**2 * schedule.panels_in_group * width * patches
+        # What does not stay in the second-level cache comes from the next one, again and again.
+        held = (inputs + products) / blocks + min(weights, target.level_2_bytes / 4)
+        misses = min(max(held / target.level_2_bytes - 0.6, 0), 1)
+        again: float = weights * (blocks - 1) * (weights > target.level_2_bytes / 2)
+        again += misses * (inputs + inputs * groups + 2 * products * groups)
+        cycles = costs.with_streaming(target, span**2 * panels * one_panel, weights, again)
+        cycles += self._transforms(schedule, patches, groups)
+        if schedule.is_staged:
+            cycles += inputs / 64 * _STAGING_A_LINE
+        tasks = blocks * (groups if schedule.is_staged else 1)
+        return cycles * (1 + 1 / min(tasks, 4 * _ENOUGH_TASKS))
+
+    def _transforms(self, schedule: WinogradSchedule, patches: int, groups: int) -> float:
+        span, lanes = schedule.side + TAPS - 1, self._window.instruction.lanes
+        vectors = 2 * span * self._channels + (span + schedule.side) * self._columns
+        passes = 2 * span + (span + schedule.side) * groups
+        return patches * (span * vectors / lanes * _TRANSFORMED_VECTOR + passes * _STARTING_A_PASS)
