@@ -13,32 +13,38 @@ _INCLUDE = '#include "bevel_support.h"'
 
 def kernel_source(kernel: Kernel) -> str:
     printer = ExpressionPrinter()
-    body = list(StatementPrinter(kernel.body, printer).lines())
-    parameters = [
-        f"{'const ' * (position > 0)}{element_type(buffer.dtype)} *restrict {buffer.name}"
-        for position, buffer in enumerate(kernel.buffers)
-    ]
-    parameters += [f"bevel_index {printer.text(size)}" for size in kernel.sizes]
-    parameters += ["bevel_index first_task", "bevel_index end_task", "void *restrict scratch"]
+    # Each part has the registers to itself.
+    functions = [_function("BEVEL_APART", part.name, part, printer) for part in kernel.parts]
+    functions.append(_function("BEVEL_INLINE", "do_tasks", kernel, printer))
     fields = ["pointer"] * len(kernel.buffers) + ["size"] * len(kernel.sizes)
     arguments = [f"arguments[{position}].{field}" for position, field in enumerate(fields)]
     signature = "const bevel_argument *arguments, int64_t first, int64_t end, void *scratch"
     return _joined(
         [f"/* {kernel.description} */", _INCLUDE],
         printer.definitions(),
-        [
-            "BEVEL_INLINE void do_tasks(",
-            ",\n".join(f"    {one}" for one in parameters),
-            ") {",
-            *body,
-            "}",
-        ],
+        *functions,
         [
             f"BEVEL_INTERNAL void {kernel.name}({signature}) {{",
             f"    do_tasks({', '.join(arguments)}, first, end, scratch);",
             "}",
         ],
     )
+
+
+def _function(linkage: str, name: str, kernel: Kernel, printer: ExpressionPrinter) -> list[str]:
+    parameters = [
+        f"{'const ' * (position > 0)}{element_type(buffer.dtype)} *restrict {buffer.name}"
+        for position, buffer in enumerate(kernel.buffers)
+    ]
+    parameters += [f"bevel_index {printer.text(size)}" for size in kernel.sizes]
+    parameters += ["bevel_index first_task", "bevel_index end_task", "void *restrict scratch"]
+    return [
+        f"{linkage} void {name}(",
+        ",\n".join(f"    {one}" for one in parameters),
+        ") {",
+        *StatementPrinter(kernel.body, printer).lines(),
+        "}",
+    ]
 
 
 def entry_source(module: Module) -> str:

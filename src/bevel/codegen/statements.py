@@ -19,7 +19,8 @@ class StatementPrinter:
     def __init__(self, body: list[Statement], expressions: ExpressionPrinter) -> None:
         self._body, self._print = body, expressions
         stores = [one for one in loops.all_statements(body) if isinstance(one, loops.Store)]
-        self._written = {store.buffer for store in stores}
+        calls = [one for one in loops.all_statements(body) if isinstance(one, loops.Invoke)]
+        self._written = {store.buffer for store in stores} | {call.buffers[0] for call in calls}
 
     def lines(self) -> Iterator[str]:
         return self._block(self._body)
@@ -69,6 +70,9 @@ class StatementPrinter:
                 return self._print.store(buffer, offset, value, count)
             case loops.Prefetch(buffer, offset):
                 return f"__builtin_prefetch(&{buffer.name}[{text(offset)}], 0, 2)"
+            case loops.Invoke(kernel, buffers, sizes, first, end):
+                arguments = [*(one.name for one in buffers), *map(text, (*sizes, first, end))]
+                return f"{kernel.name}({', '.join(arguments)}, 0)"
             case loops.Break():
                 return "break"
             case loops.Resize(block, size):

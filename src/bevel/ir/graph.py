@@ -107,6 +107,7 @@ class Compute(Elementwise):
     """`output[corner + axes] = value`. With a corner, other nodes write the rest of the output."""
 
     corner: Indices | None = None
+    is_chained: bool = False  # Only the next node reads the output, and may share its kernel.
 
     @property
     def destination(self) -> Indices:

@@ -168,6 +168,17 @@ class Launch:
 
 
 @dataclass
+class Invoke:
+    """Does some of another kernel's tasks, on this thread. That kernel has no scratch memory."""
+
+    kernel: Kernel
+    buffers: Sequence[Buffer]
+    sizes: Sequence[Expression]
+    first: Expression
+    end: Expression
+
+
+@dataclass
 class Fail:
     """Returns the manifest's failure `number`, with the values for its message."""
 
@@ -211,6 +222,7 @@ Statement = (
     | Forever
     | Break
     | Launch
+    | Invoke
     | Fail
     | Resize
     | Report
@@ -228,7 +240,12 @@ class Kernel:
     body: list[Statement]  # It does the tasks from FIRST_TASK up to END_TASK.
     tasks: Expression
     work: Expression  # Roughly how many cycles one task takes.
-    scratch_bytes: int = 0  # For each thread.
+    scratch_bytes: Expression = ZERO  # For each thread.
+
+    @property
+    def parts(self) -> list[Kernel]:
+        """Those that it invokes."""
+        return [one.kernel for one in all_statements(self.body) if isinstance(one, Invoke)]
 
 
 @dataclass
@@ -271,5 +288,8 @@ def free_names(block: list[Statement]) -> tuple[list[Buffer], list[Expression]]:
     roots = [root for statement in statements for root in expressions_of(statement)]
     used = {buffer for root in roots for buffer in root.sources}
     used |= {one for each in statements for one in vars(each).values() if isinstance(one, Buffer)}
+    used |= {one for each in statements if isinstance(each, Invoke) for one in each.buffers}
     used -= {one.buffer for one in statements if isinstance(one, Point | Reserve)}
-    return sorted(used, key=lambda buffer: buffer.name), find(Opcode.SYMBOL, *roots)
+    declared = {one.name for one in statements if isinstance(one, Let)}
+    symbols = [one for one in find(Opcode.SYMBOL, *roots) if one not in declared]
+    return sorted(used, key=lambda buffer: buffer.name), symbols

@@ -12,7 +12,7 @@ from bevel.ir.loops import Address, Area, Buffer, Statement
 
 def show_module(module: loops.Module) -> str:
     lines = ["plan:", *_block(module.plan), "", "run:", *_block(module.run)]
-    for kernel in module.kernels:
+    for kernel in (one for whole in module.kernels for one in (*whole.parts, whole)):
         buffers = [f"{buffer.name}: {buffer.dtype}[]" for buffer in kernel.buffers]
         parameters = ", ".join([*buffers, *map(str, kernel.sizes)])
         lines += ["", f"# {kernel.description}"]
@@ -65,6 +65,8 @@ def _header(statement: Statement) -> str:
             return "break"
         case loops.Launch(_, kernel, buffers, _, tasks):
             return f"launch {kernel.name}({', '.join(map(_place, buffers))}) for {tasks} tasks"
+        case loops.Invoke(kernel, buffers, _, first, end):
+            return f"do tasks {first} to {end} of {kernel.name}({', '.join(map(_place, buffers))})"
         case loops.Fail(number, values):
             return f"fail {number} with {list(values)}"
         case loops.Resize(block, size):

@@ -52,7 +52,7 @@ def verify_module(module: loops.Module) -> None:
     _verify_block(module.plan, {*module.dimensions, loops.THREADS})
     _verify_block(module.run, {*module.dimensions})
     given = (loops.FIRST_TASK, loops.END_TASK, loops.SCRATCH)
-    for kernel in module.kernels:
+    for kernel in (one for whole in module.kernels for one in (*whole.parts, whole)):
         _verify_block(kernel.body, {*kernel.buffers, *kernel.sizes, *given})
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from bevel.kernels.attention import AttentionGenerator, ChainNest, as_attention
 from bevel.kernels.blocking import ContractionGenerator
 from bevel.kernels.contraction import as_contraction
 from bevel.kernels.generator import Context, Generator, Plan
@@ -27,6 +28,11 @@ def generate(nest: Nest, context: Context) -> Plan:
 
 
 def _generators(nest: Nest, context: Context) -> Iterator[Generator[Any]]:
+    if isinstance(nest, ChainNest):
+        attention = as_attention(nest, context)
+        assert attention
+        yield AttentionGenerator(attention, context)
+        return
     if window := as_window(nest, context):
         yield WinogradGenerator(window, context)
     nest = normalise(nest, context)

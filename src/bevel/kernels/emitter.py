@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from bevel.ir import elementary, index, loops
 from bevel.ir.arithmetic import select
@@ -142,6 +143,14 @@ class Emitter:
         assert buffer in self._changing
         self.add(loops.Advance(buffer, self.lower(offset)))
 
+    def invoke(
+        self, kernel: Kernel, renamed: Mapping[Buffer, Buffer], first: Expression, end: Expression
+    ) -> None:
+        """`renamed` has those of the kernel's buffers that go by another name here."""
+        part = replace(kernel, name=self.name(f"{kernel.name}_part"))
+        buffers = [renamed.get(buffer, buffer) for buffer in kernel.buffers]
+        self.add(loops.Invoke(part, buffers, kernel.sizes, self.lower(first), self.lower(end)))
+
     @contextmanager
     def block(self, body: list[Statement]) -> Iterator[None]:
         outer, self.statements, known = self.statements, body, len(self._named)
@@ -198,7 +207,7 @@ class Emitter:
         schedule: object,
         tasks: Expression,
         work: Index,
-        scratch_bytes: int = 0,
+        scratch_bytes: Index = 0,
     ) -> Kernel:
         """The kernel that the statements so far make up."""
         output = self._output
@@ -213,7 +222,7 @@ class Emitter:
             self.statements,
             tasks,
             coerce(work),
-            scratch_bytes,
+            coerce(scratch_bytes),
         )
 
     def _declare(self, node: Expression, line: Expression, hint: str) -> Expression:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 
 from bevel.ir import index, loops
@@ -39,9 +40,12 @@ class EntryWriter:
                 self._check(emitter, check)
         emitter.add(loops.Report(Result.ARENA_BYTES, storage.lay_out_arena(emitter)))
         kernels = [step.kernel for step in self._steps if isinstance(step, Call)]
-        each = max((kernel.scratch_bytes for kernel in kernels), default=0)
-        each = -(-each // loops.ALIGNMENT) * loops.ALIGNMENT
-        emitter.add(loops.Report(Result.SCRATCH_BYTES, loops.THREADS * each))
+        sizes = dict.fromkeys(kernel.scratch_bytes for kernel in kernels)
+        each = (
+            index.ceiling_divide(functools.reduce(maximum, sizes, ZERO), loops.ALIGNMENT)
+            * loops.ALIGNMENT
+        )
+        emitter.add(loops.Report(Result.SCRATCH_BYTES, emitter.lower(loops.THREADS * each)))
         for position, size in enumerate(self._output_dimensions()):
             known = emitter.lower(size) if storage.is_planned(size) else constant(-1)
             emitter.add(loops.Report(Result.OUTPUT_DIMENSION, known, position))

@@ -29,6 +29,7 @@ from bevel.ir.loops import Buffer, Kernel
 from bevel.ir.patterns import as_product, reductions_in
 from bevel.ir.rewrite import rewrite_loads, substitute
 from bevel.kernels import generate
+from bevel.kernels.attention import ChainNest, as_attention
 from bevel.kernels.generator import Context, Plan
 from bevel.kernels.nest import BuiltNest, Nest, ScanNest, ScatterNest
 from bevel.lowering.weights import Packed
@@ -67,13 +68,30 @@ class StepWriter:
         return [plan.kernel for plan in self._plans.values()]
 
     def steps(self, nodes: Sequence[Node]) -> Iterator[Step]:
+        chained: list[Compute] = []
         for node in nodes:
-            if isinstance(node, Loop):
+            if isinstance(node, Compute) and (node.is_chained or chained):
+                chained.append(node)
+                if not node.is_chained:
+                    yield from self._calls_for_chain(chained)
+                    chained = []
+            elif isinstance(node, Loop):
                 yield from (node, *self.steps(node.body), LoopEnd(node))
             elif isinstance(node, Require | Measure):
                 yield node
             else:
                 yield from self._calls_for(node)
+
+    def _calls_for_chain(self, nodes: Sequence[Compute]) -> Iterator[Call]:
+        buffers = {
+            node.output: Buffer(f"step_{at}", node.output.dtype) for at, node in enumerate(nodes)
+        }
+        chain = ChainNest.of([_nest_of(node, buffers) for node in nodes])
+        if not as_attention(chain, self._context):
+            yield from (call for node in nodes for call in self._calls_for(node))
+            return
+        output, origins = nodes[-1].output, set().union(*(node.origins for node in nodes))
+        yield from self._calls(chain, _inverted(buffers), output, output.shape, origins)
 
     def _calls_for(self, node: Node) -> Iterator[Call]:
         shape = node.writes[0].shape
@@ -86,8 +104,9 @@ class StepWriter:
                 corner, shape = (node.row, *[ZERO] * len(axes)), (node.row + 1, *shape[1:])
                 node = Compute(node.output, (ZERO, *axes), value, corner, origins=node.origins)
         assert isinstance(node, Elementwise)
-        nest, operands = _nest_of(node)
-        yield from self._calls(nest, operands, node.output, shape, node.origins)
+        buffers = {node.output: Buffer("output", node.output.dtype)}
+        nest = _nest_of(node, buffers)
+        yield from self._calls(nest, _inverted(buffers), node.output, shape, node.origins)
 
     def _calls(
         self,
@@ -139,9 +158,13 @@ def flatten_loads(root: Expression, buffers: Mapping[Tensor, Buffer]) -> Express
     return rewrite_loads(root, flatten)
 
 
-def _nest_of(node: Elementwise) -> tuple[Nest, dict[Buffer, Operand]]:
-    output = Buffer("output", node.output.dtype)
-    buffers = {node.output: output}
+def _inverted(buffers: Mapping[Tensor, Buffer]) -> dict[Buffer, Operand]:
+    return {buffer: tensor for tensor, buffer in buffers.items()}
+
+
+def _nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
+    """`buffers` has the output's, and gains the others."""
+    output = buffers[node.output]
     for load in find(Opcode.LOAD, *node.expressions):
         buffers.setdefault(load.attribute, Buffer(f"input_{len(buffers) - 1}", load.dtype))
     constants = frozenset(buffer for tensor, buffer in buffers.items() if tensor.data is not None)
@@ -149,12 +172,10 @@ def _nest_of(node: Elementwise) -> tuple[Nest, dict[Buffer, Operand]]:
     offset = flatten_loads(node.output.offset(node.destination), buffers)
     parts = (output, axes, offset, flatten_loads(node.value, buffers), constants)
     if isinstance(node, Scan):
-        nest: Nest = ScanNest(*parts, node.along, node.kind)
-    elif isinstance(node, Scatter):
-        nest = ScatterNest(*parts, flatten_loads(node.guard, buffers))
-    else:
-        nest = _canonical(Nest(*parts))
-    return nest, {buffer: tensor for tensor, buffer in buffers.items()}
+        return ScanNest(*parts, node.along, node.kind)
+    if isinstance(node, Scatter):
+        return ScatterNest(*parts, flatten_loads(node.guard, buffers))
+    return _canonical(Nest(*parts))
 
 
 def _canonical(nest: Nest) -> Nest:
@@ -172,8 +193,9 @@ def _canonical(nest: Nest) -> Nest:
 def _operations_in(nest: Nest) -> Expression:
     """Two for each term of a sum of products. Other work is not counted."""
     return index.combine(
-        (capped_product(axis.extent for axis in (*nest.axes, *node.operands[1:])), 2)
-        for node in reductions_in(nest.value)
+        (capped_product(axis.extent for axis in (*part.axes, *node.operands[1:])), 2)
+        for part in (nest.parts if isinstance(nest, ChainNest) else [nest])
+        for node in reductions_in(part.value)
         if as_product(node)
     )
 

@@ -83,12 +83,14 @@ def _lifetimes(steps: Sequence[Step]) -> dict[Tensor, tuple[int, int]]:
     """The first and the last step of each tensor. What a loop finds in place lives to its end."""
     spans: dict[Tensor, tuple[int, int]] = {}
     open_loops: list[tuple[int, set[Tensor]]] = []
+    closed_loops: list[tuple[int, int, set[Tensor]]] = []
     for number, step in enumerate(steps):
         if isinstance(step, Loop):
             open_loops.append((number, set()))
         if isinstance(step, LoopEnd):
             start, inside = open_loops.pop()
             used = [tensor for tensor in inside if spans[tensor][0] <= start]
+            closed_loops.append((start, number, inside))
         elif isinstance(step, Call):
             used = [one for one in step.operands if isinstance(one, Tensor)]
         else:
@@ -100,4 +102,8 @@ def _lifetimes(steps: Sequence[Step]) -> dict[Tensor, tuple[int, int]]:
                 spans[tensor] = spans.get(tensor, (number,))[0], number
                 if open_loops:
                     open_loops[-1][1].add(tensor)
+    for start, end, inside in closed_loops:  # What a loop leaves behind, all its rounds may fill.
+        spans |= {
+            one: (min(spans[one][0], start), spans[one][1]) for one in inside if spans[one][1] > end
+        }
     return spans

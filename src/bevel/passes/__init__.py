@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from bevel.ir.graph import Graph
+from bevel.passes.attention import chain_attention
+from bevel.passes.batches import loop_over_batches
 from bevel.passes.dead_code import remove_dead_code
 from bevel.passes.fusion import fuse_elements, fuse_rows
 from bevel.passes.layout import choose_layouts
@@ -14,6 +16,9 @@ PASSES: tuple[Callable[[Graph], None], ...] = (
     # it is worked out once, and not to the normalisation after it, which reads it three times.
     fuse_elements,
     fuse_rows,
-    # Last, since only tensors that are still stored have a layout.
+    # After fusion, since only tensors that are still stored have a layout.
     choose_layouts,
+    # These two keep the layouts, and no other pass has to know what they make.
+    chain_attention,
+    loop_over_batches,
 )

@@ -5,6 +5,7 @@
 #include "bevel_module.h"
 
 #define BEVEL_INLINE static inline __attribute__((always_inline, unused))
+#define BEVEL_APART static __attribute__((noinline))
 #define BEVEL_EXPORTED __attribute__((visibility("default")))
 #define BEVEL_INTERNAL __attribute__((visibility("hidden")))
 

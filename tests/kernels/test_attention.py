@@ -1,0 +1,81 @@
+"""Attention as exporters spell it becomes one kernel, and agrees with ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import bevel
+from tests.support import Graph, assert_close, kernel_kinds
+from tests.support.machines import check_guarded, every_target
+
+
+def heads(g, shape, declared, order):
+    return g.Transpose(g.input(shape, declared), perm=order)
+
+
+def attention(g, spelling, queries=(2, 23, 3, 8), keys=37, declared=(None, None)):
+    others = (queries[0], keys, *queries[2:])
+    q = heads(g, queries, declared[0], [0, 2, 1, 3])
+    k, v = (heads(g, others, declared[1], order) for order in ([0, 2, 3, 1], [0, 2, 1, 3]))
+    if "scaled before" in spelling:
+        q, k = g.Mul(q, 0.6), g.Mul(k, 0.6)
+    scores = g.MatMul(q, k)
+    if "scaled after" in spelling:
+        scores = g.Div(scores, 2.8)
+    if "added mask" in spelling:
+        scores = g.Add(scores, g.input((queries[0], 1, 1, keys)))
+    if "chosen mask" in spelling:  # The first row sees no key at all.
+        scores = g.Where(g.input(np.tri(queries[1], keys, -1, dtype=bool)), scores, -np.inf)
+    weights = g.Softmax(scores, axis=-1)
+    if "guard" in spelling:
+        weights = g.Where(g.IsNaN(weights), 0.0, weights)
+    g.output(g.Transpose(g.MatMul(weights, v), perm=[0, 2, 1, 3]))
+    return weights
+
+
+@pytest.mark.parametrize(
+    "spelling", ["", "scaled after, added mask", "scaled before, chosen mask, guard"]
+)
+@every_target
+def test_spellings(spelling, target):
+    g = Graph()
+    attention(g, spelling)
+    kinds = kernel_kinds(bevel.compile(g.model()))
+    assert (kinds.count("attention"), "rows" in kinds) == (1, False)
+    check_guarded(g, target)
+
+
+def test_open_sizes_on_any_number_of_threads():
+    g = Graph()
+    attention(g, "scaled after", declared=(["n", "queries", 3, 8], ["n", "keys", 3, 8]))
+    artifact = bevel.compile(g.model())
+    assert "attention" in kernel_kinds(artifact)
+    sizes = [(1, 1, 1), (2, 7, 130), (1, 211, 9), (0, 3, 3), (1, 0, 3), (3, 100, 100)]
+    feeds = [
+        dict(zip(g.feed, (g.normal(n, one, 3, 8) for one in (rows, keys, keys)), strict=True))
+        for n, rows, keys in sizes
+    ]
+    check_guarded(g, "host", [feed for feed in feeds if all(one.size for one in feed.values())])
+    for feed in feeds:
+        one, three = (bevel.load(artifact, threads=count).run(feed) for count in (1, 3))
+        assert_close(one, three, 0)
+
+
+def test_the_scores_are_never_stored_whole():
+    g = Graph()
+    attention(g, "", (1, 1000, 2, 16), 1000)
+    assert bevel.compile(g.model())._manifest.typical_arena_bytes < 1000 * 1000
+    g.check()
+
+
+def test_weights_that_are_also_an_output_are_kept():
+    g = Graph()
+    g.output(attention(g, "added mask"))
+    assert "attention" not in kernel_kinds(bevel.compile(g.model()))
+    g.check()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_softmax_along_another_axis_is_no_attention(axis):
+    g = Graph()
+    q, k, v = (g.input((9, 9, 9)) for _ in range(3))
+    g.output(g.MatMul(g.Softmax(g.MatMul(q, k), axis=axis), v)).check()
