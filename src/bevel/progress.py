@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 Progress = Callable[[str, int, int], None]  # The stage, how many steps are done, and of how many.
 
+_WIDTH = 72
 _SECONDS_BEFORE_SHOWING = 0.5
 _SECONDS_BETWEEN_DRAWINGS = 0.1
 
@@ -45,7 +47,11 @@ class _Bar:
         if self._shown is None:
             from tqdm import tqdm
 
-            self._shown = tqdm(leave=False, bar_format="{desc}", ncols=72)
+            self._shown = tqdm(
+                leave=False,
+                bar_format="{desc}",
+                ncols=min(_WIDTH, shutil.get_terminal_size().columns - 1),
+            )
         self._next_drawing, self._topic = now + _SECONDS_BETWEEN_DRAWINGS, topic
         self._shown.bar_format = "{desc:24}|{bar}| {n}/{total}" if total > 1 else "{desc}"
         self._shown.n, self._shown.total = done, total

@@ -217,3 +217,27 @@ def test_nothing_is_left_when_the_host_is_killed(url, tmp_path):
         started = [*agent, *descendants(host.pid)]
         host.kill()
     wait_until(lambda: not any(map(is_running, started)), seconds=20)
+
+
+def test_a_profile_keeps_its_samples_when_a_later_step_fails(local):
+    with pytest.raises(bevel.DeviceCrashed, match="counting events") as held:
+        model = load("if (runs == 6) raise(11);", local)
+        if model.profile(repeat=3, counters="page_faults").notes:
+            pytest.skip("this needs perf_event")
+    assert len(held.value.samples) == 3
+
+
+def test_a_crash_while_connecting_names_its_signal(monkeypatch):
+    def describe(link, *_):
+        (worker,) = descendants(link.pipe._processes[-1].pid)
+        os.kill(worker, signal.SIGSYS)
+        link.receive()
+
+    monkeypatch.setattr("bevel.devices.device.describe", describe)
+    with pytest.raises(bevel.DeviceCrashed, match=r"SIGSYS while starting.*sandbox"):
+        bevel.connect()
+
+
+def test_closing_from_within_a_call_as_a_signal_s_handler_does(local):
+    with pytest.raises(bevel.InputError, match="is closed"):
+        measure_until(load(f"if (runs == 3) {FOREVER}", local), 1, local.close)

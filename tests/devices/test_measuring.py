@@ -123,3 +123,14 @@ def test_threads_default_to_the_big_cores_and_keep_to_them(monkeypatch):
         usual, more = (bevel.load(artifact, device=device, threads=n) for n in (None, 2))
         assert usual.threads == 1
         assert [runs_so_far(model) for model in (usual, more, usual)] == [1, len(cores), 1]
+
+
+def test_a_phone_s_sleeping_cores_count():
+    texts = ["Name:\tagent\nCpus_allowed_list:\t0-2,4-15\n", "0-7\n"]
+    assert resources.with_sleeping_cores(lambda _: texts, [0, 1]) == [0, 1, 2, 4, 5, 6, 7]
+
+
+def test_measuring_the_peaks_is_no_part_of_a_model_s_memory(local):
+    model = bevel.load(acting(), device=local)
+    model.profile()
+    assert model.benchmark().peak_memory_bytes < 20e6

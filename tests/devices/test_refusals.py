@@ -149,3 +149,14 @@ def test_bevel_s_own_libraries_break_no_rule(target, network):
     for level in 21, 23, 24, 26, 36:
         assert broken_rules(code, phone(level, 16384, targets.resolve(target).architecture)) == []
     assert "not a valid ELF" in broken_rules(code[:200], phone(30))[0]
+
+
+def test_a_wrong_input_does_not_count_the_agent_s_memory_twice(local):
+    g = Graph()
+    g.output(g.Gather(g.input((2,), ["n"], "table"), g.input(np.int64([0]), name="at")))
+    model = bevel.load(bevel.compile(g.model()), device=local, threads=1)
+    limit_address_space(local, 60 * MB)
+    table = np.ones(10 * MB, np.float32)
+    with pytest.raises(bevel.InputError):
+        model.run({"table": table, "at": [10 * MB]})
+    assert next(iter(model.run({"table": table, "at": [5]}).values())).tolist() == [1]

@@ -119,4 +119,5 @@ def test_qemu_says_what_it_lacks(tmp_path):
     with pytest.raises(bevel.DeviceError, match="libc6-armhf-cross"):
         bevel.connect(f"qemu://armv7-linux?sysroot={tmp_path}")
     with pytest.raises(bevel.DeviceError, match=r"(?s)Check the cpu.*cortex-z9"):
-        bevel.connect("qemu://armv7-linux?cpu=cortex-z9")
+        bevel.connect(f"qemu://armv7-linux?cpu=cortex-z9&folder={tmp_path}")
+    assert not list(tmp_path.iterdir())

@@ -64,7 +64,10 @@ def close_counters(link: Link, names: Sequence[str]) -> dict[str, str]:
     link.receive(Kind.DONE)
     times = {name: link.numbers(2) for name in names}
     link.end()
-    reason = "it counted only part of the time. Ask for fewer counters, or for fewer threads"
+    reason = (
+        "it counted only part of the time. Either the CPU has too few counters, so ask for fewer, "
+        "or the threads ran on several kinds of core, of which Linux counts only on one"
+    )
     return {
         name: reason
         for name, (enabled, running) in times.items()

@@ -41,6 +41,8 @@ def describe(link: Link, platform: Platform, is_emulated: bool) -> DeviceInfo:
     *words, page_bytes, api_level = link.numbers(_FEATURE_WORDS + 2)
     cores = protocol.cores_in(link.read(protocol.CORE_MASK_BYTES)) or [0]
     release, read = as_text(link.text()), functools.partial(read_files, link)
+    if platform.system == "android" and not is_emulated:
+        cores = resources.with_sleeping_cores(read, cores)
     # An emulator shows the files of the machine that it runs on.
     big = cores if is_emulated else resources.big_cores(read, platform.architecture, cores)
     return DeviceInfo(

@@ -8,8 +8,8 @@ import numbers
 import os
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -60,10 +60,11 @@ class Device:
             raise InputError("a Device comes from bevel.connect.")
         self._transport, self._timeout = transport, timeout
         self._turn = threading.Lock()
+        self._caller: int | None = None  # The thread whose turn it is.
         self._is_closed, self._bytes_sent_before = False, 0
         self._handles = itertools.count()
         self._unwanted: list[int] = []  # Handles to unload.
-        self._peaks: dict[int, Any] = {}  # By the number of threads.
+        self._peaks: dict[int, Sequence[float]] = {}  # The best so far, by the number of threads.
         self._agent: Agent | None = None
         self._start()
         _all_devices.add(self)
@@ -94,12 +95,13 @@ class Device:
         return max(memory.left, 0) if memory else None
 
     def close(self) -> None:
-        """Ends the agent, and with it any call that another thread is in."""
+        """Ends the agent, and with it any call that is under way."""
         self._is_closed = True
-        if self._turn.locked() and (agent := self._agent):
+        if self._caller and (agent := self._agent):
             agent.link.pipe.interrupt()
-        with self._turn:
-            self._drop()
+        if self._caller != threading.get_ident():  # Or this is a signal's handler, within a call.
+            with self._turn:
+                self._drop()
 
     def __enter__(self) -> Device:
         return self
@@ -129,6 +131,7 @@ class Device:
             if not (agent and agent.link.pipe.is_open and not agent.link.unanswered):
                 agent = self._start()
             try:
+                self._caller = threading.get_ident()
                 if self._unwanted:
                     self._unload_unwanted(agent)
                 yield agent
@@ -138,19 +141,22 @@ class Device:
             except Refused as refusal:
                 raise _unexpected(self.url, refusal, activity) from None
             finally:
-                if agent.link.unanswered or not agent.link.pipe.close.alive:
+                self._caller = None
+                if agent.link.unanswered or self._is_closed or not agent.link.pipe.close.alive:
                     self._drop()
 
     def _release(self, handle: int) -> None:
-        """Unloads a module: now, or else with the next call. It never waits, nor fails."""
+        """Unloads a module: now if the agent is free, or with the next call. It never fails."""
         self._unwanted.append(handle)
-        if self._turn.acquire(blocking=False):
-            try:
-                with suppress(Refused, *_LOSSES):
-                    if self._agent and self._agent.link.pipe.is_open:
-                        self._unload_unwanted(self._agent)
-            finally:
-                self._turn.release()
+        if not self._turn.acquire(blocking=False):
+            return
+        try:
+            if (agent := self._agent) and agent.link.pipe.is_open:
+                self._unload_unwanted(agent)
+        except (Refused, *_LOSSES):
+            self._drop()
+        finally:
+            self._turn.release()
 
     def _memory(self, agent: Agent) -> resources.Memory | None:
         read = functools.partial(read_files, agent.link)
@@ -189,7 +195,9 @@ class Device:
             self._target = TargetName.of(transport.target_for(self._info))
             agent.memory_at_start = self._memory(agent)
         except (Refused, *_LOSSES) as cause:
-            pipe.hang_up()
+            agent.link.hang_up()
+            if agent.link.death and not agent.link.death.is_dismissed:
+                raise self._explain(agent, cause, Activity("starting")) from None
             raise _not_started(transport, pipe, cause) from None
         except BaseException:
             pipe.close()
@@ -211,7 +219,9 @@ class Device:
 
 
 def _not_started(transport: Transport, pipe: Pipe, cause: Exception) -> DeviceError:
-    printed = "\n".join(filter(None, (as_text(pipe.received), pipe.errors)))
+    printed = "\n".join(
+        filter(None, (as_text(pipe.received.partition(protocol.SYNC)[0]), pipe.errors))
+    )
     end = transport.advice(printed) + f" {pipe.program} printed:\n{printed}" * bool(printed)
     start = f"cannot start the agent on {transport.url}"
     if isinstance(cause, Silent):
@@ -230,7 +240,7 @@ def _unexpected(url: str, refusal: Refused, activity: Activity) -> DeviceError:
 def _after_fork() -> None:
     """The child has no agents, and starts its own."""
     for device in _all_devices:
-        device._turn = threading.Lock()
+        device._turn, device._caller = threading.Lock(), None
 
 
 _all_devices: weakref.WeakSet[Device] = weakref.WeakSet()

@@ -15,7 +15,7 @@ from bevel.text import show_bytes, show_count
 
 _NEARLY_ALL = 0.8  # Of the memory that was left: as much suggests that a kill was for memory.
 _NODES_NAMED = 4
-_REPORT = "Unless the hardware is failing, this is a fault in Bevel: please report it."
+_REPORT = "Unless the hardware or an emulator failed, this is a fault in Bevel: please report it."
 _USE_LESS = "Use smaller inputs or a smaller model, or free memory there."
 # By their numbers on Linux, which need not be this machine's.
 _SIGNALS = {
@@ -87,7 +87,6 @@ class Loss:
 
     def as_error(self) -> DeviceError:
         error = self._classify()
-        error.samples = tuple(self.activity.samples)
         error.kernel = self.activity.kernel_name(self._kernel)
         error.nodes = tuple(name for _, name in self.activity.nodes(self._kernel))
         return error

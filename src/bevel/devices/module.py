@@ -15,7 +15,7 @@ import xxhash
 
 from bevel.artifact import Artifact
 from bevel.artifact.memory import empty
-from bevel.artifact.plans import Plan, error_for, shapes_in
+from bevel.artifact.plans import Plan, Status, error_for, shapes_in
 from bevel.devices import protocol
 from bevel.devices.description import read_files
 from bevel.devices.device import Agent, Device
@@ -157,7 +157,8 @@ class Module:
         try:
             agent.link.receive(kind)
         except Refused as refusal:
-            agent.working_bytes = 0
+            if refusal.code == Status.OUT_OF_MEMORY:
+                agent.working_bytes = 0
             raise self._error(refusal, sizes) from None
 
     def _load(self, agent: Agent, progress: Progress) -> None:

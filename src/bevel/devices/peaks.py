@@ -31,10 +31,10 @@ class Peaks(NamedTuple):
 
 
 def peaks_of(device: Device, threads: int) -> Peaks:
-    if threads not in device._peaks:
-        device._peaks[threads] = _measure(device, threads)
-    peaks: Peaks = device._peaks[threads]
-    return peaks
+    """Measured each time, since a device that was busy before gave less than it has."""
+    now = _measure(device, threads)
+    device._peaks[threads] = best = Peaks(*map(max, now, device._peaks.get(threads, now)))
+    return best
 
 
 def _measure(device: Device, threads: int) -> Peaks:

@@ -50,6 +50,7 @@ class Pipe:
         self.received, self._errors = bytearray(), bytearray()
         self.patience, self.deadline = math.inf, math.inf  # In seconds; and on the monotonic clock.
         self.bytes_sent = 0
+        self.leftover: Path | None = None  # A file to remove on hanging up.
         process = subprocess.Popen(
             command,
             bufsize=0,
@@ -174,6 +175,8 @@ class Pipe:
                 self.wait()
         _end(self._processes, self._errors)
         self.close.detach()
+        if self.leftover:
+            self.leftover.unlink(missing_ok=True)
 
     def interrupt(self) -> None:
         """From another thread, so the descriptors stay valid."""

@@ -9,6 +9,9 @@ from bevel.text import show_bytes, show_count, show_milliseconds, show_shape
 
 Facts = Mapping[str, object]  # One with an empty value is left out.
 
+_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul")
+_VIEWS = ("Expand", "Flatten", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
+
 PROFILE_FIGURES = ("ms", "share", "GFLOP/s", "of peak", "GB/s", "of memory")
 
 
@@ -110,10 +113,20 @@ def figures(row: Record) -> list[str]:
     ]
 
 
+def main_first(row: Record) -> list[tuple[str, str]]:
+    """Operators and names, led by the node that does most, and not by a view in front of it."""
+    pairs = list(zip(row["operators"], row["nodes"], strict=True))
+    return sorted(pairs, key=lambda pair: (pair[0] not in _PRODUCTS, pair[0] in _VIEWS))
+
+
+def operators(row: Record) -> str:
+    return "+".join(operator for operator, _ in main_first(row)) or "copy"
+
+
 def nodes(row: Record) -> str:
-    """The first by name, and the rest by operator."""
-    first, *fused = row["operators"] or ["copy"]
-    return " ".join([first, *row["nodes"][:1], *(f"+{operator}" for operator in fused)])
+    """The main one by name, and the rest by operator."""
+    first, *fused = main_first(row) or [("copy",)]
+    return " ".join([*first, *(f"+{operator}" for operator, *_ in fused)])
 
 
 def row_shapes(row: Record) -> str:

@@ -17,7 +17,7 @@ from bevel.devices.device import Agent
 from bevel.devices.failures import Activity
 from bevel.devices.module import Job, Module, Sample, Schedule
 from bevel.devices.peaks import peaks_of
-from bevel.errors import InputError
+from bevel.errors import DeviceError, InputError
 from bevel.ir.types import Array
 from bevel.progress import Progress
 from bevel.runtime.measurements import Profile, ProfileRow, Timing
@@ -49,30 +49,33 @@ class Measurement:
         )
 
     def benchmark(self) -> Timing:
-        with self._agent() as agent:
-            return self._timing(agent, self._take_samples(agent, None))
+        with self._keeping_samples():
+            return self._time(None)[0]
 
     def profile(self, counters: Sequence[str]) -> Profile:
         module = self._module
-        with self._agent() as agent:
-            samples = self._take_samples(agent, 0)
-            whole = self._timing(agent, samples)
-        counts, notes = self._count(counters)
-        self._progress("measuring peaks", 0, 1)
-        peaks = peaks_of(module.device, module.threads)
+        with self._keeping_samples():
+            whole, samples = self._time(0)
+            counts, notes = self._count(counters)
+            self._progress("measuring peaks", 0, 1)
+            peaks = peaks_of(module.device, module.threads)
         rows = tuple(_rows(module.manifest, _medians(samples), counts))
         return Profile(rows, whole, peaks.operations, peaks.memory_bytes, peaks.cache_bytes, notes)
 
     @contextmanager
-    def _agent(self) -> Iterator[Agent]:
+    def _keeping_samples(self) -> Iterator[None]:
         try:
-            with self._module.using(self._activity) as agent:
-                yield agent
-        except KeyboardInterrupt as interrupt:
-            samples = tuple(self._activity.samples)
-            vars(interrupt)["samples"] = samples
-            interrupt.add_note(_summary(samples))
+            yield
+        except (DeviceError, KeyboardInterrupt) as error:
+            vars(error)["samples"] = samples = tuple(self._activity.samples)
+            if isinstance(error, KeyboardInterrupt):
+                error.add_note(_summary(samples))
             raise
+
+    def _time(self, counters: int | None) -> tuple[Timing, list[Sample]]:
+        with self._module.using(self._activity) as agent:
+            samples = self._take_samples(agent, counters)
+            return self._timing(agent, samples), samples
 
     def _take_samples(self, agent: Agent, counters: int | None) -> list[Sample]:
         samples, repeat = list[Sample](), self._schedule.repeat

@@ -64,6 +64,19 @@ def big_cores(read: Reader, architecture: str, cores: Sequence[int]) -> list[int
     return list(cores)
 
 
+def with_sleeping_cores(read: Reader, cores: Sequence[int]) -> list[int]:
+    """An idle phone may have its big cores switched off, and an affinity mask then omits them."""
+    status, present = read(["/proc/self/status", f"{_CPUS}/present"])
+    allowed = re.search(r"^Cpus_allowed_list:(.*)$", status, re.MULTILINE)
+    return sorted({*cores, *(_listed(allowed[1] if allowed else "") & _listed(present))})
+
+
+def _listed(text: str) -> set[int]:
+    """As in `0-3,6`."""
+    spans = re.findall(r"\b(\d{1,3})(?:-(\d{1,3}))?\b", text)
+    return {core for first, last in spans for core in range(int(first), int(last or first) + 1)}
+
+
 def rationed(read: Reader, cores: int) -> int:
     """Fewer than `cores`, if a container rations the process's time."""
     folders = list(_cgroups(read(["/proc/self/cgroup"])[0], "cpu"))

@@ -51,7 +51,9 @@ class Adb(Transport):
             self._run(
                 patience, "push", str(folder / name), f"{self.folder or _DEFAULT_FOLDER}/{name}"
             )
-        script = f"{self._entering(_DEFAULT_FOLDER)} && {self._starting(name)}"
+        script = " && ".join(
+            (self._entering(_DEFAULT_FOLDER), self._tidying(name), self._starting(name))
+        )
         # Without -e, a tilde and a dot after a line feed could be taken for a wish to hang up.
         return Pipe(self._command("shell", "-e", "none", script), is_remote=True)
 

@@ -86,6 +86,10 @@ class Transport(ABC):
         """The shell's words that run an agent which was sent under that name."""
         return f"chmod 700 {name} && exec ./{name} {self.store_bytes}"
 
+    def _tidying(self, name: str) -> str:
+        """The shell's words that remove that file if the agent never gets to."""
+        return f"trap 'rm -f {name}' EXIT"
+
     def _entering(self, default: str) -> str:
         """The shell's words that make the agent's folder, and go there."""
         folder = default

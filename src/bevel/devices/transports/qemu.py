@@ -52,7 +52,9 @@ class Qemu(Local):
         (folder / name).write_bytes(build_agent(self._platform))
         (folder / name).chmod(0o700)
         machine = ["-cpu", self._cpu or emulated_cpu(self._target), "-L", str(root)]
-        return Pipe([emulator, *machine, f"./{name}", str(self.store_bytes)], folder=folder)
+        pipe = Pipe([emulator, *machine, f"./{name}", str(self.store_bytes)], folder=folder)
+        pipe.leftover = folder / name
+        return pipe
 
     def advice(self, printed: str) -> str:
         return "Check the cpu and the sysroot, and that QEMU is 7.2 or later."

@@ -20,8 +20,12 @@ _PLACE = re.compile(
 )
 _DEFAULT_FOLDER = '"${XDG_CACHE_HOME:-$HOME/.cache}/bevel/store"'
 _SECONDS_TO_LOG_IN = 300  # At a terminal, where ssh may be asking something.
-# These would put something else on the stream, or nothing at all.
-_OPTIONS = ("-T", "-e", "none", "-o", "RemoteCommand=none", "-o", "ClearAllForwardings=yes")
+_OPTIONS = (
+    # These would put something else on the stream, or nothing at all.
+    *("-T", "-e", "none", "-o", "RemoteCommand=none", "-o", "ClearAllForwardings=yes"),
+    # It may join a shared connection. Were it to own one, closing it would cut the others.
+    *("-o", "ControlMaster=no"),
+)
 _ADVICE = {
     "Host key verification failed": "Connect once with ssh itself, to check the host's key.",
     "Permission denied (": "Log in with a key (ssh-copy-id), or run this at a terminal.",
@@ -53,8 +57,14 @@ class Ssh(Transport):
         # The shell reads ahead, so the agent's bytes must not be sent until it is past the line.
         receiving = f"echo '<bevel-send>' && head -c {len(agent)} > {name}"
         is_whole = f"[ $(wc -c < {name}) -eq {len(agent)} ]"
-        steps = (self._entering(_DEFAULT_FOLDER), receiving, is_whole, self._starting(name))
-        pipe.write(f"{' && '.join(steps)}; rm -f {name}; exit 1\n".encode())
+        steps = (
+            self._entering(_DEFAULT_FOLDER),
+            self._tidying(name),
+            receiving,
+            is_whole,
+            self._starting(name),
+        )
+        pipe.write(f"{' && '.join(steps)}; exit 1\n".encode())
         pipe.read_until(b"<bevel-send>")
         pipe.write(agent)
         return platform

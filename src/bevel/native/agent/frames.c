@@ -145,6 +145,7 @@ void refuse(channel *link, int code, const int64_t *values, const char *text) {
     put_number(link, link->failure ? link->failure : code);
     for (int at = 0; at < FAILURE_VALUES; ++at) put_number(link, values ? values[at] : 0);
     put_text(link, text);
+    if (code == BEVEL_OUT_OF_MEMORY) port_release_memory();
     end_reply(link);
 }
 

@@ -20,6 +20,9 @@ typedef enum { REGION_TABLES, REGION_TENSORS, REGION_COUNT } region;
 /* At least `bytes`, aligned to 64, or null. It need not keep what the region held before. */
 void *port_memory(region which, int64_t bytes);
 
+/* After a refusal for memory, so that the host knows that the regions hold none. */
+void port_release_memory(void);
+
 typedef struct {
     int32_t (*plan)(const int64_t *dimensions, int64_t threads, bevel_needs *needs);
     int32_t (*run)(bevel_context *context);

@@ -35,7 +35,6 @@ void fork_and_supervise(void);
 /* worker.c */
 void work(void);
 void restart_threads(void);
-void release_regions(void);
 
 /* modules.c */
 typedef struct module {
@@ -74,6 +73,7 @@ void remove_file(const char *path);
 /* Each returns how many bytes it moved: fewer than `count` at the end, or after an error. */
 size_t read_fully(int file, void *bytes, size_t count);
 size_t write_fully(int file, const void *bytes, size_t count);
+void write_setting(const char *path, const char *text);
 /* Zeroed memory, or null. Large blocks get huge pages, as they do in the Python runtime. */
 void *allocate_pages(int64_t bytes);
 void free_pages(void *block, int64_t bytes);

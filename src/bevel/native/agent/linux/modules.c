@@ -138,8 +138,9 @@ void answer_unload(channel *link) {
     if (!take_end(link) || !old) return refuse(link, FAILURE_BAD_REQUEST, NULL, NULL);
     *place = old->next;
     restart_threads();
-    release_regions();
+    port_release_memory();
     destroy(old);
+    write_setting("/proc/self/clear_refs", "5"); /* Its memory is no part of later peaks. */
     begin_reply(link, REPLY_DONE);
     end_reply(link);
 }

@@ -46,6 +46,12 @@ size_t write_fully(int file, const void *bytes, size_t count) {
     return move_fully(__NR_write, POLLOUT, file, (uintptr_t)bytes, count);
 }
 
+void write_setting(const char *path, const char *text) {
+    int file = open_file(path, O_WRONLY);
+    write_fully(file, text, strlen(text));
+    close_file(file);
+}
+
 static char *map(size_t bytes, int sharing) {
     long start = syscall(MAP_CALL, 0L, bytes, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1L, 0L);
     return start == -1 ? NULL : (char *)start;

@@ -1,6 +1,4 @@
 /* The worker: memory and threads for the core, and the requests that only this port answers. */
-#include <linux/fcntl.h>
-
 #include "agent.h"
 
 #define FRAME_CAPACITY (128 * 1024)
@@ -19,7 +17,7 @@ void *port_memory(region which, int64_t bytes) {
     return regions[which].start;
 }
 
-void release_regions(void) {
+void port_release_memory(void) {
     for (int which = 0; which < REGION_COUNT; ++which) {
         free_pages(regions[which].start, regions[which].bytes);
         regions[which].start = NULL;
@@ -101,20 +99,18 @@ bool port_answer(channel *link, int kind) {
 }
 
 /* If memory runs out, the kernel should take this process, and not the user's or the device's own.
- * Android would take it early, along with apps in the background. */
-static void volunteer_for_memory_kills(void) {
-#ifndef __ANDROID__
-    int file = open_file("/proc/self/oom_score_adj", O_WRONLY);
-    write_fully(file, "1000", 4);
-    close_file(file);
+ * On Android the highest scores go early, with apps in the background, and adb's own goes last. */
+#ifdef __ANDROID__
+#define MEMORY_KILL_SCORE "100"
+#else
+#define MEMORY_KILL_SCORE "1000"
 #endif
-}
 
 void work(void) {
     static struct {
         frame_header header;
         uint8_t payload[FRAME_CAPACITY];
     } frame;
-    volunteer_for_memory_kills();
+    write_setting("/proc/self/oom_score_adj", MEMORY_KILL_SCORE);
     serve(&(channel){.frame = &frame.header, .capacity = FRAME_CAPACITY});
 }
