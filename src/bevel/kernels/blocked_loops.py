@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 from bevel.ir import index, loops
 from bevel.ir.arithmetic import maximum, minimum
-from bevel.ir.expression import TRUE, ZERO, Expression, constant, variable
+from bevel.ir.expression import FALSE, TRUE, ZERO, Expression, constant, variable
 from bevel.ir.graph import points_in
 from bevel.ir.loops import Buffer
-from bevel.ir.rewrite import bind, guarded, substitute
+from bevel.ir.rewrite import bind, guarded
 from bevel.kernels.contraction import Contraction
 from bevel.kernels.emitter import Emitter
+from bevel.kernels.epilogue import is_short_epilogue, write_result
 from bevel.kernels.generator import Plan
 from bevel.kernels.nest import Nest, axis, coordinates
 from bevel.kernels.row_tiles import RowTiles
@@ -61,6 +62,8 @@ class BlockedLoops:
         self._rows, self._columns = points_in(contraction.rows), points_in(contraction.columns)
         self.tiles = RowTiles(self._rows, schedule.rows, schedule.tiles_in_block)
         self._panels = index.ceiling_divide(self._columns, self._width)
+        is_whole_sum = schedule.slice is None and len(self.tiles.heights()) <= 2
+        self._is_direct = is_whole_sum and is_short_epilogue(contraction)
         self._packed, self._zeros = self._pack(), self._run_of_zeros()
 
     def write(self) -> Plan:
@@ -124,8 +127,14 @@ class BlockedLoops:
                     ahead,
                 )
                 sums = self._memory_for_sums(number)
-                self._write_tile(tile, place, span, sums)
-                for _ in emitter.when(is_last):
+                is_direct = emitter.let(self._is_whole(place) if self._is_direct else FALSE)
+                for totals in self._write_tile(tile, place, span, sums):
+                    for direct in emitter.branch(is_direct):
+                        if direct:
+                            self._finish(place, totals)
+                        else:
+                            self._store(sums, totals)
+                for _ in emitter.when(is_last & ~is_direct):
                     self._write_epilogue(place, sums)
 
     def _slices(self) -> Iterator[tuple[Span, Expression]]:
@@ -157,40 +166,60 @@ class BlockedLoops:
         place = number * size if self._schedule.slice else None
         return self._emitter.temporary("sums", self._dtype, size, place)
 
-    def _write_tile(self, tile: Tile, place: _Place, span: Span, sums: Buffer) -> None:
+    def _write_tile(
+        self, tile: Tile, place: _Place, span: Span, sums: Buffer
+    ) -> Iterator[list[list[Expression]]]:
+        """Yields the sums, by row and vector, within the code for each height."""
         contraction, emitter, lanes = self._contraction, self._emitter, Lanes.full(self._lanes)
 
-        def offset(row: int, vector: int) -> int:
-            return row * self._width + vector * self._lanes
-
         def start_from(row: int, vector: int) -> Expression:
-            return lanes.vectorise(sums.read(offset(row, vector) + lanes.position, span[0] > 0))
+            offset = row * self._width + vector * self._lanes + lanes.position
+            return lanes.vectorise(sums.read(offset, span[0] > 0))
 
         for height in self.tiles.heights():
             for _ in emitter.when(place.height.equals(height)):
                 points = [coordinates(place.top + row, contraction.rows) for row in range(height)]
                 rows = [bind(contraction.left, place.batch | point) for point in points]
-                for row, totals in enumerate(tile.emit(emitter, rows, span, start_from)):
-                    for vector, total in enumerate(totals):
-                        emitter.store(sums, offset(row, vector), total)
+                yield tile.emit(emitter, rows, span, start_from)
+
+    def _store(self, sums: Buffer, totals: list[list[Expression]]) -> None:
+        for row, vectors in enumerate(totals):
+            for vector, total in enumerate(vectors):
+                self._emitter.store(sums, row * self._width + vector * self._lanes, total)
+
+    def _finish(self, place: _Place, totals: list[list[Expression]]) -> None:
+        """The epilogue, straight from the registers."""
+        lanes = Lanes.full(self._lanes)
+        for row, vectors in enumerate(totals):
+            for vector, total in enumerate(vectors):
+                column = vector * self._lanes + lanes.position
+                self._write_result(place, (constant(row), column), lanes, total)
 
     def _write_epilogue(self, place: _Place, sums: Buffer) -> None:
         """The sums pass through memory, so one short loop serves tiles of every height."""
-        contraction, nest = self._contraction, self._contraction.nest
-        total = loops.local("total", self._dtype)
-        epilogue = substitute(nest.value, {contraction.reduction: total})
         for row, column, lanes in self._vectors_of_tile(place):
-            at = place.batch | coordinates(place.top + row, contraction.rows)
-            at |= coordinates(place.panel * self._width + column, contraction.columns)
-            value = substitute(bind(epilogue, at), {total: sums.read(row * self._width + column)})
-            lanes.store(self._emitter, nest.output, bind(nest.offset, at), lanes.vectorise(value))
+            total = lanes.vectorise(sums.read(row * self._width + column))
+            self._write_result(place, (row, column), lanes, total)
+
+    def _write_result(self, place: _Place, within: Span, lanes: Lanes, total: Expression) -> None:
+        contraction, (row, column) = self._contraction, within
+        at = place.batch | coordinates(place.top + row, contraction.rows)
+        at |= coordinates(place.panel * self._width + column, contraction.columns)
+        write_result(self._emitter, contraction.nest, contraction.reduction, at, lanes, total)
+
+    def _is_whole(self, place: _Place) -> Expression:
+        """Whether the panel has all its columns."""
+        return (
+            TRUE
+            if self._columns % self._width is ZERO
+            else place.panel < self._columns // self._width
+        )
 
     def _vectors_of_tile(self, place: _Place) -> Iterator[tuple[Expression, Expression, Lanes]]:
         """Yields the row and the column within the tile, and the lanes in use."""
         emitter, full = self._emitter, Lanes.full(self._lanes)
         rest = self._columns % self._width
-        is_whole = TRUE if rest is ZERO else place.panel < self._columns // self._width
-        for whole in emitter.branch(is_whole):
+        for whole in emitter.branch(FALSE if self._is_direct else self._is_whole(place)):
             for row in emitter.loop("row", self._schedule.rows, 0, place.height):
                 if whole:
                     for start in range(0, self._width, self._lanes):

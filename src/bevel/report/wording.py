@@ -125,8 +125,8 @@ def operators(row: Record) -> str:
 
 def nodes(row: Record) -> str:
     """The main one by name, and the rest by operator."""
-    first, *fused = main_first(row) or [("copy",)]
-    return " ".join([*first, *(f"+{operator}" for operator, *_ in fused)])
+    first, *fused = main_first(row) or [("copy", "")]
+    return " ".join([*first, *(f"+{operator}" for operator, _ in fused)]).rstrip()
 
 
 def row_shapes(row: Record) -> str:

@@ -44,9 +44,9 @@ class Target:
     row_registers: int = 8  # General registers that a tile can spare, one for each of its rows.
     level_1_bytes: int = 32 * 1024
     level_2_bytes: int = 512 * 1024
-    # What one core can read beside its arithmetic.
+    # What one core can read beside its arithmetic, while others do the same.
     last_cache_bytes_per_cycle: float = 16
-    memory_bytes_per_cycle: float = 5
+    memory_bytes_per_cycle: float = 3.5
     # Zig's flags for the library that does what the CPU cannot, such as 64-bit division.
     support_flags: tuple[str, ...] = ()
 

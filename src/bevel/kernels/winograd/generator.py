@@ -15,7 +15,7 @@ from bevel.kernels.winograd.window import Window
 _FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than they save.
 _COLUMNS_IN_GROUP = 64
 _TILES_IN_BLOCK = (2, 3, 4, 6, 9, 14)
-_ENOUGH_TASKS = 8  # For a few threads to end together.
+_IDLE_SHARE_OF_A_TASK = 0.5  # What threads lose by not ending together.
 
 # Rough costs, in cycles.
 _TRANSFORMED_VECTOR = 1.6  # For each of the two passes.
@@ -40,9 +40,9 @@ class WinogradGenerator:
                 (False, True),
             ):
                 panels = math.ceil(self._columns / (vectors * instruction.lanes))
-                wanted = max(_COLUMNS_IN_GROUP // (vectors * instruction.lanes), 1)
-                in_group = max(one for one in range(1, wanted + 1) if panels % one == 0)
-                yield WinogradSchedule(side, rows, vectors, most, in_group, is_staged)
+                widest = max(_COLUMNS_IN_GROUP // (vectors * instruction.lanes), 1)
+                for in_group in (one for one in range(1, widest + 1) if panels % one == 0):
+                    yield WinogradSchedule(side, rows, vectors, most, in_group, is_staged)
 
     def cost(self, schedule: WinogradSchedule) -> float:
         return costs.over_likely_sizes(self._context, lambda sizes: self._cost(schedule, sizes))
@@ -71,14 +71,21 @@ class WinogradGenerator:
         # What does not stay in the second-level cache comes from the next one, again and again.
         held = (inputs + products) / blocks + min(weights, target.level_2_bytes / 4)
         misses = min(max(held / target.level_2_bytes - 0.6, 0), 1)
-        again: float = weights * (blocks - 1) * (weights > target.level_2_bytes / 2)
-        again += misses * (inputs + inputs * groups + 2 * products * groups)
-        cycles = costs.with_streaming(target, span**2 * panels * one_panel, weights, again)
+        again = misses * (inputs + inputs * groups + 2 * products * groups) / blocks
+        # Only the first block's arithmetic can hide the weights' way from memory.
+        arithmetic, is_held = (
+            span**2 * panels * one_panel / blocks,
+            weights < target.level_2_bytes / 2,
+        )
+        cycles = costs.with_streaming(target, arithmetic, weights, again)
+        cycles += (blocks - 1) * costs.with_streaming(
+            target, arithmetic, 0, again + weights * (not is_held)
+        )
         cycles += self._transforms(schedule, patches, groups)
         if schedule.is_staged:
             cycles += inputs / 64 * _STAGING_A_LINE
         tasks = blocks * (groups if schedule.is_staged else 1)
-        return cycles * (1 + 1 / min(tasks, 4 * _ENOUGH_TASKS))
+        return cycles * (1 + _IDLE_SHARE_OF_A_TASK / tasks)
 
     def _transforms(self, schedule: WinogradSchedule, patches: int, groups: int) -> float:
         span, lanes = schedule.side + TAPS - 1, self._window.instruction.lanes

@@ -12,13 +12,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bevel.ir import index, loops
+from bevel.ir import index
 from bevel.ir.arithmetic import minimum, select
 from bevel.ir.expression import TRUE, ZERO, Expression, constant, variable
 from bevel.ir.loops import ALIGNMENT, Buffer
-from bevel.ir.rewrite import bind, guarded, substitute
+from bevel.ir.rewrite import bind, guarded
 from bevel.ir.types import FLOAT32
 from bevel.kernels.emitter import Emitter
+from bevel.kernels.epilogue import write_result
 from bevel.kernels.generator import Context, Plan
 from bevel.kernels.nest import BuiltNest, Nest, axis
 from bevel.kernels.row_tiles import RowTiles
@@ -306,14 +307,11 @@ class PatchLoops:
     ) -> None:
         """Stores one row of a patch, as far as it lies within the picture."""
         nest, across = self._window.nest, self._window.sides[1]
-        total = loops.local("total", FLOAT32)
-        epilogue = substitute(nest.value, {self._window.product.reduction: total})
         fits = across.extent % len(results) is ZERO
         for column, result in enumerate(results):
             at = start | {across: start[across] + column}
             for _ in emitter.when(TRUE if fits or not column else at[across] < across.extent):
-                value = lanes.vectorise(bind(epilogue, at), {total: emitter.let(result)})
-                lanes.store(emitter, nest.output, bind(nest.offset, at), value)
+                write_result(emitter, nest, self._window.product.reduction, at, lanes, result)
 
 
 def _entry(position: Expression, values: list[float]) -> Expression:

@@ -1,0 +1,52 @@
+"""The epilogue: all that a nest does with a sum of products, up to its store."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from bevel.ir import index, loops
+from bevel.ir.elementary import FUNCTIONS
+from bevel.ir.expression import ONE, Expression, Opcode, walk
+from bevel.ir.patterns import loads_in
+from bevel.ir.rewrite import bind, substitute
+from bevel.ir.types import INDEX
+from bevel.kernels.contraction import Contraction
+from bevel.kernels.emitter import Emitter
+from bevel.kernels.nest import Nest
+from bevel.kernels.vectors import Lanes
+
+_MOST_OPERATIONS = 12
+
+
+def write_result(
+    emitter: Emitter,
+    nest: Nest,
+    reduction: Expression,
+    point: Mapping[Expression, Expression],
+    lanes: Lanes,
+    sums: Expression,
+) -> None:
+    """`sums` is the reduction's value there, as a vector."""
+    total = loops.local("total", reduction.dtype)
+    value = bind(substitute(nest.value, {reduction: total}), point)
+    lanes.store(
+        emitter, nest.output, bind(nest.offset, point), lanes.vectorise(value, {total: sums})
+    )
+
+
+def is_short_epilogue(contraction: Contraction) -> bool:
+    """Whether a copy for each vector of a tile is little code, and needs few registers."""
+    nest, (column, *others) = contraction.nest, contraction.columns
+    nodes = walk(
+        [nest.value], lambda node: node.opcode is not Opcode.REDUCE and node.dtype is not INDEX
+    )
+    operations = [node for node in nodes if node.operands and node.dtype is not INDEX]
+    offsets = [nest.offset, *(load.operands[1] for load in loads_in(nest.value))]
+    return (
+        not others
+        and len(operations) <= _MOST_OPERATIONS
+        and not any(node.opcode in FUNCTIONS for node in operations)
+        and all(
+            index.stride_along(one, column) is ONE for one in offsets if column in one.variables
+        )
+    )
