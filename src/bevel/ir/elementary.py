@@ -16,6 +16,7 @@ from bevel.ir.arithmetic import (
     cast,
     clamp,
     is_nan,
+    maximum,
     minimum,
     multiply_add,
     reinterpret,
@@ -85,6 +86,13 @@ def _exp(x: Expression) -> Expression:
     first = _power_of_two(half, x)
     result = multiply_add(fraction, first, first) * _power_of_two(exponent - half, x)
     return select(vanishes, 0, result)
+
+
+def _exp_of_nonpositive(x: Expression) -> Expression:
+    least = (1.5 - _FORMATS[x.dtype].bias) * math.log(2)
+    fraction, exponent = _split_exponential(maximum(x, least))
+    scale = _power_of_two(exponent, x)
+    return select(x < least, 0, multiply_add(fraction, scale, scale))
 
 
 def _exp_minus_one_when_small(x: Expression) -> Expression:
@@ -165,6 +173,7 @@ ROUNDINGS = {Opcode.ROUND_EVEN: _round_even, Opcode.FLOOR: _floor}
 FUNCTIONS: dict[Opcode, Callable[..., Expression]] = {
     Opcode.EXP: _exp,
     Opcode.EXP_MINUS_ONE: _exp_minus_one,
+    Opcode.EXP_OF_NONPOSITIVE: _exp_of_nonpositive,
     Opcode.LOG: _log,
     Opcode.TANH: _tanh,
     Opcode.ERF: _erf,

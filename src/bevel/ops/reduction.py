@@ -5,11 +5,12 @@ Each is written as separate steps, as an exporter might spell it. Fusion makes o
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 
 from bevel.ir import index
-from bevel.ir.arithmetic import cast, is_nan, reduce, select
-from bevel.ir.expression import ONE, Expression, Reduction
+from bevel.ir.arithmetic import apply, cast, is_nan, reduce, select
+from bevel.ir.expression import ONE, Expression, Opcode, Reduction
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import INT64
 from bevel.ops.builder import Builder
@@ -61,7 +62,8 @@ def _below_peak(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
 
 
 def softmax(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
-    weights = map_elements(builder, exp, _below_peak(builder, x, axes))
+    weight = functools.partial(apply, Opcode.EXP_OF_NONPOSITIVE)
+    weights = map_elements(builder, weight, _below_peak(builder, x, axes))
     total = reduce_axes(builder, weights, axes, Reduction.SUM)
     return map_elements(builder, lambda weight, whole: weight * (1 / whole), weights, total)
 
