@@ -34,8 +34,9 @@ def inner_loops(artifact: bevel.Artifact) -> list[Loop]:
         file.flush()
         command = [OBJDUMPS[artifact.target], "-d", "--no-show-raw-insn", file.name]
         listing = subprocess.check_output(command, text=True)
-    found = []
-    for kernel, text in re.findall(r"<(contract_\w+)>:\n((?:.+\n)+)", listing):
+    found, kernel = [], ""
+    for name, text in re.findall(r"<((?:contract|winograd|attention)_\w+)>:\n((?:.+\n)+)", listing):
+        kernel = kernel if "_part" in name else name  # A kernel's parts come after it.
         for body in _straight_loops(text):
             count = sum(bool(re.match(r"(fmla|vmla).*\]$", line)) for line in body)
             spills = sum(bool(_ON_STACK.match(line)) for line in body)

@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface. Every module and subpackage is private.
 """
 
-from bevel.api import check, compile
+from bevel.api import check, compile, tune
 from bevel.artifact import Artifact, TensorInfo
 from bevel.comparison import Comparison, Difference
 from bevel.devices import Device, DeviceInfo, connect
@@ -21,6 +21,7 @@ from bevel.errors import (
     UnsupportedError,
 )
 from bevel.runtime import Model, Profile, ProfileRow, Timing, load
+from bevel.tuned import Tuning
 from bevel.version import VERSION
 
 __version__ = VERSION
@@ -46,9 +47,11 @@ __all__ = [
     "ProfileRow",
     "TensorInfo",
     "Timing",
+    "Tuning",
     "UnsupportedError",
     "check",
     "compile",
     "connect",
     "load",
+    "tune",
 ]

@@ -16,8 +16,10 @@ from bevel import targets
 from bevel.artifact import Artifact, read_artifact
 from bevel.artifact.shapes import Shapes, checked
 from bevel.errors import ArtifactError
+from bevel.files import as_path
 from bevel.frontends.sources import locate
 from bevel.progress import Progress, silent
+from bevel.records import read_records
 from bevel.targets.host import thread_count
 from bevel.toolchain.cache import Cache, key_of
 
@@ -30,17 +32,21 @@ def compile_or_reuse(
     typical_shapes: Shapes | None,
     threads: int | None,
     dump: str | os.PathLike[str] | None,
+    records: str | os.PathLike[str] | None = None,
     progress: Progress = silent,
 ) -> Artifact:
-    thread_count(threads)  # Only checked: work is divided when it runs, so no schedule needs it.
+    count = thread_count(threads)  # Work is divided when it runs, so only records need it.
+    tuned = None if records is None else read_records(as_path(records))
     choices = (targets.resolve(target), checked(shapes), checked(typical_shapes))
 
     def compile_anew(source: object) -> Artifact:
         from bevel.compiler import compile_model
 
-        return compile_model(source, *choices, dump=dump, progress=progress)
+        return compile_model(
+            source, *choices, records=tuned, threads=count, dump=dump, progress=progress
+        )
 
-    if dump is not None or not isinstance(model, str | os.PathLike):
+    if dump is not None or tuned or not isinstance(model, str | os.PathLike):
         return compile_anew(model)
     progress("reading", 0, 1)
     file, cache = locate(model), Cache()

@@ -13,6 +13,11 @@ def layers():
     for rows, depth, columns in (128, 384, 384), (197, 768, 3072), (49, 512, 64), (3136, 64, 96):
         g.output(g.MatMul(g.input((rows, depth)), g.normal(depth, columns)))
     g.output(g.MatMul(g.input((12, 128, 32)), g.input((12, 32, 128))))
+    scores = g.MatMul(g.input((12, 128, 64)), g.input((12, 64, 128)))
+    g.output(g.MatMul(g.Softmax(scores), g.input((12, 128, 64))))
+    g.output(
+        g.Conv(g.input((1, 64, 56, 56)), g.normal(128, 64, 3, 3), pads=[1] * 4, strides=[2, 2])
+    )
     for channels, outputs, side, size in (64, 64, 56, 3), (512, 512, 7, 3), (3, 64, 112, 7):
         x, weights = g.input((1, channels, side, side)), g.normal(outputs, channels, size, size)
         g.output(g.Conv(x, weights, pads=[size // 2] * 4))

@@ -1,11 +1,10 @@
 import pytest
 
-from bevel import targets
-from tests.support.machines import check_guarded
+from tests.support.machines import LINUX_TARGETS, check_guarded
 from tests.support.random_graphs import RandomGraph
 
 
 @pytest.mark.parametrize("seed", range(120))
 def test_agrees_with_onnx_runtime(seed):
-    graph, names = RandomGraph(seed), list(targets.TARGETS)
+    graph, names = RandomGraph(seed), LINUX_TARGETS
     check_guarded(graph, names[seed % len(names)], graph.feeds, tolerance=1e-4)

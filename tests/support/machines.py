@@ -110,5 +110,5 @@ def check_guarded(graph, target, feeds=None, tolerance=1e-5):
 
 
 # Android's kernels are those of the Linux target for the same CPU.
-_LINUX = [name for name, target in targets.TARGETS.items() if target.system == "linux"]
-every_target = pytest.mark.parametrize("target", [*_LINUX, "riscv64-linux+v"])
+LINUX_TARGETS = [name for name, target in targets.TARGETS.items() if target.system == "linux"]
+every_target = pytest.mark.parametrize("target", [*LINUX_TARGETS, "riscv64-linux+v"])

@@ -74,6 +74,17 @@ class System(_Record):
         )
 
 
+class RecordUse(_Record):
+    """What became of the tuning records that the compiler was given."""
+
+    used: NonNegativeInt
+    outdated: NonNegativeInt  # For a kernel of this model, with a schedule that there is no more.
+    for_other_layers: NonNegativeInt
+    for_other_targets: NonNegativeInt
+    torn: NonNegativeInt  # Lines.
+    too_new: NonNegativeInt
+
+
 class Manifest(_Record):
     compiler_version: str
     interface_version: int  # Of bevel_module.h.
@@ -89,6 +100,7 @@ class Manifest(_Record):
     nodes: tuple[SourceNode, ...]
     kernels: tuple[KernelCall, ...]
     failures: tuple[Failure, ...]
+    records: RecordUse | None = None
 
 
 INTERFACE_VERSION = 1

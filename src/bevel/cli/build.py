@@ -12,11 +12,13 @@ import typer
 
 from bevel.artifact import Artifact, Manifest, is_artifact, read_artifact
 from bevel.cli import options
+from bevel.cli.console import notice
 from bevel.cli.pictures import Normalisation
 from bevel.cli.tensor_files import read_inputs
 from bevel.devices import Device, connect
 from bevel.ir.types import Array
 from bevel.progress import Progress
+from bevel.report import wording
 from bevel.runtime import Model
 from bevel.runtime.arrays import made_up_inputs
 from bevel.runtime.model import load_model
@@ -33,6 +35,7 @@ class Build:
     dump: Path | None
     url: str | None
     progress: Progress
+    records: Path | None = None
 
     def __post_init__(self) -> None:
         self.fixed, self.typical = map(options.parse_shapes, (self.shape, self.typical_shape))
@@ -54,19 +57,26 @@ class Build:
     def compile(self, threads: int | None) -> Artifact:
         from bevel.reuse import compile_or_reuse  # An artifact needs none of it.
 
-        return compile_or_reuse(self.source, threads=threads, **self.keywords())
+        return compile_or_reuse(
+            self.source, threads=threads, records=self.records, **self.keywords()
+        )
 
     def open_or_compile(self, threads: int | None) -> Artifact:
         if not self.is_artifact:
             return self.compile(threads)
-        if self.target or self.dump:
-            raise typer.BadParameter("--target and --dump are for a model, not for an artifact.")
+        if self.target or self.dump or self.records:
+            raise typer.BadParameter(
+                "--target, --dump and --records are for a model, not an artifact."
+            )
         return read_artifact(self.source)
 
     @contextmanager
     def loaded(self, threads: int | None) -> Iterator[Model]:
         with self.connected():
-            yield load_model(self.open_or_compile(threads), threads, self.device, self.progress)
+            artifact = self.open_or_compile(threads)
+            if self.records and (use := artifact._manifest.records):
+                notice(wording.record_use(use.model_dump()))
+            yield load_model(artifact, threads, self.device, self.progress)
 
     def refuse_shapes_for_artifact(self) -> None:
         if (self.fixed or self.typical) and self.is_artifact:

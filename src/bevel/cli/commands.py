@@ -5,18 +5,22 @@ from __future__ import annotations
 import functools
 import shutil
 import time
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from bevel.cli import destinations, options, records
+from bevel.cli import destinations, options
 from bevel.cli.build import Build, read_given
 from bevel.cli.console import show, working
+from bevel.cli.records import of_artifact, of_comparison, of_outputs
 from bevel.cli.tensor_files import write_outputs
 from bevel.comparison import DEFAULT_TOLERANCE
 from bevel.devices import connect
 from bevel.devices.counters import EVENTS, chosen
 from bevel.devices.transports.local import WITHOUT_STORE
+from bevel.records import read_records
 from bevel.report import tables
 from bevel.runtime.measuring import schedule_of
 from bevel.version import VERSION
@@ -52,6 +56,7 @@ def _compile(
     output: Annotated[str, typer.Option("--output", "-o", metavar="FILE", help="The artifact.")],
     device: options.Device = None,
     target: options.Target = None,
+    records: options.Records = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
     threads: options.Threads = None,
@@ -62,12 +67,12 @@ def _compile(
     start = time.perf_counter()
     with working(as_json) as progress:
         path = destinations.artifact_destination(output)
-        build = Build(model, target, shape, typical_shape, dump, device, progress)
+        build = Build(model, target, shape, typical_shape, dump, device, progress, records)
         with build.connected():
             artifact = build.compile(threads)
         artifact.save(path)
     done = {"path": output, "seconds": time.perf_counter() - start}
-    show(done | records.of_artifact(artifact), tables.compiled, as_json)
+    show(done | of_artifact(artifact), tables.compiled, as_json)
 
 
 @app.command("run")
@@ -81,6 +86,7 @@ def _run(
     std: options.Deviation = None,
     device: options.Device = None,
     target: options.Target = None,
+    records: options.Records = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
     threads: options.Threads = None,
@@ -89,7 +95,7 @@ def _run(
 ) -> None:
     """Run a model on your data."""
     with working(as_json) as progress:
-        build = Build(model, target, shape, typical_shape, dump, device, progress)
+        build = Build(model, target, shape, typical_shape, dump, device, progress, records)
         build.refuse_shapes_for_artifact()
         with build.loaded(threads) as loaded:
             manifest = loaded._manifest
@@ -98,7 +104,7 @@ def _run(
             results = loaded.run(read_given(manifest, inputs, mean, std))
         if path:
             write_outputs(path, results)
-    show({"path": output} | records.of_outputs(results), tables.outputs, as_json)
+    show({"path": output} | of_outputs(results), tables.outputs, as_json)
 
 
 @app.command("bench")
@@ -114,6 +120,7 @@ def _bench(
     std: options.Deviation = None,
     device: options.Device = None,
     target: options.Target = None,
+    records: options.Records = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
     threads: options.Threads = None,
@@ -123,7 +130,9 @@ def _bench(
     """Measure latency, spread and peak memory. Inputs that are not given are made up."""
     with working(as_json) as progress:
         schedule = schedule_of(number, repeat, min_repeat_ms, cooldown_ms, timeout)
-        build = Build(model, target, shape, typical_shape, dump, _agent_at(device), progress)
+        build = Build(
+            model, target, shape, typical_shape, dump, _agent_at(device), progress, records
+        )
         with build.loaded(threads) as loaded:
             feed = build.feed(loaded._manifest, inputs, mean, std)
             with loaded._measuring(feed, schedule, progress) as measurement:
@@ -158,6 +167,7 @@ def _profile(
     std: options.Deviation = None,
     device: options.Device = None,
     target: options.Target = None,
+    records: options.Records = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
     threads: options.Threads = None,
@@ -169,7 +179,9 @@ def _profile(
         paths = [destinations.profile_destination(text) for text in output or ()]
         events = chosen(",".join(counter) if counter else counters)
         schedule = schedule_of(number, repeat, min_repeat_ms, cooldown_ms, timeout)
-        build = Build(model, target, shape, typical_shape, dump, _agent_at(device), progress)
+        build = Build(
+            model, target, shape, typical_shape, dump, _agent_at(device), progress, records
+        )
         with build.loaded(threads) as loaded:
             feed = build.feed(loaded._manifest, inputs, mean, std)
             with loaded._measuring(feed, schedule, progress) as measurement:
@@ -191,6 +203,7 @@ def _check(
     std: options.Deviation = None,
     device: options.Device = None,
     target: options.Target = None,
+    records: options.Records = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
     threads: options.Threads = None,
@@ -200,13 +213,14 @@ def _check(
     from bevel.checking import check_model
 
     with working(as_json) as progress:
-        build = Build(model, target, shape, typical_shape, None, device, progress)
+        build = Build(model, target, shape, typical_shape, None, device, progress, records)
         feed = functools.partial(build.feed, files=inputs, mean=mean, std=std)
+        tuned = {"records": records and read_records(records), "threads": threads}
         with build.connected():
             comparison = check_model(
-                model, feed, build.keywords(), threads, tolerance, build.device
+                model, feed, build.keywords() | tuned, threads, tolerance, build.device
             )
-    show(records.of_comparison(comparison), tables.comparison, as_json)
+    show(of_comparison(comparison), tables.comparison, as_json)
     raise typer.Exit(0 if comparison.passed else 1)
 
 
@@ -215,6 +229,7 @@ def _inspect(
     model: options.ModelOrArtifact,
     device: options.Device = None,
     target: options.Target = None,
+    records: options.Records = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
     dump: options.DumpFolder = None,
@@ -222,11 +237,34 @@ def _inspect(
 ) -> None:
     """Show inputs, outputs, operations, memory, target and versions."""
     with working(as_json) as progress:
-        build = Build(model, target, shape, typical_shape, dump, device, progress)
+        build = Build(model, target, shape, typical_shape, dump, device, progress, records)
         build.refuse_shapes_for_artifact()
         with build.connected():
             artifact = build.open_or_compile(None)
-    show(records.of_artifact(artifact), tables.artifact, as_json)
+    show(of_artifact(artifact), tables.artifact, as_json)
+
+
+@app.command("tune")
+def _tune(
+    model: options.ModelSource,
+    records: Annotated[Path, typer.Option(metavar="FILE", help="Made, or added to.")],
+    budget: Annotated[str, typer.Option(metavar="TIME", help="Such as 90s, 5m or 1h.")] = "5m",
+    device: options.Device = None,
+    target: options.Target = None,
+    shape: options.FixedShapes = None,
+    typical_shape: options.TypicalShapes = None,
+    threads: options.Threads = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Search for faster schedules on the device. Use them with --records."""
+    from bevel.tuning.session import tune_model
+
+    with working(as_json) as progress:
+        build = Build(model, target, shape, typical_shape, None, _agent_at(device), progress)
+        with build.connected():
+            assert build.device
+            tuning = tune_model(model, records, budget, build.device, threads, build.keywords())
+    show(asdict(tuning) | {"records": str(records)}, tables.tuning, as_json)
 
 
 @app.command("devices")

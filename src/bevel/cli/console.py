@@ -26,6 +26,10 @@ def show(record: Record, draw: Callable[[Record], Drawing], as_json: bool) -> No
             console.print(part)
 
 
+def notice(text: str) -> None:
+    Console(stderr=True).print(plain(text), soft_wrap=True)
+
+
 @contextmanager
 def working(as_json: bool) -> Iterator[Progress]:
     """Shows a progress bar meanwhile."""
@@ -42,7 +46,7 @@ def _reporting_failure(as_json: bool) -> Iterator[None]:
         raise
     except KeyboardInterrupt as interrupt:
         for note in getattr(interrupt, "__notes__", ()):
-            Console(stderr=True).print(plain(note), soft_wrap=True)
+            notice(note)
         raise
     except Exception as error:
         if os.environ.get("BEVEL_TRACEBACK"):

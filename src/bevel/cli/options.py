@@ -45,6 +45,9 @@ Threads = Annotated[
 DumpFolder = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the graphs, the loops and the C there.")
 ]
+Records = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Tuning records, from `bevel tune`.")
+]
 Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", metavar="[NAME=]FILE", help=".npy, .npz, .pb or a picture."),

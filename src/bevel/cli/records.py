@@ -34,6 +34,7 @@ def of_artifact(artifact: Artifact) -> Record:
         "arena_bytes": manifest.typical_arena_bytes,
         "ram_bytes": working,
         "flash_bytes": len(artifact._code) + artifact._weights.size,
+        "records": manifest.records and manifest.records.model_dump(),
         "versions": {
             "compiler": manifest.compiler_version,
             "format": FORMAT_VERSION,

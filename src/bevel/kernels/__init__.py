@@ -1,40 +1,28 @@
-"""From a nest of loops over flat buffers to a kernel, through the cheapest schedule."""
+"""From a nest of loops over flat buffers to a kernel, through one of its schedules."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
 
-from bevel.kernels.attention import AttentionGenerator, ChainNest, as_attention
-from bevel.kernels.blocking import ContractionGenerator
-from bevel.kernels.contraction import as_contraction
-from bevel.kernels.generator import Context, Generator, Plan
-from bevel.kernels.maps import MapGenerator
-from bevel.kernels.nest import BuiltNest, Nest, ScanNest, ScatterNest, normalise
+from bevel.kernels.generator import Context, Plan
+from bevel.kernels.nest import BuiltNest, Nest, ScanNest, ScatterNest
 from bevel.kernels.sequential import build_scan, build_scatter
-from bevel.kernels.winograd import WinogradGenerator, as_window
+from bevel.kernels.workloads import Offer, Workload
+
+Chooser = Callable[[Workload], Offer]
 
 
-def generate(nest: Nest, context: Context) -> Plan:
+def by_cost(workload: Workload) -> Offer:
+    return workload.default
+
+
+def generate(nest: Nest, context: Context, choose: Chooser) -> tuple[Plan, Workload | None]:
+    """There is no workload where there is only one way."""
     if isinstance(nest, BuiltNest):
-        return nest.plan
+        return nest.plan, None
     if isinstance(nest, ScanNest):
-        return build_scan(nest, context)
+        return build_scan(nest, context), None
     if isinstance(nest, ScatterNest):
-        return build_scatter(nest, context)
-    offers = [(one, schedule) for one in _generators(nest, context) for schedule in one.schedules()]
-    generator, schedule = min(offers, key=lambda offer: offer[0].cost(offer[1]))
-    return generator.build(schedule)
-
-
-def _generators(nest: Nest, context: Context) -> Iterator[Generator[Any]]:
-    if isinstance(nest, ChainNest):
-        attention = as_attention(nest, context)
-        assert attention
-        yield AttentionGenerator(attention, context)
-        return
-    if window := as_window(nest, context):
-        yield WinogradGenerator(window, context)
-    nest = normalise(nest, context)
-    contraction = as_contraction(nest, context)
-    yield ContractionGenerator(contraction, context) if contraction else MapGenerator(nest, context)
+        return build_scatter(nest, context), None
+    workload = Workload(nest, context)
+    return choose(workload).build(), workload

@@ -115,6 +115,9 @@ class AttentionGenerator:
             for tiles in _TILES_IN_BLOCK:
                 yield from (AttentionSchedule(rows, a, b, tiles) for a in widths for b in widths)
 
+    def all_schedules(self) -> Iterator[AttentionSchedule]:
+        return self.schedules()
+
     def cost(self, schedule: AttentionSchedule) -> float:
         return costs.over_likely_sizes(self._context, lambda sizes: self._cost(schedule, sizes))
 

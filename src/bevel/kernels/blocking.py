@@ -7,6 +7,7 @@ pass over it, the depth is summed in slices.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -17,6 +18,7 @@ from bevel.kernels.contraction import Contraction
 from bevel.kernels.generator import Context, Plan
 from bevel.kernels.tile import lines_ahead, steps_in_round
 
+_TUNED_TILES_IN_BLOCK = (3, 6, 12, 24, 48, 128)
 _TILES_IN_BLOCK = (6, 40)  # The least and the most.
 
 
@@ -30,7 +32,20 @@ class ContractionGenerator:
     def schedules(self) -> Iterator[ContractionSchedule]:
         target, instruction = self._context.target, self._contraction.instruction
         for rows, vectors in costs.tile_shapes(target, instruction, max(self._row_counts)):
-            yield self.with_blocks(rows, vectors)
+            yield self._with_blocks(rows, vectors)
+
+    def all_schedules(self) -> Iterator[ContractionSchedule]:
+        target, instruction = self._context.target, self._contraction.instruction
+        most_rows, columns = max(self._row_counts), math.ceil(self._columns / instruction.lanes)
+        slices = dict.fromkeys(
+            self._slice_in(count) for count in (1, 2, 4) if self._depth >= 128 * count
+        )
+        for tallest, vectors in costs.tile_shapes(target, instruction, most_rows):
+            for rows in range(max(tallest - 1, 1), tallest + 1) if vectors <= columns else ():
+                blocks = (min(most, math.ceil(most_rows / rows)) for most in _TUNED_TILES_IN_BLOCK)
+                for tiles, length in itertools.product(dict.fromkeys(blocks), slices or [None]):
+                    for ahead in 0, lines_ahead(instruction, vectors, tiles):
+                        yield ContractionSchedule(rows, vectors, tiles, length, ahead)
 
     def cost(self, schedule: ContractionSchedule) -> float:
         return costs.over_likely_sizes(self._context, lambda sizes: self._cost(schedule, sizes))
@@ -48,7 +63,7 @@ class ContractionGenerator:
     def build(self, schedule: ContractionSchedule) -> Plan:
         return BlockedLoops(self._contraction, schedule, self._context.target).write()
 
-    def with_blocks(self, rows: int, vectors: int) -> ContractionSchedule:
+    def _with_blocks(self, rows: int, vectors: int) -> ContractionSchedule:
         target, instruction = self._context.target, self._contraction.instruction
         line_bytes = self._depth * instruction.dtype.size  # Of one row, or of one column.
         fewest, most = _TILES_IN_BLOCK
@@ -71,7 +86,9 @@ class ContractionGenerator:
 
     def _slice(self, panel_bytes: int) -> int | None:
         """This slice and the next, and the rows that pass them, share the second-level cache."""
-        slices = math.ceil(panel_bytes / (self._context.target.level_2_bytes / 2.5))
+        return self._slice_in(math.ceil(panel_bytes / (self._context.target.level_2_bytes / 2.5)))
+
+    def _slice_in(self, slices: int) -> int | None:
         outermost, *inner = self._contraction.depth
         multiple = 1 if inner else steps_in_round(self._contraction.instruction)
         length = math.ceil(self._context.points([outermost]) / slices / multiple) * multiple

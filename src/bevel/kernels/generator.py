@@ -59,6 +59,10 @@ class Generator(Protocol[Schedule]):
     def schedules(self) -> Iterable[Schedule]:
         """Frozen records, each of which gives a correct kernel."""
 
+    def all_schedules(self) -> Iterable[Schedule]:
+        """For the tuner, with those that the estimate cannot tell apart. They do not depend on the
+        sizes of caches, so a record still applies where those are not known."""
+
     def cost(self, schedule: Schedule) -> float:
         """An estimate, in cycles."""
 

@@ -54,6 +54,9 @@ class MapGenerator:
                     yield MapSchedule(position, axes.index(others[-1]), block)
         yield MapSchedule(None)
 
+    def all_schedules(self) -> Iterator[MapSchedule]:
+        return self.schedules()
+
     def cost(self, schedule: MapSchedule) -> float:
         nest, points = self._nest, self._context.points
         vector, blocked = self._axis(schedule.vector_axis), self._axis(schedule.block_axis)

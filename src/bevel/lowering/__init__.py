@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bevel.ir.graph import Graph, Require
-from bevel.ir.loops import Module
+from bevel.ir.loops import Kernel, Module
+from bevel.kernels import Chooser
 from bevel.kernels.generator import Context
 from bevel.lowering.entry import EntryWriter
-from bevel.lowering.steps import Call, StepWriter
+from bevel.lowering.steps import Call, Step, StepWriter
 from bevel.lowering.storage import Storage
 from bevel.lowering.weights import Weights
 
@@ -21,14 +23,26 @@ class Lowered:
     typical_arena_bytes: int
     calls: list[Call]  # By the numbers that the module reports.
     failures: list[Require]
+    steps: list[Step]
 
 
-def lower(graph: Graph, context: Context) -> Lowered:
-    writer = StepWriter(context)
+def lower(graph: Graph, context: Context, choose: Chooser) -> Lowered:
+    writer = StepWriter(context, choose)
     steps = list(writer.steps(graph.nodes))
+    return _assemble(graph, context, steps, writer.kernels)
+
+
+def lower_again(graph: Graph, context: Context, before: Lowered) -> Lowered:
+    """For the same nodes with other outputs. The kernels, and the weights' places, are the same."""
+    return _assemble(graph, context, before.steps, before.module.kernels)
+
+
+def _assemble(
+    graph: Graph, context: Context, steps: list[Step], kernels: Sequence[Kernel]
+) -> Lowered:
     storage = Storage(graph, steps, context)
     entry = EntryWriter(graph, steps, storage, context.target)
     plan, run = entry.plan(), entry.run()
-    module = Module(list(graph.dimensions), writer.kernels, plan, run, storage.heap_blocks)
+    module = Module(list(graph.dimensions), kernels, plan, run, storage.heap_blocks)
     sizes = (storage.state_bytes, storage.typical_arena_bytes)
-    return Lowered(module, storage.weights, *sizes, entry.calls, entry.failures)
+    return Lowered(module, storage.weights, *sizes, entry.calls, entry.failures, steps)

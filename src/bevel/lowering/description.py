@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 _MOST_SOURCES = 16
 
 
-def describe(graph: Graph, lowered: Lowered, target: Target) -> manifest.Manifest:
+def describe(
+    graph: Graph, lowered: Lowered, target: Target, records: manifest.RecordUse | None = None
+) -> manifest.Manifest:
     origins = sorted({origin for call in lowered.calls for origin in call.origins})
     positions = {origin: position for position, origin in enumerate(origins)}
     return manifest.Manifest(
@@ -48,6 +50,7 @@ def describe(graph: Graph, lowered: Lowered, target: Target) -> manifest.Manifes
         ),
         nodes=tuple(map(_node, origins)),
         kernels=tuple(_calls(graph, lowered.calls, positions)),
+        records=records,
         failures=tuple(
             manifest.Failure(node=next(map(_node, check.origins), None), message=check.message)
             for check in lowered.failures

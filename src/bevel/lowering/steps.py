@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bevel.ir import index
 from bevel.ir.arithmetic import capped_product, minimum
@@ -28,10 +28,11 @@ from bevel.ir.graph import (
 from bevel.ir.loops import Buffer, Kernel
 from bevel.ir.patterns import as_product, reductions_in
 from bevel.ir.rewrite import rewrite_loads, substitute
-from bevel.kernels import generate
+from bevel.kernels import Chooser, by_cost, generate
 from bevel.kernels.attention import ChainNest, as_attention
 from bevel.kernels.generator import Context, Plan
 from bevel.kernels.nest import BuiltNest, Nest, ScanNest, ScatterNest
+from bevel.kernels.workloads import Workload
 from bevel.lowering.weights import Packed
 
 Operand = Tensor | Packed
@@ -46,6 +47,8 @@ class Call:
     origins: set[Origin]
     operations: Expression
     traffic: Expression  # The bytes that it reads and writes, each counted once.
+    workload: Workload | None  # A preparation has that of the kernel that it is for.
+    is_last: bool  # Of the calls for its node.
 
 
 @dataclass(eq=False)
@@ -57,15 +60,15 @@ Step = Call | Require | Measure | Loop | LoopEnd  # A loop stands for its own st
 
 
 class StepWriter:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._plans: dict[Nest, Plan] = {}
+    def __init__(self, context: Context, choose: Chooser) -> None:
+        self._context, self._choose = context, choose
+        self._plans: dict[Nest, tuple[Plan, Workload | None]] = {}
         self._names: set[str] = set()
         self._numbers = itertools.count()
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [plan.kernel for plan in self._plans.values()]
+        return [plan.kernel for plan, _ in self._plans.values()]
 
     def steps(self, nodes: Sequence[Node]) -> Iterator[Step]:
         chained: list[Compute] = []
@@ -115,8 +118,10 @@ class StepWriter:
         output: Tensor,
         shape: Shape,
         origins: set[Origin],
+        is_preparation: bool = False,
     ) -> Iterator[Call]:
-        plan, operands = self._plan_for(nest), {**given, nest.output: output}
+        plan, workload = self._plan_for(nest, by_cost if is_preparation else self._choose)
+        operands = {**given, nest.output: output}
         for preparation in plan.preparations:
             sources = {buffer: given[buffer] for buffer in preparation.value.sources}
             if not isinstance(preparation, BuiltNest) and (
@@ -127,16 +132,22 @@ class StepWriter:
             extents = tuple(axis.extent for axis in preparation.axes)
             staged = Tensor(f"staged{next(self._numbers)}", preparation.output.dtype, extents)
             operands[preparation.output] = staged
-            yield from self._calls(_canonical(preparation), sources, staged, extents, origins)
+            for call in self._calls(
+                _canonical(preparation), sources, staged, extents, origins, True
+            ):
+                yield replace(call, workload=workload)
         arguments = [operands[buffer] for buffer in plan.kernel.buffers]
         traffic = index.combine(
             (_bytes_touched(nest, buffer, operands[buffer]), 1) for buffer in plan.kernel.buffers
         )
-        yield Call(plan.kernel, arguments, output, shape, origins, _operations_in(nest), traffic)
+        figures = _operations_in(nest), traffic
+        yield Call(
+            plan.kernel, arguments, output, shape, origins, *figures, workload, not is_preparation
+        )
 
-    def _plan_for(self, nest: Nest) -> Plan:
+    def _plan_for(self, nest: Nest, choose: Chooser) -> tuple[Plan, Workload | None]:
         if nest not in self._plans:
-            plan = self._plans[nest] = generate(nest, self._context)
+            plan, _ = self._plans[nest] = generate(nest, self._context, choose)
             # Named by what it does, a kernel is found in the build cache from any model.
             essence = (nest.value, nest.offset, *(axis.extent for axis in nest.axes))
             fingerprint = zlib.crc32(repr([one.rank for one in essence]).encode())

@@ -16,6 +16,10 @@ def timing(record: Record) -> str:
     return _facts(wording.of_timing(record))
 
 
+def tuning(record: Record) -> str:
+    return _facts(wording.of_tuning(record))
+
+
 def device(record: Record) -> str:
     return _facts(wording.of_device(record))
 

@@ -63,6 +63,8 @@ def compiled(record: Record) -> Drawing:
     yield plain(
         f"Wrote {record['path']} for {record['target']} in {record['seconds']:.1f} s: {sizes}."
     )
+    if record["records"]:
+        yield plain(wording.record_use(record["records"]))
     if record["open_dimensions"]:
         yield plain(f"These dimensions stay open: {', '.join(record['open_dimensions'])}.")
 
@@ -86,6 +88,7 @@ def artifact(record: Record) -> Drawing:
             "arithmetic": f"{record['operations'] / 1e9:.3g} GFLOP in products and convolutions",
             "stored": f"{flash}: {weights} of weights, {code} of code",
             "working memory": f"{ram}: {arena} of arena, and the inputs and outputs",
+            "tuning": record["records"] and wording.record_use(record["records"]),
             "versions": pairs(record["versions"], " "),
         }
     )
@@ -104,6 +107,10 @@ def outputs(record: Record) -> Drawing:
 
 def timing(record: Record) -> Drawing:
     yield _facts(wording.of_timing(record))
+
+
+def tuning(record: Record) -> Drawing:
+    yield _facts(wording.of_tuning(record))
 
 
 def devices(record: Record) -> Drawing:

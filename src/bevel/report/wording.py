@@ -67,6 +67,33 @@ def of_device(record: Record) -> Facts:
     }
 
 
+def of_tuning(record: Record) -> Facts:
+    default, tuned = record["default_seconds"], record["tuned_seconds"]
+    failures = {name: record[name] for name in ("wrong", "crashed", "hung") if record[name]}
+    gain = f"{show_milliseconds(1e3 * tuned)}, which is {1 - tuned / default:.1%} less"
+    return {
+        "default": show_milliseconds(1e3 * default),
+        "tuned": gain if record["improved"] else "nothing was found that is reliably faster",
+        "kernels": f"{record['improved']} of {record['workloads']} improved",
+        "candidates": f"{record['measured']} timed",
+        "rejected": ", ".join(f"{count} {name}" for name, count in failures.items()),
+        "records": record.get("records"),
+    }
+
+
+def record_use(use: Record) -> str:
+    reasons = {
+        "outdated": "whose schedule Bevel no longer has (tune again)",
+        "for_other_layers": "for layers or shapes that this model does not have",
+        "for_other_targets": "for other targets",
+        "too_new": "from a newer Bevel",
+        "torn": "torn or unreadable",
+    }
+    passed = ", ".join(f"{use[name]} {reason}" for name, reason in reasons.items() if use[name])
+    used = f"Used {show_count(use['used'], 'tuning record')}"
+    return f"{used}; passed over {passed}." if passed else f"{used}."
+
+
 def of_comparison(record: Record) -> Facts:
     tolerance = f"{record['tolerance']:g} of each output's largest value"
     return {"reference": record["reference"], "inputs": shapes(record), "tolerance": tolerance}

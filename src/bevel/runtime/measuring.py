@@ -52,6 +52,10 @@ class Measurement:
         with self._keeping_samples():
             return self._time(None)[0]
 
+    def samples_by_kernel(self) -> list[Sample]:
+        with self._module.using(self._activity) as agent:
+            return self._take_samples(agent, 0)
+
     def profile(self, counters: Sequence[str]) -> Profile:
         module = self._module
         with self._keeping_samples():

@@ -44,6 +44,9 @@ class WinogradGenerator:
                 for in_group in (one for one in range(1, widest + 1) if panels % one == 0):
                     yield WinogradSchedule(side, rows, vectors, most, in_group, is_staged)
 
+    def all_schedules(self) -> Iterator[WinogradSchedule]:
+        return self.schedules()
+
     def cost(self, schedule: WinogradSchedule) -> float:
         return costs.over_likely_sizes(self._context, lambda sizes: self._cost(schedule, sizes))
 

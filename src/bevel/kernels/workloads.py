@@ -1,0 +1,85 @@
+"""A workload is a nest with all the ways to build it. Tuning records choose among those."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from bevel.ir.expression import Opcode, find, symbols_in
+from bevel.kernels.attention import AttentionGenerator, ChainNest, as_attention
+from bevel.kernels.blocking import ContractionGenerator
+from bevel.kernels.contraction import as_contraction
+from bevel.kernels.generator import Context, Generator, Plan
+from bevel.kernels.maps import MapGenerator
+from bevel.kernels.nest import Nest, normalise
+from bevel.kernels.winograd import WinogradGenerator, as_window
+
+
+class Offer(NamedTuple):
+    generator: Generator[Any]
+    schedule: Any
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """As a record has it."""
+        kind = type(self.schedule).__name__.removesuffix("Schedule").lower()
+        return {"kind": kind, **asdict(self.schedule)}
+
+    @property
+    def name(self) -> str:
+        return name_of(self.fields)
+
+    def cost(self) -> float:
+        return self.generator.cost(self.schedule)
+
+    def build(self) -> Plan:
+        return self.generator.build(self.schedule)
+
+
+def name_of(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, sort_keys=True)
+
+
+class Workload:
+    def __init__(self, nest: Nest, context: Context) -> None:
+        self._nest, self._context = nest, context
+        self._generators = list(_generators(nest, context))
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The same in every process, and for the same layer in every model."""
+        parts = self._nest.parts if isinstance(self._nest, ChainNest) else [self._nest]
+        roots = [root for part in parts for root in (part.value, part.offset, *part.axes)]
+        texts = [f"{root.dtype} {root}" for root in roots]
+        texts += [f"{axis} {axis.extent}" for axis in find(Opcode.VARIABLE, *roots)]
+        texts += [f"{size} {self._context.typical(size)}" for size in symbols_in(*roots)]
+        texts += sorted(buffer.name for buffer in self._nest.constants)
+        return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:24]
+
+    @functools.cached_property
+    def default(self) -> Offer:
+        offers = (Offer(one, schedule) for one in self._generators for schedule in one.schedules())
+        return min(offers, key=Offer.cost)
+
+    @functools.cached_property
+    def offers(self) -> dict[str, Offer]:
+        """All that the tuner may try, by name."""
+        offers = (Offer(one, each) for one in self._generators for each in one.all_schedules())
+        return {offer.name: offer for offer in offers}
+
+
+def _generators(nest: Nest, context: Context) -> Iterator[Generator[Any]]:
+    if isinstance(nest, ChainNest):
+        attention = as_attention(nest, context)
+        assert attention
+        yield AttentionGenerator(attention, context)
+        return
+    if window := as_window(nest, context):
+        yield WinogradGenerator(window, context)
+    nest = normalise(nest, context)
+    contraction = as_contraction(nest, context)
+    yield ContractionGenerator(contraction, context) if contraction else MapGenerator(nest, context)

@@ -1,0 +1,23 @@
+"""What `tune` returns."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+
+from bevel.report import notebook
+
+
+@dataclass(frozen=True)
+class Tuning:
+    default_seconds: float  # For one run of the whole model.
+    tuned_seconds: float  # The same, unless the search found schedules that were confirmed.
+    workloads: int  # Distinct kernels that were worth tuning.
+    improved: int  # Those of them that got a record.
+    # Candidates in this search, by outcome.
+    measured: int
+    wrong: int
+    crashed: int
+    hung: int
+
+    def _repr_html_(self) -> str:
+        return notebook.tuning(asdict(self))

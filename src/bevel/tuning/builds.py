@@ -1,0 +1,82 @@
+"""Builds one model again and again, with other schedules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from bevel.artifact import Artifact
+from bevel.compiler import native_code, packed_weights
+from bevel.dump import Dump
+from bevel.ir.expression import symbols_in
+from bevel.ir.graph import Graph, Tensor
+from bevel.kernels.generator import Context
+from bevel.kernels.workloads import Offer, Workload
+from bevel.lowering import Lowered, lower, lower_again
+from bevel.lowering.description import describe
+from bevel.progress import silent
+from bevel.targets import Target
+
+Choices = Mapping[str, Offer]  # By the workload's key. All others keep their default.
+
+
+@dataclass(frozen=True)
+class Build:
+    timed: Artifact
+    checked: Artifact  # The same kernels and weights, with each workload's result as an output.
+    keys: list[str | None]  # The workload of each kernel call.
+
+
+class Builder:
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._context = graph, Context(target, graph.dimensions)
+        self.workloads: dict[str, Workload] = {}
+        self.results: dict[str, str] = {}  # Each one's output in a checked build, in running order.
+        self.about: dict[str, str] = {}
+        lowered = self._lower({})
+        self._exposed = self._expose(lowered)
+        self.default = self._finish(lowered)
+
+    def build(self, choices: Choices) -> Build:
+        return self._finish(self._lower(choices))
+
+    def _lower(self, choices: Choices) -> Lowered:
+        return lower(self._graph, self._context, lambda one: choices.get(one.key) or one.default)
+
+    def _expose(self, lowered: Lowered) -> Graph:
+        """A workload whose result cannot be looked at is not tuned."""
+        graph = self._graph
+        names = {tensor: name for name, tensor in graph.outputs.items()}
+        for call in lowered.calls:
+            workload, tensor = call.workload, call.output
+            if (
+                workload
+                and workload.key not in self.workloads
+                and call.is_last
+                and self._can_expose(tensor)
+            ):
+                self.workloads[workload.key] = workload
+                self.results[workload.key] = names.setdefault(tensor, f"\0{tensor.name}")
+                nodes = (f"{origin.operator} {origin.name}" for origin in sorted(call.origins)[:3])
+                self.about[workload.key] = ", ".join(nodes)
+        return replace(graph, outputs={name: tensor for tensor, name in names.items()})
+
+    def _can_expose(self, tensor: Tensor) -> bool:
+        is_planned = all(size in self._graph.dimensions for size in symbols_in(*tensor.shape))
+        return is_planned and tensor not in self._graph.state
+
+    def _finish(self, lowered: Lowered) -> Build:
+        target, weights = self._context.target, packed_weights(lowered)
+        pairs = (
+            (self._graph, lowered),
+            (self._exposed, lower_again(self._exposed, self._context, lowered)),
+        )
+        timed, checked = (
+            Artifact(
+                describe(graph, one, target), native_code(one, target, Dump(None), silent), weights
+            )
+            for graph, one in pairs
+        )
+        return Build(
+            timed, checked, [call.workload.key if call.workload else None for call in lowered.calls]
+        )

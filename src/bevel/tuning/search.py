@@ -1,0 +1,195 @@
+"""Spends a budget: it explores, times the best again, and confirms them on the whole model."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from bevel.kernels.workloads import Offer, name_of
+from bevel.progress import Progress
+from bevel.records import Machine, Outcome, Record, append_records
+from bevel.tuned import Tuning
+from bevel.tuning.builds import Builder, Choices
+from bevel.tuning.predictor import Predictor
+from bevel.tuning.trials import Rejected, Trials
+
+_SMALLEST_SHARE = 0.002  # Of the model's time, for a workload to be tuned at all.
+_SHARE_IN_EVERY_ROUND = 0.02  # One with less takes part only now and then.
+_LEAST_GAIN = 0.02  # Of a workload's time. Less is as likely to be noise.
+_FINALISTS = 3
+# Rounds of a race.
+_EXPLORING, _FINAL, _CONFIRMING = 3, 7, 15
+
+
+class Search:
+    def __init__(
+        self,
+        builder: Builder,
+        trials: Trials,
+        path: Path,
+        machine: Machine,
+        earlier: Iterable[Record],
+    ) -> None:
+        self._builder, self._trials, self._path, self._machine = builder, trials, path, machine
+        self._workloads = {
+            key: workload
+            for key, workload in builder.workloads.items()
+            if trials.shares[key] >= _SMALLEST_SHARE and workload.offers
+        }
+        self._seen: dict[str, list[tuple[str, float]]] = defaultdict(list)
+        self._rejected: set[tuple[str, str]] = set()
+        self._outcomes: Counter[str] = Counter()
+        self._turns = dict.fromkeys(self._workloads, 1.0)
+        for record in earlier:
+            if record.machine == machine and record.workload in self._workloads:
+                self._learn(record)
+
+    def run(self, deadline: float, progress: Progress) -> Tuning:
+        if not self._workloads:
+            return self._result({}, 1)
+        seen = sum(map(len, self._seen.values()))
+        predictor, start, rounds = Predictor(self._workloads, seed=seen), time.monotonic(), 0
+        # The finals and the confirmation take as long as about this many rounds each.
+        reserved = (_FINALISTS + 1) * 1.5
+        while (now := time.monotonic()) + reserved * (now - start) / max(rounds, 1) < deadline:
+            progress("searching, seconds", round(now - start), round(deadline - start))
+            if not (choices := self._proposals(predictor)):
+                break
+            self._try(choices, _EXPLORING)
+            rounds += 1
+        for place, choices in enumerate(self._finalists(predictor)):
+            if not place or time.monotonic() < deadline:
+                progress("timing the best again", place, _FINALISTS)
+                self._try(choices, _FINAL)
+        progress("confirming", 0, 1)
+        return self._confirm()
+
+    def _proposals(self, predictor: Predictor) -> Choices:
+        """At most one for each tensor, so that a wrong result has one suspect."""
+        untried = {}
+        for key, times in predictor.predict(self._seen, explores=True).items():
+            done = {name for name, _ in self._seen[key]} | {self._workloads[key].default.name}
+            names = [
+                name for name in times if name not in done and (key, name) not in self._rejected
+            ]
+            if names:
+                untried[key] = self._workloads[key].offers[min(names, key=times.__getitem__)]
+        most = min(
+            max((self._trials.shares[key] for key in untried), default=1), _SHARE_IN_EVERY_ROUND
+        )
+        for key in untried:
+            self._turns[key] += min(self._trials.shares[key] / most, 1)
+        due = sorted((key for key in untried if self._turns[key] >= 1), key=self._turns.__getitem__)
+        chosen = {self._builder.results[key]: key for key in due}.values()
+        for key in chosen:
+            self._turns[key] -= 1
+        return {key: untried[key] for key in chosen}
+
+    def _finalists(self, predictor: Predictor) -> list[Choices]:
+        """By both their own times and the fit, since the luckiest time is seldom the best."""
+        places: list[dict[str, Offer]] = [{} for _ in range(_FINALISTS)]
+        for key, predicted in predictor.predict(self._seen, explores=False).items():
+            scores = {
+                name: statistics.fmean([predicted[name], *times])
+                for name, times in self._times(key).items()
+            }
+            for place, name in zip(places, sorted(scores, key=scores.__getitem__), strict=False):
+                if scores[name] < 1:
+                    place[key] = self._workloads[key].offers[name]
+        return [place for place in places if place]
+
+    def _times(self, key: str) -> dict[str, list[float]]:
+        times = defaultdict(list)
+        for name, relative in self._seen[key]:
+            if (key, name) not in self._rejected:
+                times[name].append(relative)
+        return times
+
+    def _winners(self) -> Choices:
+        """A first time only got a candidate into the finals, so it does not count here."""
+        winners = {}
+        for key, workload in self._workloads.items():
+            again = {
+                name: statistics.median(times[1:])
+                for name, times in self._times(key).items()
+                if times[1:]
+            }
+            if again and min(again.values()) < 1 - _LEAST_GAIN:
+                winners[key] = workload.offers[min(again, key=again.__getitem__)]
+        return winners
+
+    def _confirm(self) -> Tuning:
+        """The whole model has to be faster in two rounds out of three."""
+        choices = dict(self._winners())
+        relatives, wholes = self._try(choices, _CONFIRMING) if choices else ({}, [1.0])
+        if sorted(wholes)[2 * len(wholes) // 3] >= 1:
+            return self._result({}, 1)
+        self._keep(
+            [self._record(key, choices[key], "chosen", one) for key, one in relatives.items()]
+        )
+        return self._result(relatives, statistics.median(wholes))
+
+    def _try(self, given: Choices, rounds: int) -> tuple[dict[str, float], list[float]]:
+        """A candidate that is rejected drops out, and the others are tried without it."""
+        choices = dict(given)
+        while choices:
+            build = self._builder.build(choices)
+            try:
+                self._trials.check(build, choices)
+                relatives, wholes = self._trials.race(build, choices, rounds)
+            except Rejected as rejection:
+                self._keep(
+                    [self._record(rejection.key, choices.pop(rejection.key), rejection.outcome)]
+                )
+            else:
+                self._keep(
+                    [
+                        self._record(key, choices[key], "measured", one)
+                        for key, one in relatives.items()
+                    ]
+                )
+                return relatives, wholes
+        return {}, [1.0]
+
+    def _record(
+        self, key: str, offer: Offer, outcome: Outcome, relative: float | None = None
+    ) -> Record:
+        return Record(
+            version=1,
+            workload=key,
+            machine=self._machine,
+            schedule=offer.fields,
+            outcome=outcome,
+            relative=relative and round(relative, 4),
+            about=self._builder.about[key],
+        )
+
+    def _keep(self, records: list[Record]) -> None:
+        append_records(self._path, records)
+        for record in records:
+            self._learn(record)
+            self._outcomes[record.outcome] += 1
+
+    def _learn(self, record: Record) -> None:
+        key, name = record.workload, name_of(record.schedule)
+        if name not in self._workloads[key].offers or record.outcome == "chosen":
+            return
+        if record.outcome == "measured" and record.relative:
+            self._seen[key].append((name, record.relative))
+        else:
+            self._rejected.add((key, name))
+
+    def _result(self, chosen: dict[str, float], relative: float) -> Tuning:
+        counts, seconds = self._outcomes, self._trials.seconds
+        failures = (counts[outcome] for outcome in ("wrong", "crashed", "hung"))
+        return Tuning(
+            seconds,
+            seconds * relative,
+            len(self._workloads),
+            len(chosen),
+            counts["measured"],
+            *failures,
+        )

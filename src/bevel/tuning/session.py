@@ -1,0 +1,63 @@
+"""From the user's arguments to a search."""
+
+from __future__ import annotations
+
+import numbers
+import re
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from bevel import limits, targets
+from bevel.compiler import optimised_graph
+from bevel.devices import Device
+from bevel.dump import Dump
+from bevel.errors import InputError
+from bevel.files import as_path
+from bevel.records import Machine, Records, append_records, read_records
+from bevel.targets.host import thread_count
+from bevel.tuned import Tuning
+from bevel.tuning.builds import Builder
+from bevel.tuning.search import Search
+from bevel.tuning.trials import Trials
+
+_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def tune_model(
+    model: object,
+    records: object,
+    budget: object,
+    device: Device,
+    threads: int | None,
+    options: Mapping[str, Any],
+) -> Tuning:
+    """`options` are the compiler's."""
+    deadline, path = time.monotonic() + seconds_in(budget), as_path(records)
+    if device.info.is_emulated:
+        raise InputError(
+            f"times on {device.url} say nothing about hardware. Tune on a real device."
+        )
+    count = device.info.threads if threads is None else thread_count(threads)
+    earlier = read_records(path) if path.exists() else Records()
+    target, progress = targets.resolve(options["target"]), options["progress"]
+    graph = optimised_graph(
+        model, options["shapes"], options["typical_shapes"], Dump(None), progress
+    )
+    append_records(path, [])  # A file that cannot be written should say so before the work.
+    progress("timing the default", 0, 1)
+    builder = Builder(graph, target)
+    with closing(Trials(builder, device, count)) as trials:
+        search = Search(builder, trials, path, Machine.of(target, count), earlier.entries)
+        return search.run(deadline, progress)
+
+
+def seconds_in(budget: object) -> float:
+    seconds = float(budget) if isinstance(budget, numbers.Real) else 0
+    parts = re.fullmatch(r"\s*([0-9]*\.?[0-9]+)\s*([a-z]*)\s*", str(budget).lower())
+    if isinstance(budget, str) and parts and parts[2] in _UNITS:
+        seconds = float(parts[1]) * _UNITS[parts[2]]
+    if not 0 < seconds <= limits.SECONDS:
+        raise InputError(f"the budget must be a time such as 90s, 5m or 1.5h, not {budget!r}.")
+    return seconds

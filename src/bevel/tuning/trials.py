@@ -1,0 +1,121 @@
+"""Runs builds on the device: first to see that they are right, and then beside the default."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from bevel.artifact import Artifact
+from bevel.checking import relative_error
+from bevel.comparison import DEFAULT_TOLERANCE
+from bevel.devices import Device
+from bevel.devices.module import Sample, Schedule
+from bevel.errors import DeviceCrashed, DeviceTimeout
+from bevel.ir.types import Array
+from bevel.progress import silent
+from bevel.records import Outcome
+from bevel.runtime import Model
+from bevel.runtime.arrays import made_up_inputs
+from bevel.runtime.model import load_model
+from bevel.tuning.builds import Build, Builder, Choices
+
+_SECONDS_OF_PATIENCE = 5
+_TIMES_SLOWER = 50  # Than the default, for a build to count as hung.
+_SHORTEST_SAMPLE = 0.005
+
+
+@dataclass
+class Rejected(Exception):
+    key: str
+    outcome: Outcome
+
+
+class Trials:
+    def __init__(self, builder: Builder, device: Device, threads: int) -> None:
+        self._builder, self._device, self._threads = builder, device, threads
+        self._feed = made_up_inputs(builder.default.timed._manifest)
+        self._timeout: float | None = None
+        self._expected = self._results(builder.default)
+        self._default = self._load(builder.default.timed)
+        sample = self._sample(self._default)
+        self.seconds = sample.seconds
+        self._timeout = _SECONDS_OF_PATIENCE + _TIMES_SLOWER * self.seconds
+        self.shares = {
+            key: one / self.seconds for key, one in _by_workload(builder.default, sample).items()
+        }
+
+    def close(self) -> None:
+        self._default.close()
+
+    def check(self, build: Build, choices: Choices) -> None:
+        """What follows a wrong result is wrong too, so only the first is blamed."""
+        with self._blaming(build, choices):
+            results = self._results(build)
+        suspect = None
+        for key, name in self._builder.results.items():
+            suspect = key if key in choices else suspect
+            # A tensor with several writers shows a fault from its first writer on.
+            writers = [one for one in choices if self._builder.results[one] == name]
+            if relative_error(results[name], self._expected[name]) > DEFAULT_TOLERANCE:
+                raise Rejected(next(iter(writers), suspect or next(iter(choices))), "wrong")
+
+    def race(
+        self, build: Build, choices: Choices, rounds: int
+    ) -> tuple[dict[str, float], list[float]]:
+        """Each workload's time over the default's, and that ratio for the whole in each round."""
+        with self._blaming(build, choices), self._load(build.timed) as model:
+            pairs = [self._pair(model, is_first=bool(number % 2)) for number in range(rounds)]
+        self.seconds = float(np.median([default.seconds for _, default in pairs]))
+        ratios = defaultdict(list)
+        for ours, default in pairs:
+            before = _by_workload(self._builder.default, default)
+            for key, seconds in _by_workload(build, ours).items():
+                ratios[key].append(max(seconds, 1e-9) / max(before[key], 1e-9))
+        wholes = [ours.seconds / default.seconds for ours, default in pairs]
+        return {key: float(np.median(ratios[key])) for key in choices}, wholes
+
+    def _pair(self, model: Model, is_first: bool) -> tuple[Sample, Sample]:
+        if is_first:
+            return self._sample(model), self._sample(self._default)
+        default = self._sample(self._default)
+        return self._sample(model), default
+
+    @contextmanager
+    def _blaming(self, build: Build, choices: Choices) -> Iterator[None]:
+        """A failure in a kernel that is no candidate is the device's, and ends the search."""
+        try:
+            yield
+        except (DeviceCrashed, DeviceTimeout) as error:
+            functions = (call.function for call in build.timed._manifest.kernels)
+            key = dict(zip(functions, build.keys, strict=True)).get(error.kernel or "")
+            if key is None or key not in choices:
+                raise
+            raise Rejected(key, "hung" if isinstance(error, DeviceTimeout) else "crashed") from None
+
+    def _load(self, artifact: Artifact) -> Model:
+        return load_model(artifact, self._threads, self._device)
+
+    def _results(self, build: Build) -> Mapping[str, Array]:
+        """A measurement comes first, since only that has a timeout."""
+        with self._load(build.checked) as model:
+            model.benchmark(self._feed, repeat=1, timeout=self._timeout, progress=False)
+            if model._state is not None:
+                model._state[:] = 0  # The same random numbers for every build.
+            return model.run(self._feed)
+
+    def _sample(self, model: Model) -> Sample:
+        schedule = Schedule(least_time=_SHORTEST_SAMPLE, timeout=self._timeout)
+        with model._measuring(self._feed, schedule, silent) as measurement:
+            return measurement.samples_by_kernel()[0]
+
+
+def _by_workload(build: Build, sample: Sample) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for key, tally in zip(build.keys, sample.tallies, strict=True):
+        if key:
+            seconds[key] += float(tally[0])
+    return seconds

@@ -1,0 +1,103 @@
+"""The file of tuning records, and what the compiler makes of it."""
+
+import json
+
+import pytest
+
+import bevel
+from bevel import compiler, targets
+from bevel.dump import Dump
+from bevel.progress import silent
+from bevel.records import append_records, read_records
+from bevel.tuning.builds import Builder
+from tests.support import Graph, assert_close
+
+# As version 1 writes it. The key is that of the layer below, and must stay so.
+LINE = (
+    '{"version":1,"workload":"f6fced04e0c9bacf9126393d",'
+    '"machine":{"target":"x86-64-v2","cache_bytes":[32768,262144],"threads":2},'
+    '"schedule":{"kind":"contraction","rows":3,"vectors":3,"tiles_in_block":3,"slice":null,'
+    '"lookahead":0},"outcome":"chosen","relative":0.9,"about":"MatMul dense"}\n'
+)
+
+
+def layer(columns=48):
+    g = Graph()
+    return g.output(g.MatMul(g.input((30, 20)), g.normal(20, columns), name="dense"))
+
+
+def compiled(tmp_path, text, graph=None, threads=2):
+    """What became of the records, and the schedule that was built."""
+    (tmp_path / "records").write_bytes(text.encode() if isinstance(text, str) else text)
+    options = {"records": tmp_path / "records", "dump": tmp_path / "dump", "threads": threads}
+    artifact = bevel.compile((graph or layer()).model(), target="x86-64-v2", **options)
+    (source,) = tmp_path.glob(f"dump/c/{artifact._manifest.kernels[0].function}.c")
+    return artifact._manifest.records, source.read_text().splitlines()[0]
+
+
+def test_a_record_of_version_1_is_used(tmp_path):
+    use, schedule = compiled(tmp_path, LINE)
+    assert use.used == 1
+    assert "rows=3, vectors=3, tiles_in_block=3" in schedule
+
+
+@pytest.mark.parametrize(
+    ("text", "torn"),
+    [
+        (LINE + LINE[:70], 1),
+        (LINE[:70] + LINE, 1),
+        (b"\xef\xbb\xbf" + LINE.replace("\n", "\r\n\r\n").encode() * 2, 0),
+        (json.dumps(json.loads(LINE), sort_keys=True), 0),
+    ],
+)
+def test_files_that_were_torn_joined_or_edited(tmp_path, text, torn):
+    use, _ = compiled(tmp_path, text)
+    assert (use.used, use.torn) == (1, torn)
+
+
+def test_adding_after_a_torn_line_loses_nothing(tmp_path):
+    (path := tmp_path / "records").write_text(LINE + LINE[:70])
+    append_records(path, read_records(path).entries)
+    assert path.read_text() == f"{LINE}{LINE[:70]}\n{LINE}"
+
+
+def test_the_nearest_number_of_threads_and_then_the_fastest_wins(tmp_path):
+    other = LINE.replace('"rows":3', '"rows":2')
+    text = LINE + other.replace("0.9", "0.8") + LINE.replace('"threads":2', '"threads":8')
+    assert "rows=2" in compiled(tmp_path, text, threads=2)[1]
+    assert "rows=3" in compiled(tmp_path, text, threads=6)[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "graph", "message"),
+    [
+        (LINE.replace('"rows":3', '"rows":99'), None, "1 whose schedule Bevel no longer has"),
+        (LINE.replace("x86-64-v2", "armv7-linux"), None, "1 for other targets"),
+        (LINE.replace('"version":1', '"version":2'), None, "1 from a newer Bevel"),
+        (LINE.replace("chosen", "measured"), None, "Used 0 tuning records.$"),
+        (LINE, layer(64), "1 for layers or shapes"),
+    ],
+)
+def test_a_record_that_does_not_apply_is_reported_and_passed_over(tmp_path, text, graph, message):
+    with pytest.warns(UserWarning, match=message):
+        assert "tiles_in_block=3," not in compiled(tmp_path, text, graph)[1]
+
+
+def test_another_kind_of_file_is_neither_read_nor_added_to(tmp_path):
+    path = layer().save(tmp_path / "model.onnx")
+    before = path.read_bytes()
+    for call in bevel.compile, bevel.tune:
+        with pytest.raises(bevel.InputError, match="holds no tuning records"):
+            call(path, records=path)
+    assert path.read_bytes() == before
+
+
+def test_schedules_that_only_the_tuner_tries_are_right():
+    g = Graph()
+    x = g.Conv(g.input((1, 64, 9, 9)), g.normal(35, 64, 3, 3), pads=[1] * 4, strides=[2, 2])
+    graph = compiler.optimised_graph(g.output(g.Relu(x)).model(), None, None, Dump(None), silent)
+    builder = Builder(graph, targets.resolve("host"))
+    key, workload = list(builder.workloads.items())[-1]
+    offers = list(workload.offers.values())
+    for offer in offers[:: len(offers) // 12 | 1]:
+        assert_close(bevel.load(builder.build({key: offer}).timed).run(g.feed), g.expected())
