@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # PyTorch only exports the benchmark models, so it has an environment of its own.
 EXPORT_VENV ?= .venv-export
-TABLES ?= latency open light building devices arm
+TABLES ?= latency open light batch building devices arm
 
 .PHONY: demo test lint bench
 
@@ -19,7 +19,8 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/has-openvino $(EXPORT_VENV)/has-torch
-	BEVEL_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(VENV)/bin/python -m bench $(TABLES)
+	BEVEL_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(VENV)/bin/python -m bench $(TABLES) \
+		--chart docs/performance.svg
 
 $(VENV)/bin/pip $(EXPORT_VENV)/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)

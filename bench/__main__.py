@@ -4,11 +4,13 @@ import argparse
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import onnx
 
-from bench import costs, devices, engines, models
+import bevel
+from bench import batches, chart, costs, devices, engines, models, tuning
 from bench.race import Result, in_heats, race
 
 PEERS = {"ONNX Runtime": engines.onnx_runtime, "OpenVINO": engines.openvino}
@@ -34,8 +36,16 @@ def error_of(result: Result, reference: Result) -> str:
     return f"{error:.0e}"
 
 
+def direct_at_peak(path: Path, threads: int) -> float:
+    """The milliseconds that the model's direct arithmetic would take at the measured peak."""
+    with bevel.load(bevel.compile(path), threads=threads) as model:
+        profile = model.profile(repeat=1, progress=False)
+    return 1e3 * sum(row.operations for row in profile.rows) / profile.peak_operations_per_second
+
+
 def latency(names: Sequence[str], options: argparse.Namespace) -> Rows:
-    yield "model", "threads", "Bevel, ms", *(f"{peer}, ms" for peer in PEERS), "ratio", "error"
+    peer_times = (f"{peer}, ms" for peer in PEERS)
+    yield "model", "threads", "Bevel, ms", *peer_times, "ratio", "of the limit", "error"
     for name, threads in itertools.product(options.models or names, options.threads):
         path = models.path_of(name)
         feed = models.inputs_for(onnx.load(path))
@@ -44,7 +54,8 @@ def latency(names: Sequence[str], options: argparse.Namespace) -> Rows:
         ).values()
         ratio = max(map(ours.over, peers))
         times = (f"{result.milliseconds:.1f}" for result in (ours, *peers))
-        yield name, threads, *times, f"{ratio:.2f}", error_of(ours, peers[0])
+        limit = f"{direct_at_peak(path, threads) / ours.milliseconds:.0%}"
+        yield name, threads, *times, f"{ratio:.2f}", limit, error_of(ours, peers[0])
 
 
 def open_shapes(options: argparse.Namespace) -> Rows:
@@ -66,6 +77,11 @@ def building(_: argparse.Namespace) -> Rows:
     yield "what", "measured"
     yield from ((f"ResNet-50: {what}", figure) for what, figure in costs.of_resnet50())
     yield from costs.of_long_models()
+
+
+def large_batch(options: argparse.Namespace) -> Rows:
+    yield "VGG-16", "measured"
+    yield from batches.of_vgg16(options.threads, -(-options.rounds // 5))
 
 
 def agents(options: argparse.Namespace) -> Rows:
@@ -96,16 +112,21 @@ TABLES = {
     "building": building,
     "devices": agents,
     "arm": lambda options: devices.of_arm_loops(options.models or ARM_MODELS),
+    "batch": large_batch,
+    "tuning": lambda given: tuning.of_resnet50(given.budgets, given.threads[0], 3 * given.rounds),
     "demo": demo,
 }
 
 
-def show(rows: Iterable[Sequence[object]]) -> None:
-    for number, row in enumerate(rows):
+def show(rows: Iterable[Sequence[object]]) -> list[Sequence[object]]:
+    shown = []
+    for row in rows:
         print("|", " | ".join(map(str, row)), "|", flush=True)
-        if number == 0:
+        if not shown:
             print("|---" * len(row) + "|")
+        shown.append(row)
     print()
+    return shown
 
 
 def main() -> None:
@@ -116,9 +137,13 @@ def main() -> None:
     )
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=15, help="turns for each engine")
+    parser.add_argument("--budgets", nargs="+", default=["5m", "30m", "5m!"], help="for tuning")
+    parser.add_argument("--chart", type=Path, help="an SVG file, for the table of latencies")
     options = parser.parse_args()
     for table in options.tables:
-        show(TABLES[table](options))
+        rows = show(TABLES[table](options))
+        if table == "latency" and options.chart:
+            chart.draw(rows, options.chart)
 
 
 if __name__ == "__main__":

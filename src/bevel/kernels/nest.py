@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from bevel.ir import index
 from bevel.ir.arithmetic import reduce
 from bevel.ir.expression import ONE, ZERO, Expression, Opcode, Reduction, find, variable
-from bevel.ir.graph import extent_of
+from bevel.ir.graph import extent_of, points_in
 from bevel.ir.loops import Buffer
-from bevel.ir.patterns import loads_in
+from bevel.ir.patterns import SHORTEST_RUN, as_product, loads_in
 from bevel.ir.rewrite import bind, rewrite
 from bevel.kernels.generator import Context, Plan
 
@@ -78,11 +78,31 @@ def normalise(nest: Nest, context: Context) -> Nest:
         if node.opcode is not Opcode.REDUCE:
             return node
         axes, (term,) = _reshape(node.operands[1:], node.operands[:1], names, context, _guide(nest))
-        return reduce(node.attribute, term, axes)
+        return _with_short_run_joined(reduce(node.attribute, term, axes), nest, next(names))
 
     value = rewrite(nest.value, reshape_reduction)
     axes, (offset, value) = _reshape(nest.axes, (nest.offset, value), names, context, _first)
     return replace(nest, axes=axes, offset=offset, value=value)
+
+
+def _with_short_run_joined(reduction: Expression, nest: Nest, name: str) -> Expression:
+    """Weights are packed to suit, so only the left operand has to move as one along the two."""
+    product = as_product(reduction, nest.constants) if reduction.opcode is Opcode.REDUCE else None
+    if not product or len(product.depth) < 2 or not product.right.sources <= nest.constants:
+        return reduction
+    *others, outer, inner = product.depth
+    is_wide = index.bounds(points_in(product.columns))[0] >= SHORTEST_RUN
+    if not (
+        is_wide and outer.extent.is_constant and (inner.extent.known or SHORTEST_RUN) < SHORTEST_RUN
+    ):
+        return reduction
+    whole = variable(name, outer.extent * inner.extent)
+    parts = coordinates(whole, (outer, inner))
+    if any(
+        whole in node.variables for node in find(Opcode.FLOOR_DIVIDE, bind(product.left, parts))
+    ):
+        return reduction
+    return reduce(reduction.attribute, bind(reduction.operands[0], parts), (*others, whole))
 
 
 def _first(roots: Axes) -> Expression:

@@ -20,7 +20,7 @@ from bevel.kernels.emitter import Emitter
 from bevel.kernels.vectors import Lanes
 from bevel.targets import Instruction
 
-_LONGEST_WHOLLY_UNROLLED = 8
+_LONGEST_WHOLLY_UNROLLED = 9
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from bevel.ir.graph import Compute, Graph, Node, Tensor, copy_of, extent_of, poi
 from bevel.ir.patterns import Product, as_product, reductions_in
 from bevel.ir.rewrite import estimate, substitute
 
+_LONGEST_JOINED = 3  # A longer side of a window is run enough by itself.
+
 
 def choose_layouts(graph: Graph) -> None:
     for tensor in {tensor for node in graph.nodes for tensor in node.reads}:
@@ -38,6 +40,7 @@ def _lay_out_block(block: list[Node], boundary: set[Tensor]) -> list[Node]:
     for node in block:
         if isinstance(node, Compute):
             result += _make_runs_contiguous(node, copies)
+            _join_short_runs(node, writers)
             pieces = writers.get(node.output)
             if pieces and node is pieces[-1]:
                 largest = max(pieces, key=lambda piece: estimate(points_in(piece.axes), {}))
@@ -94,6 +97,17 @@ def _stored_indices(access: Expression) -> list[Expression]:
 def _set_order(tensor: Tensor, order: Sequence[int]) -> None:
     that_matter = [axis for axis in order if tensor.shape[axis] is not ONE]
     tensor.order = None if that_matter == sorted(that_matter) else tuple(order)
+
+
+def _join_short_runs(node: Compute, writers: dict[Tensor, list[Compute]]) -> None:
+    """With few channels, as in a first layer, a row of the window is one run if they come last."""
+    product = _product_in(node)
+    if not (product and product.columns and writers.get(product.left.attribute)):
+        return
+    if all((axis.extent.known or _LONGEST_JOINED + 1) <= _LONGEST_JOINED for axis in product.depth):
+        indices = product.left.operands[1:]
+        by_depth = sorted(range(len(indices)), key=lambda at: indices[at] in product.depth)
+        _set_order(product.left.attribute, by_depth)
 
 
 def _make_runs_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Tensor]) -> list[Node]:
