@@ -75,6 +75,9 @@ class ContractionGenerator:
         if max(self._row_counts) <= rows:  # One tile: the CPU follows its one stream by itself.
             return ContractionSchedule(rows, vectors, most)
         tiles = max(math.ceil(min(self._row_counts) / rows), 2)
+        if tiles > 2 * most:  # The panels are then in the last cache, and the rows matter more.
+            most = max(target.level_2_bytes // 3 // (line_bytes * rows), 2 * fewest)
+            most = min(most, _TILES_IN_BLOCK[1])
         sharing = math.ceil(tiles / math.ceil(tiles / most))
         return ContractionSchedule(
             rows,

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bevel.ir import index
-from bevel.ir.arithmetic import minimum
+from bevel.ir.arithmetic import maximum, minimum
 from bevel.ir.expression import ONE, ZERO, Expression, walk
 from bevel.ir.graph import points_in
 from bevel.ir.loops import Kernel
@@ -83,6 +83,7 @@ class MapLoops:
         points = [point]
         if (blocked := self._blocked) is not ZERO:
             start = minimum(point[blocked] * self._block, blocked.extent - self._block)
+            start = maximum(start, 0)  # So that the simplifier knows, and drops tests for padding.
             points = [{**point, blocked: start + number} for number in range(self._block)]
         roots = (self._nest.offset, self._nest.value)
         return _Block(*([bind(root, one) for one in points] for root in roots))
