@@ -43,3 +43,12 @@ def test_layers_that_read_other_items_see_them_all(mix):
     if mix == "averaged":
         joined = g.Sub(joined, g.ReduceMean(joined, [0]))
     g.output(joined, g.Conv(joined, g.normal(8, 16, 1, 1))).check(2e-5)
+
+
+def test_operations_count_every_item():
+    one, many = (bevel.compile(network(batch)[0].model())._manifest.kernels for batch in (1, 4))
+    each = 2 * (96 * 96 * 16 * (3 * 9 + 16 * 9 + 32) + 16 * 12 * 12 * 10)
+    assert [sum(call.typical_operations for call in calls) for calls in (one, many)] == [
+        each,
+        4 * each,
+    ]

@@ -193,6 +193,7 @@ class Loop(Node):
     counter: Expression
     condition: Expression
     body: list[Node]
+    rounds: Expression = ONE  # For estimates, where that is known beforehand.
 
     @property
     def expressions(self) -> tuple[Expression, ...]:

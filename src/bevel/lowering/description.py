@@ -69,7 +69,9 @@ def _calls(
             function=call.kernel.name,
             nodes=tuple(sorted(positions[origin] for origin in call.origins)),
             shape=_shape(graph, call.output.shape),
-            typical_operations=estimate(call.operations, graph.dimensions, otherwise=0),
+            typical_operations=estimate(
+                call.operations * call.rounds, graph.dimensions, otherwise=0
+            ),
             input_shapes=tuple(_shape(graph, tensor.shape) for tensor in read),
             sources=tuple(sorted(sources)),
         )

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from bevel.ir import index
 from bevel.ir.arithmetic import capped_product, minimum
-from bevel.ir.expression import ZERO, Expression, Opcode, constant, find, variable
+from bevel.ir.expression import ONE, ZERO, Expression, Opcode, constant, find, variable
 from bevel.ir.graph import (
     Compute,
     Copy,
@@ -49,6 +49,7 @@ class Call:
     traffic: Expression  # The bytes that it reads and writes, each counted once.
     workload: Workload | None  # A preparation has that of the kernel that it is for.
     is_last: bool  # Of the calls for its node.
+    rounds: Expression = ONE  # How often it is made in a run, as far as that is known.
 
 
 @dataclass(eq=False)
@@ -79,7 +80,10 @@ class StepWriter:
                     yield from self._calls_for_chain(chained)
                     chained = []
             elif isinstance(node, Loop):
-                yield from (node, *self.steps(node.body), LoopEnd(node))
+                body = list(self.steps(node.body))
+                for call in (step for step in body if isinstance(step, Call)):
+                    call.rounds *= node.rounds
+                yield from (node, *body, LoopEnd(node))
             elif isinstance(node, Require | Measure):
                 yield node
             else:

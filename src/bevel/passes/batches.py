@@ -113,4 +113,5 @@ def _as_loop(members: Sequence[Compute], inner: set[Tensor], name: str) -> Loop:
         output = single.get(node.output, node.output)
         return replace(node, output=output, axes=(ZERO, *node.axes[1:]), value=value, corner=corner)
 
-    return Loop(item, item < members[0].axes[0].extent, list(map(for_one, members)))
+    batch = members[0].axes[0].extent
+    return Loop(item, item < batch, list(map(for_one, members)), batch)
