@@ -4,37 +4,20 @@
 #include <linux/utsname.h>
 
 #include "agent.h"
+#include "cpu_features.h"
 
-#define FEATURE_WORDS 6
 #define PATH_BYTES 4096
 #define PROPERTY_BYTES 92
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-
-static void read_features(int64_t words[FEATURE_WORDS]) {
-    unsigned a, b, c, d;
-    if (__get_cpuid(1, &a, &b, &c, &d)) words[0] = c;
-    if (__get_cpuid_count(7, 0, &a, &b, &c, &d)) {
-        words[1] = b;
-        words[4] = c;
-        if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d)) words[5] = a;
-    }
-    if (__get_cpuid(0x80000001, &a, &b, &c, &d)) words[2] = c;
-    if (!(words[0] & bit_OSXSAVE)) return;
-    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    words[3] = a;
-}
-
-#elif defined(__riscv)
+#ifdef __riscv
 #include <asm/signal.h>
 
 #define VECTOR_BIT (1 << ('v' - 'a'))
 
 static void exit_quietly(int number) { syscall(__NR_exit_group, number); }
 
-/* Some boards claim vectors for a draft of them, so a child tries one that only 1.0 has. */
-static void read_features(int64_t words[FEATURE_WORDS]) {
+/* Some systems hide their vectors, and some claim them for a draft. A child can risk trying one. */
+static bool has_vectors(void) {
     int child = fork(), status = -1;
     if (child == 0) {
         signal(SIGILL, exit_quietly);
@@ -43,17 +26,18 @@ static void read_features(int64_t words[FEATURE_WORDS]) {
         exit_quietly(0);
     }
     if (child > 0) syscall(__NR_wait4, child, &status, 0, NULL);
-    words[0] = status == 0 ? VECTOR_BIT : 0;
+    return status == 0;
 }
-
-#else
-
-static void read_features(int64_t words[FEATURE_WORDS]) {
-    words[0] = getauxval(AT_HWCAP);
-    words[1] = getauxval(AT_HWCAP2);
-}
-
 #endif
+
+static void put_features(channel *link) {
+    uint32_t words[FEATURE_WORDS] = {0};
+    read_features(words);
+#ifdef __riscv
+    words[0] = has_vectors() ? VECTOR_BIT : 0;
+#endif
+    for (int at = 0; at < FEATURE_WORDS; ++at) put_number(link, words[at]);
+}
 
 static int64_t android_api_level(void) {
     char value[PROPERTY_BYTES] = "";
@@ -65,15 +49,13 @@ static int64_t android_api_level(void) {
 
 void answer_describe(channel *link) {
     if (!take_end(link)) return refuse(link, FAILURE_BAD_REQUEST, NULL, NULL);
-    int64_t features[FEATURE_WORDS] = {0};
     uint8_t cores[CORE_MASK_BYTES] = {0};
     struct new_utsname kernel = {0};
-    read_features(features);
     /* The supervisor's, since the worker narrows its own. */
     syscall(__NR_sched_getaffinity, syscall(__NR_getppid), sizeof cores, cores);
     syscall(__NR_uname, &kernel);
     begin_reply(link, REPLY_DONE);
-    put(link, features, sizeof features);
+    put_features(link);
     put_number(link, getauxval(AT_PAGESZ));
     put_number(link, android_api_level());
     put(link, cores, sizeof cores);
