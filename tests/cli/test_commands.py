@@ -170,6 +170,17 @@ def test_check_names_the_first_layer_that_differs(graph, monkeypatch):
     assert "Tanh node 'squash'" in bevel("check", "model.onnx", status=1).stdout
 
 
+def test_check_says_that_integers_are_not_equal(monkeypatch):
+    g = Graph()
+    g.output(g.Neg(g.input(np.int32([1, 2, 3])))).save("model.onnx")
+    monkeypatch.setitem(CONVERTERS, "Neg", lambda call: call[0])
+    assert "not equal" in bevel("check", "model.onnx", status=1).stdout
+
+
+def test_an_input_without_its_flag(graph):
+    assert "write --input before it" in bevel("run", "model.onnx", "cat.jpg", status=2).output
+
+
 def test_check_handles_external_data_and_the_newest_opset(graph):
     for graph.opset, reference in (18, "ONNX Runtime"), (29, "onnx.reference"):
         onnx.save(graph.model(), "apart.onnx", save_as_external_data=True, size_threshold=0)

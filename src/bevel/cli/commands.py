@@ -120,7 +120,7 @@ def _compile(
 
 @app.command("quantize")
 def _quantize(
-    model: options.ModelSource,
+    model: options.OnnxSource,
     data: Annotated[
         Path, typer.Option(metavar="PATH", help="Pictures or arrays: a folder or a file.")
     ],
@@ -165,8 +165,9 @@ def _quantize(
     )
 
 
-@app.command("run")
+@app.command("run", context_settings={"allow_extra_args": True})
 def _run(
+    context: typer.Context,
     model: options.ModelOrArtifact,
     inputs: options.Inputs = None,
     output: Annotated[
@@ -187,6 +188,8 @@ def _run(
     as_json: options.AsJson = False,
 ) -> None:
     """Run a model on your data."""
+    if context.args:
+        context.fail(f"If {context.args[0]!r} is an input, write --input before it.")
     with working(as_json) as progress:
         build = Build(
             model,

@@ -18,7 +18,7 @@ def offload(
     model: options.ModelSource,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder.")],
     device: options.Device = None,
-    target: options.Target = None,
+    target: options.SystemTarget = None,
     bits: Annotated[
         int | None, typer.Option(metavar="8|16|32", help="Under 32, it takes --data.")
     ] = None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -17,13 +17,20 @@ _MODEL_HELP = "An ONNX or TFLite file, or hf:OWNER/REPO/FILE[@REVISION]."
 
 ModelSource = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)]
 ModelOrArtifact = Annotated[str, typer.Argument(metavar="M", help=f"{_MODEL_HELP} Or an artifact.")]
-Target = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help=f"{', '.join(['host', *TARGETS])}. Features follow a +, as in aarch64-linux+dotprod. "
-        "By default, the device's best.",
-    ),
+
+
+def _target_help(names: Iterable[str]) -> str:
+    return (
+        f"{', '.join(['host', *names])}. Features follow a +, as in aarch64-linux+dotprod. "
+        "By default, the device's best."
+    )
+
+
+_WITH_SYSTEMS = [name for name, target in TARGETS.items() if not target.is_bare_metal]
+Target = Annotated[str | None, typer.Option(metavar="NAME", help=_target_help(TARGETS))]
+SystemTarget = Annotated[str | None, typer.Option(metavar="NAME", help=_target_help(_WITH_SYSTEMS))]
+OnnxSource = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf:OWNER/REPO/FILE[@REVISION].")
 ]
 Device = Annotated[
     str | None,

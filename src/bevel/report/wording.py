@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -191,9 +192,14 @@ def of_comparison(record: Record) -> Facts:
     return {"reference": record["reference"], "inputs": shapes(record), "tolerance": tolerance}
 
 
+def _gap(difference: Record) -> str:
+    error = float(difference["error"])
+    return f"{error:.1e}" if math.isfinite(error) else "not equal"
+
+
 def differences(record: Record) -> list[tuple[str, str, str]]:
     return [
-        (one["tensor"], f"{float(one['error']):.1e}", "agrees" if one["passed"] else "DIFFERS")
+        (one["tensor"], _gap(one), "agrees" if one["passed"] else "DIFFERS")
         for one in record["outputs"]
     ]
 
@@ -201,7 +207,7 @@ def differences(record: Record) -> list[tuple[str, str, str]]:
 def verdict(record: Record) -> str:
     if first := record["first_difference"]:
         where = f"the {first['operator']} node {first['node']!r}, in its output {first['tensor']!r}"
-        return f"The first layer that differs is {where}: {float(first['error']):.1e}."
+        return f"The first layer that differs is {where}: {_gap(first)}."
     if all(output["passed"] for output in record["outputs"]):
         return ""
     return "No layer differs when each is kept apart, so the cause is in fusion."
