@@ -452,6 +452,20 @@ def test_factors_are_right_to_their_last_bit(seed):
     f.check()
 
 
+@for_kinds("int8", "uint8")
+def test_sums_of_every_pair_of_bytes(kind):
+    """With random scales, which have a short form, and with ties and far ones, which have none."""
+    f, every = Flat(kind), np.arange(256).astype(kind)
+    x, y = f.input((256, 1), quantisation=(0.25, 3)), f.input((1, 256))
+    twin, sums = f.input((1, 256), quantisation=(0.25, 100)), (256, 256)
+    for name, activation in itertools.product(("ADD", "SUB"), (0, RELU, RELU6)):
+        f(name, [x, y], sums, name.title(), fusedActivationFunction=activation)
+    for scale in 0.5, 1e-3, 300:
+        f("ADD", [x, twin], sums, to=(scale, 120))
+    f.makers = [lambda: every[:, None], lambda: every[None], lambda: every[None]]
+    check(f, runs=1)
+
+
 def test_a_scale_so_fine_that_no_input_saturates():
     f = Flat("int8")
     f("TANH", [f.input((99,), quantisation=(1e-9, 3))], (99,), to=(1 / 128, 0))

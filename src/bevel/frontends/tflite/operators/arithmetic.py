@@ -15,10 +15,9 @@ from bevel.ir.expression import ONE, Expression
 from bevel.ir.graph import Tensor
 from bevel.ir.types import FLOAT32, INT32
 from bevel.ops import elementwise, fixed_point, quantised
+from bevel.ops.affine import Binary, shortened
 from bevel.ops.fixed_point import Multiplier, times
 from bevel.ops.movement import reshape
-
-Binary = Callable[[Expression, Expression], Expression]
 
 
 def _floor_divide(x: Expression, y: Expression) -> Expression:
@@ -57,10 +56,13 @@ def _sum(call: Call, left: Value, right: Value) -> Binary:
     bits = 15 if call.output.type == "int16" else 20
     first, second, output = (float(one.scale) for one in (left.record, right.record, call.output))
     common = 2 * max(first, second)
-    return lambda x, y: times(
-        _PLAIN[call.operator](_finer(x, bits, first / common), _finer(y, bits, second / common)),
-        common / (2**bits * output),
-    )
+
+    def exact(x: Expression, y: Expression) -> Expression:
+        finer = _finer(x, bits, first / common), _finer(y, bits, second / common)
+        return times(_PLAIN[call.operator](*finer), common / (2**bits * output))
+
+    slopes = first / output, (-second if call.operator == "SUB" else second) / output
+    return shortened(exact, slopes, [left.record.limits, right.record.limits], limits_of(call))
 
 
 def _finer(x: Expression, bits: int, factor: float) -> Expression:
