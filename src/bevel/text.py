@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from bevel.errors import InputError
 
+_LONGEST_NAME = 60
+
 
 def bytes_in(size: object, what: str) -> int:
     """Of a chip's memory. As in data sheets and linker scripts, K, kB and KiB are all 1,024."""
@@ -35,6 +37,11 @@ def show_count(number: int, noun: str) -> str:
 
 def show_milliseconds(value: float) -> str:
     return f"{value:.4g} ms" if value < 1000 else f"{value:,.0f} ms"
+
+
+def short_name(name: str) -> str:
+    """TFLite's converter joins the names of all that it has fused, with semicolons."""
+    return f"{name.partition(';')[0]};..." if ";" in name and len(name) > _LONGEST_NAME else name
 
 
 def how_to_install(extra: str) -> str:

@@ -200,6 +200,13 @@ def test_flags_that_would_break_it_are_refused(tmp_path, flags, message):
         assert result.returncode and message in result.stderr
 
 
+def test_a_fused_name_does_not_swamp_a_refusal():
+    g = Graph()
+    g.output(g.Relu(g.input((2, 300)), name="block/Relu;" + "block/BiasAdd;" * 9))
+    with pytest.raises(bevel.OutOfMemoryError, match=r"node 'block/Relu;\.\.\.', with"):
+        bevel.compile(g.model(), target="cortex-m4", ram="1K")
+
+
 def test_budgets_and_open_dimensions_are_refused_before_anything_is_written(tmp_path):
     g = Graph()
     model = g.output(g.Relu(g.input((2, 300), ["batch", 300]))).model()

@@ -7,6 +7,7 @@ import math
 from bevel.artifact.manifest import Manifest
 from bevel.errors import OutOfMemoryError
 from bevel.report import wording
+from bevel.text import short_name
 
 
 def require_fit(
@@ -44,7 +45,8 @@ def ram_bytes(manifest: Manifest) -> int:
 def layer_name(manifest: Manifest, call: int) -> str:
     nodes = [manifest.nodes[at] for at in manifest.kernels[call].nodes]
     record = {"operators": [one.operator for one in nodes], "nodes": [one.name for one in nodes]}
-    named = (f"the {operator} node {name!r}" for operator, name in wording.main_first(record))
+    pairs = wording.main_first(record)
+    named = (f"the {operator} node {short_name(name)!r}" for operator, name in pairs)
     return next(named, "a copy")
 
 

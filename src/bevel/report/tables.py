@@ -13,14 +13,13 @@ from rich.text import Text
 
 from bevel.report import Record, wording
 from bevel.report.wording import pairs
-from bevel.text import printable, show_bytes, show_count, show_shape
+from bevel.text import printable, short_name, show_bytes, show_count, show_shape
 
 Drawing = Iterator[RenderableType]
 
 # A profile's table gains the result's shape, and then the kernel's name, in a terminal this wide.
 _WIDTH_FOR_SHAPES, _WIDTH_FOR_NAMES = 100, 130
 _LONGEST_BAR = 24
-_LONGEST_NAME = 60
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -162,16 +161,12 @@ def profile(record: Record, top: int, width: int) -> Drawing:
 
 
 def _with_short_names(row: Record) -> Record:
-    """TFLite's converter joins the names of all that it has fused, with semicolons."""
-    names = [
-        f"{name.partition(';')[0]};..." if ";" in name and len(name) > _LONGEST_NAME else name
-        for name in row["nodes"]
-    ]
-    return {**row, "nodes": names}
+    return {**row, "nodes": list(map(short_name, row["nodes"]))}
 
 
 def quantization(record: Record) -> Drawing:
-    yield from (table(wording.LAYER_HEADINGS, wording.layer_errors(record), range(1)), "")
+    rows = [(*cells, short_name(node)) for *cells, node in wording.layer_errors(record)]
+    yield from (table(wording.LAYER_HEADINGS, rows, range(1)), "")
     yield facts(wording.of_quantization(record))
     yield from (plain(f"Wrote {path}.") for path in record.get("paths", ()))
 
