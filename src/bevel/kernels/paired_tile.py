@@ -38,6 +38,9 @@ class PairedTile(Tile):
         exchanged = ([_exchanged(*squares) for squares in _pairs(pair)] for pair in held)
         return [[both[row] for both in pair] for pair in exchanged for row in (0, 1)]
 
+    def _offsets_reach(self, steps: int) -> bool:
+        return steps <= _STEPS_IN_REACH
+
     def _steps(
         self, emitter: Emitter, sums: Sums, operands: Operands, first: Expression, count: int
     ) -> None:

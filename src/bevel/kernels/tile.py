@@ -96,6 +96,10 @@ class Tile:
     def _by_row(self, held: Sums) -> Sums:
         return held
 
+    def _offsets_reach(self, steps: int) -> bool:
+        """Whether a run that is wholly unrolled does better with its pointers left at the start."""
+        return True
+
     def _outer_loops(
         self,
         emitter: Emitter,
@@ -127,7 +131,9 @@ class Tile:
         is_short = length.known is not None and 0 <= length.known <= _LONGEST_WHOLLY_UNROLLED
         unroll = max(int(length), 1) if is_short else steps_in_round(self.instruction)
         rounds = length // unroll
-        moves = emitter.target.loads_move_pointers and not is_short
+        moves = emitter.target.loads_move_pointers and not (
+            is_short and self._offsets_reach(unroll)
+        )
         if moves:
             panel, *rows = map(emitter.moving, (panel, *rows))
         operands = Operands(rows, stride * group, panel, moves, stride is ONE, constant(group))
