@@ -18,6 +18,7 @@ from bevel.comparison import DEFAULT_TOLERANCE, Comparison
 from bevel.devices import Device, connect
 from bevel.devices.transports.local import WITHOUT_STORE
 from bevel.files import as_path
+from bevel.frontends.selection import Selection
 from bevel.progress import progress_bar
 from bevel.quantised import Quantization
 from bevel.records import read_records
@@ -32,6 +33,8 @@ def compile(
     target: str = "host",
     shapes: Shapes | None = None,
     typical_shapes: Shapes | None = None,
+    signature: str | None = None,
+    outputs: Sequence[str] | None = None,
     threads: int | None = None,
     dump: str | os.PathLike[str] | None = None,
     records: str | os.PathLike[str] | None = None,
@@ -46,6 +49,7 @@ def compile(
     `model` is a path, `hf:OWNER/REPO/FILE[@REVISION]`, bytes, an `onnx.ModelProto`, or what
     `torch.onnx.export` returns. `shapes` fixes open dimensions, by the name of an input or of a
     dimension; the others stay open. `typical_shapes` and `threads` are hints that bind nothing.
+    `signature` chooses a function of a TFLite file, and `outputs` ends the model at those tensors.
     `dump` is a folder to write each stage's result to. `records` is a file from `tune`.
     `precision="bf16"` rounds the operands of products with weights, on CPUs where that is faster.
     `ram` and `flash` are a microcontroller's budgets: bytes, or text such as "128K".
@@ -54,6 +58,7 @@ def compile(
     from bevel.reuse import compile_or_reuse
 
     _refuse_without_data(compile, calibrate, calibration)
+    model = Selection.of(signature, outputs).within(model)
     if calibrate is not None:
         sizes = {"shapes": shapes, "typical_shapes": typical_shapes}
         model = _calibrated(model, calibrate, sizes, threads, **calibration)
@@ -79,6 +84,8 @@ def export(
     target: str | Sequence[str] = "host",
     shapes: Shapes | None = None,
     typical_shapes: Shapes | None = None,
+    signature: str | None = None,
+    outputs: Sequence[str] | None = None,
     threads: int | None = None,
     records: str | os.PathLike[str] | None = None,
     precision: str = "fp32",
@@ -95,6 +102,7 @@ def export(
     from bevel.exporting import Order, export_model
 
     _refuse_without_data(export, calibrate, calibration)
+    model = Selection.of(signature, outputs).within(model)
     order = Order.of(folder, prefix, target, precision, ram, flash)
     sizes = {"shapes": shapes, "typical_shapes": typical_shapes}
     if calibrate is not None:
@@ -162,6 +170,7 @@ def quantize(
     std: float | Sequence[float] | None = None,
     shapes: Shapes | None = None,
     typical_shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
     threads: int | None = None,
     progress: bool = True,
 ) -> Quantization:
@@ -174,6 +183,7 @@ def quantize(
     from bevel.datafiles.pictures import Normalisation
     from bevel.quantization.session import Request, quantize_onnx
 
+    model = Selection.of(None, outputs).within(model)
     choices = bits, method, percentile, bias_correction, keep_float, max_error, integer_io
     request = Request(data, Normalisation.of(mean, std), *choices)
     with progress_bar(progress) as bar:
@@ -191,6 +201,8 @@ def check(
     target: str | None = None,
     shapes: Shapes | None = None,
     typical_shapes: Shapes | None = None,
+    signature: str | None = None,
+    outputs: Sequence[str] | None = None,
     threads: int | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     device: Device | str | None = None,
@@ -206,6 +218,7 @@ def check(
     """
     from bevel.checking import check_model
 
+    model = Selection.of(signature, outputs).within(model)
     with _connected(device) as place:
         if target is None:
             target = place.target if place else "host"
@@ -228,6 +241,8 @@ def tune(
     target: str | None = None,
     shapes: Shapes | None = None,
     typical_shapes: Shapes | None = None,
+    signature: str | None = None,
+    outputs: Sequence[str] | None = None,
     threads: int | None = None,
     progress: bool = True,
     ram: int | str | None = None,
@@ -241,6 +256,7 @@ def tune(
     """
     from bevel.tuning.session import tune_model
 
+    model = Selection.of(signature, outputs).within(model)
     with (
         _connected(WITHOUT_STORE if device is None else device) as place,
         progress_bar(progress) as bar,

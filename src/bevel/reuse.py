@@ -17,6 +17,7 @@ from bevel.artifact import Artifact, read_artifact
 from bevel.artifact.shapes import Shapes, checked
 from bevel.errors import ArtifactError
 from bevel.files import as_path
+from bevel.frontends.selection import Selected, Selection
 from bevel.frontends.sources import locate
 from bevel.progress import Progress, silent
 from bevel.records import read_records
@@ -48,14 +49,16 @@ def compile_or_reuse(
             source, *choices, records=tuned, threads=count, dump=dump, progress=progress
         )
 
-    if dump is not None or tuned or not isinstance(model, str | os.PathLike):
+    address, selection = model if isinstance(model, Selected) else (model, Selection())
+    if dump is not None or tuned or not isinstance(address, str | os.PathLike):
         return compile_anew(model)
     progress("reading", 0, 1)
-    file, cache = locate(model), Cache()
-    key = key_of([_compiler_identity(), hashlib.sha256(file.contents).hexdigest(), repr(choices)])
+    file, cache = locate(address), Cache()
+    digest = hashlib.sha256(file.contents).hexdigest()
+    key = key_of([_compiler_identity(), digest, repr((choices, selection))])
     with suppress(ArtifactError):
         return read_artifact(cache.path_to_read(key))
-    artifact = compile_anew(file)
+    artifact = compile_anew(selection.within(file))
     # The key does not cover data files.
     if not file.has_siblings and cache.has_room_for(artifact._weights.size):
         with suppress(ArtifactError, OSError):

@@ -17,6 +17,7 @@ from bevel.cli.console import notice
 from bevel.datafiles.pictures import Normalisation
 from bevel.datafiles.tensors import read_inputs
 from bevel.devices import Device, connect
+from bevel.frontends.selection import Selection
 from bevel.ir.types import Array
 from bevel.progress import Progress
 from bevel.report import Record, wording
@@ -44,12 +45,14 @@ class Build:
     precision: str | None = None
     ram: str | None = None
     flash: str | None = None
+    signature: str | None = None
+    cut: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         self.fixed, self.typical = map(options.parse_shapes, (self.shape, self.typical_shape))
         self.is_artifact = is_artifact(Path(self.source))
         self.device: Device | None = None
-        self._model: object = self.source
+        self.model = Selection.of(self.signature, self.cut or None).within(self.source)
 
     @contextmanager
     def connected(self) -> Iterator[None]:
@@ -72,8 +75,8 @@ class Build:
         from bevel.quantization.session import quantize_model
 
         self.keywords()  # A slip in those should not wait for all the work.
-        self._model, errors = quantize_model(
-            self.source, request, self.shapes(), threads, self.progress
+        self.model, errors = quantize_model(
+            self.model, request, self.shapes(), threads, self.progress
         )
         return errors
 
@@ -81,15 +84,16 @@ class Build:
         from bevel.reuse import compile_or_reuse  # An artifact needs none of it.
 
         return compile_or_reuse(
-            self._model, threads=threads, records=self.records, **self.keywords()
+            self.model, threads=threads, records=self.records, **self.keywords()
         )
 
     def open_or_compile(self, threads: int | None) -> Artifact:
         if not self.is_artifact:
             return self.compile(threads)
-        if self.target or self.dump or self.records or self.precision:
+        if self.target or self.dump or self.records or self.precision or self.signature or self.cut:
             raise typer.BadParameter(
-                "--target, --precision, --dump and --records are for a model, not an artifact."
+                "--target, --precision, --dump, --records, --signature and --cut are for a model, "
+                "not an artifact."
             )
         artifact = read_artifact(self.source)
         limited = with_budgets(resolve(artifact.target), self.ram, self.flash)

@@ -65,6 +65,8 @@ def _compile(
     flash: options.Flash = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
+    signature: options.Signature = None,
+    cut: options.Cuts = None,
     threads: options.Threads = None,
     dump: options.DumpFolder = None,
     calibrate: Annotated[
@@ -104,6 +106,8 @@ def _compile(
             precision,
             ram,
             flash,
+            signature,
+            cut,
         )
         with build.connected():
             if calibrate is None:
@@ -139,6 +143,7 @@ def _quantize(
     report: options.ErrorReport = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
+    cut: options.Cuts = None,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -153,8 +158,8 @@ def _quantize(
             destinations.model_destination(output, model),
             destinations.page_destination(report),
         )
-        build = Build(model, None, shape, typical_shape, None, None, progress)
-        result = quantize_onnx(model, flags.request(data), build.shapes(), threads, progress)
+        build = Build(model, None, shape, typical_shape, None, None, progress, cut=cut)
+        result = quantize_onnx(build.model, flags.request(data), build.shapes(), threads, progress)
         result.save(path)
         if page:
             result.save_report(page)
@@ -183,6 +188,8 @@ def _run(
     flash: options.Flash = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
+    signature: options.Signature = None,
+    cut: options.Cuts = None,
     threads: options.Threads = None,
     dump: options.DumpFolder = None,
     as_json: options.AsJson = False,
@@ -203,6 +210,8 @@ def _run(
             precision,
             ram,
             flash,
+            signature,
+            cut,
         )
         build.refuse_shapes_for_artifact()
         with build.loaded(threads) as loaded:
@@ -234,6 +243,8 @@ def _bench(
     flash: options.Flash = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
+    signature: options.Signature = None,
+    cut: options.Cuts = None,
     threads: options.Threads = None,
     dump: options.DumpFolder = None,
     as_json: options.AsJson = False,
@@ -253,6 +264,8 @@ def _bench(
             precision,
             ram,
             flash,
+            signature,
+            cut,
         )
         with build.loaded(threads) as loaded:
             feed = build.feed(loaded._manifest, inputs, mean, std)
@@ -294,6 +307,8 @@ def _profile(
     flash: options.Flash = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
+    signature: options.Signature = None,
+    cut: options.Cuts = None,
     threads: options.Threads = None,
     dump: options.DumpFolder = None,
     as_json: options.AsJson = False,
@@ -315,6 +330,8 @@ def _profile(
             precision,
             ram,
             flash,
+            signature,
+            cut,
         )
         with build.loaded(threads) as loaded:
             feed = build.feed(loaded._manifest, inputs, mean, std)
@@ -343,6 +360,8 @@ def _check(
     flash: options.Flash = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
+    signature: options.Signature = None,
+    cut: options.Cuts = None,
     threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -362,12 +381,14 @@ def _check(
             precision,
             ram,
             flash,
+            signature,
+            cut,
         )
         feed = functools.partial(build.feed, files=inputs, mean=mean, std=std)
         tuned = {"records": records and read_records(records), "threads": threads}
         with build.connected():
             comparison = check_model(
-                model, feed, build.keywords() | tuned, threads, tolerance, build.device
+                build.model, feed, build.keywords() | tuned, threads, tolerance, build.device
             )
     show(of_comparison(comparison), tables.comparison, as_json)
     raise typer.Exit(0 if comparison.passed else 1)
@@ -384,6 +405,8 @@ def _inspect(
     flash: options.Flash = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
+    signature: options.Signature = None,
+    cut: options.Cuts = None,
     dump: options.DumpFolder = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -401,6 +424,8 @@ def _inspect(
             precision,
             ram,
             flash,
+            signature,
+            cut,
         )
         build.refuse_shapes_for_artifact()
         with build.connected():
@@ -419,6 +444,8 @@ def _tune(
     flash: options.Flash = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
+    signature: options.Signature = None,
+    cut: options.Cuts = None,
     threads: options.Threads = None,
     cluster: Annotated[
         str | None,
@@ -440,11 +467,13 @@ def _tune(
             progress,
             ram=ram,
             flash=flash,
+            signature=signature,
+            cut=cut,
         )
         with build.connected():
             assert build.device
             tuning = tune_model(
-                model, records, budget, build.device, threads, build.keywords(), cluster
+                build.model, records, budget, build.device, threads, build.keywords(), cluster
             )
     show(asdict(tuning) | {"records": str(records)}, tables.tuning, as_json)
 

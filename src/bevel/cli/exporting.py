@@ -37,6 +37,8 @@ def export(
     flash: options.Flash = None,
     shape: options.FixedShapes = None,
     typical_shape: options.TypicalShapes = None,
+    signature: options.Signature = None,
+    cut: options.Cuts = None,
     threads: options.Threads = None,
     calibrate: Annotated[
         Path | None, typer.Option(metavar="PATH", help="Quantise first, on these samples.")
@@ -63,18 +65,20 @@ def export(
     )
     with working(as_json) as progress:
         page = destinations.page_destination(report)
-        build = Build(model, None, shape, typical_shape, None, device, progress)
+        build = Build(
+            model, None, shape, typical_shape, None, device, progress, signature=signature, cut=cut
+        )
         if build.is_artifact:
             raise InputError(f"{model!r} is an artifact, which holds no C. Export its model.")
         with build.connected():
             names = target or (build.device.target if build.device else "host")
         order = Order.of(output, prefix, names, precision or "fp32", ram, flash)
-        source: object = model
+        source = build.model
         if calibrate is None:
             flags.refuse_without_data(report)
         else:
             request = flags.request(calibrate)
-            source, errors = quantize_model(model, request, build.shapes(), threads, progress)
+            source, errors = quantize_model(source, request, build.shapes(), threads, progress)
         result = export_model(source, order, build.shapes(), records, threads, progress)
         if page and errors:
             save_report(errors, page)

@@ -50,6 +50,14 @@ TypicalShapes = Annotated[
         "--typical-shape", metavar="NAME=1x128", help="The usual size of what stays open."
     ),
 ]
+Signature = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="A function of a TFLite file; serving_default by default."),
+]
+Cuts = Annotated[
+    list[str] | None,
+    typer.Option("--cut", metavar="TENSOR", help="End the model at this tensor. May be repeated."),
+]
 Threads = Annotated[
     int | None,
     typer.Option(min=1, max=limits.THREADS, help="By default, one for each big core."),

@@ -6,6 +6,7 @@ import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from bevel.artifact.shapes import Shapes
+from bevel.frontends.selection import Selected, Selection
 from bevel.frontends.signature import Observer, unobserved
 from bevel.frontends.sources import ModelFile, locate
 from bevel.frontends.tflite.records import TfliteModel
@@ -24,17 +25,20 @@ def read_model(source: object) -> OnnxModel | TfliteModel:
     """Each reader is imported only for its own kind, since both take long."""
     if isinstance(source, TfliteModel):
         return source
+    source, selection = source if isinstance(source, Selected) else (source, Selection())
     if isinstance(source, str | os.PathLike):
         source = locate(source)
     contents = source.contents if isinstance(source, ModelFile) else source
     if isinstance(contents, bytes | bytearray | memoryview) and contents[4:8] == b"TFL3":
         from bevel.frontends.tflite.reader import parse
+        from bevel.frontends.tflite.selection import select
 
-        return parse(bytes(contents), source.name if isinstance(source, ModelFile) else "the model")
+        name = source.name if isinstance(source, ModelFile) else "the model"
+        return select(parse(bytes(contents), name), selection)
     del contents  # The other reader lets go of it early.
     from bevel.frontends import onnx
 
-    return onnx.read_model(source)
+    return onnx.select(onnx.read_model(source), selection)
 
 
 def import_model(source: object, fixed: Shapes, typical: Shapes) -> Graph:

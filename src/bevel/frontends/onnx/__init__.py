@@ -2,5 +2,6 @@
 
 from bevel.frontends.onnx.importer import import_model
 from bevel.frontends.onnx.reader import OnnxModel, read_model
+from bevel.frontends.onnx.selection import select
 
-__all__ = ["OnnxModel", "import_model", "read_model"]
+__all__ = ["OnnxModel", "import_model", "read_model", "select"]

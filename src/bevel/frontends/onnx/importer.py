@@ -17,8 +17,9 @@ from bevel.frontends.onnx import operators as operators  # Importing them regist
 from bevel.frontends.onnx.call import CONVERTERS, Call
 from bevel.frontends.onnx.integers import Integers
 from bevel.frontends.onnx.reader import OnnxModel
+from bevel.frontends.onnx.selection import dataflow_of
 from bevel.frontends.onnx.types import TensorSequence, Types, element_type, require_tensors
-from bevel.frontends.refusals import blaming
+from bevel.frontends.refusals import blaming, suggesting_a_cut
 from bevel.frontends.signature import Declared, Observer, input_shapes
 from bevel.ir.graph import Graph, Origin, Tensor
 from bevel.ir.types import Array
@@ -38,8 +39,15 @@ _ONLY_CHOOSING = (
 
 def import_model(model: OnnxModel, fixed: Shapes, typical: Shapes, observer: Observer) -> Graph:
     proto = structure.without_functions(model.proto)
-    structure.refuse_unsupported(proto.graph, is_supported)
-    return Importer(model, structure.opset_of(proto), observer).run(proto.graph, fixed, typical)
+    importer = Importer(model, structure.opset_of(proto), observer)
+
+    def refused() -> list[str]:
+        lacking = (one for one in proto.graph.node if not structure.is_wholly(one, is_supported))
+        return [*importer.converting, *(name for one in lacking for name in one.output)]
+
+    with suggesting_a_cut(lambda: dataflow_of(proto.graph), refused):
+        structure.refuse_unsupported(proto.graph, is_supported)
+        return importer.run(proto.graph, fixed, typical)
 
 
 def is_supported(operator: str) -> bool:
@@ -51,6 +59,7 @@ class Importer:
         self.builder, self.opset = Builder(), opset
         self.integers, self.types = Integers(self.builder), Types(self.builder)
         self.producers: dict[Tensor, Call] = {}
+        self.converting: Sequence[str] = ()  # The outputs of the main graph's current node.
         self._model, self._observer = model, observer
         self._values: ChainMap[str, Tensor] = ChainMap()
         self._converted, self._is_in_function = 0, False
@@ -123,8 +132,11 @@ class Importer:
             name, number = structure.name_of(node), self._count_node()
             if not self._is_in_function:
                 self.builder.origin = Origin(number, name, node.op_type)
+            is_main = len(self._values.maps) == 1
+            self.converting = node.output if is_main else self.converting
             with blaming(f"the {node.op_type} node {name!r}"):
                 self._convert_node(node)
+            self.converting = () if is_main else self.converting
         self.builder.origin = outer
         return [self._find(value.name) for value in graph.output]
 

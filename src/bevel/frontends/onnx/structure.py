@@ -80,6 +80,12 @@ def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
         raise ModelError(f"the model's functions cannot be expanded: {error}") from error
 
 
+def is_wholly(node: onnx.NodeProto, is_supported: Callable[[str], bool]) -> bool:
+    """Whether its operator is supported, and all of those in its subgraphs."""
+    inner = (one for subgraph in subgraphs(node) for one in all_nodes(subgraph))
+    return all(is_supported(operator_of(one)) for one in (node, *inner))
+
+
 def refuse_unsupported(graph: onnx.GraphProto, is_supported: Callable[[str], bool]) -> None:
     missing: dict[str, list[str]] = defaultdict(list)
     for node in all_nodes(graph):

@@ -11,11 +11,12 @@ from bevel import limits
 from bevel.artifact.manifest import fingerprint
 from bevel.artifact.shapes import Shapes, sizes_by_dimension
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.refusals import blaming, refuse_operators
+from bevel.frontends.refusals import blaming, refuse_operators, suggesting_a_cut
 from bevel.frontends.signature import Observer, input_shapes
 from bevel.frontends.tflite import operators as operators  # Importing them registers them.
 from bevel.frontends.tflite.call import CONVERTERS, Call, Value
 from bevel.frontends.tflite.records import OperatorRecord, Subgraph, TensorRecord, TfliteModel
+from bevel.frontends.tflite.selection import dataflow_of
 from bevel.ir.graph import Graph, Origin, Shape, Tensor
 from bevel.ir.printer import show_shape
 from bevel.ir.types import INT32
@@ -32,8 +33,15 @@ def import_model(model: TfliteModel, fixed: Shapes, typical: Shapes, observer: O
     for one in (one for subgraph in model.subgraphs for one in subgraph.operators):
         if one.is_custom or one.kind not in CONVERTERS:
             missing[f"{one.kind} (custom)" if one.is_custom else one.kind].append(one.name)
-    refuse_operators(missing)
-    return Importer(model, observer).run(fixed, typical)
+    importer, lacking = Importer(model, observer), set().union(*missing.values())
+
+    def refused() -> list[str]:
+        operators = (one for one in model.main.operators if one.name in lacking)
+        return [*importer.converting, *(name for one in operators for name in one.outputs)]
+
+    with suggesting_a_cut(lambda: dataflow_of(model.main), refused):
+        refuse_operators(missing)
+        return importer.run(fixed, typical)
 
 
 class Importer:
@@ -41,6 +49,7 @@ class Importer:
         self.builder, self._model, self._observer = Builder(), model, observer
         self.resources: dict[Tensor, Hashable] = {}
         self.states: dict[Hashable, Tensor] = {}
+        self.converting: Sequence[str] = ()  # The outputs of the main graph's current operator.
         self._depth = self._converted = 0
         self._is_resized = False
 
@@ -109,8 +118,10 @@ class Importer:
                     f"the model has more than {limits.NODES:,} nodes, the limit."
                 )
             self.builder.origin = Origin(self._converted, one.name, one.kind)
+            self.converting = self.converting if self._depth else one.outputs
             with blaming(f"the {one.kind} node {one.name!r}"):
                 values |= self._convert_operator(one, subgraph, values)
+            self.converting = self.converting if self._depth else ()
         self.builder.origin = None
         with blaming("an output"):
             return [self._leaving(self._find(subgraph, values, name)) for name in subgraph.outputs]
