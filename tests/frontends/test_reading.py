@@ -47,21 +47,59 @@ def test_every_kind_of_source(graph, tmp_path):
         check(source, graph)
 
 
-def test_the_hub_gives_the_model_and_its_data_at_one_revision(graph, tmp_path, monkeypatch):
-    save_apart(graph, tmp_path / "onnx")
+COMMIT = "5e" * 20
+
+
+def test_the_hub_gives_the_model_and_its_data_from_one_commit(graph, tmp_path, monkeypatch):
+    snapshot = tmp_path / COMMIT
+    snapshot.mkdir()
+    save_apart(graph, snapshot / "onnx")
     asked = []
 
     def download(repository, name, revision):
         asked.append((repository, name, revision))
-        return tmp_path / name
+        return snapshot / name
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     check("hf:owner/repo/onnx/model.onnx@refs/pr/1", graph)
     assert asked == [
-        ("owner/repo", f"onnx/{name}", "refs/pr/1") for name in ("model.onnx", "weights.bin")
+        ("owner/repo", "onnx/model.onnx", "refs/pr/1"),
+        ("owner/repo", "onnx/weights.bin", COMMIT),
     ]
     with pytest.raises(bevel.ModelError, match="hf:OWNER/REPO/FILE"):
         bevel.compile("hf:owner/repo")
+
+
+def hub_cache(graph, root, shared):
+    """As huggingface_hub 2.8 lays it out, with those files in the blobs that are shared."""
+    repository = root / "hub/models--owner--repo"
+    snapshot = repository / "snapshots" / COMMIT / "onnx"
+    snapshot.mkdir(parents=True)
+    save_apart(graph, repository / "blobs")
+    (root / "hub/blobs").mkdir()
+    (root / "hub/blobs/.huggingface-shared-blobs").write_text("1\n")
+    for name in "model.onnx", "weights.bin":
+        (snapshot / name).symlink_to(f"../../../blobs/{name}")
+    for name in shared:
+        (root / "hub/blobs" / name[:2]).mkdir()
+        (repository / "blobs" / name).rename(root / "hub/blobs" / name[:2] / name)
+        (repository / "blobs" / name).symlink_to(f"../../blobs/{name[:2]}/{name}")
+    return snapshot / "model.onnx"
+
+
+@pytest.mark.parametrize("shared", [["weights.bin"], ["model.onnx"], ["model.onnx", "weights.bin"]])
+def test_a_snapshot_whose_blobs_are_in_several_folders(shared, graph, tmp_path):
+    check(hub_cache(graph, tmp_path, shared), graph)
+
+
+@pytest.mark.parametrize("link", ["models--owner--repo/blobs/weights.bin", "blobs/we", "blobs"])
+def test_a_snapshot_s_links_may_not_leave_the_blobs(link, graph, tmp_path):
+    path, moved = hub_cache(graph, tmp_path, ["weights.bin"]), tmp_path / "hub" / link
+    moved.resolve().rename(tmp_path / "hub/private")
+    moved.unlink(missing_ok=True)
+    moved.symlink_to(tmp_path / "hub/private")
+    with pytest.raises(bevel.ModelError, match="outside its folder"):
+        bevel.compile(path)
 
 
 def test_links_into_one_folder_work_as_in_the_hub_s_cache(graph, tmp_path):
@@ -98,7 +136,7 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9038
     [
         (b"", "is empty"),
         (POINTER, "Git LFS pointer.*git lfs pull"),
-        (b"<html>", "not a whole ONNX"),
+        (b"Not Found", "not a whole ONNX"),
     ],
 )
 def test_files_that_are_no_model(contents, message, tmp_path):

@@ -5,16 +5,20 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from bevel import limits
 from bevel.errors import ModelError
 from bevel.files import as_path
+from bevel.frontends import other_formats
 from bevel.targets.host import require_memory
 from bevel.text import show_bytes
 
 _HUB_ADDRESS = re.compile(r"hf:(?P<repository>[^/@]+/[^/@]+)/(?P<file>[^@]+)(@(?P<revision>.+))?")
+_HUB_REPOSITORY = re.compile("(models|datasets|spaces)--")
+_SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
 
 
 @dataclass
@@ -22,7 +26,7 @@ class ModelFile:
     path: Path
     repository: str | None = None
     name_in_repository: str = ""
-    revision: str | None = None
+    commit: str | None = None
     has_siblings: bool = False  # Whether the model has turned out to name other files.
 
     @property
@@ -33,8 +37,10 @@ class ModelFile:
     @functools.cached_property
     def contents(self) -> bytes:
         try:
+            self._refuse_other_formats()
             size = self.path.stat().st_size
             if size > limits.MODEL_FILE_BYTES:
+                other_formats.refuse_by_name(self.path, self.name)
                 raise ModelError(
                     f"{self.name} has {show_bytes(size)}, and no ONNX file can pass 2 GiB. "
                     "Save the model with its weights as external data."
@@ -53,11 +59,9 @@ class ModelFile:
             raise _outside(location)
         if self.repository:
             name = PurePosixPath(self.name_in_repository).parent / relative
-            return _download(self.repository, str(name), self.revision)
+            return _download(self.repository, str(name), self.commit)
         path = self.path.parent / relative
-        # In the Hub's cache both files are links, into one other folder.
-        folders = (self.path.parent.resolve(), self.path.resolve().parent)
-        if not any(map(Path(os.path.realpath(path)).is_relative_to, folders)):
+        if not any(map(Path(os.path.realpath(path)).is_relative_to, self._own_folders())):
             raise _outside(location)
         if not path.is_file():
             raise ModelError(
@@ -65,6 +69,28 @@ class ModelFile:
                 "Copy that file from where the model came from, and keep the two together."
             )
         return path
+
+    def _own_folders(self) -> Iterator[Path]:
+        """Where a link beside the model may lead."""
+        folder = self.path.parent.resolve()
+        yield from (folder, self.path.resolve().parent)
+        # A snapshot in the Hub's cache is all links: to its repository's blobs, and from there to
+        # those that all repositories share. Neither is resolved, lest it be a link to elsewhere.
+        for snapshots in folder.parents:
+            if snapshots.name == "snapshots" and _HUB_REPOSITORY.match(snapshots.parent.name):
+                yield snapshots.parent / "blobs"
+                shared = snapshots.parents[1] / "blobs"
+                if (shared / _SHARED_BLOBS_MARKER).is_file():
+                    yield shared
+
+    def _refuse_other_formats(self) -> None:
+        """Before all of it is read, since such files are often huge."""
+        if self.path.is_dir():
+            raise other_formats.folder_error(self.path, self.name)
+        if self.path.is_file():  # A pipe can be read only once.
+            with self.path.open("rb") as stream:
+                head = stream.read(other_formats.HEAD_BYTES)
+            other_formats.refuse_by_signature(head, self.name, self.path)
 
 
 def locate(address: str | os.PathLike[str]) -> ModelFile:
@@ -74,7 +100,10 @@ def locate(address: str | os.PathLike[str]) -> ModelFile:
     if not parts:
         raise ModelError(f"{address!r} is not of the form hf:OWNER/REPO/FILE[@REVISION].")
     repository, name, revision = parts.group("repository", "file", "revision")
-    return ModelFile(_download(repository, name, revision), repository, name, revision)
+    path = _download(repository, name, revision)
+    # It lies in snapshots/COMMIT. A branch may move on before the model's data files are fetched.
+    commit = path.parents[len(PurePosixPath(name).parts) - 1].name
+    return ModelFile(path, repository, name, commit)
 
 
 def _outside(location: str) -> ModelError:

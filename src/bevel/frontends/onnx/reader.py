@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from bevel.artifact.file import MAGIC
 from bevel.errors import ModelError, OutOfMemoryError
+from bevel.frontends import other_formats
 from bevel.frontends.onnx.types import ElementType, bits_in, element_type
 from bevel.frontends.sources import ModelFile, locate
 from bevel.ir.types import Array
@@ -100,7 +100,7 @@ class OnnxModel:
         except OSError as error:
             kind = OutOfMemoryError if error.errno == errno.ENOMEM else ModelError
             raise kind(f"cannot read {str(path)!r}: {error.strerror}.") from error
-        _refuse_pointer(contents, repr(str(path)))
+        other_formats.refuse_pointer(contents, repr(str(path)))
         return np.frombuffer(contents, np.uint8)
 
 
@@ -111,7 +111,7 @@ def read_model(source: object) -> OnnxModel:
     if isinstance(source, str | os.PathLike):
         source = locate(source)
     if isinstance(source, ModelFile):
-        proto = _parse(source.contents, source.name)
+        proto = _parse(source.contents, source.name, source.path)
         del source.contents  # Its parse is a copy.
         return OnnxModel(proto, source)
     if isinstance(source, bytes | bytearray | memoryview):
@@ -133,30 +133,20 @@ def read_tensor(path: Path) -> tuple[str, Array]:
     return tensor.name, OnnxModel(onnx.ModelProto(), ModelFile(path)).array(tensor)
 
 
-def _refuse_pointer(contents: bytes, name: str) -> None:
-    if contents.startswith(b"version https://git-lfs"):
-        raise ModelError(
-            f"{name} is a Git LFS pointer, not the file that it stands for. "
-            "Run `git lfs pull` in its repository."
-        )
-
-
-def _parse(contents: bytes, name: str) -> onnx.ModelProto:
+def _parse(contents: bytes, name: str, path: Path | None = None) -> onnx.ModelProto:
     if not contents:
         raise ModelError(f"{name} is empty. Export or download it again.")
-    _refuse_pointer(contents, name)
-    if contents.startswith(MAGIC):
-        raise ModelError(f"{name} is an artifact. This needs the model that it was compiled from.")
+    other_formats.refuse_by_signature(contents[: other_formats.HEAD_BYTES], name, contents)
     try:
         proto = onnx.ModelProto.FromString(contents)
-    except DecodeError as error:
-        raise ModelError(
-            f"{name} is not a whole ONNX or TFLite model: it is cut short, damaged, nested too "
-            "deeply or another kind of file. Export or download it again."
-        ) from error
-    if not proto.HasField("graph") or not proto.opset_import:
-        raise ModelError(
-            f"{name} has no graph or no opset, so it is cut short or not an ONNX model. "
-            "Export or download it again."
+        if proto.HasField("graph") and proto.opset_import:
+            return proto
+        fault = "has no graph or no opset, so it is cut short or not an ONNX model"
+    except DecodeError:
+        fault = (
+            "is not a whole ONNX or TFLite model: it is cut short, damaged, nested too deeply or "
+            "another kind of file"
         )
-    return proto
+    if path:
+        other_formats.refuse_by_name(path, name)
+    raise ModelError(f"{name} {fault}. Export or download it again.")
