@@ -1,4 +1,7 @@
-"""The onnx package's node tests, through `bevel.backend`."""
+"""The onnx package's node tests, through `bevel.backend`.
+
+The tests pin those that are refused: `python -m bench.conformance` writes that list anew.
+"""
 
 import collections
 import contextlib
@@ -7,6 +10,8 @@ import multiprocessing
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -17,10 +22,12 @@ from onnx.reference import ReferenceEvaluator
 
 import bevel
 from bevel import backend
+from bevel.frontends.models import import_model
 from tests.support import reference
 
 PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "differs", "crashed"
 DISPUTED = "differs, but agrees with onnx.reference or ONNX Runtime"
+PINNED_REFUSALS = Path(__file__).parents[1] / "tests/frontends/refused_cases.txt"
 
 
 @functools.cache
@@ -45,6 +52,30 @@ def outcome_of(name: str) -> tuple[str, str]:
     except Exception as error:
         return CRASHED, repr(error)
     return PASSED, ""
+
+
+class _ImportedError(Exception):
+    """Ends a run once the front end has taken its model."""
+
+
+def _import_only(model: object, shapes: dict[str, tuple[int, ...]]) -> None:
+    import_model(model, shapes, {})
+    raise _ImportedError
+
+
+def is_refused(name: str) -> bool:
+    """Refusals come from the front end, so this generates no code, and takes milliseconds."""
+    case = cases()[name]
+    with mock.patch("bevel.api.compile", _import_only), contextlib.suppress(_ImportedError):
+        try:
+            backend.prepare(case.model).run(case.data_sets[0][0])
+        except bevel.UnsupportedError:
+            return True
+    return False
+
+
+def refused_cases() -> list[str]:
+    return sorted(filter(is_refused, cases()))
 
 
 def _difference(case: TestCase, expected: Sequence[object], results: Sequence[object]) -> str:
@@ -86,3 +117,7 @@ def of_node_tests() -> Iterator[Sequence[object]]:
     yield from (
         (f"`{name}`", kind) for name, (kind, _) in results.items() if kind in (WRONG, CRASHED)
     )
+
+
+if __name__ == "__main__":
+    PINNED_REFUSALS.write_text("".join(f"{name}\n" for name in refused_cases()))

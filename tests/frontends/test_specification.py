@@ -1,4 +1,4 @@
-"""A fixed share of the onnx package's own test cases: right, or refused."""
+"""The onnx package's own test cases: which of all are refused, and that a fixed share are right."""
 
 import collections
 import functools
@@ -33,6 +33,17 @@ def names_by_operator():
     return found
 
 
+def test_the_refused_cases_are_those_that_are_pinned():
+    refused, pinned = set(conformance.refused_cases()), pinned_refusals()
+    assert not refused - pinned, "these ran, and are now refused"
+    assert not pinned - refused, "these now run: rewrite the list with python -m bench.conformance"
+
+
+@functools.cache
+def pinned_refusals():
+    return set(conformance.PINNED_REFUSALS.read_text().split())
+
+
 @pytest.mark.parametrize("operator", [one for one in OPERATORS if "Sequence" not in one[:8]])
 def test_operator(operator):
     """Every third case, and as many more as it takes for one to pass."""
@@ -41,7 +52,8 @@ def test_operator(operator):
         if passed and is_left_out(name):
             break
         outcome, reason = conformance.outcome_of(name)
-        assert outcome in (conformance.PASSED, conformance.REFUSED), f"{name}: {reason}"
+        wanted = conformance.REFUSED if name in pinned_refusals() else conformance.PASSED
+        assert outcome == wanted, f"{name}: {reason}"
         passed += outcome == conformance.PASSED
     assert passed
 
