@@ -61,16 +61,64 @@ def test_float64_is_rounded_once():
 
 
 @pytest.mark.parametrize("device", [None, "local"])
-def test_each_node_of_a_float16_model_rounds_its_result(device):
+def test_a_float16_model_rounds_only_its_outputs(device):
     g = Graph()
     x, weights = (g.normal(*shape).astype(np.float16) for shape in ((5, 40), (40,)))
     g.output(g.Div(g.Mul(g.Add(g.input(x), weights), np.float16(30000)), np.float16(7)))
-    with np.errstate(over="ignore"):
-        expected = (x + weights) * np.float16(30000) / np.float16(7)
-    assert np.isinf(expected).any()
+    product = (x.astype(np.float32) + weights) * np.float32(30000)
+    assert product.max() > np.finfo(np.float16).max
+    expected = (product / np.float32(7)).astype(np.float16)
     with bevel.load(bevel.compile(g.model()), device=device and bevel.connect(device)) as model:
         assert model.inputs[0].type == "float16"
         assert_same_numbers(*model.run(g.feed).values(), expected)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_layer_normalization_written_out_with_one_large_activation(name):
+    g = Graph(opset=17)
+    x = g.normal(2, 64)
+    x[0, 3] = 400
+    x, two, epsilon = (np.asarray(one).astype(name) for one in (x, 2, 1e-5))
+    centred = g.Sub(given := g.input(x), g.ReduceMean(given, axes=[1]))
+    variance = g.ReduceMean(g.Pow(centred, two), axes=[1])
+    (actual,) = g.output(g.Div(centred, g.Sqrt(g.Add(variance, epsilon)))).run()
+    x = x.astype(np.float64)
+    expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(actual.astype(float), expected, ml_dtypes.finfo(name).eps / 2, 1e-6)
+
+
+def test_float16_is_rounded_where_onnx_runtime_rounds_it():
+    g, half = Graph(opset=26), np.float16
+    x = g.input(half([1, 400]))
+
+    def unrounded():
+        """One has too many digits, and one is too large. ONNX Runtime needs one for each reader."""
+        return g.Add(g.Mul(x, x), half(2**-12))
+
+    for one in unrounded(), g.Cast(unrounded(), to=code("float16")):
+        g.output(g.Div(g.Sub(one, half(1)), half(16)))
+    g.output(unrounded(), g.Cast(unrounded(), to=code("int32")), g.Equal(unrounded(), half(1)))
+    g.output(g.IsInf(unrounded()), g.BitCast(unrounded(), to=code("uint16")))
+    g.output(g.QuantizeLinear(unrounded(), half(2048), np.int8(0)))
+    for actual, expected in zip(g.run(), g.expected().values(), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def test_a_cast_to_float16_rounds_for_the_nodes_after_it():
+    g = Graph()
+    narrowed = g.Cast(g.input(np.float32([1 + 2**-12, 160000])), to=code("float16"))
+    assert g.output(g.Div(g.Sub(narrowed, np.float16(1)), np.float16(16))).run()[0].tolist() == [
+        0,
+        np.inf,
+    ]
+
+
+def test_a_loop_carries_float16_unrounded():
+    body, g = Graph(prefix="body_"), Graph()
+    _, goes_on, total = (body.input(np.zeros((), one)) for one in ("int64", bool, "float16"))
+    body.output(body.Identity(goes_on), body.Add(total, np.float16(1)))
+    g.output(g.Loop(np.int64(3000), None, g.input(np.float16(0)), body=body.graph()))
+    assert g.run()[0] == 3000
 
 
 def test_bfloat16_travels_to_a_device_and_is_not_made_from_other_types():

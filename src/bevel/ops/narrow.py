@@ -1,7 +1,7 @@
 """Types that are stored, but not computed in: floats of 16 bits or fewer, and integers under 8.
 
-A tensor of one is a float32 or an 8-bit integer in the graph, with only values that the narrow type
-can hold. It has its own bits only as an input or an output, one element to a byte or two.
+A tensor of one is a float32 or an 8-bit integer in the graph. It has its own bits only as an input
+or an output, one element to a byte or two.
 """
 
 from __future__ import annotations
@@ -186,9 +186,9 @@ def _as_float(x: Expression) -> Expression:
     return x if x.dtype.is_float else cast(x, FLOAT32 if x.dtype.size <= 2 else FLOAT64)
 
 
+HALF_TYPES = NarrowFloat("float16"), _BrainFloat("bfloat16")  # Those that models do arithmetic in.
 NARROW_TYPES = (
-    NarrowFloat("float16"),
-    _BrainFloat("bfloat16"),
+    *HALF_TYPES,
     NarrowFloat("float8_e5m2"),
     NarrowFloat("float8_e4m3fn", nan="ones"),
     NarrowFloat("float8_e4m3fnuz", nan="sign"),

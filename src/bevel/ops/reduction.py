@@ -6,7 +6,6 @@ Each is written as separate steps, as an exporter might spell it. Fusion makes o
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Collection
 
 from bevel.ir import index
@@ -68,23 +67,6 @@ def softmax(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
     weights = map_elements(builder, weight, _below_peak(builder, x, axes))
     total = reduce_axes(builder, weights, axes, Reduction.SUM)
     return map_elements(builder, lambda weight, whole: weight * (1 / whole), weights, total)
-
-
-def softmax_in_steps(
-    builder: Builder, x: Tensor, axes: Collection[int], rounded: Callable[[Expression], Expression]
-) -> Tensor:
-    """As ONNX's function body has it for a narrow type: the result of each step is rounded."""
-
-    def weight(lowered: Expression) -> Expression:
-        return rounded(apply(Opcode.EXP_OF_NONPOSITIVE, rounded(lowered)))
-
-    def divisor(total: Expression) -> Expression:
-        """Or a long and level row would overflow, and turn to zeros."""
-        return select(rounded(total) < math.inf, rounded(total), total)
-
-    weights = map_elements(builder, weight, _below_peak(builder, x, axes))
-    totals = map_elements(builder, divisor, reduce_axes(builder, weights, axes, Reduction.SUM))
-    return map_elements(builder, Expression.__truediv__, weights, totals)
 
 
 def _log_of_total_weight(builder: Builder, lowered: Tensor, axes: Collection[int]) -> Tensor:

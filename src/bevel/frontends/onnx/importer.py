@@ -29,12 +29,6 @@ from bevel.ops.narrow import Narrow
 # Exporters write these for any dimension that they cannot name, so two need not be equal.
 _NAMELESS = ("", "?", "None")
 _KEEPING_SCALE = ("Flatten", "MaxPool", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-# Each element of their results is one of their operands', so a narrow one needs no rounding.
-_ONLY_CHOOSING = (
-    *_KEEPING_SCALE,
-    *("Compress", "Concat", "DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND"),
-    *("Pad", "Slice", "SpaceToDepth", "Split", "Tile", "TopK", "Unique", "Where"),
-)
 
 
 def import_model(model: OnnxModel, fixed: Shapes, typical: Shapes, observer: Observer) -> Graph:
@@ -184,13 +178,11 @@ class Importer:
         return outputs
 
     def _typed(self, call: Call, position: int, output: Tensor) -> Tensor:
-        """A narrow result is worked out in its wide type, and then rounded."""
+        """A narrow result is worked out in its wide type, and stays there."""
         kind = call.output_type(position)
         if not isinstance(kind, Narrow) or self.types.of(output) is not kind.wide:
             return output
-        if call.operator in _ONLY_CHOOSING:
-            return self.types.declare(output, kind)
-        return self.types.converted(output, kind)
+        return self.types.declare(output, kind)
 
     def _expand(self, node: onnx.NodeProto, call: Call) -> list[Tensor | None]:
         """All that the body makes counts as the work of the one node."""

@@ -12,7 +12,7 @@ from bevel.ir.graph import Tensor
 from bevel.ir.types import INDEX, Array, DataType
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import convert, map_elements
-from bevel.ops.narrow import NARROW_TYPES, Narrow
+from bevel.ops.narrow import HALF_TYPES, NARROW_TYPES, Narrow
 from bevel.targets.host import require_memory
 
 ElementType = DataType | Narrow
@@ -59,7 +59,11 @@ def require_tensors(values: Sequence[Tensor], role: str) -> None:
 
 
 class Types:
-    """Knows which of the graph's tensors stand for narrow ones."""
+    """Knows which of the graph's tensors stand for narrow ones.
+
+    A float16 or bfloat16 result keeps all the digits and the range of float32, as on ONNX Runtime's
+    CPU. It is rounded only by a cast from another type, and by `rounded`.
+    """
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
@@ -80,7 +84,7 @@ class Types:
         return f"seq({text})" if isinstance(tensor, TensorSequence) else text
 
     def declare(self, tensor: Tensor, kind: ElementType) -> Tensor:
-        """For a new tensor whose values are known to be of that type."""
+        """For a new tensor that stands for one of that type."""
         if isinstance(kind, Narrow):
             self._narrow[tensor] = kind
         return tensor
@@ -111,11 +115,18 @@ class Types:
             return self._builder.constant(x.data)
         return map_elements(self._builder, lambda one: convert(one, kind), x)
 
+    def rounded(self, x: Tensor) -> Tensor:
+        """For what reads the very number that is stored: an output, its bits, or its range."""
+        if (kind := self.of(x)) not in HALF_TYPES:
+            return x
+        assert isinstance(kind, Narrow)
+        return self.declare(map_elements(self._builder, kind.rounded, x), kind)
+
     def from_bits(self, stored: Tensor, kind: ElementType) -> Tensor:
         if not isinstance(kind, Narrow):
             return stored
         return self.declare(map_elements(self._builder, kind.decode, stored), kind)
 
     def as_bits(self, x: Tensor) -> Tensor:
-        kind = self.of(x)
+        kind, x = self.of(x), self.rounded(x)
         return map_elements(self._builder, kind.encode, x) if isinstance(kind, Narrow) else x

@@ -162,8 +162,9 @@ def _clip(call: Call) -> Tensor:
 @operator("IsInf")
 def _is_infinite(call: Call) -> Tensor:
     above, below = (constant(call.attribute(f"detect_{n}"), BOOL) for n in ("positive", "negative"))
+    stored = call.types.rounded(call[0])  # Models ask this to find what is past float16's range.
     return map_elements(
-        call.builder, lambda x: x.equals(math.inf) & above | x.equals(-math.inf) & below, call[0]
+        call.builder, lambda x: x.equals(math.inf) & above | x.equals(-math.inf) & below, stored
     )
 
 

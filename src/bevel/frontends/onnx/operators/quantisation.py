@@ -67,7 +67,7 @@ def _quantise(call: Call) -> Tensor:
     is_possible = isinstance(kind, Narrow) or (kind.is_integer and kind.size <= 2)
     if not is_possible or (zero_point and types.of(call[2]) is not kind):
         raise ModelError(f"it cannot give {kind}")
-    x = types.converted(call[0], FLOAT32)
+    x = types.converted(types.rounded(call[0]), FLOAT32)
     quotient = element_type(precision) if precision else types.of(call[1])
     if isinstance(quotient, NarrowFloat) or computed_in(kind).is_float:
         x = map_elements(call.builder, Expression.__truediv__, x, scale)

@@ -13,7 +13,6 @@ from bevel.ops import reduction
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import convert, log, map_elements, square_root
 from bevel.ops.movement import remove_axes
-from bevel.ops.narrow import Narrow
 from bevel.ops.sizes import normal_axes
 
 Reducer = Callable[[Builder, Tensor, Collection[int]], Tensor]
@@ -100,6 +99,4 @@ def _softmax(call: Call) -> Tensor:
     axes = [axis] if call.opset >= 13 else range(axis, call[0].rank)
     if call.operator == "LogSoftmax":
         return reduction.log_softmax(call.builder, call[0], axes)
-    if isinstance(kind := call.types.of(call[0]), Narrow):
-        return reduction.softmax_in_steps(call.builder, call[0], axes, kind.rounded)
     return reduction.softmax(call.builder, call[0], axes)
