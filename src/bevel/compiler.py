@@ -26,7 +26,7 @@ from bevel.lowering.fitting import lower_to_fit
 from bevel.lowering.recorded import RecordedChoices
 from bevel.passes import passes_for
 from bevel.progress import Progress, silent
-from bevel.records import Machine, Records
+from bevel.records import Records
 from bevel.targets.host import thread_count
 from bevel.toolchain import Unit, bare_metal, build_library
 
@@ -47,8 +47,8 @@ def compile_model(
 ) -> Artifact:
     machine, dumps = targets.resolve(target), Dump(dump)
     machine = machine if precision is None else targets.with_precision(machine, precision)
-    recorded = records and RecordedChoices(records, Machine.of(machine, thread_count(threads)))
     graph = optimised_graph(model, machine, shapes, typical_shapes, dumps, progress)
+    recorded = records and RecordedChoices(records, graph, machine, thread_count(threads))
     return lowered_model(graph, machine, recorded or None, dumps, progress)[1]
 
 

@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal
 
 import pydantic
 
@@ -19,7 +19,7 @@ from bevel import limits
 from bevel.errors import InputError
 from bevel.targets import Target
 
-VERSION = 1
+VERSION: Final = 2  # Version 1 has other keys; see `lowering/record_migration.py`.
 _START = '{"version":'
 
 # A record is used only once it is "chosen": faster than the default, in a model that was too.
@@ -40,14 +40,14 @@ class Machine(pydantic.BaseModel, frozen=True):
 
 
 class Record(pydantic.BaseModel, frozen=True):
-    version: Literal[1]
+    version: Literal[1, 2]
     workload: str
     machine: Machine
     schedule: dict[str, str | bool | int | None]
     outcome: Outcome
     # Its time over the default schedule's.
     relative: float | None = pydantic.Field(None, gt=0, allow_inf_nan=False)
-    about: str = ""  # For people.
+    about: str = ""  # The first source nodes.
 
 
 @dataclass

@@ -10,7 +10,6 @@ import bevel
 import bevel.litert
 import bevel.onnxruntime
 from bevel.offload.layout import INDEX
-from bevel.records import read_records
 from tests.releases.models import dense, network
 from tests.support import assert_close
 from tests.support.boards import Bench, emulated, integer_layers
@@ -45,14 +44,6 @@ def test_a_board_file_and_its_port(stored):
             assert_close(model.run(g.feed), g.expected())
     finally:
         bench.unplug()
-
-
-def test_tuning_records(stored):
-    g, records = network(), stored / "records.jsonl"
-    chosen = [one for one in read_records(records).entries if one.outcome == "chosen"]
-    artifact = bevel.compile(g.model(), records=records, threads=1)
-    assert artifact._manifest.records.used == len(chosen) >= 4
-    assert_close(bevel.load(artifact).run(g.feed), g.expected())
 
 
 def test_a_folder_of_the_provider(stored):

@@ -2,19 +2,24 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import bevel
 from bevel import compiler, targets
 from bevel.dump import Dump
+from bevel.ir import index, printer
+from bevel.kernels import by_cost
+from bevel.kernels.generator import Context
+from bevel.lowering import lower
 from bevel.progress import silent
 from bevel.records import append_records, read_records
 from bevel.tuning.builds import Builder
 from tests.support import Graph, assert_close
 
-# As version 1 writes it. The key is that of the layer below, and must stay so.
+# As version 2 writes it. The key is that of the layer below, and must stay so.
 LINE = (
-    '{"version":1,"workload":"f6fced04e0c9bacf9126393d",'
+    '{"version":2,"workload":"c9c195871186d97f0103f004",'
     '"machine":{"target":"x86-64-v2","cache_bytes":[32768,262144],"threads":2},'
     '"schedule":{"kind":"contraction","rows":3,"vectors":3,"tiles_in_block":3,"slice":null,'
     '"lookahead":0},"outcome":"chosen","relative":0.9,"about":"MatMul dense"}\n'
@@ -36,7 +41,7 @@ def compiled(tmp_path, text, graph=None, threads=2):
     return artifact._manifest.records, schedule
 
 
-def test_a_record_of_version_1_is_used(tmp_path):
+def test_a_record_is_used(tmp_path):
     use, schedule = compiled(tmp_path, LINE)
     assert use.used == 1
     assert "rows=3, vectors=3, tiles_in_block=3" in schedule
@@ -74,7 +79,7 @@ def test_the_nearest_number_of_threads_and_then_the_fastest_wins(tmp_path):
     [
         (LINE.replace('"rows":3', '"rows":99'), None, "1 whose schedule Bevel no longer has"),
         (LINE.replace("x86-64-v2", "armv7-linux"), None, "1 for other targets"),
-        (LINE.replace('"version":1', '"version":2'), None, "1 from a newer Bevel"),
+        (LINE.replace('"version":2', '"version":3'), None, "1 from a newer Bevel"),
         (LINE.replace("chosen", "measured"), None, "Used 0 tuning records: no finished search"),
         (LINE, layer(64), "1 for layers or shapes"),
     ],
@@ -93,13 +98,60 @@ def test_another_kind_of_file_is_neither_read_nor_added_to(tmp_path):
     assert path.read_bytes() == before
 
 
+def builder_for(g):
+    machine = targets.resolve("host")
+    graph = compiler.optimised_graph(g.model(), machine, None, None, Dump(None), silent)
+    return Builder(graph, machine)
+
+
+def key_of(size=9, batch=1, dtype="float32", name="conv", finish="Relu", bias=None, **attributes):
+    g, target = Graph(prefix=name), targets.resolve("x86-64-v3")
+    x = g.input(np.ones((1, 16, size, size), dtype), [batch, 16, size, size])
+    weights = g.normal(16, 16 // attributes.get("group", 1), 3, 3).astype(dtype)
+    weights = g.input(weights) if attributes.pop("is_fed", False) else weights
+    g.output(getattr(g, finish)(g.Conv(x, weights, bias, name=name, **attributes)))
+    graph = compiler.optimised_graph(g.model(), target, None, None, Dump(None), silent)
+    calls = lower(graph, Context(target, graph.dimensions), by_cost).calls
+    return next(one.workload.key for one in calls if one.is_last and one.operations.known != 0)
+
+
+def test_a_key_tells_layers_apart_by_what_decides_their_schedule():
+    assert key_of() == key_of(name="other", finish="Abs", bias=np.ones(16, np.float32))
+    # All of these have results of one shape.
+    others = [
+        key_of(size=7, pads=[1] * 4),
+        key_of(size=15, strides=[2, 2]),
+        key_of(size=11, dilations=[2, 2]),
+        key_of(group=2),
+        key_of(group=4),
+        key_of(batch="batch"),
+        key_of(dtype="float64"),
+        key_of(is_fed=True),
+    ]
+    assert len({key_of(), *others}) == 1 + len(others)
+
+
+def test_a_key_outlasts_a_change_to_the_simplifier(monkeypatch):
+    usual = key_of(pads=[1] * 4, group=2)
+    monkeypatch.setattr(index, "_drop_fine_part", lambda position, _: (position, 1))
+    monkeypatch.setattr(printer, "show", lambda _: "another spelling")
+    assert key_of(pads=[1] * 4, group=2) == usual
+
+
+def test_layers_that_share_a_key_keep_their_own_arithmetic():
+    g = Graph()
+    x = g.input((30, 20))
+    g.output(g.Relu(g.MatMul(x, g.normal(20, 48))), g.Abs(g.MatMul(x, g.normal(20, 48))))
+    builder = builder_for(g)
+    ((key, workload),) = builder.workloads.items()
+    build = builder.build({key: next(iter(workload.offers.values()))})
+    assert_close(bevel.load(build.timed).run(g.feed), g.expected())
+
+
 def test_schedules_that_only_the_tuner_tries_are_right():
     g = Graph()
     x = g.Conv(g.input((1, 64, 9, 9)), g.normal(35, 64, 3, 3), pads=[1] * 4, strides=[2, 2])
-    graph = compiler.optimised_graph(
-        g.output(g.Relu(x)).model(), targets.resolve("host"), None, None, Dump(None), silent
-    )
-    builder = Builder(graph, targets.resolve("host"))
+    builder = builder_for(g.output(g.Relu(x)))
     key, workload = list(builder.workloads.items())[-1]
     offers = list(workload.offers.values())
     for offer in offers[:: len(offers) // 12 | 1]:

@@ -19,7 +19,7 @@ from bevel.lowering.description import describe
 from bevel.lowering.fitting import lower_to_fit
 from bevel.lowering.recorded import RecordedChoices
 from bevel.progress import Progress
-from bevel.records import Machine, Records
+from bevel.records import Records
 from bevel.targets import Target
 from bevel.targets.host import thread_count
 
@@ -45,22 +45,21 @@ def variants_of(
     threads: int | None,
     progress: Progress,
 ) -> list[Variant]:
-    count, variants = thread_count(threads), []
-    for target in targets:
-        recorded = RecordedChoices(records, Machine.of(target, count)) if records else None
-        variants.append(_variant(model, target, sizes, recorded, progress))
-    return variants
+    count = thread_count(threads)
+    return [_variant(model, target, sizes, records, count, progress) for target in targets]
 
 
 def _variant(
     model: object,
     target: Target,
     sizes: dict[str, Any],
-    recorded: RecordedChoices | None,
+    records: Records | None,
+    threads: int,
     progress: Progress,
 ) -> Variant:
     dumps = Dump(None)
     graph = compiler.optimised_graph(model, target, **sizes, dumps=dumps, progress=progress)
+    recorded = RecordedChoices(records, graph, target, threads) if records else None
     if target.is_bare_metal:  # Only machine code shows whether it keeps its budget for flash.
         lowered, artifact = compiler.lowered_model(graph, target, recorded, dumps, progress)
         return Variant(target, lowered.module, artifact._manifest, artifact._weights.tobytes())

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from bevel.ir.expression import Opcode, find, symbols_in
 from bevel.kernels.attention import AttentionGenerator, as_attention
 from bevel.kernels.blocking import ContractionGenerator
 from bevel.kernels.contraction import as_contraction
@@ -19,6 +17,7 @@ from bevel.kernels.maps import MapGenerator
 from bevel.kernels.nest import ChainNest, Nest, normalise
 from bevel.kernels.staged import StagedGenerator, as_staged
 from bevel.kernels.winograd import WinogradGenerator, as_window
+from bevel.kernels.workload_key import key_of
 
 
 class Offer(NamedTuple):
@@ -48,21 +47,13 @@ def name_of(fields: dict[str, Any]) -> str:
 
 class Workload:
     def __init__(self, nest: Nest, context: Context) -> None:
-        self._nest, self._context = nest, context
+        self.nest, self.context = nest, context
         self._generators = list(_generators(nest, context))
 
     @functools.cached_property
     def key(self) -> str:
         """The same in every process, and for the same layer in every model."""
-        parts = self._nest.parts if isinstance(self._nest, ChainNest) else [self._nest]
-        roots = [root for part in parts for root in (part.value, part.offset, *part.axes)]
-        texts = [f"{root.dtype} {root}" for root in roots]
-        texts += [f"{axis} {axis.extent}" for axis in find(Opcode.VARIABLE, *roots)]
-        texts += [f"{size} {self._context.typical(size)}" for size in symbols_in(*roots)]
-        texts += sorted(buffer.name for buffer in self._nest.constants)
-        buffers = {one for part in parts for one in (part.output, *part.value.sources)}
-        texts += sorted(f"{one.name} {one.encoding}" for one in buffers if one.encoding)
-        return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:24]
+        return key_of(self.nest, self.context)
 
     @functools.cached_property
     def default(self) -> Offer:

@@ -16,6 +16,7 @@ from bevel.kernels.generator import Context
 from bevel.kernels.workloads import Offer, Workload
 from bevel.lowering import Lowered, lower, lower_again
 from bevel.lowering.fitting import lower_to_fit
+from bevel.lowering.record_migration import about
 from bevel.progress import silent
 from bevel.targets import Target
 from bevel.toolchain.build import Compilers, chosen_compilers
@@ -35,6 +36,7 @@ class Builder:
         self._compilers, self._turn = compilers, threading.Lock()
         lowered = lower_to_fit(graph, Context(target, graph.dimensions), by_cost)
         self._graph, self._context, self.target = lowered.graph, lowered.context, target
+        self.calls = lowered.calls
         self.workloads: dict[str, Workload] = {}
         self.results: dict[str, str] = {}  # Each one's output in a checked build, in running order.
         self.about: dict[str, str] = {}
@@ -47,7 +49,12 @@ class Builder:
             return self._finish(self._lower(choices))
 
     def _lower(self, choices: Choices) -> Lowered:
-        return lower(self._graph, self._context, lambda one: choices.get(one.key) or one.default)
+        def choose(workload: Workload) -> Offer:
+            """Layers may share a key and differ, so each is built by an offer of its own."""
+            choice = choices.get(workload.key)
+            return (choice and workload.offers.get(choice.name)) or workload.default
+
+        return lower(self._graph, self._context, choose)
 
     def _expose(self, lowered: Lowered) -> Graph:
         """A workload whose result cannot be looked at is not tuned."""
@@ -63,8 +70,7 @@ class Builder:
             ):
                 self.workloads[workload.key] = workload
                 self.results[workload.key] = names.setdefault(tensor, f"\0{tensor.name}")
-                nodes = (f"{origin.operator} {origin.name}" for origin in sorted(call.origins)[:3])
-                self.about[workload.key] = ", ".join(nodes)
+                self.about[workload.key] = about(call.origins)
         return replace(graph, outputs={name: tensor for tensor, name in names.items()})
 
     def _can_expose(self, tensor: Tensor) -> bool:

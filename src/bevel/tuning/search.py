@@ -7,12 +7,13 @@ import statistics
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bevel.kernels.workloads import Offer, name_of
+from bevel.lowering.record_migration import migrated
 from bevel.progress import Progress
-from bevel.records import Machine, Outcome, Record, append_records
+from bevel.records import VERSION, Machine, Outcome, Record, append_records
 from bevel.tuned import Tuning
 from bevel.tuning.builds import Builder, Choices
 from bevel.tuning.crews import Crew, Job
@@ -34,7 +35,7 @@ class Search:
         crew: Crew,
         path: Path,
         machine: Machine,
-        earlier: Iterable[Record],
+        earlier: Sequence[Record],
     ) -> None:
         self._builder, self._crew, self._path, self._machine = builder, crew, path, machine
         self._shares, self._seconds = crew.first.shares, crew.first.seconds
@@ -50,7 +51,7 @@ class Search:
         self._durations: list[float] = []  # Of the rounds so far.
         self._outcomes: Counter[str] = Counter()
         self._turns = dict.fromkeys(self._workloads, 1.0)
-        for record in earlier:
+        for record in migrated(earlier, builder.calls, machine.target):
             if record.machine == machine and record.workload in self._workloads:
                 self._learn(record)
 
@@ -191,7 +192,7 @@ class Search:
         self, key: str, offer: Offer, outcome: Outcome, relative: float | None = None
     ) -> Record:
         return Record(
-            version=1,
+            version=VERSION,
             workload=key,
             machine=self._machine,
             schedule=offer.fields,
@@ -209,9 +210,10 @@ class Search:
 
     def _learn(self, record: Record) -> None:
         key, name = record.workload, name_of(record.schedule)
-        if name not in self._workloads[key].offers or record.outcome == "chosen":
+        is_repeated = record.outcome == "chosen" and name in self._times(key)
+        if name not in self._workloads[key].offers or is_repeated:
             return
-        if record.outcome == "measured" and record.relative:
+        if record.outcome in ("measured", "chosen") and record.relative:
             self._seen[key].append((name, record.relative))
         else:
             self._rejected.add((key, name))
