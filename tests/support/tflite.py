@@ -187,6 +187,15 @@ class Flat:
     def move(self, name, inputs, shape, options=None, **fields):
         return self(name, inputs, shape, options, to=self.like(inputs[0]), **fields)
 
+    def sign(self, key, inputs, outputs):
+        """Adds a signature for this graph, from names to tensors."""
+        sides = (
+            [schema.TensorMapT(name, tensor) for name, tensor in side.items()]
+            for side in (inputs, outputs)
+        )
+        signature = schema.SignatureDefT(*sides, signatureKey=key, subgraphIndex=self.number)
+        self.model.signatureDefs = [*(self.model.signatureDefs or ()), signature]
+
     def contents(self):
         builder = flatbuffers.Builder()
         builder.Finish(self.model.Pack(builder), b"TFL3")

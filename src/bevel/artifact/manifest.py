@@ -37,6 +37,7 @@ class TensorInfo:
     type: TypeName
     scale: float | None = None  # Of a quantised tensor.
     zero_point: int | None = None
+    alias: str | None = None  # A TFLite tensor's own name, where a signature gives it `name`.
 
     def __post_init__(self) -> None:
         if self.type not in np.sctypeDict:  # That teaches NumPy the name, but can take a second.

@@ -7,20 +7,30 @@ from __future__ import annotations
 
 import importlib.metadata
 import importlib.util
+import struct
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import tflite
 
 from bevel.errors import ModelError
 from bevel.frontends.tflite.records import TfliteModel
+from bevel.frontends.tflite.tables import slot
 from bevel.ir.types import Array
 from bevel.text import how_to_install
 
-_RUNTIMES = {"tflite_micro": "TFLite Micro", "ai_edge_litert": "LiteRT"}
+_REFERENCES = {
+    "micro": ("tflite_micro", "TFLite Micro", ""),
+    "BUILTIN_REF": ("ai_edge_litert", "LiteRT", ""),
+    "BUILTIN_WITHOUT_DEFAULT_DELEGATES": ("ai_edge_litert", "LiteRT", " with optimized kernels"),
+    "AUTO": ("ai_edge_litert", "LiteRT", " with XNNPACK"),
+}
+_SUBGRAPHS_FIELD = 2
 _CHILD = Path(__file__).with_name("tflite_child.py")
 
 
@@ -35,28 +45,50 @@ def producers_in(model: TfliteModel) -> dict[str, tuple[str, str]]:
 
 
 def run_reference(model: TfliteModel, feed: Mapping[str, Array]) -> tuple[str, dict[str, Array]]:
-    numbers = {name: at for at, name in enumerate(model.main.tensors)}
-    wanted = [str(numbers[name]) for name in model.main.outputs]
-    reasons, missing = [], []
+    numbers = {name: str(at) for at, name in enumerate(model.main.tensors)}
+    wanted = [numbers[port.tensor] for port in model.outputs]
+    reasons, missing = [], dict[str, None]()
     with tempfile.TemporaryDirectory(prefix="bevel-check-") as folder:
-        Path(folder, "model.tflite").write_bytes(model.contents)
-        np.savez(Path(folder, "inputs.npz"), *(feed[name] for name in model.main.inputs))
-        for package, label in _RUNTIMES.items():
+        _write_with_main_first(model, Path(folder, "model.tflite"))
+        inputs: dict[str, Any] = {numbers[port.tensor]: feed[port.name] for port in model.inputs}
+        np.savez(Path(folder, "inputs.npz"), **inputs)
+        for kernels in _kernels_for(model):
+            package, label, remark = _REFERENCES[kernels]
             if importlib.util.find_spec(package) is None:
-                missing.append(label)
+                missing[label] = None
                 continue
-            command = [sys.executable, "-P", str(_CHILD), package, folder, *wanted]
+            command = [sys.executable, "-P", str(_CHILD), kernels, folder, *wanted]
             child = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if child.returncode == 0:
                 with np.load(Path(folder, "outputs.npz")) as arrays:
-                    results = dict(zip(model.main.outputs, arrays.values(), strict=True))
-                return f"{label} {importlib.metadata.version(package)}", results
+                    results = dict(zip(model.output_names, arrays.values(), strict=True))
+                return f"{label} {importlib.metadata.version(package)}{remark}", results
             said = child.stderr.strip().splitlines()[-1:] or [
                 f"it ended with status {child.returncode}"
             ]
-            reasons.append(f"{label} said: {said[0].rstrip('.')}.")
+            reasons.append(f"{label}{remark} said: {said[0].rstrip('.')}.")
     if missing:
         reasons.append(f"Not installed: {' and '.join(missing)}. {how_to_install('check-tflite')}")
     raise ModelError(
         f"Bevel ran the model, but there is nothing to compare with. {' '.join(reasons)}"
     )
+
+
+def _kernels_for(model: TfliteModel) -> list[str]:
+    """The plainest first. Those two would take blockwise weights for ones with a scale of 0."""
+    has_blocks = any(one.blocks for graph in model.subgraphs for one in graph.tensors.values())
+    return list(_REFERENCES)[2 * has_blocks :]
+
+
+def _write_with_main_first(model: TfliteModel, path: Path) -> None:
+    """The references run the first subgraph, and prepare all, so unused ones give way to it."""
+    main, called = model.signature.subgraph, model.called()
+    if main and 0 in called:
+        raise ModelError("no reference can run a signature that calls the file's first subgraph.")
+    root = tflite.Model.GetRootAs(model.contents)
+    start = root._tab.Vector(root._tab.Offset(slot(_SUBGRAPHS_FIELD)))
+    with path.open("wb") as stream:
+        stream.write(model.contents)
+        for number in set(range(len(model.subgraphs))) - called:
+            place = stream.seek(start + 4 * number)
+            stream.write(struct.pack("<I", root.Subgraphs(main)._tab.Pos - place))

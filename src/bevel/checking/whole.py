@@ -48,7 +48,9 @@ def check_model(
         feed = compiled._feed(inputs_for(compiled._manifest))
         results = compiled.run(feed)
     reference, expected = references.run_reference(model, feed)
-    outputs, first = judge.all_of(results, results, expected), None
+    makers = {one.name: one.alias or one.name for one in compiled.outputs}
+    by_output = {name: judge.producers.get(tensor, ("", "")) for name, tensor in makers.items()}
+    outputs, first = replace(judge, producers=by_output).all_of(results, results, expected), None
     shapes = {name: array.shape for name, array in feed.items()}
     if not all(output.passed for output in outputs):
         expected = references.run_reference(model.with_outputs(list(judge.producers)), feed)[1]

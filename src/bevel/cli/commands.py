@@ -220,7 +220,7 @@ def _run(
             progress("running", 0, 1)
             results = loaded.run(read_given(manifest, inputs, mean, std))
         if path:
-            write_outputs(path, results)
+            write_outputs(path, results, manifest.outputs)
     show({"path": output} | of_outputs(results), tables.outputs, as_json)
 
 

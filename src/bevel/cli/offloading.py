@@ -16,13 +16,15 @@ from bevel.artifact.shapes import Shapes
 from bevel.datafiles.pictures import Normalisation
 from bevel.datafiles.samples import Feed, Samples
 from bevel.errors import BevelError, InputError, ModelError
-from bevel.frontends.models import read_model
+from bevel.frontends.models import is_tflite, read_model
 from bevel.frontends.onnx import OnnxModel
 from bevel.frontends.onnx.importer import declared_shape
 from bevel.frontends.onnx.types import element_type
 from bevel.frontends.signature import input_shapes
 from bevel.frontends.sources import locate
-from bevel.frontends.tflite.records import TensorRecord, TfliteModel
+from bevel.frontends.tflite.reader import parse
+from bevel.frontends.tflite.records import Port, TensorRecord, TfliteModel
+from bevel.frontends.tflite.selection import first_graph
 from bevel.offload import layout, plugin
 from bevel.offload.reports import OffloadReport, report
 from bevel.ops.builder import Builder
@@ -48,14 +50,15 @@ class Order:
 def make_folder(source: str, order: Order) -> Record:
     """The folder is made anew, since nothing tells whether the samples are those of last time."""
     file, options = locate(source), {**order.options, "bevel:remake": "1"}
-    model, folder = read_model(file), Path(options["artifacts_folder"])
+    is_litert, folder = is_tflite(file.contents), Path(options["artifacts_folder"])
+    model = first_graph(parse(file.contents, file.name)) if is_litert else read_model(file)
     signature = _signature(model, order.sizes)
     with ExitStack() as stack:
         samples = order.data and Samples(order.data, signature, order.normalisation)
         frames = len(stack.enter_context(closing(samples))) if samples else 0
         if is_calibrating := options["tensor_bits"] in ("8", "16"):
             _limit_frames(options, frames)
-        start = _interpreter if isinstance(model, TfliteModel) else _session
+        start = _interpreter if is_litert else _session
         run = start(file.path, options, order)
         for number in range(int(options[_FRAMES]) if is_calibrating else 0):
             assert samples
@@ -87,7 +90,7 @@ def _signature(model: OnnxModel | TfliteModel, sizes: Shapes) -> Manifest:
     """As much of a manifest as reading samples and making up inputs take."""
     if isinstance(model, TfliteModel):
         return _manifest(
-            [_tflite_input(model.main.tensors[name]) for name in model.main.inputs], {}
+            [_tflite_input(port, model.main.tensors[port.tensor]) for port in model.inputs], {}
         )
     weights, builder = {one.name for one in model.proto.graph.initializer}, Builder()
     types = {one.name: one.type for one in model.proto.graph.input if one.name not in weights}
@@ -103,9 +106,9 @@ def _signature(model: OnnxModel | TfliteModel, sizes: Shapes) -> Manifest:
     return _manifest(inputs, {str(size): usual for size, usual in builder.graph.dimensions.items()})
 
 
-def _tflite_input(record: TensorRecord) -> TensorInfo:
-    grid = (float(record.scale), record.zero_point) if record.is_quantised else ()
-    return TensorInfo(record.name, record.shape, cast(TypeName, record.type), *grid)
+def _tflite_input(port: Port, record: TensorRecord) -> TensorInfo:
+    scale, zero = (float(record.scale), record.zero_point) if record.is_quantised else (None, None)
+    return TensorInfo(port.name, record.shape, cast(TypeName, record.type), scale, zero, port.alias)
 
 
 def _manifest(inputs: Sequence[TensorInfo], typical: Mapping[str, int]) -> Manifest:

@@ -13,6 +13,7 @@ from urllib.parse import quote
 import numpy as np
 
 from bevel.artifact import Manifest, TensorInfo
+from bevel.artifact.aliases import names_by_alias, without_aliases
 from bevel.datafiles.narrow import narrowed, widened
 from bevel.datafiles.pictures import Normalisation, read_picture
 from bevel.errors import BevelError, InputError
@@ -48,10 +49,10 @@ def read_inputs(
 
 def split_argument(argument: str, expected: Sequence[TensorInfo]) -> tuple[str | None, Path]:
     """Both a name and a path may hold "="."""
-    names = [info.name for info in expected if argument.startswith(f"{info.name}=")]
-    if names:
-        name = max(names, key=len)
-        return name, Path(argument[len(name) + 1 :]).expanduser()
+    names = {info.name: info.name for info in expected} | names_by_alias(expected)
+    if spellings := [one for one in names if argument.startswith(f"{one}=")]:
+        spelling = max(spellings, key=len)
+        return names[spelling], Path(argument[len(spelling) + 1 :]).expanduser()
     name, _, rest = argument.partition("=")
     if os.path.exists(rest) and not os.path.exists(argument):  # noqa: PTH110 (Path's may raise.)
         by_name({name: None}, expected, "input")
@@ -60,7 +61,7 @@ def split_argument(argument: str, expected: Sequence[TensorInfo]) -> tuple[str |
 
 def assign(found: Mapping[str, Array], free: Sequence[TensorInfo], path: Path) -> dict[str, Array]:
     """A file's arrays go by their names or, if they have none that counts, in order."""
-    names = [info.name for info in free]
+    names, found = [info.name for info in free], without_aliases(found, free)
     if named := {one.name: narrowed(found[one.name], one) for one in free if one.name in found}:
         return named
     is_nameless = len(found) == 1 or list(found) == [f"arr_{at}" for at in range(len(found))]
@@ -114,11 +115,14 @@ def _read_onnx_tensor(path: Path) -> dict[str, Array]:
     return {name: array}
 
 
-def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+def write_outputs(
+    path: Path, outputs: Mapping[str, Array], described: Sequence[TensorInfo] = ()
+) -> None:
     """As `numpy.savez`, which however takes names as keywords, and so cannot take all."""
+    again = {alias: outputs[name] for alias, name in names_by_alias(described).items()}
     try:
         with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-            for name, array in outputs.items():
+            for name, array in {**outputs, **again}.items():
                 with archive.open(f"{_member_name(name)}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, widened(array))
     except OSError as error:

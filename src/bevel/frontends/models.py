@@ -21,6 +21,10 @@ class Observed(NamedTuple):
     observer: Observer
 
 
+def is_tflite(contents: bytes | bytearray | memoryview) -> bool:
+    return contents[4:8] == b"TFL3"
+
+
 def read_model(source: object) -> OnnxModel | TfliteModel:
     """Each reader is imported only for its own kind, since both take long."""
     if isinstance(source, TfliteModel):
@@ -29,7 +33,7 @@ def read_model(source: object) -> OnnxModel | TfliteModel:
     if isinstance(source, str | os.PathLike):
         source = locate(source)
     contents = source.contents if isinstance(source, ModelFile) else source
-    if isinstance(contents, bytes | bytearray | memoryview) and contents[4:8] == b"TFL3":
+    if isinstance(contents, bytes | bytearray | memoryview) and is_tflite(contents):
         from bevel.frontends.tflite.reader import parse
         from bevel.frontends.tflite.selection import select
 

@@ -237,6 +237,9 @@ class Graph:
     quantisation: dict[Tensor, tuple[float, int]] = field(default_factory=dict)
     # The real types of inputs and outputs that are here only bits, such as "float16".
     narrow_types: dict[Tensor, str] = field(default_factory=dict)
+    # Second names of inputs and outputs, by their first.
+    input_aliases: dict[str, str] = field(default_factory=dict)
+    output_aliases: dict[str, str] = field(default_factory=dict)
     # Of the model's weights as it stores them, by their names there.
     fingerprints: dict[str, str] = field(default_factory=dict)
 

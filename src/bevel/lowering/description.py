@@ -41,8 +41,8 @@ def describe(
             manifest.Dimension(name=str(size), typical=typical)
             for size, typical in graph.dimensions.items()
         ),
-        inputs=tuple(_tensor(graph, *pair) for pair in graph.inputs.items()),
-        outputs=tuple(_tensor(graph, *pair) for pair in graph.outputs.items()),
+        inputs=tuple(_tensors(graph, graph.inputs, graph.input_aliases)),
+        outputs=tuple(_tensors(graph, graph.outputs, graph.output_aliases)),
         index_limits={
             name: graph.index_limits[tensor]
             for name, tensor in graph.inputs.items()
@@ -115,11 +115,15 @@ def _node(origin: Origin) -> manifest.SourceNode:
     return manifest.SourceNode(name=origin.name, operator=origin.operator)
 
 
-def _tensor(graph: Graph, name: str, tensor: Tensor) -> manifest.TensorInfo:
-    kind = cast(manifest.TypeName, graph.narrow_types.get(tensor, str(tensor.stored)))
-    return manifest.TensorInfo(
-        name, _shape(graph, tensor.shape), kind, *graph.quantisation.get(tensor, ())
-    )
+def _tensors(
+    graph: Graph, side: Mapping[str, Tensor], aliases: Mapping[str, str]
+) -> Iterator[manifest.TensorInfo]:
+    for name, tensor in side.items():
+        kind = cast(manifest.TypeName, graph.narrow_types.get(tensor, str(tensor.stored)))
+        scale, zero_point = graph.quantisation.get(tensor, (None, None))
+        yield manifest.TensorInfo(
+            name, _shape(graph, tensor.shape), kind, scale, zero_point, aliases.get(name)
+        )
 
 
 def _shape(graph: Graph, shape: Shape) -> tuple[int | str, ...]:

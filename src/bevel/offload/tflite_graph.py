@@ -14,13 +14,18 @@ from bevel.artifact.shapes import Shapes
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.tflite.reader import parse
 from bevel.frontends.tflite.records import OperatorRecord, TfliteModel
+from bevel.frontends.tflite.storage import HALF_TYPES
 from bevel.frontends.tflite.survey import Survey
 from bevel.ir.expression import symbols_in
 from bevel.ir.rewrite import estimate
 from bevel.offload.graphs import KEEPS_STATE, Cut, HostGraph, Identity, Node, Watcher
 from bevel.offload.request import Request
 
-_CALLING = ("CALL_ONCE", "IF", "WHILE", "STABLEHLO_COMPOSITE")
+_CALLING = (
+    "CALL_ONCE", "IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE", "STABLEHLO_REDUCE_WINDOW",
+    "STABLEHLO_SCATTER",
+)  # fmt: skip
+_RANDOM = ("MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM")
 _COUNTING = ("WHERE", "UNIQUE", "RANGE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 # With these, LiteRT may find a tensor's size only when it runs.
 _SIZING = (*_CALLING, *_COUNTING, "SHAPE")
@@ -71,12 +76,14 @@ class TfliteGraph(HostGraph):
     def _require_passable(self, node: Node) -> None:
         if node.operator in _CALLING:
             raise UnsupportedError("LiteRT runs the model's inner graphs itself")
-        if self._has_type(node, "resource") or any(
-            self._tensors[n].is_variable for n in node.inputs
-        ):
+        has_variables = any(self._tensors[name].is_variable for name in node.inputs)
+        if has_variables or node.operator in _RANDOM or self._has_type(node, "resource"):
             raise UnsupportedError(KEEPS_STATE)
         if self._has_type(node, "complex64"):
             raise UnsupportedError("complex numbers cannot be handed over")
+        records = (self._tensors[name] for name in (*node.inputs, *node.outputs))
+        if any(one.data is None and (one.bits or one.type in HALF_TYPES) for one in records):
+            raise UnsupportedError("tensors of so narrow a type cannot be handed over")
         if self._unplanned.intersection(node.inputs):
             raise UnsupportedError("the size of its input may depend on data")
 

@@ -39,7 +39,7 @@ _SET_GRIDS = {
 class TfliteRewriter:
     def __init__(self, model: TfliteModel, has_integer_ends: bool) -> None:
         self._model = _with_float_weights(model)
-        self.model: Model = self._model
+        self.model: Model = self._model.with_outputs([])  # Layers go by their tensors' names.
         main = self._model.main
         self.names = {name for one in main.operators for name in (one.name, one.kind)}
         # A softmax's steps of 1/256 are too coarse for long rows. A sum before it may be a mask.
@@ -65,7 +65,8 @@ class TfliteRewriter:
             else:
                 writer.add_in_floats(operator)
         outputs = [*self._model.main.outputs, *(layers if for_report else ())]
-        return self._model.with_main(**writer.finish(outputs, has_integer_ends))
+        written = self._model.with_main(**writer.finish(outputs, has_integer_ends))
+        return written.with_outputs([]) if for_report else written
 
 
 def _with_float_weights(model: TfliteModel) -> TfliteModel:
@@ -76,10 +77,14 @@ def _with_float_weights(model: TfliteModel) -> TfliteModel:
     tensors, operators = dict(main.tensors), []
     for operator in main.operators:
         position = (
-            0 if operator.kind == "DEQUANTIZE" else 1 if operator.kind in _WITH_WEIGHTS else None
+            0
+            if operator.kind in ("DENSIFY", "DEQUANTIZE")
+            else 1
+            if operator.kind in _WITH_WEIGHTS
+            else None
         )
         record = None if position is None else tensors[operator.inputs[position] or ""]
-        if record and record.data is not None:
+        if record and record.data is not None and not record.blocks:
             name, data = operator.name if position == 0 else record.name, record.data
             if record.is_quantised and record.scales is not None:
                 after = (data.ndim - record.axis - 1) * (record.scales.size > 1)
@@ -108,7 +113,7 @@ def _layer_of(operator: OperatorRecord, graph: Subgraph) -> Layer | None:
             return None
         return replace(layer, keeps_scale=operator.kind in _KEEPING_SCALE)
     x, kernel, bias = [*records, None][:3]
-    if not (x and kernel and inputs == (x.name,)) or kernel.data is None:
+    if not (x and kernel and inputs == (x.name,)) or kernel.data is None or kernel.blocks:
         return None
     axis, depth_axis = _WITH_WEIGHTS[operator.kind]
     is_flattened = operator.kind == "FULLY_CONNECTED" and x.shape[-1:] != kernel.shape[-1:]

@@ -11,6 +11,7 @@ import numpy as np
 
 from bevel import limits
 from bevel.artifact import Manifest, TensorInfo
+from bevel.artifact.aliases import without_aliases
 from bevel.artifact.shapes import Shapes, sizes_by_dimension
 from bevel.errors import InputError
 from bevel.ir.types import Array
@@ -27,12 +28,13 @@ def by_name(given: Any, expected: Sequence[TensorInfo], role: str) -> Mapping[st
         if len(names) != 1:
             raise InputError(f"the model's {role}s are {names}, so pass a dict of arrays by name.")
         return {names[0]: given}
-    for name in given:
+    named = without_aliases(given, expected)
+    for name in named:
         if name not in names:
             close = difflib.get_close_matches(str(name), names, 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise InputError(f"the model has no {role} {name!r}; its {role}s are {names}.{hint}")
-    return given
+    return named
 
 
 def prepare_inputs(
@@ -175,7 +177,8 @@ def made_up_inputs(
     Open dimensions take their size from `given`, from `shapes`, or else their typical one.
     """
     inputs = dict(by_name({} if given is None else given, manifest.inputs, "input"))
-    asked = sizes_by_dimension({info.name: info.shape for info in manifest.inputs}, shapes or {})
+    shapes = without_aliases(shapes or {}, manifest.inputs)
+    asked = sizes_by_dimension({info.name: info.shape for info in manifest.inputs}, shapes)
     seen = {name: (size, "the shape that was asked for") for name, size in asked.items()}
     for info in manifest.inputs:
         if info.name in inputs:

@@ -19,9 +19,9 @@ class Binding:
 
     def __init__(self, session: Session, pairs: Mapping[str, str]) -> None:
         manifest = session.manifest
-        arrays.by_name(pairs, manifest.outputs, "output")
+        pairs = arrays.by_name(pairs, manifest.outputs, "output")
         arrays.by_name(dict.fromkeys(map(str, pairs.values())), manifest.inputs, "input")
-        inputs = {info.name: info for info in manifest.inputs}
+        inputs = {name: one for one in manifest.inputs for name in (one.name, one.alias) if name}
         self._session, self._inputs = session, dict[str, TensorInfo]()  # By their outputs' names.
         for output in (info for info in manifest.outputs if info.name in pairs):
             self._add(output, inputs[str(pairs[output.name])])

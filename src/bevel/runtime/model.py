@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from bevel.artifact import Artifact, TensorInfo, read_artifact
+from bevel.artifact.aliases import Outputs, names_by_alias
 from bevel.artifact.memory import allocate
 from bevel.devices import Device, connect
 from bevel.devices.counters import chosen
@@ -87,7 +88,7 @@ class Model:
         if not isinstance(session, Session):
             raise InputError("a Model comes from bevel.load.")
         self._manifest, self._threads = session.manifest, session.threads
-        self._session = session
+        self._session, self._output_names = session, names_by_alias(session.manifest.outputs)
         self._state = self._new_state()
         self._binding: Binding | None = None
         self._turn = threading.Lock()
@@ -116,9 +117,11 @@ class Model:
         `out` names, in the same way, arrays to write outputs into in place of new ones.
         """
         if self._state is None and self._binding is None:
-            return self._session.run(inputs, out, None)
-        with self._turn:
-            return (self._binding or self._session).run(inputs, out, self._state)
+            results = self._session.run(inputs, out, None)
+        else:
+            with self._turn:
+                results = (self._binding or self._session).run(inputs, out, self._state)
+        return Outputs(results, self._output_names) if self._output_names else results
 
     def bind(self, outputs_to_inputs: Mapping[str, str]) -> None:
         """Has each of these outputs go back in as that input of the next run, and not be returned.

@@ -122,8 +122,8 @@ class Executor:
         return len(self._model.outputs)
 
     def get_input_index(self, name: str) -> int:
-        names = [one.name for one in self._model.inputs]
-        return names.index(name) if name in names else -1
+        inputs = enumerate(self._model.inputs)
+        return next((at for at, one in inputs if name in (one.name, one.alias)), -1)
 
     def get_input(self, index: str | int, out: NDArray | None = None) -> NDArray:
         """Scripts read its shape, or copy into it, before they have set it."""
@@ -198,7 +198,7 @@ class Executor:
 
 def _position(tensors: Sequence[TensorInfo], key: str | int, what: str) -> int:
     for position, tensor in enumerate(tensors):
-        if key in (position, tensor.name):
+        if key in (position, tensor.name, tensor.alias or tensor.name):
             return position
     known = ", ".join(f"{position} is {one.name}" for position, one in enumerate(tensors))
     raise InputError(f"there is no {what} {key!r}: {known}.")

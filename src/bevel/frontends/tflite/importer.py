@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from bevel import limits
+from bevel.artifact.aliases import without_aliases
 from bevel.artifact.manifest import fingerprint
 from bevel.artifact.shapes import Shapes, sizes_by_dimension
 from bevel.errors import ModelError, UnsupportedError
@@ -15,22 +16,27 @@ from bevel.frontends.refusals import blaming, refuse_operators, suggesting_a_cut
 from bevel.frontends.signature import Observer, input_shapes
 from bevel.frontends.tflite import operators as operators  # Importing them registers them.
 from bevel.frontends.tflite.call import CONVERTERS, Call, Value
-from bevel.frontends.tflite.records import OperatorRecord, Subgraph, TensorRecord, TfliteModel
+from bevel.frontends.tflite.records import OperatorRecord, Port, Subgraph, TensorRecord, TfliteModel
 from bevel.frontends.tflite.selection import dataflow_of
+from bevel.frontends.tflite.storage import HALF_TYPES
 from bevel.ir.graph import Graph, Origin, Shape, Tensor
 from bevel.ir.printer import show_shape
 from bevel.ir.types import INT32
 from bevel.ops import quantised
 from bevel.ops.builder import Builder
+from bevel.ops.elementwise import map_elements
+from bevel.ops.narrow import NARROW_TYPES
 from bevel.targets.host import require_memory
 
+_HALVES = {one.name: one for one in NARROW_TYPES if one.name in HALF_TYPES}
 _MOVING_COMPLEX = ("RESHAPE", "SQUEEZE", "COMPLEX_ABS", "REAL", "IMAG")
 _KEEPING_STATE = ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF")
 
 
 def import_model(model: TfliteModel, fixed: Shapes, typical: Shapes, observer: Observer) -> Graph:
     missing: dict[str, list[str]] = defaultdict(list)
-    for one in (one for subgraph in model.subgraphs for one in subgraph.operators):
+    reached = [model.main, *(model.subgraphs[number] for number in sorted(model.called()))]
+    for one in (one for subgraph in reached for one in subgraph.operators):
         if one.is_custom or one.kind not in CONVERTERS:
             missing[f"{one.kind} (custom)" if one.is_custom else one.kind].append(one.name)
     importer, lacking = Importer(model, observer), set().union(*missing.values())
@@ -55,45 +61,70 @@ class Importer:
 
     def run(self, fixed: Shapes, typical: Shapes) -> Graph:
         graph, main = self.builder.graph, self._model.main
-        for name, shape in self._input_shapes(fixed, typical).items():
-            with blaming(f"the input {name!r}"):
-                graph.inputs[name] = self.builder.tensor(main.tensors[name].dtype, shape)
+        shapes, given = self._input_shapes(fixed, typical), dict[str, Tensor]()
+        for port in self._model.inputs:
+            with blaming(f"the input {port.name!r}"):
+                given[port.tensor] = self._input(port, shapes[port.tensor])
         if not main.outputs:
             raise ModelError("the model has no outputs.")
-        results = self._convert(main, [graph.inputs[name] for name in main.inputs])
-        for name, tensor in zip(main.outputs, results, strict=True):
-            graph.outputs[name] = self.builder.materialise(tensor)
-        given = ((name, graph.inputs[name]) for name in main.inputs)
-        for name, tensor in (*given, *graph.outputs.items()):
-            record = main.tensors[name]
-            if record.scales is not None and record.scales.size == 1:
-                graph.quantisation[tensor] = float(record.scales[0]), record.zero_point
+        results = self._convert(main, [given[name] for name in main.inputs])
+        by_tensor = dict(zip(main.outputs, results, strict=True))
+        for port in self._model.outputs:
+            with blaming(f"the output {port.name!r}"):
+                self._add_output(port, by_tensor[port.tensor])
+        graph.input_aliases, graph.output_aliases = (
+            {port.name: port.alias for port in side if port.alias}
+            for side in (self._model.inputs, self._model.outputs)
+        )
         return graph
+
+    def _input(self, port: Port, shape: Shape) -> Tensor:
+        record = self._model.main.tensors[port.tensor]
+        half = _HALVES.get(record.type)
+        stored = self.builder.tensor(half.stored if half else record.dtype, shape)
+        self.builder.graph.inputs[port.name] = self._described(stored, record)
+        return map_elements(self.builder, half.decode, stored) if half else stored
+
+    def _add_output(self, port: Port, result: Tensor) -> None:
+        record = self._model.main.tensors[port.tensor]
+        if half := _HALVES.get(record.type):
+            result = map_elements(self.builder, lambda x: half.encode(half.rounded(x)), result)
+        stored = self.builder.materialise(result)
+        self.builder.graph.outputs[port.name] = self._described(stored, record)
+
+    def _described(self, boundary: Tensor, record: TensorRecord) -> Tensor:
+        graph = self.builder.graph
+        if record.type in _HALVES:
+            graph.narrow_types[boundary] = record.type
+        if record.scales is not None and record.scales.size == 1:
+            graph.quantisation[boundary] = float(record.scales[0]), record.zero_point
+        return boundary
 
     def _input_shapes(
         self, fixed: Shapes, typical: Shapes, opens_all: bool = False
     ) -> dict[str, Shape]:
-        """As in LiteRT, a resizable dimension has its stored size until it is given another."""
-        records = [self._model.main.tensors[name] for name in self._model.main.inputs]
+        """By tensor. As in LiteRT, a resizable dimension has its stored size by default."""
+        ports = self._model.inputs
+        records = {port.name: self._model.main.tensors[port.tensor] for port in ports}
+        fixed, typical = without_aliases(fixed, ports), without_aliases(typical, ports)
 
-        def declared(record: TensorRecord, kept: Sequence[str] | None) -> list[int | str]:
-            labels = {
-                axis: f"{record.name}[{axis}]" if axis else "batch" for axis in record.resizable
-            }
+        def declared(name: str, kept: Sequence[str] | None) -> list[int | str]:
+            labels = {at: f"{name}[{at}]" if at else "batch" for at in records[name].resizable}
             labels = {axis: one for axis, one in labels.items() if kept is None or one in kept}
-            return [labels.get(axis, size) for axis, size in enumerate(record.shape)]
+            return [labels.get(axis, size) for axis, size in enumerate(records[name].shape)]
 
-        resizable = {one.name: declared(one, None) for one in records}
+        resizable = {name: declared(name, None) for name in records}
         if opens_all:
-            stored = sizes_by_dimension(resizable, {one.name: one.shape for one in records})
-            typical = stored | sizes_by_dimension(resizable, typical)
+            stored = {name: one.shape for name, one in records.items()}
+            typical = sizes_by_dimension(resizable, stored) | sizes_by_dimension(resizable, typical)
         chosen = [*sizes_by_dimension(resizable, fixed), *sizes_by_dimension(resizable, typical)]
         self._is_resized = bool(chosen)
-        shapes = {one.name: declared(one, chosen) for one in records}
-        return input_shapes(self.builder, shapes, fixed, typical)
+        shapes = {name: declared(name, chosen) for name in records}
+        found = input_shapes(self.builder, shapes, fixed, typical)
+        return {port.tensor: found[port.name] for port in ports}
 
     def run_subgraph(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
-        if not 0 < number < len(self._model.subgraphs):
+        if not 0 <= number < len(self._model.subgraphs):
             raise ModelError(f"there is no subgraph number {number}")
         if self._depth >= limits.NESTING:
             raise UnsupportedError(
@@ -168,20 +199,23 @@ class Importer:
 
     def _find(self, subgraph: Subgraph, values: dict[str, Tensor], name: str) -> Value:
         record = subgraph.tensors[name]
+        if record.refusal or record.blocks:
+            raise UnsupportedError(f"the tensor {name!r} {record.refusal or 'is in blocks'}")
         if name not in values:
             values[name] = self._observed(record, self._constant(record))
         return Value(values[name], record)
 
     def _constant(self, record: TensorRecord) -> Tensor:
+        dtype = record.dtype
         if record.is_variable:  # Only the operator that owns it reads it, through `states`.
-            return self.builder.tensor(INT32 if record.is_quantised else record.dtype, record.shape)
+            return self.builder.tensor(INT32 if record.is_quantised else dtype, record.shape)
         if record.data is None and 0 not in record.shape:
             raise ModelError(f"the tensor {record.name!r} is used, but nothing gives it")
-        data = np.empty(record.shape, record.dtype.numpy) if record.data is None else record.data
+        data = np.empty(record.shape, dtype.numpy) if record.data is None else record.data
         if not self._depth:
             self.builder.graph.fingerprints[record.name] = fingerprint(data)
         if not record.is_quantised or record.zero_points is None:
-            return self.builder.constant(data.astype(record.dtype.numpy, copy=False))
+            return self.builder.constant(data.astype(dtype.numpy, copy=False))
         require_memory(4 * data.size, f"reading {record.name!r}")
         offsets = record.zero_points.astype(np.int32)
         if np.ptp(offsets) == 0:

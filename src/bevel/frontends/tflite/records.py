@@ -2,17 +2,37 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bevel.errors import ModelError, UnsupportedError
-from bevel.ir.types import Array, DataType
+from bevel.frontends.tflite.storage import HALF_TYPES
+from bevel.ir.types import FLOAT32, Array, DataType
 from bevel.ops.quantised import centred_range
 
 _QUANTISED_TYPES = ("int8", "uint8", "int16")
+# The options that name the subgraphs which an operator calls.
+_CALLEES = {
+    "CALL_ONCE": ("InitSubgraphIndex",),
+    "IF": ("ThenSubgraphIndex", "ElseSubgraphIndex"),
+    "STABLEHLO_CASE": ("BranchSubgraphIndices",),
+    "STABLEHLO_COMPOSITE": ("DecompositionSubgraphIndex",),
+    "STABLEHLO_REDUCE_WINDOW": ("BodySubgraphIndex",),
+    "STABLEHLO_SCATTER": ("UpdateComputationSubgraphIndex",),
+    "WHILE": ("CondSubgraphIndex", "BodySubgraphIndex"),
+}
+
+
+class Blocks(NamedTuple):
+    """Blockwise quantization. The arrays have an element for each block along the last axis."""
+
+    size: int
+    scales: Array
+    zero_points: Array | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +46,15 @@ class TensorRecord:
     axis: int = 0  # Of the channels.
     resizable: tuple[int, ...] = ()  # Axes.
     is_variable: bool = False
+    bits: int | None = None  # Of an integer that the file packs, and `type` widens to a byte.
+    blocks: Blocks | None = None  # In place of `scales`.
+    refusal: str | None = None  # Why it cannot be used, which matters only if it is.
 
     @property
     def dtype(self) -> DataType:
+        """What it is computed in."""
         try:
-            return DataType(self.type)
+            return FLOAT32 if self.type in HALF_TYPES else DataType(self.type)
         except ValueError:
             raise UnsupportedError(
                 f"the type {self.type} of {self.name!r} is not supported"
@@ -53,6 +77,9 @@ class TensorRecord:
     @property
     def limits(self) -> tuple[int, int]:
         """Of its values once they are centred."""
+        if self.bits:
+            lowest = -(2 ** (self.bits - 1)) if self.type == "int8" else 0
+            return lowest - self.zero_point, lowest + 2**self.bits - 1 - self.zero_point
         return centred_range(self.dtype, self.zero_point)
 
     def scales_for(self, channels: int) -> Array:
@@ -69,6 +96,14 @@ class OperatorRecord:
     outputs: tuple[str, ...]
     options: Mapping[str, Any] = field(default_factory=dict)  # Those that are not the default.
     is_custom: bool = False
+    custom_options: bytes = b""
+    intermediates: tuple[str, ...] = ()  # Tensors that only carry the scales of inner results.
+
+    @property
+    def callees(self) -> list[int]:
+        """The numbers of the subgraphs that it runs."""
+        values = (self.options.get(name, 0) for name in _CALLEES.get(self.kind, ()))
+        return [one for value in values for one in (value if isinstance(value, list) else [value])]
 
     @property
     def name(self) -> str:
@@ -85,20 +120,77 @@ class Subgraph:
 
 
 @dataclass(frozen=True)
+class Signature:
+    """A function of the file: a subgraph, with a tensor for the name of each input and output."""
+
+    subgraph: int = 0
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    outputs: Mapping[str, str] = field(default_factory=dict)
+
+
+class Port(NamedTuple):
+    """An input or an output of the compiled model."""
+
+    name: str
+    tensor: str
+    alias: str | None
+
+
+@dataclass(frozen=True)
 class TfliteModel:
     subgraphs: tuple[Subgraph, ...]
-    contents: bytes  # The file, for the reference runtimes.
+    contents: bytes | mmap.mmap  # The file, for the reference runtimes.
+    signatures: Mapping[str, Signature] = field(default_factory=dict)
+    signature: Signature = Signature()  # The selected one.
 
     @property
     def main(self) -> Subgraph:
-        return self.subgraphs[0]
+        return self.subgraphs[self.signature.subgraph]
+
+    @property
+    def inputs(self) -> list[Port]:
+        return _ports(self.main.inputs, self.signature.inputs)
+
+    @property
+    def outputs(self) -> list[Port]:
+        return _ports(self.main.outputs, self.signature.outputs)
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        return self.main.outputs
+        return tuple(port.name for port in self.outputs)
+
+    def called(self) -> set[int]:
+        """The numbers of the subgraphs that the main one runs, directly or not."""
+        found: set[int] = set()
+        pending = [self.main]
+        while pending:
+            callees = {number for one in pending.pop().operators for number in one.callees}
+            new = [one for one in callees - found if 0 <= one < len(self.subgraphs)]
+            found.update(new)
+            pending += [self.subgraphs[number] for number in new]
+        return found
 
     def with_main(self, **changes: Any) -> TfliteModel:
-        return replace(self, subgraphs=(replace(self.main, **changes), *self.subgraphs[1:]))
+        subgraphs = list(self.subgraphs)
+        subgraphs[self.signature.subgraph] = replace(self.main, **changes)
+        return replace(self, subgraphs=tuple(subgraphs))
 
     def with_outputs(self, names: Sequence[str]) -> TfliteModel:
-        return self.with_main(outputs=tuple(dict.fromkeys([*self.main.outputs, *names])))
+        """For a look at inner tensors. All outputs then go by their tensors' names."""
+        plain = replace(self, signature=replace(self.signature, outputs={}))
+        return plain.with_main(outputs=tuple(dict.fromkeys([*self.main.outputs, *names])))
+
+
+def _ports(tensors: Sequence[str], renamed: Mapping[str, str]) -> list[Port]:
+    """In the subgraph's order. If a tensor has further names, those come last."""
+    listed = dict.fromkeys(tensors)
+    taken = listed.keys() - renamed.values()
+    renamed = {name: one for name, one in renamed.items() if one in listed and name not in taken}
+    first = {tensor: name for name, tensor in reversed(renamed.items())}
+    return [
+        *(
+            Port(first.get(one, one), one, one if one in first and one not in renamed else None)
+            for one in listed
+        ),
+        *(Port(name, one, None) for name, one in renamed.items() if first[one] != name),
+    ]

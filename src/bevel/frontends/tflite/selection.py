@@ -2,17 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from bevel.errors import InputError
 from bevel.frontends.selection import Dataflow, Selection, Step
-from bevel.frontends.tflite.records import OperatorRecord, Subgraph, TfliteModel
+from bevel.frontends.tflite.records import OperatorRecord, Signature, Subgraph, TfliteModel
+
+_DEFAULT = "serving_default"
 
 
 def select(model: TfliteModel, selection: Selection) -> TfliteModel:
-    if selection.signature is not None:
-        raise InputError(f"the model has no signature {selection.signature!r}.")
-    return _cut(model, selection.outputs) if selection.outputs else model
+    model = _with_signature(model, _chosen(model.signatures, selection.signature))
+    if not selection.outputs:
+        return model
+    named = model.signature.outputs
+    kept = {name: named[name] for name in selection.outputs if name in named}
+    model = replace(model, signature=replace(model.signature, outputs=kept))
+    return _cut(model, [named.get(name, name) for name in selection.outputs])
+
+
+def first_graph(model: TfliteModel) -> TfliteModel:
+    """What LiteRT's `invoke` runs, whichever signature it belongs to."""
+    signatures = (one for one in model.signatures.values() if one.subgraph == 0)
+    return _with_signature(model, next(signatures, Signature()))
+
+
+def _chosen(signatures: Mapping[str, Signature], name: str | None) -> Signature:
+    if name is None and len(signatures) <= 1:
+        return next(iter(signatures.values()), Signature())
+    if found := signatures.get(_DEFAULT if name is None else name):
+        return found
+    if not signatures:
+        raise InputError(f"the model has no signatures, so leave out the signature {name!r}.")
+    lacking = f"no signature {name!r}" if name is not None else f"no {_DEFAULT!r}"
+    raise InputError(
+        f"the model has {lacking}; its signatures are {', '.join(map(repr, signatures))}. "
+        "Choose one with --signature or signature=."
+    )
+
+
+def _with_signature(model: TfliteModel, signature: Signature) -> TfliteModel:
+    model = replace(model, signature=signature)
+    return model.with_main(
+        outputs=tuple(dict.fromkeys([*model.main.outputs, *signature.outputs.values()]))
+    )
 
 
 def dataflow_of(subgraph: Subgraph) -> Dataflow:
@@ -33,7 +67,7 @@ def _cut(model: TfliteModel, names: Sequence[str]) -> TfliteModel:
         needed = flow.behind(needed | reads)
     return model.with_main(
         inputs=tuple(name for name in main.inputs if name in needed),
-        outputs=tuple(names),
+        outputs=tuple(dict.fromkeys(names)),
         operators=tuple(
             one for one in main.operators if one in keepers or not needed.isdisjoint(one.outputs)
         ),
@@ -45,9 +79,7 @@ def _keeping_state(main: Subgraph, needed: set[str]) -> list[OperatorRecord]:
     variables = {one.name: one.options for one in main.operators if one.kind == "VAR_HANDLE"}
     used = [variable for name, variable in variables.items() if name in needed]
     handles = {name for name, variable in variables.items() if variable in used}
-    has_subgraphs = any(
-        one.kind in ("IF", "WHILE") and one.name in needed for one in main.operators
-    )
+    has_subgraphs = any(one.callees and one.name in needed for one in main.operators)
     return [
         one
         for one in main.operators
