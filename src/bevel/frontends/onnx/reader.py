@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from bevel.errors import ModelError, OutOfMemoryError
 from bevel.frontends import other_formats
@@ -123,6 +123,16 @@ def read_model(source: object) -> OnnxModel:
             f"torch.onnx.export returns, not {type(source)}."
         )
     return OnnxModel(given)
+
+
+def data_files(message: Message) -> set[str]:
+    """The files that hold a model's external tensors, wherever in it those are."""
+    if isinstance(message, onnx.TensorProto):
+        is_external = message.data_location == onnx.TensorProto.EXTERNAL
+        return {one.value for one in message.external_data if is_external and one.key == "location"}
+    values = (value for kind, value in message.ListFields() if kind.message_type)
+    parts = (part for one in values for part in ([one] if isinstance(one, Message) else one))
+    return {location for part in parts for location in data_files(part)}
 
 
 def read_tensor(path: Path) -> tuple[str, Array]:
