@@ -143,11 +143,17 @@ def _gather(data: Array, guard: Array, positions: list[Array]) -> Array:
 
 
 def _reduce(node: Expression, terms: Array, grid: list[Expression]) -> Any:
+    # NumPy adds term by term along all axes but the last, which in float32 would lose digits.
+    is_float_sum = node.attribute is Reduction.SUM and node.dtype.is_float
     with np.errstate(all="ignore"):
-        return _REDUCERS[node.attribute].reduce(
-            terms,
-            axis=tuple(grid.index(axis) for axis in node.operands[1:]),
-            dtype=node.dtype.numpy,
-            initial=identity(node.attribute, node.dtype).attribute,
-            keepdims=True,
+        return (
+            _REDUCERS[node.attribute]
+            .reduce(
+                terms,
+                axis=tuple(grid.index(axis) for axis in node.operands[1:]),
+                dtype=np.float64 if is_float_sum else node.dtype.numpy,
+                initial=identity(node.attribute, node.dtype).attribute,
+                keepdims=True,
+            )
+            .astype(node.dtype.numpy)
         )

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from bevel.ir import index
 from bevel.ir.expression import Expression, Opcode, Reduction, walk
 from bevel.ir.graph import Compute, Node
 
 # A register tile works out its rows' addresses anew before each run along its innermost axis.
 SHORTEST_RUN = 8
+_LONGEST_PLAIN_SUM = 2048
 
 
 class Product(NamedTuple):
@@ -61,6 +63,11 @@ def product_in(node: Node) -> Product | None:
     reductions = reductions_in(node.value) if isinstance(node, Compute) else []
     constants = frozenset(tensor for tensor in node.own_reads if tensor.data is not None)
     return as_product(reductions[0], constants) if len(reductions) == 1 else None
+
+
+def is_long_sum(terms: Expression) -> bool:
+    """Whether there may be so many that adding them one by one in float32 would lose digits."""
+    return index.bounds(terms)[1] > _LONGEST_PLAIN_SUM
 
 
 def reductions_in(*roots: Expression) -> list[Expression]:

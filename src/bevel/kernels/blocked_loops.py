@@ -16,6 +16,7 @@ from bevel.kernels.contraction import Contraction
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.epilogue import is_short_epilogue, write_result
 from bevel.kernels.generator import Plan
+from bevel.kernels.long_sums import Span
 from bevel.kernels.nest import coordinates
 from bevel.kernels.packing import corrections_of, panels_of
 from bevel.kernels.paired_tile import tile_for
@@ -25,7 +26,8 @@ from bevel.kernels.vectors import Lanes, vector_steps
 from bevel.targets import Target
 
 Point = dict[Expression, Expression]
-Span = tuple[Expression, Expression]
+
+_MOST_SLICES = 128  # A sum is rounded after each.
 
 
 @dataclass(frozen=True)
@@ -129,10 +131,11 @@ class BlockedLoops:
 
     def _slices(self) -> Iterator[tuple[Span, Expression]]:
         """Yields each range of the outermost depth, and whether it is the last."""
-        extent, length = self._steps[0], self._schedule.slice
-        if length is None:
+        extent = self._steps[0]
+        if self._schedule.slice is None:
             yield (ZERO, extent), TRUE
             return
+        length = maximum(index.ceiling_divide(extent, _MOST_SLICES), self._schedule.slice)
         count = maximum(index.ceiling_divide(extent, length), 1)
         for number in self._emitter.loop("slice", count):
             yield (number * length, minimum(number * length + length, extent)), number >= count - 1

@@ -12,13 +12,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from bevel.ir import index
-from bevel.ir.arithmetic import accumulate, all_of, broadcast, conjuncts, identity, lane, minimum
+from bevel.ir.arithmetic import accumulate, all_of, broadcast, conjuncts, identity, lane
 from bevel.ir.elementary import FUNCTIONS
-from bevel.ir.expression import TRUE, ZERO, Expression, Opcode, Reduction, constant, walk
+from bevel.ir.expression import TRUE, ZERO, Expression, Index, Opcode, Reduction, constant, walk
 from bevel.ir.graph import points_in
 from bevel.ir.patterns import loads_in
 from bevel.ir.rewrite import bind, substitute
 from bevel.kernels.emitter import Emitter
+from bevel.kernels.long_sums import Span, spans
 from bevel.kernels.vectors import Lanes, vector_steps
 
 # Called with the axis's value, the lanes and the vector of terms, to keep them for later.
@@ -27,7 +28,6 @@ Keep = Callable[[Expression, Lanes, Expression], None]
 LONGEST_UNROLLED = 8
 _SMALL_WINDOW = 9
 _CHAINS = 4  # Independent partial results, which hide the latency of each step.
-_LONGEST_SUM = 1024  # A float sum starts afresh after this many terms, or it would lose digits.
 
 
 def emit_reductions(
@@ -73,24 +73,10 @@ def _start(emitter: Emitter, reduction: Expression, lanes: int) -> Expression:
 
 
 def _spans(
-    emitter: Emitter,
-    kind: Reduction,
-    totals: list[Expression],
-    steps: Expression,
-    inner: Expression,
-) -> Iterator[tuple[Expression, Expression, list[Expression]]]:
-    """Ranges that cover `steps` steps of `inner` terms each, and what to accumulate each into."""
-    is_short = index.bounds(steps * inner)[1] <= 2 * _LONGEST_SUM
-    if is_short or kind is not Reduction.SUM or not totals[0].dtype.is_float:
-        yield ZERO, steps, totals
-        return
-    length = max(1, _LONGEST_SUM // max(inner.known or _LONGEST_SUM, 1))
-    for span in emitter.loop("span", index.ceiling_divide(steps, length)):
-        zero = broadcast(constant(0, totals[0].dtype), totals[0].lanes)
-        parts = [emitter.mutable(zero, "part") for _ in totals]
-        yield span * length, minimum(span * length + length, steps), parts
-        for total, part in zip(totals, parts, strict=True):
-            emitter.assign(total, total + part)
+    emitter: Emitter, kind: Reduction, totals: list[Expression], steps: Expression, terms: Index
+) -> Iterator[Span]:
+    whole = ZERO, steps
+    return spans(emitter, totals, whole, steps, terms) if kind is Reduction.SUM else iter([whole])
 
 
 def _outer_loops(
@@ -100,13 +86,13 @@ def _outer_loops(
     count: int,
     terms: list[Expression],
     totals: list[Expression],
-) -> Iterator[tuple[list[Expression], list[Expression]]]:
-    """Loops over the first `count` axes. Yields the terms there, and their accumulators."""
+) -> Iterator[list[Expression]]:
+    """Loops over the first `count` axes. Yields the terms there."""
     if not count:
-        yield terms, totals
+        yield terms
         return
     axis, *rest = axes
-    for start, stop, parts in _spans(emitter, kind, totals, axis.extent, points_in(rest)):
+    for start, stop in _spans(emitter, kind, totals, axis.extent, points_in(rest)):
         # With a loop here, a small core has too few registers for the pointers.
         is_unrolled = (
             emitter.target.is_bare_metal and (points_in(axes).known or 99) <= _SMALL_WINDOW
@@ -115,7 +101,7 @@ def _outer_loops(
         for counter in map(constant, range(int(axis.extent))) if is_unrolled else taps:
             here = [bind(term, {axis: counter}) for term in terms]
             for inside in _skip_padding(emitter, kind, here, frozenset(rest)):
-                yield from _outer_loops(emitter, kind, rest, count - 1, inside, parts)
+                yield from _outer_loops(emitter, kind, rest, count - 1, inside, totals)
 
 
 def _skip_padding(
@@ -157,11 +143,11 @@ def _emit_across(emitter: Emitter, group: list[Expression]) -> None:
     is_unrolled = (last.extent.known or LONGEST_UNROLLED + 1) <= LONGEST_UNROLLED
     taps = [{last: constant(n)} for n in range(int(last.extent))] if is_unrolled else [{}]
     starts = [node.operands[0] for node in group]
-    for terms, parts in _outer_loops(emitter, kind, axes, len(axes) - is_unrolled, starts, totals):
-        for part, term in zip(parts, terms, strict=True):
+    for terms in _outer_loops(emitter, kind, axes, len(axes) - is_unrolled, starts, totals):
+        for total, term in zip(totals, terms, strict=True):
             for value in (bind(term, tap) for tap in taps):
                 emit_reductions(emitter, [value])
-                emitter.assign(part, accumulate(kind, part, value))
+                emitter.assign(total, accumulate(kind, total, value))
     for node, total in zip(group, totals, strict=True):
         emitter.remember(node, total)
 
@@ -183,14 +169,14 @@ def _emit_along(emitter: Emitter, reduction: Expression, keep: Keep | None) -> N
         emitter.assign(total, accumulate(kind, total, lanes.or_else(values, neutral)))
 
     groups, full = extent // (chains * width), Lanes.full(width)
-    for (term,), sums in _outer_loops(emitter, kind, axes, len(axes) - 1, [whole_term], totals):
-        for start, stop, parts in _spans(emitter, kind, sums, groups, constant(1)):
+    for (term,) in _outer_loops(emitter, kind, axes, len(axes) - 1, [whole_term], totals):
+        for start, stop in _spans(emitter, kind, totals, groups, 1):
             for group in emitter.loop("group", groups, start, stop):
-                for chain, part in enumerate(parts):
-                    step(term, (group * chains + chain) * width + full.position, full, part)
+                for chain, total in enumerate(totals):
+                    step(term, (group * chains + chain) * width + full.position, full, total)
         end = index.ceiling_divide(extent, width)
         for position, lanes in vector_steps(emitter, extent, width, groups * chains, end):
-            step(term, position, lanes, sums[0])
+            step(term, position, lanes, totals[0])
     vector = emitter.let(_join(kind, totals))
     result = _join(kind, [lane(vector, number) for number in range(width)])
     emitter.remember(reduction, emitter.let(result, "result"))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from bevel.ir.arithmetic import accumulate, identity
-from bevel.ir.expression import ONE
+from bevel.ir.expression import ONE, ZERO, Expression, Reduction
 from bevel.ir.graph import points_in
 from bevel.ir.rewrite import bind
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.generator import Context, Plan
+from bevel.kernels.long_sums import running_spans
 from bevel.kernels.nest import ScanNest, ScatterNest, coordinates
 
 _CYCLES_IN_A_STEP = 4
@@ -18,12 +21,23 @@ def build_scan(nest: ScanNest, context: Context) -> Plan:
     others = [axis for axis in nest.axes if axis is not nest.along]
     for point in emitter.tasks([axis.extent for axis in others]):
         total = emitter.mutable(identity(nest.kind, nest.value.dtype), "total")
-        for counter in emitter.loop("point", nest.along.extent):
+        for counter, so_far in _steps(emitter, nest, total):
             at = dict(zip([*others, nest.along], [*point, counter], strict=True))
             emitter.assign(total, accumulate(nest.kind, total, bind(nest.value, at)))
-            emitter.store(nest.output, bind(nest.offset, at), total)
+            emitter.store(nest.output, bind(nest.offset, at), so_far)
     work = nest.along.extent * _CYCLES_IN_A_STEP
     return Plan(emitter.kernel("scan", "in order", points_in(others), work))
+
+
+def _steps(
+    emitter: Emitter, nest: ScanNest, total: Expression
+) -> Iterator[tuple[Expression, Expression]]:
+    """Yields the position, and the result there once `total` has taken its term."""
+    extent, is_sum = nest.along.extent, nest.kind is Reduction.SUM
+    parts = running_spans(emitter, total, extent) if is_sum else [((ZERO, extent), total)]
+    for span, so_far in parts:
+        for counter in emitter.loop("point", extent, *span):
+            yield counter, so_far
 
 
 def build_scatter(nest: ScatterNest, context: Context) -> Plan:

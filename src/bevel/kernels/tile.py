@@ -19,6 +19,7 @@ from bevel.ir.loops import Buffer
 from bevel.ir.rewrite import bind
 from bevel.ir.types import INT32
 from bevel.kernels.emitter import Emitter
+from bevel.kernels.long_sums import Span, spans
 from bevel.kernels.vectors import Lanes
 from bevel.targets import Instruction
 
@@ -69,7 +70,7 @@ class Tile:
         self,
         emitter: Emitter,
         rows: Sequence[Expression],
-        span: tuple[Expression, Expression],
+        span: Span,
         start_from: Callable[[int, int], Expression],
     ) -> list[list[Expression]]:
         """Returns the sums, by row and vector, over a `span` of the outermost depth's steps.
@@ -79,10 +80,10 @@ class Tile:
         firsts = [[start_from(row, at) for at in range(self.vectors)] for row in range(len(rows))]
         sums = [[emitter.mutable(one, "sum") for one in row] for row in self._as_held(firsts)]
         (*outer, run), steps = self.depth, steps_in(self.instruction, self.depth)
-        start, stop = (ZERO, steps[-1]) if outer else span
         stride = index.stride_along(rows[0].operands[1], run)
         assert stride is not None
-        for at in self._outer_loops(emitter, outer, span):
+        flat = [one for row in sums for one in row]
+        for at, (start, stop) in self._runs(emitter, flat, 0, span):
             position = index.flatten([*(at[axis] for axis in outer), start], steps)
             at[run] = start * self.instruction.depth
             pointers = [emitter.row(bind(row, at), self.zeros).raw for row in rows]
@@ -100,18 +101,19 @@ class Tile:
         """Whether a run that is wholly unrolled does better with its pointers left at the start."""
         return True
 
-    def _outer_loops(
-        self,
-        emitter: Emitter,
-        axes: Sequence[Expression],
-        span: tuple[Expression, Expression] | None,
-    ) -> Iterator[dict[Expression, Expression]]:
-        if not axes:
-            yield {}
-            return
-        for counter in emitter.loop("tap", axes[0].extent, *(span or ())):
-            for inner in self._outer_loops(emitter, axes[1:], None):
-                yield {axes[0]: counter, **inner}
+    def _runs(
+        self, emitter: Emitter, sums: list[Expression], level: int, span: Span
+    ) -> Iterator[tuple[dict[Expression, Expression], Span]]:
+        """Loops over the depth from `level` on. Yields the outer axes, and a span of the run."""
+        axis, (steps, *inner) = self.depth[level], steps_in(self.instruction, self.depth)[level:]
+        terms = index.product(inner) * self.instruction.depth
+        for part in spans(emitter, sums, span, steps, terms):
+            if not inner:
+                yield {}, part
+                continue
+            for counter in emitter.loop("tap", steps, *part):
+                for at, run in self._runs(emitter, sums, level + 1, (ZERO, inner[0])):
+                    yield {axis: counter, **at}, run
 
     def _run(
         self,
@@ -120,7 +122,7 @@ class Tile:
         rows: list[Buffer],
         stride: Expression,
         position: Expression,
-        span: tuple[Expression, Expression],
+        span: Span,
     ) -> None:
         """Along the innermost depth, from `position` in the panel."""
         (start, stop), group, extent = span, self.instruction.depth, self.depth[-1].extent

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from bevel.errors import ModelError
 from bevel.ir import index
 from bevel.ir.arithmetic import cast, select
-from bevel.ir.expression import ONE, TRUE, Expression, Reduction, constant
-from bevel.ir.graph import Indices, Scan, Scatter, Tensor, axes_for
-from bevel.ir.types import BOOL, INDEX, INT64
+from bevel.ir.expression import ONE, TRUE, Expression, Opcode, Reduction, constant
+from bevel.ir.graph import Indices, Scan, Scatter, Tensor, axes_for, points_in
+from bevel.ir.patterns import is_long_sum
+from bevel.ir.types import BOOL, FLOAT32, FLOAT64, INDEX, INT64, DataType
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
 from bevel.ops.movement import narrow, reshape
@@ -122,10 +123,19 @@ def _scatter(
     merge: Merge,
 ) -> Tensor:
     builder.require_same_shape(updates.shape, shape)
-    output, axes = builder.materialise(x), axes_for(shape)
-    place = locate(axes)
-    builder.add(Scatter(output, axes, merge(output[place], updates[axes]), place, TRUE))
-    return output
+    axes = axes_for(shape)
+    place, update = locate(axes), updates[axes]
+    # Only updates that differ along these axes can meet in one element.
+    meeting = points_in(axis for axis in axes if axis not in place)
+    is_long = merge(x[place], update).opcode is Opcode.ADD and is_long_sum(meeting)
+    dtype = FLOAT64 if is_long and x.dtype is FLOAT32 else x.dtype
+    output = builder.materialise(_converted(builder, x, dtype))
+    builder.add(Scatter(output, axes, merge(output[place], cast(update, dtype)), place, TRUE))
+    return _converted(builder, output, x.dtype)
+
+
+def _converted(builder: Builder, x: Tensor, dtype: DataType) -> Tensor:
+    return x if x.dtype is dtype else map_elements(builder, lambda one: cast(one, dtype), x)
 
 
 def running(builder: Builder, x: Tensor, axis: int, kind: Reduction) -> Tensor:

@@ -19,6 +19,7 @@ from bevel.ir.types import INT32
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.epilogue import has_functions, operations_in, write_result
 from bevel.kernels.generator import Plan
+from bevel.kernels.long_sums import spans
 from bevel.kernels.nest import Nest, coordinates
 from bevel.kernels.staged.gathering import Gathering
 from bevel.kernels.staged.operands import Operands
@@ -143,9 +144,11 @@ class StagedLoops:
                 emitter.advance(pointer, constant(steps * size))
 
         rounds = self._steps // unroll if self._steps >= 2 * unroll else 0
-        for _ in emitter.loop("turn", rounds):
-            for steps in [1] * unroll if is_each_step else [unroll]:
-                take(steps, moves=True)
+        flat, count = [one for row in sums for one in row], constant(rounds)
+        for span in spans(emitter, flat, (ZERO, count), count, unroll * group):
+            for _ in emitter.loop("turn", rounds, *span):
+                for steps in [1] * unroll if is_each_step else [unroll]:
+                    take(steps, moves=True)
         rest = self._steps - rounds * unroll
         for steps in [1] * rest if is_each_step else [rest]:
             take(steps, moves=is_each_step)
