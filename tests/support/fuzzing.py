@@ -1,7 +1,7 @@
 """The differential fuzzer: `python -m tests.support.fuzzing FIRST_SEED COUNT [FOLDER]`.
 
-A graph is right if it agrees with ONNX Runtime or, where that differs, with `onnx.reference`. Each
-one that fails is shrunk, and saved in the folder with its inputs.
+A graph is right if each element of its results is within the oracle's bounds. Each one that fails
+is shrunk, and saved in the folder with its inputs.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import collections
 import contextlib
 import functools
 import multiprocessing
+import os
 import signal
 import sys
 import threading
@@ -19,20 +20,22 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx.reference import ReferenceEvaluator
 
 import bevel
 from bevel import targets
 from bevel.frontends.onnx.structure import all_nodes, subgraphs
 from bevel.targets import host
-from tests.support import assert_close, reference, reference_runner
+from tests.support import oracle
+from tests.support.hard_inputs import hardened
 from tests.support.machines import LINUX_TARGETS, require_emulator
+from tests.support.oracle.interpreter import evaluate
+from tests.support.oracle.roughening import Exact
 from tests.support.wide_graphs import WideGraph
 
 CLEAN, REFUSED, FAILED = "clean", "refused", "failed"
 TARGETS = [*LINUX_TARGETS, "riscv64-linux+v"]
 _QEMU_ASSERTION = "decode_save_opc: Assertion"  # Version 7.2 cannot translate some vector casts.
-CPU_SECONDS = 30  # For one graph, which typically takes 0.1.
+CPU_SECONDS = 30  # For one graph, which typically takes 0.2.
 
 
 @functools.cache
@@ -72,10 +75,10 @@ def outcome(model, feeds, target, threads):
     try:
         with _cpu_limit(_give_up):
             artifact = bevel.compile(model, target=target)
-        run_reference = reference_runner(model)
         with bevel.load(artifact, threads=threads, device=device_for(target)) as compiled:
             for feed in feeds:
-                _compare(model, feed, compiled.run(feed), run_reference(feed))
+                if fault := oracle.fault_in(compiled.run(feed), model, feed):
+                    return fault
     except (bevel.ModelError, bevel.InputError) as refusal:
         return f"{REFUSED}: {refusal}"
     except Exception as error:
@@ -83,16 +86,6 @@ def outcome(model, feeds, target, threads):
             return outcome(model, feeds, target.removesuffix("+v"), threads)
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return CLEAN
-
-
-def _compare(model, feed, results, expected):
-    try:
-        assert_close(results, expected, 1e-4)
-    except AssertionError:
-        with contextlib.suppress(Exception):
-            second = map(np.asarray, ReferenceEvaluator(model).run(None, feed))
-            return assert_close(results, dict(zip(results, second, strict=True)), 1e-4)
-        raise
 
 
 def is_failure(result):
@@ -115,10 +108,12 @@ def _simplified(model, feeds):
     """With one feed; with one tensor as the only output; or with one as an input."""
     yield from ((model, [feed]) for feed in feeds if len(feeds) > 1)
     names = [name for node in model.graph.node for name in node.output]
+    exact = [evaluate(model, feed, Exact(), names) for feed in feeds]
+    names = [name for name in names if not isinstance(exact[0][name], list)]
     outputs = [one.name for one in model.graph.output]
     yield from ((_cut(model, [name]), feeds) for name in names if [name] != outputs)
     for name in reversed([one for one in names if one not in outputs]):
-        values = [reference(_cut(model, [name]), feed)[name] for feed in feeds]
+        values = [one[name].data.astype(one[name].dtype) for one in exact]
         if len({one.shape for one in values}) == 1:
             given = [feed | {name: one} for feed, one in zip(feeds, values, strict=True)]
             yield _cut(model, outputs, name, values[0]), given
@@ -152,7 +147,7 @@ def _save(path, model, feeds, setting):
 
 def case_for(seed):
     graph = WideGraph(seed)
-    return _cut(graph.model(), graph.outputs), graph.feeds
+    return hardened(_cut(graph.model(), graph.outputs), graph.feeds, graph.random)
 
 
 def try_case(seed, model, feeds, folder):
@@ -198,6 +193,7 @@ def try_seed(seed, folder, drawer, checker):
 
 def fuzz(seeds, folder, workers):
     tally, reached, start = collections.Counter(), collections.Counter(), time.monotonic()
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For the workers. Its threads spin when idle.
     multiprocessing.set_forkserver_preload(["tests.support.wide_graphs", "bevel.compiler"])
     attempt = functools.partial(try_seed, folder=folder, drawer=Process(), checker=Process())
     pool = ThreadPoolExecutor(workers)

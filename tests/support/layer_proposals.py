@@ -16,6 +16,102 @@ def _bottleneck(g, x, shape):
     return g.Conv(wide, weights, g.normal(width), group=groups, pads=ones * 2, strides=strides)
 
 
+def _weights(g, *shape):
+    """Random ones, or ones that count, select or average, whose errors do not cancel."""
+    normal = g.normal(*shape)
+    options = [normal / 8, normal / 8, np.ones(shape), normal > 1.5, np.abs(normal) / 8]
+    return g.pick(options).astype(np.float32)
+
+
+def three_by_three(g, x, shape):
+    """With enough channels for Winograd's method."""
+    width = g.pick([16, 24, 32, 33, 64])
+    x, bias = g.pick([x, g.Relu(x)]), g.pick([None, g.normal(width)])
+    result = g.Conv(x, _weights(g, width, shape[1], 3, 3), bias, pads=[g.pick([0, 1, 1])] * 4)
+    return g.pick([result, result, g.Relu(result), g.Sqrt(result), g.Greater(result, 0.0)])
+
+
+def long_sum(g, x, shape):
+    axis, rank = int(np.argmax(shape)), len(shape)
+    length, last = shape[axis], g.Transpose(x, perm=[*np.delete(range(rank), axis), axis])
+    width = g.pick([1, 2, min(17, 2**21 // length)])
+    reductions = ["ReduceSum", "ReduceMean", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp"]
+    options = [
+        *[lambda: getattr(g, g.pick(reductions))(x, g.pick([[axis], None]), keepdims=0)] * 3,
+        lambda: g.MatMul(last, _weights(g, length, width)),
+        lambda: g.MatMul(_weights(g, width, length), g.Unsqueeze(last, [-1])),
+        lambda: g.MatMul(g.Unsqueeze(last, [-2]), g.Unsqueeze(last, [-1])),
+        lambda: g.Conv(g.Reshape(last, [-1, length, 1]), _weights(g, width, length, 1)),
+        lambda: g.GlobalAveragePool(g.Unsqueeze(x, [0, 1])),
+        lambda: g.CumSum(x, axis, reverse=g.pick([0, 1])),
+        lambda: getattr(g, g.pick(["Softmax", "LogSoftmax"]))(x, axis=axis),
+        lambda: g.LayerNormalization(last, np.ones(1, np.float32), axis=-1, epsilon=1e-5),
+        lambda: _standardize(g, x, shape, axis),
+        lambda: _quantized_sum(g, last, length, width),
+    ]
+    return g.pick(options)()
+
+
+def _quantized_sum(g, x, length, width):
+    """It can pass what 32 bits hold."""
+    stored = g.QuantizeLinear(x, 0.25, np.uint8(0))
+    weights = g.random.integers(g.pick([-127, 100]), 128, (length, width), np.int8)
+    return g.MatMul(g.DequantizeLinear(stored, 0.25), g.DequantizeLinear(weights, 2.0**-6))
+
+
+def _standardize(g, x, shape, axis=None):
+    """MeanVarianceNormalization, or a layer normalization written out."""
+    axes = [g.axis(shape) if axis is None else axis]
+    if g.pick([0, 1]):
+        return g.MeanVarianceNormalization(x, axes=g.pick([axes, sorted({0, *axes})]))
+    centred = g.Sub(x, g.ReduceMean(x, axes))
+    return g.Div(centred, g.Sqrt(g.Add(g.ReduceMean(g.Pow(centred, 2.0), axes), 1e-3)))
+
+
+def _other_normalization(g, x, shape):
+    if g.pick([0, 1]):
+        axis = g.axis(shape)
+        return g.RMSNormalization(x, g.normal(*shape[axis:]), axis=axis, epsilon=1e-5)
+    groups = g.pick([1, 2, shape[1]])
+    return g.GroupNormalization(x, *g.normal(2, shape[1]), num_groups=groups, epsilon=1e-5)
+
+
+def _with_heads(g, x, shape):
+    return g.Unsqueeze(x, list(range(4 - len(shape)))) if len(shape) < 4 else x
+
+
+def _standard_attention(g, x, shape):
+    query = _with_heads(g, x, shape)
+    key = g.pick([query, g.Slice(query, [0], [1], [1]), g.Concat(query, g.Neg(query), axis=2)])
+    return g.Attention(query, key, g.Tanh(key), is_causal=g.pick([0, 1]))
+
+
+def _rotary_embedding(g, x, shape):
+    batch, _, length, width = [1, 1, 1, *shape][-4:]
+    angles = g.normal(batch, length, width // 2)
+    x = _with_heads(g, x, shape)
+    return g.RotaryEmbedding(x, np.cos(angles), np.sin(angles), interleaved=g.pick([0, 1]))
+
+
+def _affine_grid(g, x, shape):
+    batch, rank = g.pick([1, 1, 2]), g.pick([2, 2, 3])
+    places = g.random.integers(min(map(np.prod, g.shapes_by_feed[x])), size=(batch, rank, rank + 1))
+    size = [batch, 1, *(g.pick([1, 2, 5]) for _ in range(rank))]
+    return g.AffineGrid(g.Gather(g.Reshape(x, [-1]), places), size, align_corners=g.pick([0, 1]))
+
+
+def _loss(g, x, shape):
+    kind = g.pick(["NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"])
+    labels = g.random.integers(shape[1], size=(shape[0], *shape[2:]))
+    return getattr(g, kind)(x, labels, reduction=g.pick(["none", "sum", "mean"]))
+
+
+def _other_function(g, x, shape):
+    if g.pick([0, 1]):
+        return g.Gelu(x, approximate=g.pick(["none", "tanh"]))
+    return g.CenterCropPad(x, [g.pick([1, 2, 7])], axes=[g.axis(shape)])
+
+
 def _attention(g, x, shape):
     width, rank = g.pick(WIDTHS), len(shape)
     query, key, value = (g.MatMul(x, g.normal(shape[-1], width) / 6) for _ in range(3))
@@ -60,6 +156,7 @@ def _arithmetic(g, x, shape):
         lambda: getattr(g, g.pick(["Sqrt", "Log", "Reciprocal"]))(positive),
         lambda: getattr(g, g.pick(["Div", "Sum", "Mean"]))(x, positive),
         lambda: g.Pow(positive, g.pick([2.0, -0.5, g.Tanh(x)])),
+        lambda: g.pick([g.Sqrt(g.Abs(x)), g.Div(g.pick([x, *g.shapes]), x)]),
         lambda: g.PRelu(x, g.normal(*shape[-1:])),
         lambda: getattr(g, g.pick(["LeakyRelu", "HardSigmoid", "Celu", "ThresholdedRelu"]))(x),
     ]
@@ -95,4 +192,9 @@ def _index(g, x, shape):
 LAYER_PROPOSALS = (
     *[_bottleneck, _attention, _other_product, _quantised_layer] * 2,
     *[_arithmetic, _arithmetic, _statistic, _statistic, _index, _index],
+)
+# Operators that the specification defines by a function body.
+FUNCTION_PROPOSALS = (
+    *[_standardize, _other_normalization, _other_function] * 2,
+    *[_standard_attention, _rotary_embedding, _affine_grid, _loss],
 )

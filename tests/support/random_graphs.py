@@ -3,6 +3,9 @@
 Nodes are proposed freely, and kept if ONNX Runtime can run them at each of several input sizes.
 """
 
+import contextlib
+import itertools
+
 import numpy as np
 
 from tests.support import Graph, reference_runner
@@ -14,45 +17,60 @@ LARGEST = 60_000
 class RandomGraph(Graph):
     sizes, ranks, more_proposals = SIZES, (1, 2, 2, 3, 3, 4, 4, 4, 4), ()
 
-    def __init__(self, seed):
-        super().__init__(opset=19, seed=seed)
-        shape = [self.pick(self.sizes) for _ in range(self.pick(self.ranks))]
-        is_open = self.random.random(len(shape)) < self.pick([0, 0.3, 0.6])
-        declared = [f"d{axis}" if is_open[axis] else size for axis, size in enumerate(shape)]
-        x = self.input(tuple(shape), declared)
-        others = [
-            np.where(is_open, self.random.choice(self.sizes, len(shape)), shape) for _ in range(2)
-        ]
-        self.feeds = [self.feed, *({x: self.normal(*map(int, other))} for other in others)]
-        self.shapes, self.shapes_by_feed = {x: shape}, {x: [feed[x].shape for feed in self.feeds]}
-        wanted = self.random.integers(2, 12)
-        for _ in range(4 * wanted):
-            if len(self.shapes) <= wanted:
-                self._try_a_node()
+    def __init__(self, seed, opset=19):
+        super().__init__(opset, seed)
+        declared, shapes = self.input_shapes()
+        x = self.input(next(shapes), declared)
+        self.feeds = [self.feed, *({x: self.normal(*other)} for other in list(shapes))]
+        self.shapes = {x: list(self.feed[x].shape)}
+        self.shapes_by_feed = {x: [feed[x].shape for feed in self.feeds]}
+        self.grow()
         *inner, last = self.shapes
         self.outputs = [last, *(name for name in inner if self.random.random() < 0.15)]
 
     def pick(self, options):
         return options[self.random.integers(len(options))]
 
-    def _try_a_node(self):
-        names, mark = list(self.shapes), (len(self.nodes), len(self.weights))
-        x = names[-1] if self.random.random() < 0.75 else self.pick(names)
-        try:
-            propose = self.pick([*_PROPOSALS, *self.more_proposals])
-            self.outputs = [propose(self, x, self.shapes[x])]
+    def input_shapes(self):
+        """As it is declared, and in each feed."""
+        shape = [self.pick(self.sizes) for _ in range(self.pick(self.ranks))]
+        is_open = self.random.random(len(shape)) < self.pick([0, 0.3, 0.6])
+        declared = [f"d{axis}" if is_open[axis] else size for axis, size in enumerate(shape)]
+        others = (
+            np.where(is_open, self.random.choice(self.sizes, len(shape)), shape) for _ in range(2)
+        )
+        return declared, (tuple(map(int, one)) for one in itertools.chain([shape], others))
+
+    def grow(self, most=11):
+        wanted = self.random.integers(2, most + 1)
+        for _ in range(4 * wanted):
+            if len(self.shapes) <= wanted:
+                names = list(self.shapes)
+                self.try_a_node(names[-1] if self.random.random() < 0.75 else self.pick(names))
+
+    def try_a_node(self, x, proposals=None):
+        """Its result, if it is kept."""
+        parts = self.nodes, self.weights, self.inputs
+        marks = [len(part) for part in parts]
+        with contextlib.suppress(Exception):
+            propose = self.pick(proposals or [*PROPOSALS, *self.more_proposals])
+            result = propose(self, x, self.shapes[x])
+            self.outputs = [result]
             run = reference_runner(self.model())
-            results = [run(feed)[self.outputs[0]] for feed in self.feeds]
-            is_kept = len({one.ndim for one in results}) == 1 and self.are_tame(results)
-        except Exception:
-            is_kept = False
-        if is_kept:
-            self.shapes[self.outputs[0]] = list(results[0].shape)
-            self.shapes_by_feed[self.outputs[0]] = [one.shape for one in results]
-        else:
-            del self.nodes[mark[0] :], self.weights[mark[1] :]
+            results = [run(feed)[result] for feed in self.feeds]
+            if self.are_tame(results):
+                self.shapes[result] = list(results[0].shape)
+                self.shapes_by_feed[result] = [one.shape for one in results]
+                return result
+        for info, feed in itertools.product(self.inputs[marks[2] :], self.feeds):
+            del feed[info.name]
+        for part, mark in zip(parts, marks, strict=True):
+            del part[mark:]
+        return None
 
     def are_tame(self, results):
+        if len({one.ndim for one in results}) > 1:
+            return False
         return all(0 < one.size < LARGEST and 1e-2 < np.abs(one).max() < 1e3 for one in results)
 
     def axis(self, shape):
@@ -189,7 +207,7 @@ def _resize(g, x, shape):
     return g.Resize(x, None, scales, mode=g.pick(["nearest", "linear"]))
 
 
-_PROPOSALS = [
+PROPOSALS = [
     *[_unary, _binary, _transpose, _reshape, _matmul, _convolution] * 3,
     *[_reshape_like, _slice, _pad, _concatenate, _reduce, _softmax, _normalise, _pool] * 2,
     *[_transposed_convolution, _gather, _repeat, _running_sum, _resize],

@@ -1,12 +1,18 @@
-"""Random graphs with empty tensors, scalars, mixed types, control flow and sizes from data."""
+"""The fuzzer's graphs: empty tensors, scalars, long axes, mixed types, sizes from data and more."""
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
-from tests.support import Graph, reference_runner
-from tests.support.layer_proposals import LAYER_PROPOSALS
+from tests.support.flow_proposals import FLOW_PROPOSALS
+from tests.support.layer_proposals import (
+    FUNCTION_PROPOSALS,
+    LAYER_PROPOSALS,
+    long_sum,
+    three_by_three,
+)
+from tests.support.oracle.interpreter import Scope, value_of
+from tests.support.oracle.roughening import Exact
 from tests.support.random_graphs import LARGEST, SIZES, RandomGraph
-from tests.support.roughening import ROUGHNESS, roughened
 
 INTEGERS = [
     TensorProto.INT8,
@@ -30,7 +36,8 @@ def _through_integers(g, x, shape):
 
 
 def _change_type(g, x, shape):
-    return g.Cast(x, to=g.pick([TensorProto.FLOAT, TensorProto.FLOAT, TensorProto.DOUBLE]))
+    cast = g.Cast(x, to=g.pick([TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE]))
+    return g.pick([cast, g.Cast(cast, to=TensorProto.FLOAT)])
 
 
 def _choose(g, x, shape):
@@ -94,74 +101,92 @@ def _recurrent(g, x, shape):
     return g.pick(getattr(g, name)(x, *weights, hidden_size=size, direction=direction, outputs=2))
 
 
-def _inner(g, *inputs):
-    inner = Graph(prefix=g._name("inner"))
-    inner.inputs = [
-        helper.make_tensor_value_info(inner._name("given"), kind, None) for kind in inputs
+def _another_input(g, x, shape):
+    """Its dimensions have the first input's names, but other sizes where the operator allows."""
+    shapes, axis = np.array(g.shapes_by_feed[x]), g.axis(shape)
+    known = {
+        sizes: f"d{at}"
+        for at, sizes in enumerate(zip(*g.shapes_by_feed[g.inputs[0].name], strict=True))
+    }
+    declared = [
+        known.get(tuple(sizes), f"d{at}") if at == axis or np.ptp(sizes) else int(sizes[0])
+        for at, sizes in enumerate(shapes.T)
     ]
-    return inner, [one.name for one in inner.inputs]
-
-
-def _branch(g, x, shape):
-    (first, _), (second, _) = _inner(g), _inner(g)
-    first.output(first.Neg(x))
-    second.output(g.pick([second.Abs(x), second.Concat(x, x, axis=0)]))
-    test = g.Greater(g.ReduceSum(x, keepdims=0), 0.1)
-    return g.If(test, then_branch=first.graph(), else_branch=second.graph())
-
-
-def _loop(g, x, shape):
-    body, (_, test, carried) = _inner(g, TensorProto.INT64, TensorProto.BOOL, TensorProto.FLOAT)
-    for scalar in body.inputs[:2]:
-        scalar.type.tensor_type.shape.SetInParent()
-    following = body.Tanh(body.Add(carried, x))
-    body.output(body.Identity(test), following, body.Mul(following, carried))
-    return g.pick(g.Loop(g.pick([1, 3]), True, x, body=body.graph(), outputs=2))
-
-
-def _scan(g, x, shape):
-    body, (total, item) = _inner(g, TensorProto.FLOAT, TensorProto.FLOAT)
-    body.output(body.Add(body.Mul(total, 0.5), item), body.Sub(total, item))
-    start, ways = g.ReduceSum(x, [0], keepdims=0), {"scan_input_directions": [g.pick([0, 1])]}
-    return g.pick(g.Scan(start, x, body=body.graph(), num_scan_inputs=1, outputs=2, **ways))
+    swapped = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+    sizes, combine = g.pick(
+        [
+            ([1], lambda y: getattr(g, g.pick(["Add", "Mul"]))(*g.pick([(x, y), (y, x)]))),
+            (g.sizes, lambda y: g.Concat(y, x, axis=axis)),
+            (g.sizes, lambda y: g.MatMul(x, g.Transpose(y, perm=swapped))),
+        ]
+    )
+    shapes[:, axis] = [g.pick([size, g.pick(sizes), g.pick(sizes)]) for size in shapes[:, axis]]
+    y = g.input(tuple(shapes[0]), declared)
+    for feed, other in zip(g.feeds, shapes, strict=True):
+        feed[y] = g.normal(*other)
+    return combine(y)
 
 
 class WideGraph(RandomGraph):
+    """Its theme decides the input's shape and the first node."""
+
     sizes, ranks = [0, 1, *SIZES, *SIZES, 31, 33], (0, *RandomGraph.ranks * 2)
     more_proposals = (
-        *[_function, _through_integers, _change_type, _choose, _rearrange] * 2,
+        *[_function, _through_integers, _change_type, _choose, _rearrange, _another_input] * 2,
         *[_position_of_extreme, _extremes, _filter, _distinct, _scatter, _split, _other_pool],
-        *[_recurrent, _branch, _loop, _scan],
-        *LAYER_PROPOSALS,
+        *[_recurrent, *FLOW_PROPOSALS, *LAYER_PROPOSALS, *FUNCTION_PROPOSALS],
     )
 
+    def __init__(self, seed):
+        self._values = [{}, {}, {}]  # The oracle's, for each feed.
+        super().__init__(seed, opset=np.random.default_rng(seed).choice([19, 23, 23]).item())
+
+    def input_shapes(self):
+        self.theme = self.pick([*["any"] * 7, "ones", "ones", "feature map", "long"])
+        if self.theme == "any":
+            return super().input_shapes()
+        if self.theme == "ones":
+            self.sizes, self.ranks = [0, *[1] * 8, 2, 2, 3, 3, 8], range(6)
+            return super().input_shapes()
+        if self.theme == "feature map":
+            side = [3, 7, 8, 12, 14, 19, 28]
+            choices = [[1, 1, 2], [self.pick([16, 24, 32, 33, 64])], side, side]
+        else:
+            choices = [[self.pick([1, 1, 1, 2, 3])] for _ in range(self.pick(range(4)))]
+            longest = self.pick([2**16, 2**16, 2**18, 2**20]) // int(np.prod(choices))
+            lengths = [longest, longest - 7, longest // 5]
+            choices.insert(self.pick(range(len(choices) + 1)), lengths)
+        if self.random.random() < 0.7:
+            choices = [[self.pick(sizes)] for sizes in choices]
+        declared = [f"d{at}" if sizes[1:] else sizes[0] for at, sizes in enumerate(choices)]
+        return declared, (tuple(map(self.pick, choices)) for _ in range(3))
+
+    def grow(self):
+        (x,) = self.shapes
+        first = {"feature map": three_by_three, "long": long_sum}.get(self.theme)
+        if first:
+            any(self.try_a_node(x, [first]) for _ in range(8))
+        super().grow({"feature map": 4, "long": 2}.get(self.theme, 9))
+
+    def exact(self, name, number=0):
+        """The oracle's value in one of the feeds."""
+        values, feed = self._values[number], self.feeds[number]
+        values.update({one: value_of(feed[one]) for one in feed.keys() - values.keys()})
+        return Scope(self.nodes, self.weights, values, Exact())[name]
+
     def are_tame(self, results):
-        """A result that a rounding error makes jump would prove nothing."""
-        if not all(map(_is_moderate, results)):
-            return False
-        run = reference_runner(roughened(self))
-        return all(
-            _is_near(run(nudged)[self.outputs[0]], result)
-            for feed, result in zip(self.feeds, results, strict=True)
-            for nudged in self._nudged(feed)
+        """ONNX Runtime and the oracle must agree, so that neither one's faults count as Bevel's."""
+        largest = max(LARGEST, *(2 * x.size for feed in self.feeds for x in feed.values()))
+        return all(one.size <= largest for one in results) and all(
+            _agree(result, self.exact(self.outputs[0], number))
+            for number, result in enumerate(results)
         )
 
-    def _nudged(self, feed):
-        """Both ways, so that one of the two crosses any step that is near."""
-        noise = {name: 1e-5 * self.normal(*x.shape) for name, x in feed.items()}
-        for sign in 1, -1:
-            inputs = {name: np.asarray(x + sign * noise[name]) for name, x in feed.items()}
-            yield inputs | {ROUGHNESS: np.array(sign * 1e-6, np.float32)}
 
-
-def _largest(values):
-    return np.abs(values.astype(float)).max(initial=0)
-
-
-def _is_moderate(result):
-    return not result.size or (result.size < LARGEST and 1e-2 < _largest(result) < 1e4)
-
-
-def _is_near(other, result):
-    allowed = 1e-4 * _largest(result) if result.dtype.kind == "f" else 0
-    return other.shape == result.shape and _largest(other.astype(float) - result) <= allowed
+def _agree(result, exact):
+    if (result.shape, result.dtype) != (exact.data.shape, exact.dtype):
+        return False
+    largest = np.abs(exact.data.astype(float)).max(initial=0)
+    allowed = 2e-3 * largest if result.dtype.kind == "f" else 0
+    is_moderate = not result.size or 1e-3 < largest < 1e7
+    return is_moderate and np.abs(result.astype(float) - exact.data).max(initial=0) <= allowed
