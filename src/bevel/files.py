@@ -1,16 +1,23 @@
-"""Paths from the user, and writing a file whole or not at all."""
+"""Paths from the user, and writing a file whole or not at all.
+
+A file is written under a temporary name, and its writer holds a lock on it. The lock ends with the
+process, so what a killed writer has left can be told from work in progress.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from bevel.errors import InputError
+
+_PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
 
 
 def as_path(value: object) -> Path:
@@ -20,19 +27,73 @@ def as_path(value: object) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, sweeps: bool = True) -> Iterator[BinaryIO]:
     """A stream whose contents take the place of `path` only once all of them are written."""
     if path.exists() and not path.is_file():  # A device or a pipe, which must stay what it is.
         with path.open("wb") as stream:
             yield stream
         return
     path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as stream:
+    if sweeps:
+        sweep(path.parent)
+    with temporary(path.parent, lambda new: new.touch(exist_ok=False)) as partial:
+        with partial.open("wb") as stream:
             if path.exists():
                 shutil.copymode(path, partial)
             yield stream
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def temporary(parent: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+    """A new file or folder. Unless renamed, it is removed: here, or by `sweep` after a kill."""
+    while True:
+        path = parent / f".{secrets.token_hex(8)}.partial"
+        create(path)
+        with locked(path):
+            try:
+                if path.exists():  # A sweep may have come before the lock.
+                    yield path
+                    return
+            finally:
+                _remove(path)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits for any other holder. Where there are no locks, it goes on without one."""
+    with ExitStack() as stack:
+        with suppress(OSError, ImportError):
+            import fcntl  # Not on Windows, where compiling still works.
+
+            # NFS locks a file only if it is open for writing.
+            descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_WRONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def sweep(folder: Path) -> None:
+    """Removes what killed writers have left there."""
+    with suppress(OSError):
+        for name in filter(_PARTIAL.fullmatch, os.listdir(folder)):  # noqa: PTH208, for speed.
+            remove_if_abandoned(folder / name)
+
+
+def remove_if_abandoned(path: Path) -> None:
+    with suppress(OSError, ImportError):
+        import fcntl
+
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            _remove(path)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,7 +1,14 @@
 """The command, its arguments, and what becomes of the folder."""
 
+import errno
+import functools
+import itertools
 import json
+import os
+import signal
+import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -9,6 +16,8 @@ from typer.testing import CliRunner
 
 import bevel
 from bevel.cli.commands import app
+from bevel.exporting.folder import write_folder
+from bevel.files import replacing
 from tests.support import Graph
 
 
@@ -50,20 +59,91 @@ def test_the_users_files_are_never_overwritten(tmp_path, is_exported, name, opti
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("step", ["write_bytes", "rename"])
+def no_links(path, target):
+    raise OSError(errno.EPERM, "Operation not permitted")
+
+
+@pytest.mark.parametrize("step", ["write_bytes", "symlink_to", "rename"])
 def test_a_failure_half_way_changes_nothing(tmp_path, monkeypatch, step):
     export(tmp_path)
     before, real = contents(tmp_path), getattr(Path, step)
 
     def failing(path, argument):
-        if path.name == "model_weights.c" and path.parent.suffix == ".partial":
+        if path.match("new/model_weights.c") or str(argument).endswith("current/model_weights.c"):
             raise OSError(28, "No space left on device")
         return real(path, argument)
 
+    if step == "rename":
+        monkeypatch.setattr(Path, "symlink_to", no_links)
     monkeypatch.setattr(Path, step, failing)
     with pytest.raises(bevel.InputError, match="No space left"):
         export(tmp_path, size=5)
     assert contents(tmp_path) == before
+
+
+OLD = {"model.h": b"old", "model.c": b"old", "model_old.c": b"old"}
+NEW = {"model.h": b"new", "model.c": b"new", "model_new.c": b"new"}
+
+
+def is_killed(job, steps):
+    """Runs it in a child, which is killed before that many calls that touch the disk have begun."""
+    if not (child := os.fork()):
+        count = itertools.count(1)
+
+        def hook(event, _):
+            if event.startswith(("os.", "open")) and next(count) == steps:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        try:
+            sys.addaudithook(hook)
+            job()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status in (0, -signal.SIGKILL)
+    return status != 0
+
+
+@pytest.mark.parametrize("is_second", [False, True])
+def test_a_kill_at_any_step_leaves_the_old_export_or_the_new(tmp_path, is_second):
+    own, seen = {"notes.txt": b"mine"} if is_second else {}, []
+    for steps in itertools.count(1):
+        folder = tmp_path / str(steps) / "out"
+        folder.parent.mkdir()
+        if is_second:
+            write_folder(folder, "model", OLD)
+            (folder / "notes.txt").write_text("mine")
+        if not is_killed(functools.partial(write_folder, folder, "model", NEW), steps):
+            break
+        seen.append({one.name: one.read_bytes() for one in folder.glob("[!.]*") if one.exists()})
+        assert seen[-1] in (OLD | own if is_second else {}, NEW | own)
+        write_folder(folder, "model", {"model.c": b"third"})
+        left = {one.name for one in folder.parent.rglob("*") if not one.is_symlink()}
+        assert left == {"out", ".bevel-export.json", "model.c", *own}
+        assert len(list(folder.iterdir())) == 2 + len(own)
+    assert seen[0] != seen[-1] == NEW | own
+
+
+def test_a_file_system_without_links(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "symlink_to", no_links)
+    for files in OLD, NEW:
+        write_folder(tmp_path, "model", files)
+    assert contents(tmp_path) == NEW | {".bevel-export.json": ANY}
+
+
+def test_a_write_sweeps_what_killed_writers_left_and_spares_live_ones(tmp_path):
+    def die_writing():
+        with replacing(tmp_path / "killed"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    (tmp_path / "notes.partial").write_text("mine")
+    with replacing(tmp_path / "slow") as slow:
+        slow.write(b"slow")
+        assert is_killed(die_writing, 0) and len(list(tmp_path.glob(".*.partial"))) == 2
+        with replacing(tmp_path / "quick") as quick:
+            quick.write(b"quick")
+    assert contents(tmp_path) == {"notes.partial": b"mine", "slow": b"slow", "quick": b"quick"}
 
 
 @pytest.mark.parametrize(

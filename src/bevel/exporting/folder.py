@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import os
-import secrets
-import shutil
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel, StringConstraints, ValidationError
 
 from bevel.errors import InputError
+from bevel.exporting import exchange
+from bevel.files import locked, sweep, temporary
 
 _RECEIPT = ".bevel-export.json"
 _FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_.]*$")]
@@ -31,40 +31,36 @@ def check_folder(folder: Path, prefix: str) -> None:
         raise InputError(
             f"cannot write {str(folder)!r}: there is no folder {str(folder.parent)!r}."
         )
-    _replaceable(folder, prefix, ["CMakeLists.txt", f"{prefix}.h", f"{prefix}.c"])
+    with _writing(folder):
+        _replaceable(folder, prefix, ["CMakeLists.txt", f"{prefix}.h", f"{prefix}.c"])
 
 
 def write_folder(folder: Path, prefix: str, files: Mapping[str, bytes]) -> None:
     checksums = {name: hashlib.sha256(contents).hexdigest() for name, contents in files.items()}
     receipt = _Receipt(prefix=prefix, checksums=checksums).model_dump_json(indent=2) + "\n"
-    is_new = not folder.is_dir()
-    staging = (folder.parent if is_new else folder) / f".{secrets.token_hex(8)}.partial"
-    try:
-        staging.mkdir()
-        for name, contents in {**files, _RECEIPT: receipt.encode()}.items():
-            (staging / name).write_bytes(contents)
-        if is_new:
+    files = {_RECEIPT: receipt.encode(), **files}
+    with _writing(folder):
+        sweep(folder.parent)
+        if folder.is_dir():
+            sweep(folder)
+            exchange.replace_files(folder, _replaceable(folder, prefix, files), files)
+            return
+        with temporary(folder.parent, Path.mkdir) as staging:
+            exchange.write_files(staging, files)
             staging.rename(folder)
-        else:
-            _exchange(folder, _replaceable(folder, prefix, files), staging)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    """One export at a time. Each first tidies up after any that was killed."""
+    try:
+        with locked(folder):
+            exchange.settle(folder)
+            yield
     except OSError as error:
         raise InputError(
             f"cannot write {str(folder)!r}: {error.strerror}. Nothing there has changed."
         ) from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-
-
-def _exchange(folder: Path, old: Iterable[str], staging: Path) -> None:
-    """All the old files go before any new one comes, so not even a kill leaves a mixture."""
-    new = sorted(path.name for path in staging.iterdir())  # The receipt is the first.
-    moves = [(folder / name, staging / f".old.{name}") for name in old]
-    moves += [(staging / name, folder / name) for name in new]
-    with ExitStack() as undo:
-        for source, destination in moves:
-            source.rename(destination)
-            undo.callback(destination.rename, source)
-        undo.pop_all()
 
 
 def _replaceable(folder: Path, prefix: str, wanted: Iterable[str]) -> list[str]:

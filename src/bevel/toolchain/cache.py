@@ -15,11 +15,11 @@ from pathlib import Path
 
 import platformdirs
 
-from bevel.files import replacing
+from bevel.files import replacing, sweep
 
 _DEFAULT_LIMIT = 2 * 2**30
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_OUR_FILES = re.compile(r"[0-9a-f]{64}|\.[0-9a-f]{16}\.partial")
+_OUR_FILES = re.compile(r"[0-9a-f]{64}")
 _BLOCK = 4096  # What even a tiny file takes on disk.
 _GROWTH_BETWEEN_TRIMS = 1 / 64  # Of the limit. Listing a full cache takes longer than a build.
 
@@ -61,7 +61,7 @@ class Cache:
         return contents if hashlib.sha256(contents).digest() == checksum else None
 
     def put(self, key: str, contents: bytes) -> None:
-        with suppress(OSError), replacing(self.path_to_write(key)) as stream:
+        with suppress(OSError), replacing(self.path_to_write(key), sweeps=False) as stream:
             stream.write(hashlib.sha256(contents).digest() + contents)
         self.count_written(_CHECKSUM_BYTES + len(contents))
 
@@ -75,6 +75,7 @@ class Cache:
             if self._growth.stat().st_size * _BLOCK < self._limit * _GROWTH_BETWEEN_TRIMS:
                 return
             self._growth.unlink()
+        sweep(self.folder)
         entries = []
         for path in self.folder.glob("*"):
             with suppress(OSError):
