@@ -39,6 +39,18 @@ def test_it_flashes_only_when_other_firmware_is_there(bench):
             model.benchmark()
 
 
+def test_an_edit_to_a_header_in_another_folder_is_flashed(bench):
+    source, header = bench.folder / "port.c", bench.folder / "inc/clock.h"
+    header.parent.mkdir()
+    port = source.read_text().replace("board_cycles", "real_cycles")
+    cycles = "uint64_t board_cycles(void) { static uint64_t now; return now += TICKS * now + 1; }"
+    source.write_text(f'#include "inc/clock.h"\n{port}\n{cycles}\n')
+    for ticks, flashes in (0, 1), (0, 1), (1, 2):
+        header.write_text(f"#define TICKS {ticks}\n")
+        bevel.load(compiled(integer_layers()), device=bench.url).close()
+        assert bench.flashes == flashes
+
+
 def noisy(seed, harms):
     chance = random.Random(seed)
 
@@ -160,8 +172,10 @@ def test_an_object_for_a_project_that_gcc_builds(bench):
     commands = [f"{gcc} {files}".split(), ["mv", "built.elf", "new.elf"]]
     bench.describe(json.dumps(commands), has_port=False)
     graph = integer_layers()
-    with bevel.load(compiled(graph), device=bench.url) as model:
-        assert_close(model.run(graph.feed), graph.expected())
+    for flashes in 1, 2:  # The project may have changed in between.
+        with bevel.load(compiled(graph), device=bench.url) as model:
+            assert_close(model.run(graph.feed), graph.expected())
+        assert bench.flashes == flashes
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def link(
     if not target.is_bare_metal:
         flags = (*_LINK_FLAGS, *(_ANDROID_LINK_FLAGS if target.system == "android" else ()), *flags)
     keyed = {_key(unit, target): unit for unit in units}
-    key = key_of([*keyed, *flags, *(hashlib.sha256(one).hexdigest() for one in libraries.values())])
+    key = key_of([zig.version(), *keyed, *flags, *target.support_flags, *_digests(libraries)])
     if linked := cache.get(key):
         return linked
     if target.support_flags and not target.is_bare_metal:
@@ -130,10 +130,15 @@ def _compile(
         pool.shutdown(cancel_futures=True)
 
 
+def compile_uncached(unit: Unit, target: Target) -> bytes:
+    """For a user's C, which may read any file: by a path, a macro, `__has_include` or `.incbin`."""
+    return compile_unit(unit, _flags(unit, target))
+
+
 def compile_unit(unit: Unit, flags: Sequence[str]) -> bytes:
     with zig.work_folder() as folder:
         source, result = folder / f"{unit.name}.c", folder / f"{unit.name}.o"
-        source.write_text(unit.source)
+        source.write_text(unit.source, encoding="utf-8")
         for name, contents in unit.files.items():
             (folder / name).write_bytes(contents)
         includes = (f"-I{INCLUDE_FOLDER}", f"-isystem{zig.FOLDER / 'lib/include'}")
@@ -161,8 +166,12 @@ def _flags(unit: Unit, target: Target) -> tuple[str, ...]:
 
 
 def _key(unit: Unit, target: Target) -> str:
-    files = (hashlib.sha256(contents).hexdigest() for contents in unit.files.values())
+    files = _digests(unit.files)
     return key_of([toolchain_identity(), unit.name, unit.source, *files, *_flags(unit, target)])
+
+
+def _digests(files: Mapping[str, bytes]) -> list[str]:
+    return [f"{name} {hashlib.sha256(contents).hexdigest()}" for name, contents in files.items()]
 
 
 @functools.cache

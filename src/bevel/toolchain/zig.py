@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import os
 import signal
 import subprocess
 import tempfile
@@ -16,6 +17,8 @@ import ziglang
 from bevel.errors import CompileError
 
 FOLDER = Path(ziglang.__file__).parent
+# They would change what is built, unknown to the cache.
+_IGNORED_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CCC_OVERRIDE_OPTIONS", "ZIG_LIB_DIR")
 
 
 @functools.cache
@@ -36,9 +39,10 @@ def work_folder() -> Iterator[Path]:
 
 def run(folder: Path, tool: str, *arguments: str) -> None:
     command = [str(FOLDER / "zig"), tool, *arguments]
+    variables = {name: one for name, one in os.environ.items() if name not in _IGNORED_VARIABLES}
     try:
         result = subprocess.run(
-            command, cwd=folder, capture_output=True, errors="replace", check=False
+            command, cwd=folder, env=variables, capture_output=True, errors="replace", check=False
         )
     except OSError as error:
         raise CompileError(f"cannot start {tool}: {error}. Install ziglang again.") from error

@@ -16,7 +16,8 @@ from bevel.devices.base import Device
 from bevel.devices.boards import faults
 from bevel.devices.boards.connections import Connection, Cut, Emulator, Image, SerialPort
 from bevel.devices.boards.files import BUILT_IN_FOLDER, Board, Memory, read_board
-from bevel.devices.boards.firmware import Firmware, build_port, with_room_on
+from bevel.devices.boards.firmware import Firmware, with_room_on
+from bevel.devices.boards.ports import build_port
 from bevel.devices.boards.wire import Faulted, Interrupted, Reset, Wire
 from bevel.devices.description import DeviceInfo
 from bevel.devices.failures import Activity
@@ -42,6 +43,8 @@ class BoardDevice(Device):
         self._info = _describe(target, self._connection.is_emulated)
         self._wire = Wire(self._connection)
         self._installed: bytes | None = None  # The identity that it had when last heard.
+        # Only the user's own build knows whether their project has changed, so that runs once.
+        self._must_flash = connection.can_flash and not board.port
         self._connection.open()
 
     @property
@@ -98,7 +101,7 @@ class BoardDevice(Device):
         can_flash = self._connection.can_flash
         is_likely = self._installed == firmware.identity or not can_flash
         patience, self._installed = self._timeout if is_likely else _SECONDS_TO_IDENTIFY, None
-        if self._connection.open():
+        if self._connection.open() and not self._must_flash:
             with suppress(Silent):
                 self._installed = self._wire.open(patience)
         if self._installed == firmware.identity:
@@ -107,6 +110,7 @@ class BoardDevice(Device):
             raise self._wrong_firmware("Add a flash_command to the board file.")
         progress("flashing", 0, 1)
         self._install(firmware)
+        self._must_flash = False
 
     def _install(self, firmware: Image) -> None:
         self._connection.install(firmware, lambda: self._greet(firmware))

@@ -133,9 +133,11 @@ def read_board(path: Path) -> Board:
 def _read_table(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as stream:
-            return tomllib.loads(stream.read(_LARGEST_FILE).decode())
+            return tomllib.loads(stream.read(_LARGEST_FILE).decode("utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read the board file {str(path)!r}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"the board file {str(path)!r} is not TOML: save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"the board file {str(path)!r} is not TOML: {error}.") from None
 

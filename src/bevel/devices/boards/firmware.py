@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +14,14 @@ from elftools.elf.elffile import ELFFile
 
 from bevel.artifact import Artifact, Manifest
 from bevel.artifact.budgets import ram_bytes, require_fit
-from bevel.devices.boards.files import Board, Port
+from bevel.devices.boards.files import Board
+from bevel.devices.boards.memory_map import linker_script
+from bevel.devices.boards.ports import port_error
 from bevel.errors import CompileError
 from bevel.ir.types import Array
 from bevel.targets import Target
 from bevel.toolchain import bare_metal, native
 from bevel.toolchain.build import Unit, link
-from bevel.toolchain.cache import key_of
 
 # The most that the agent takes, with a small port. Its RAM includes its part of the stack.
 AGENT_FLASH_BYTES, AGENT_RAM_BYTES = 8192, 1024
@@ -110,7 +110,7 @@ class _Builder:
         try:
             program = bare_metal.link_program(empty, self._target, (), self._script())
         except CompileError as error:
-            raise _port_error("link", error) from None
+            raise port_error("link", error) from None
         flash, ram = _usage(program, self._board)
         # The weights and the state may each need padding.
         return Usage(flash - self._layout.code_bytes + 2 * _ALIGNMENT, ram + _ALIGNMENT)
@@ -153,63 +153,9 @@ class _Builder:
         return self._objects | {"image.o": bare_metal.build_object([unit], self._target)}
 
     def _script(self) -> str | None:
-        board = self._board
-        if not board.port:
+        if not self._board.port:
             return None
-        vectors = board.flash.start if board.port.vectors is None else board.port.vectors
-        names = {
-            "VECTORS_START": vectors,
-            "FLASH_START": board.flash.start,
-            "RAM_START": board.ram.start,
-            "STACK_BYTES": self._stack_bytes,
-        }
-        values = "".join(f"{name} = {value};\n" for name, value in names.items())
-        return values + (native.FIRMWARE_FOLDER / "firmware.ld").read_text()
-
-
-def build_port(port: Port, target: Target) -> bytes:
-    try:
-        units = _port_units(port)
-    except OSError as error:
-        raise CompileError(f"cannot read the board's port: {error}.") from None
-    try:
-        return bare_metal.build_object([*native.start_up_units(target), *units], target)
-    except CompileError as error:
-        raise _port_error("compile", error) from None
-
-
-def _port_units(port: Port) -> list[Unit]:
-    def read(path: Path) -> str:
-        return path.read_text(encoding="utf-8", errors="replace")
-
-    folders = sorted({source.parent for source in port.sources})
-    headers = [path for folder in folders for path in folder.glob("*.h")]
-    headers += [path for folder in port.includes for path in folder.rglob("*.h")]
-    flags = (
-        *native.firmware_flags(),
-        *(f"-I{folder}" for folder in (*folders, *port.includes)),
-        *(f"-D{name}={value}" for name, value in port.defines.items()),
-        f"-DBEVEL_PORT_HEADERS={key_of(map(read, sorted(headers)))}",  # For the build cache.
-    )
-    return [
-        Unit(f"port_{at}", f'#line 1 "{_printable_name(source)}"\n{read(source)}', flags)
-        for at, source in enumerate(port.sources)
-    ]
-
-
-def _printable_name(path: Path) -> str:
-    return "".join(one if one.isalnum() or one in ".-" else "_" for one in path.name)
-
-
-def _port_error(step: str, error: CompileError) -> CompileError:
-    """The toolchain's own words blame Bevel."""
-    printed = str(error).partition("\n")[2]
-    if not printed:
-        return error
-    return CompileError(
-        f"the board's port does not {step}. It has to define the five functions of bevel_board.h, "
-        f"with no C library.\n{printed}"
-    )
+        return linker_script(self._board, self._objects["port.o"], self._stack_bytes)
 
 
 def _as_stored(program: bytes) -> bytes:

@@ -1,4 +1,4 @@
-/* The host defines the names in capitals. Nothing limits the sizes here: the host measures the
+/* The host fills in the names in capitals. Nothing limits the sizes here: the host measures the
  * image, and words the refusal.
  *
  * The stack is at the bottom of RAM and the model's memory at the top, so neither runs over the
@@ -6,17 +6,18 @@
 ENTRY(bevel_reset)
 
 /* Only what is stored is in a segment, so that no tool tries to flash RAM. */
-PHDRS { vectors PT_LOAD; code PT_LOAD; data PT_LOAD; }
+PHDRS { vectors PT_LOAD; field PT_LOAD; code PT_LOAD; data PT_LOAD; }
 
 SECTIONS {
-    .vectors VECTORS_START : { KEEP(*(.vectors)) } :vectors
-    .text (VECTORS_START == FLASH_START ? ALIGN(64) : FLASH_START) : { *(.text .text.*) } :code
+    .vectors $VECTORS_START : { KEEP(*(.vectors)) } :vectors
+    .field $FIELD_START : { $FIELD_CONTENTS } :field
+    .text $CODE_START : { *(.text .text.*) } :code
     .rodata : { *(.rodata .rodata.* .srodata .srodata.*) . = ALIGN(8); }
     bevel_data_in_flash = .;
 
-    .stack RAM_START (NOLOAD) : {
+    .stack $RAM_START (NOLOAD) : {
         bevel_stack_bottom = .;
-        . += STACK_BYTES;
+        . += $STACK_BYTES;
         bevel_stack_top = .;
     } :NONE
     .data : AT(bevel_data_in_flash) {
