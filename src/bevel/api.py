@@ -13,7 +13,7 @@ from typing import Any
 
 from bevel.artifact import Artifact
 from bevel.artifact.manifest import RecordUse
-from bevel.artifact.shapes import Shapes
+from bevel.artifact.shapes import GivenShapes
 from bevel.comparison import DEFAULT_TOLERANCE, Comparison
 from bevel.devices import Device, connect
 from bevel.devices.transports.local import WITHOUT_STORE
@@ -31,8 +31,8 @@ def compile(
     model: object,
     *,
     target: str = "host",
-    shapes: Shapes | None = None,
-    typical_shapes: Shapes | None = None,
+    shapes: GivenShapes | None = None,
+    typical_shapes: GivenShapes | None = None,
     signature: str | None = None,
     outputs: Sequence[str] | None = None,
     threads: int | None = None,
@@ -82,8 +82,8 @@ def export(
     *,
     prefix: str = "model",
     target: str | Sequence[str] = "host",
-    shapes: Shapes | None = None,
-    typical_shapes: Shapes | None = None,
+    shapes: GivenShapes | None = None,
+    typical_shapes: GivenShapes | None = None,
     signature: str | None = None,
     outputs: Sequence[str] | None = None,
     threads: int | None = None,
@@ -168,8 +168,8 @@ def quantize(
     integer_io: bool = False,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
-    shapes: Shapes | None = None,
-    typical_shapes: Shapes | None = None,
+    shapes: GivenShapes | None = None,
+    typical_shapes: GivenShapes | None = None,
     outputs: Sequence[str] | None = None,
     threads: int | None = None,
     progress: bool = True,
@@ -199,8 +199,8 @@ def check(
     inputs: Any = None,
     *,
     target: str | None = None,
-    shapes: Shapes | None = None,
-    typical_shapes: Shapes | None = None,
+    shapes: GivenShapes | None = None,
+    typical_shapes: GivenShapes | None = None,
     signature: str | None = None,
     outputs: Sequence[str] | None = None,
     threads: int | None = None,
@@ -239,8 +239,8 @@ def tune(
     budget: str | float = "5m",
     device: Device | str | None = None,
     target: str | None = None,
-    shapes: Shapes | None = None,
-    typical_shapes: Shapes | None = None,
+    shapes: GivenShapes | None = None,
+    typical_shapes: GivenShapes | None = None,
     signature: str | None = None,
     outputs: Sequence[str] | None = None,
     threads: int | None = None,

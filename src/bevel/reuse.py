@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bevel import targets
 from bevel.artifact import Artifact, read_artifact
-from bevel.artifact.shapes import Shapes, checked
+from bevel.artifact.shapes import GivenShapes, checked
 from bevel.errors import ArtifactError
 from bevel.files import as_path
 from bevel.frontends.selection import Selected, Selection
@@ -29,8 +29,8 @@ def compile_or_reuse(
     model: object,
     *,
     target: str,
-    shapes: Shapes | None,
-    typical_shapes: Shapes | None,
+    shapes: GivenShapes | None,
+    typical_shapes: GivenShapes | None,
     threads: int | None,
     dump: str | os.PathLike[str] | None,
     records: str | os.PathLike[str] | None = None,

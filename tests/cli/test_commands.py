@@ -133,6 +133,14 @@ def test_a_picture_of_sixteen_bits_keeps_its_brightness():
     np.testing.assert_allclose(*outputs(identity([1, 3, 2, 2]), "-i", "deep.png").values(), 0.2)
 
 
+@pytest.mark.parametrize("text", ["1,3,4,6", "1x3x4x6", "(1, 3, 4, 6)", "[1,3,4,6]"])
+def test_the_only_input_needs_no_name(text):
+    model = identity(["n", 3, "h", "w"])
+    assert record("inspect", model, "--shape", text)["inputs"][0]["shape"] == [1, 3, 4, 6]
+    typical = record("inspect", model, "--typical-shape", text)["open_dimensions"]
+    assert typical == {"n": 1, "h": 4, "w": 6}
+
+
 def test_outputs_may_have_any_name():
     g = Graph()
     x = g.input((2,))

@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from bevel import limits
 from bevel.errors import InputError
 
 Shapes = Mapping[str, int | Sequence[int]]
+GivenShapes = Shapes | Sequence[int]  # A bare shape is that of a model's only input.
+ONLY_INPUT = ""  # Its name, until the model is known.
 
 
-def checked(given: Shapes | None) -> dict[str, list[int]]:
+def checked(given: GivenShapes | None) -> dict[str, list[int]]:
     """In one spelling, whichever came."""
+    if isinstance(given, tuple | list) and given:
+        return {ONLY_INPUT: as_sizes("the input", given)}
     if not isinstance(given, Mapping | None):
         raise InputError(f"shapes go in a dict, by the name of an input or a dimension: {given!r}.")
     return {name: as_sizes(name, value) for name, value in (given or {}).items()}
+
+
+def with_names(given: Shapes, inputs: Collection[str]) -> dict[str, list[int]]:
+    shapes = checked(given)
+    if ONLY_INPUT not in shapes or ONLY_INPUT in inputs:
+        return shapes
+    bare, names = shapes.pop(ONLY_INPUT), list(inputs)
+    if len(names) != 1:
+        raise InputError(
+            f"the shape {bare} does not say which of the inputs {names} it is for. Name it, as in "
+            f"--shape NAME={'x'.join(map(str, bare))} or shapes={{NAME: {bare}}}."
+        )
+    if shapes.setdefault(names[0], bare) != bare:
+        raise InputError(f"two shapes were given for {names[0]!r}.")
+    return shapes
 
 
 def sizes_by_dimension(inputs: Mapping[str, Sequence[int | str]], given: Shapes) -> dict[str, int]:
@@ -25,7 +44,7 @@ def sizes_by_dimension(inputs: Mapping[str, Sequence[int | str]], given: Shapes)
         one for shape in inputs.values() for one in shape if isinstance(one, str)
     )
     sizes: dict[str, int] = {}
-    for name, wanted in checked(given).items():
+    for name, wanted in with_names(given, inputs).items():
         if name in labels and len(wanted) == 1:
             shape: list[int | str] = [name]
         elif name in inputs:

@@ -42,12 +42,12 @@ Device = Annotated[
 ]
 FixedShapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=1x128", help="Fix an input's shape, or one dimension."),
+    typer.Option("--shape", metavar="[NAME=]1x128", help="Fix an input's shape, or one dimension."),
 ]
 TypicalShapes = Annotated[
     list[str] | None,
     typer.Option(
-        "--typical-shape", metavar="NAME=1x128", help="The usual size of what stays open."
+        "--typical-shape", metavar="[NAME=]1x128", help="The usual size of what stays open."
     ),
 ]
 Signature = Annotated[
@@ -132,13 +132,14 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, list[int]]:
         parts = [
             part.strip() for part in re.split("[xX,\N{MULTIPLICATION SIGN}]", sizes.strip("[](), "))
         ]
-        if not name or not all(re.fullmatch("[0-9]{1,18}", part) for part in parts):
+        if not all(re.fullmatch("[0-9]{1,18}", part) for part in parts):
             raise typer.BadParameter(
-                f"{text!r} is not a shape such as input=1x3x224x224 or batch=1."
+                f"{text!r} is not a shape such as 1x3x224x224, input=1x3x224x224 or batch=1."
             )
         shape = [int(part) for part in parts]
         if shapes.setdefault(name, shape) != shape:
-            raise typer.BadParameter(f"two shapes were given for {name!r}.")
+            advice = f"for {name!r}" if name else "without a name. Write each as NAME=1x128"
+            raise typer.BadParameter(f"two shapes were given {advice}.")
     return shapes
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
 
 from bevel.artifact import TensorInfo
 from bevel.errors import InputError
@@ -62,16 +62,12 @@ def read_picture(
     """Upright, and resized to the input. An open height or width keeps the picture's."""
     with Image.open(path) as opened:
         is_channels_first, channels, height, width = _layout(info, typical)
-        picture = _with_eight_bits(ImageOps.exif_transpose(opened), path)
-        if picture.has_transparency_data and channels < 4:  # Show it as on paper.
-            paper = Image.new("RGBA", picture.size, "white")
-            picture = Image.alpha_composite(paper, picture.convert("RGBA"))
-        picture = picture.convert(_MODES[channels])
+        planes = _planes(opened, channels, path)
     size = (
-        width if isinstance(width, int) else picture.width,
-        height if isinstance(height, int) else picture.height,
+        width if isinstance(width, int) else planes[0].width,
+        height if isinstance(height, int) else planes[0].height,
     )
-    pixels = np.atleast_3d(np.asarray(picture.resize(size, Image.Resampling.BILINEAR)))
+    pixels = np.dstack([np.asarray(one.resize(size, Image.Resampling.BILINEAR)) for one in planes])
     if info.type.startswith("float"):
         pixels = normalisation.apply(pixels)
     elif info.scale and (normalisation.is_given or np.dtype(info.type).itemsize > 1):
@@ -82,7 +78,9 @@ def read_picture(
             f"--mean and --std are for float or quantised inputs, and not for {describe(info)}."
         )
     elif info.type == "int8":  # From black to white is the type's whole range.
-        pixels = (pixels.astype(np.int16) - 128).astype(np.int8)
+        pixels = (np.rint(pixels).astype(np.int16) - 128).astype(np.int8)
+    else:
+        pixels = np.rint(pixels).astype(np.uint8)
     pixels = pixels.transpose(2, 0, 1) if is_channels_first else pixels
     return pixels[None] if len(info.shape) == 4 else pixels
 
@@ -102,10 +100,33 @@ def _layout(info: TensorInfo, typical: Mapping[str, int]) -> tuple[bool, int, in
     )
 
 
-def _with_eight_bits(picture: Image.Image, path: Path) -> Image.Image:
-    """Pillow's own conversion clips wider samples, which would leave the picture white."""
-    if picture.mode.startswith("I;16"):
-        return Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
-    if picture.mode in ("I", "F"):
-        raise InputError(f"{str(path)!r} has 32-bit samples, of no set range. Pass a .npy file.")
-    return picture
+def _planes(opened: Image.Image, channels: int, path: Path) -> list[Image.Image]:
+    """Upright images that together hold the channels, with samples from 0 to 255."""
+    image = ImageOps.exif_transpose(opened)
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these to white.
+        samples, (black, white) = np.asarray(image), _black_and_white(opened, path)
+        grey = (samples.astype(np.float64) - black) * (255 / (white - black))
+        is_clear = samples == image.info.get("transparency", np.nan)
+        planes = [np.where(is_clear, 255, grey)] * channels
+        if channels == 4:
+            planes = [grey, grey, grey, np.where(is_clear, 0, 255)]
+        return [Image.fromarray(plane.astype(np.float32)) for plane in planes]
+    if image.has_transparency_data and channels < 4:  # Show it as on paper.
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
+    return [image.convert(_MODES[channels])]
+
+
+def _black_and_white(image: Image.Image, path: Path) -> tuple[int, int]:
+    """Of a grey image with more than 8 bits. Pillow stretches a PGM's own maximum to 16 bits."""
+    if not (
+        image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG"))
+    ):
+        raise InputError(
+            f"{str(path)!r} has signed, 32-bit or float samples, of no set range. Pass a .npy file."
+        )
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return 0, 2**16 - 1
+    largest = 2 ** image.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0] - 1
+    is_inverted = image.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
+    return (largest, 0) if is_inverted else (0, largest)

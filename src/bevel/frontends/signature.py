@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from bevel import limits
-from bevel.artifact.shapes import Shapes, as_sizes, sizes_by_dimension
+from bevel.artifact.shapes import Shapes, as_sizes, sizes_by_dimension, with_names
 from bevel.errors import UnsupportedError
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Shape, Tensor
@@ -24,7 +24,8 @@ def input_shapes(
     builder: Builder, declared: Mapping[str, Declared | None], fixed: Shapes, typical: Shapes
 ) -> dict[str, Shape]:
     """Dimensions that stay open become symbols, and are listed in the builder's graph."""
-    named = {name: _with_names(name, shape, fixed) for name, shape in declared.items()}
+    fixed = with_names(fixed, declared)
+    named = {name: _labelled(name, shape, fixed) for name, shape in declared.items()}
     sizes, hints = sizes_by_dimension(named, fixed), sizes_by_dimension(named, typical)
     values: dict[str, Expression] = {name: constant(size) for name, size in sizes.items()}
     for shape in named.values():
@@ -48,7 +49,7 @@ def _usual_size(label: str, axis: int, rank: int) -> int:
     return 128
 
 
-def _with_names(name: str, shape: Declared | None, fixed: Shapes) -> list[int | str]:
+def _labelled(name: str, shape: Declared | None, fixed: Shapes) -> list[int | str]:
     if shape is None:
         if name not in fixed:
             raise UnsupportedError(

@@ -78,8 +78,9 @@ class Request:
 
     def shapes(self, option: str) -> Shapes:
         pairs = [item.rpartition("=") for item in self.items(option)]
-        for name, _, sizes in pairs:
-            if not (name and re.fullmatch(r" *[0-9]{1,18}( *[xX] *[0-9]{1,18})*", sizes)):
+        for _, equals, sizes in pairs:
+            is_clear = equals or len(pairs) == 1  # The only input needs no name.
+            if not (is_clear and re.fullmatch(r" *[0-9]{1,18}( *[xX] *[0-9]{1,18})*", sizes)):
                 raise InputError(
                     f"{option} takes text such as 'batch=1,input=1x3x224x224', "
                     f"not {self.options[option]!r}."
