@@ -187,11 +187,11 @@ def test_draws_follow_their_probabilities():
 def test_a_standard_function_is_one_node_in_a_profile_and_serves_open_sizes():
     g = Graph(opset=23)
     x = g.input((2, 4, 5, 8), ["batch", 4, "tokens", 8])
-    keys = g.Slice(x, [0], [2], [1])
-    g.output(g.Attention(x, keys, g.Neg(keys), is_causal=1, name="look"))
-    check_at(g, [g.normal(1, 4, 33, 8)])
+    table = g.input((2, 5, 4), ["batch", "tokens", 4])
+    g.output(g.RotaryEmbedding(x, table, g.Neg(table)))
+    check_at(g, [g.normal(1, 4, 33, 8), g.normal(1, 33, 4)])
     nodes = bevel.compile(g.model())._manifest.nodes
-    assert {node.operator for node in nodes} == {"Attention", "Neg", "Slice"}
+    assert {node.operator for node in nodes} == {"RotaryEmbedding", "Neg"}
 
 
 @pytest.mark.parametrize("keepdims", [0, 1])
@@ -207,3 +207,15 @@ def test_a_log_of_a_sum_of_exponentials_keeps_its_digits(keepdims):
         np.testing.assert_allclose(sums.ravel(), np.exp(x).sum(1), rtol=1e-6)
     for actual in results:
         np.testing.assert_allclose(actual, expected.astype(np.float32), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 1000, 700), ("a", "b", 700)])
+def test_finding_what_is_not_zero_takes_no_memory_for_each_element(shape):
+    g = Graph()
+    mask = g.random.random((3, 1000, 700)) < 0.001
+    mask[-1, -1, -1] = mask[0, :7] = True
+    g.output(g.NonZero(g.input(mask, shape, "mask")))
+    g.output(g.Compress(g.input(np.arange(mask.size, dtype=np.int32)), g.input(mask.ravel())))
+    g.check()
+    artifact = bevel.compile(g.model(), typical_shapes={"mask": mask.shape})
+    assert artifact._manifest.typical_arena_bytes < mask.size // 16

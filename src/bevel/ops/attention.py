@@ -31,26 +31,35 @@ def join_heads(builder: Builder, x: Tensor) -> Tensor:
 def attend(
     builder: Builder, queries: Tensor, keys: Tensor, values: Tensor, adjust: Adjust
 ) -> Tensor:
+    plain = scores(builder, queries, keys)
+    adjusted = builder.compute(plain.shape, lambda at: adjust(plain[at], at))
+    return mix(builder, reduction.softmax(builder, adjusted, [3]), values, keys)
+
+
+def scores(builder: Builder, queries: Tensor, keys: Tensor) -> Tensor:
     """Neighbouring heads of queries share one of keys and values, if there are fewer of those."""
     (batch, heads, tokens, features), (_, shared, length, _) = queries.shape, keys.shape
     builder.require_same_shape(keys.shape, (batch, shared, length, features))
-    builder.require_same_shape(values.shape[:3], keys.shape[:3])
     builder.require((heads % shared).equals(0), "{} heads cannot share {}", heads, shared)
-    group, feature, key = heads // shared, builder.axis(features), builder.axis(length)
+    group, feature = heads // shared, builder.axis(features)
 
     def score(at: Indices) -> Expression:
         term = queries[(*at[:3], feature)] * keys[at[0], at[1] // group, at[3], feature]
         return reduce(Reduction.SUM, term, [feature])
 
-    plain = builder.compute((batch, heads, tokens, length), score)
-    scores = builder.compute(plain.shape, lambda at: adjust(plain[at], at))
-    weights = reduction.softmax(builder, scores, [3])
+    return builder.compute((batch, heads, tokens, length), score)
+
+
+def mix(builder: Builder, weights: Tensor, values: Tensor, keys: Tensor) -> Tensor:
+    """The weighted sums of the values that go with `keys`."""
+    builder.require_same_shape(values.shape[:3], keys.shape[:3])
+    group, key = weights.shape[1] // keys.shape[1], builder.axis(weights.shape[3])
 
     def mixed(at: Indices) -> Expression:
         term = weights[(*at[:3], key)] * values[at[0], at[1] // group, key, at[3]]
         return reduce(Reduction.SUM, term, [key])
 
-    return builder.compute((batch, heads, tokens, values.shape[3]), mixed)
+    return builder.compute((*weights.shape[:3], values.shape[3]), mixed)
 
 
 def rotated(

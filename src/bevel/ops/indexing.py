@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from bevel.errors import ModelError
-from bevel.ir import index
 from bevel.ir.arithmetic import cast, select
-from bevel.ir.expression import ONE, TRUE, Expression, Opcode, Reduction, constant
+from bevel.ir.expression import ONE, TRUE, Expression, Opcode, Reduction
 from bevel.ir.graph import Indices, Scan, Scatter, Tensor, axes_for, points_in
 from bevel.ir.patterns import is_long_sum
-from bevel.ir.types import BOOL, FLOAT32, FLOAT64, INDEX, INT64, DataType
+from bevel.ir.types import FLOAT32, FLOAT64, DataType
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
-from bevel.ops.movement import narrow, reshape
+from bevel.ops.movement import narrow
 from bevel.ops.reduction import reduce_all
 from bevel.ops.sizes import as_index, clamp_size, replaced
 
@@ -145,22 +144,3 @@ def running(builder: Builder, x: Tensor, axis: int, kind: Reduction) -> Tensor:
     output, axes = builder.tensor(x.dtype, x.shape), axes_for(x.shape)
     builder.add(Scan(output, axes, x[axes], axes[axis], kind))
     return output
-
-
-def nonzero(builder: Builder, x: Tensor) -> Tensor:
-    """The indices of the elements that are not zero, one column for each."""
-    flat = reshape(builder, x, [x.size])
-    flags = map_elements(builder, lambda value: cast(cast(value, BOOL), INT64), flat)
-    count = builder.dimension(cast(reduce_all(builder, flags, Reduction.SUM)[()], INDEX))
-    places = running(builder, flags, 0, Reduction.SUM)
-    found, axes = builder.tensor(INT64, [count]), axes_for(flat.shape)
-    place = (cast(places[axes], INDEX) - 1,)
-    builder.add(Scatter(found, axes, cast(axes[0], INT64), place, cast(flags[axes], BOOL)))
-
-    def coordinate(at: Indices) -> Expression:
-        result = constant(0)
-        for axis, value in enumerate(index.unflatten(cast(found[at[1]], INDEX), x.shape)):
-            result = select(at[0] >= axis, value, result)
-        return cast(result, INT64)
-
-    return builder.compute([x.rank, count], coordinate)

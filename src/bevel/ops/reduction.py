@@ -6,13 +6,15 @@ Each is written as separate steps, as an exporter might spell it. Fusion makes o
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Sequence
 
 from bevel.ir import index
-from bevel.ir.arithmetic import apply, cast, is_nan, reduce, select
-from bevel.ir.expression import ONE, Expression, Opcode, Reduction
+from bevel.ir.arithmetic import absolute, apply, cast, is_nan, load, maximum, reduce, select
+from bevel.ir.expression import ONE, Expression, Opcode, Reduction, constant
 from bevel.ir.graph import Indices, Tensor
-from bevel.ir.types import INT64
+from bevel.ir.types import INDEX, INT64
+from bevel.ops import control
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import exp, map_elements, square_root
 from bevel.ops.movement import reshape
@@ -57,16 +59,28 @@ def position_of_extreme(
     return builder.compute(extreme.shape, position)
 
 
-def _below_peak(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
-    peak = reduce_axes(builder, x, axes, Reduction.PEAK)
-    return map_elements(builder, lambda value, top: value - top, x, peak)
+def _below_peak(
+    builder: Builder, x: Tensor, axes: Collection[int], *, is_finite: bool = False
+) -> Tensor:
+    def lowered(value: Expression, top: Expression) -> Expression:
+        return value - (select(top.equals(-math.inf), 0, top) if is_finite else top)
+
+    return map_elements(builder, lowered, x, reduce_axes(builder, x, axes, Reduction.PEAK))
 
 
-def softmax(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
+def softmax(
+    builder: Builder, x: Tensor, axes: Collection[int], *, zeroes_masked_rows: bool = False
+) -> Tensor:
+    """A row that is all minus infinity gives NaN, or else zeros."""
     weight = functools.partial(apply, Opcode.EXP_OF_NONPOSITIVE)
-    weights = map_elements(builder, weight, _below_peak(builder, x, axes))
+    lowered = _below_peak(builder, x, axes, is_finite=zeroes_masked_rows)
+    weights = map_elements(builder, weight, lowered)
     total = reduce_axes(builder, weights, axes, Reduction.SUM)
-    return map_elements(builder, lambda weight, whole: weight * (1 / whole), weights, total)
+
+    def share(weight: Expression, whole: Expression) -> Expression:
+        return weight * (1 / (select(whole.equals(0), 1, whole) if zeroes_masked_rows else whole))
+
+    return map_elements(builder, share, weights, total)
 
 
 def _log_of_total_weight(builder: Builder, lowered: Tensor, axes: Collection[int]) -> Tensor:
@@ -94,6 +108,29 @@ def log_sum_exp(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
     lowered = map_elements(builder, Expression.__sub__, x, shift)
     excess = _log_of_total_weight(builder, lowered, axes)
     return map_elements(builder, Expression.__add__, excess, shift)
+
+
+def running_log_sum_exp(builder: Builder, x: Tensor, axis: int) -> Tensor:
+    """Each round doubles the run that an element covers, so few roundings reach any result."""
+
+    def doubled(rounds: Expression, carried: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        def element(at: Indices) -> Expression:
+            earlier = at[axis] - cast(reach(rounds), INDEX)
+            before = load(carried[0], replaced(at, axis, earlier), earlier >= 0)
+            return select(earlier >= 0, _log_add_exp(before, carried[0][at]), carried[0][at])
+
+        return [builder.compute(x.shape, element)], []
+
+    def reach(rounds: Expression) -> Expression:
+        return constant(1, INT64) << cast(rounds, INT64)
+
+    extent = cast(x.shape[axis], INT64)
+    return control.loop(builder, [x], lambda rounds, _: reach(rounds) < extent, doubled)[0][0]
+
+
+def _log_add_exp(first: Expression, second: Expression) -> Expression:
+    gap = select(first.equals(second), 0, -absolute(first - second))  # Of two infinities, too.
+    return maximum(first, second) + log_of_one_plus(exp(gap))
 
 
 def inverse_root_mean_square(

@@ -10,7 +10,7 @@ from bevel.ir.arithmetic import cast, is_nan, minimum, reduce, select
 from bevel.ir.expression import ONE, Expression, Reduction, constant
 from bevel.ir.graph import Indices, Scatter, Shape, Tensor, axes_for
 from bevel.ir.types import BOOL, INDEX, INT32, INT64
-from bevel.ops import control, indexing, movement, ranking
+from bevel.ops import compaction, control, indexing, movement, ranking
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
 from bevel.ops.sizes import replaced
@@ -111,12 +111,13 @@ def distinct_rows(builder: Builder, rows: Tensor, *, is_sorted: bool) -> Distinc
 
     def starts_group(at: Indices) -> Expression:
         before, here = (cast(order[one], INDEX) for one in (at[0] - minimum(at[0], 1), at[0]))
-        return cast(at[0].equals(0) | precedes((), before, here), INT64)
+        return at[0].equals(0) | precedes((), before, here)
 
     is_start = builder.compute([count], starts_group)
-    starts = movement.pick(builder, indexing.nonzero(builder, is_start), 0, 0)
+    starts = compaction.nonzero_positions(builder, is_start)
     ends = movement.pad(builder, starts, [-ONE], [ONE], cast(count, INT64))
-    ranks = indexing.running(builder, is_start, 0, Reduction.SUM)
+    steps = map_elements(builder, lambda one: cast(one, INT64), is_start)
+    ranks = indexing.running(builder, steps, 0, Reduction.SUM)
     result = Distinct(
         taken(builder, order, 0, starts),
         _placed(builder, order, map_elements(builder, lambda rank: rank - 1, ranks)),

@@ -10,7 +10,7 @@ from bevel.ir.arithmetic import cast, maximum, minimum, select
 from bevel.ir.expression import ZERO, Expression, Reduction
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import INDEX, INT64
-from bevel.ops import control, indexing, movement, reduction, sorting
+from bevel.ops import compaction, control, movement, reduction, sorting
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
 
@@ -49,7 +49,7 @@ def _best_of_class(builder: Builder, edges: Tensor, scores: Tensor, limits: Limi
     passes = map_elements(
         builder, lambda one: one >= -math.inf if least is None else one > least, scores
     )
-    candidates = movement.pick(builder, indexing.nonzero(builder, passes), 0, 0)
+    candidates = compaction.nonzero_positions(builder, passes)
     edges = builder.materialise(sorting.taken(builder, edges, 1, candidates))
     scores = builder.materialise(sorting.taken(builder, scores, 0, candidates))
 

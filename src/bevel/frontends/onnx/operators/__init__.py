@@ -1,12 +1,14 @@
 """ONNX operators by family. Each is one function from a `Call` to its outputs."""
 
 from bevel.frontends.onnx.operators import (
+    attention,
     control,
     creation,
     draws,
     elementwise,
     indexing,
     linear,
+    losses,
     microsoft,
     movement,
     normalisation,
@@ -22,12 +24,14 @@ from bevel.frontends.onnx.operators import (
 )
 
 __all__ = [
+    "attention",
     "control",
     "creation",
     "draws",
     "elementwise",
     "indexing",
     "linear",
+    "losses",
     "microsoft",
     "movement",
     "normalisation",

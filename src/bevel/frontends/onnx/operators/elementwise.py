@@ -13,7 +13,7 @@ from bevel.frontends.onnx.types import bits_in, element_type
 from bevel.ir.arithmetic import absolute, cast, is_nan, maximum, minimum, reinterpret, select
 from bevel.ir.expression import Expression, Reduction, constant
 from bevel.ir.graph import Tensor
-from bevel.ir.types import BOOL
+from bevel.ir.types import BOOL, FLOAT64, INT64
 from bevel.ops import elementwise as scalar
 from bevel.ops import trigonometry
 from bevel.ops.elementwise import map_elements
@@ -142,6 +142,28 @@ def _parametric_relu(call: Call) -> Tensor:
 def _gelu(call: Call) -> Tensor:
     function = call.choice("approximate", {"none": scalar.gelu, "tanh": scalar.gelu_by_tanh})
     return map_elements(call.builder, function, call[0])
+
+
+@operator("Shrink")
+def _shrink(call: Call) -> Tensor:
+    bias, limit = call.attribute("bias"), call.attribute("lambd")
+
+    def shrunk(x: Expression) -> Expression:
+        real = x if x.dtype.is_float else cast(x, FLOAT64)
+        return select(real < -limit, _plus(x, bias), select(real > limit, _plus(x, -bias), 0))
+
+    return map_elements(call.builder, shrunk, call[0])
+
+
+def _plus(x: Expression, real: float) -> Expression:
+    """For an integer, the sum is truncated and then wraps."""
+    if x.dtype.is_float:
+        return x + real
+    below, above = (
+        cast(scalar.convert(rounding(constant(real, FLOAT64)), INT64), x.dtype)
+        for rounding in (scalar.floor, scalar.ceiling)
+    )
+    return x + select(cast(x, FLOAT64) + real < 0, above, below)
 
 
 @operator("Clip")

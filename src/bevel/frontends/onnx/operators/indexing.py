@@ -10,7 +10,7 @@ from bevel.ir.arithmetic import cast, identity, load, maximum, minimum, select
 from bevel.ir.expression import ONE, ZERO, Expression, Reduction
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import BOOL, INDEX, INT64
-from bevel.ops import indexing, movement
+from bevel.ops import compaction, indexing, movement
 from bevel.ops.elementwise import remainder
 from bevel.ops.sizes import normal_axis, replaced
 
@@ -60,7 +60,7 @@ def _merge(call: Call) -> indexing.Merge:
 
 @operator("NonZero")
 def _nonzero(call: Call) -> Tensor:
-    return indexing.nonzero(call.builder, call[0])
+    return compaction.nonzero(call.builder, call[0])
 
 
 @operator("CumSum", "CumProd")

@@ -7,8 +7,11 @@ import re
 
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator
-from bevel.ir.graph import Tensor
-from bevel.ops import linear
+from bevel.ir.arithmetic import cast, reduce
+from bevel.ir.expression import Expression, Reduction
+from bevel.ir.graph import Indices, Tensor
+from bevel.ir.types import INDEX
+from bevel.ops import indexing, linear
 from bevel.ops.elementwise import map_elements
 from bevel.ops.movement import fitted, transpose
 
@@ -48,6 +51,29 @@ def _matrix(call: Call, tensor: Tensor, is_transposed: str) -> Tensor:
     if not call.attribute(is_transposed):
         return tensor
     return transpose(call.builder, tensor, [*axes[:-2], *reversed(axes[-2:])])
+
+
+@operator("GroupedMatMul")
+def _grouped_matmul(call: Call) -> Tensor:
+    """Its function body copies a whole matrix of weights for each row."""
+    builder, x, groups, bias = call.builder, call[0], call[2], call.optional(3)
+    weights = _matrix(call, call[1], "transB")
+    (rows, depth), (count, _, columns), (_, choices) = x.shape, weights.shape, groups.shape
+    builder.require_same_shape((weights.shape[1], groups.shape[0]), (depth, rows))
+    indexing.require_in_range(builder, groups, count, from_end=False)
+    step = builder.axis(depth)
+
+    def element(at: Indices) -> Expression:
+        weight = weights[cast(groups[at[:2]], INDEX), step, at[2]]
+        return reduce(Reduction.SUM, x[at[0], step] * weight, [step])
+
+    result = builder.compute((rows, choices, columns), element)
+    if not bias:
+        return result
+    builder.require_same_shape(bias.shape, (count, columns))
+    return map_elements(
+        builder, Expression.__add__, result, indexing.gather(builder, bias, groups, 0)
+    )
 
 
 @operator("Einsum")

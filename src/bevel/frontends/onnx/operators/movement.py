@@ -148,6 +148,18 @@ def _pad(call: Call) -> Tensor:
     )
 
 
+@operator("CenterCropPad")
+def _crop_or_pad(call: Call) -> Tensor:
+    builder, x = call.builder, call[0]
+    axes = normal_axes(call.attribute("axes") or range(x.rank), x.rank)
+    before, after = [ZERO] * x.rank, [ZERO] * x.rank
+    for axis, size in zip(axes, builder.indices(call[1]), strict=True):
+        growth = builder.dimension(clamp_size(size)) - x.shape[axis]
+        before[axis] = maximum(growth, 0) // 2 - maximum(-growth, 0) // 2
+        after[axis] = growth - before[axis]
+    return movement.pad(builder, x, before, after)
+
+
 @operator("DepthToSpace", "SpaceToDepth")
 def _rearrange_blocks(call: Call) -> Tensor:
     side = call.attribute("blocksize")

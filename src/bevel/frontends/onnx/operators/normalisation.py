@@ -15,7 +15,7 @@ from bevel.ir.types import FLOAT32
 from bevel.ops import reduction
 from bevel.ops.elementwise import map_elements, power, square_root
 from bevel.ops.movement import fitted, pad, reshape
-from bevel.ops.sizes import normal_axis, replaced
+from bevel.ops.sizes import normal_axes, normal_axis, replaced
 
 refuses("`spatial=0`, and the further outputs before opset 14.", "BatchNormalization")
 
@@ -107,6 +107,16 @@ def _root_mean_square_normalisation(call: Call) -> Tensor:
     factor = reduction.inverse_root_mean_square(builder, x, axes, call.attribute("epsilon", 1e-5))
     scale = fitted(builder, call[1], x.shape)
     return map_elements(builder, lambda v, f, s: cast(v * f, s.dtype) * s, x, factor, scale)
+
+
+@operator("MeanVarianceNormalization")
+def _mean_variance_normalisation(call: Call) -> Tensor:
+    """Before opset 29 its function body takes the squared mean from the mean square."""
+    builder, x, epsilon = call.builder, call[0], call.attribute("epsilon", 1e-9)
+    axes = normal_axes(call.attribute("axes") or range(x.rank), x.rank)
+    centred = map_elements(builder, python.sub, x, reduction.mean(builder, x, axes))
+    variance = reduction.mean(builder, map_elements(builder, lambda v: v * v, centred), axes)
+    return map_elements(builder, lambda c, v: c / (square_root(v) + epsilon), centred, variance)
 
 
 @operator("LpNormalization")

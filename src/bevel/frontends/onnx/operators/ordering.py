@@ -8,7 +8,7 @@ from bevel.ir.arithmetic import cast, maximum, minimum, select
 from bevel.ir.expression import ZERO, Expression, Reduction, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import FLOAT32, INDEX, INT64
-from bevel.ops import indexing, movement, reduction, sorting, suppression
+from bevel.ops import compaction, indexing, movement, reduction, sorting, suppression
 from bevel.ops.sizes import as_index, clamp_size, normal_axis, replaced
 
 
@@ -51,8 +51,7 @@ def _distinct(call: Call) -> list[Tensor]:
 def _compress(call: Call) -> Tensor:
     builder, (x, axis) = call.builder, _along_axis_or_flat(call)
     builder.require_same_shape(call[1].shape, (call[1].size,))
-    chosen = movement.pick(builder, indexing.nonzero(builder, call[1]), 0, 0)
-    return indexing.gather(builder, x, chosen, axis)
+    return indexing.gather(builder, x, compaction.nonzero_positions(builder, call[1]), axis)
 
 
 @operator("Hardmax")

@@ -79,6 +79,11 @@ def _reduced(call: Call, x: Tensor, reducer: Reducer) -> Tensor:
     return result if call.attribute("keepdims") else remove_axes(call.builder, result, axes)
 
 
+@operator("LogCumSumExp")
+def _running_log_sum_exp(call: Call) -> Tensor:
+    return reduction.running_log_sum_exp(call.builder, call[0], call.axis(call[0].rank))
+
+
 @operator("GlobalAveragePool", "GlobalMaxPool")
 def _global_pool(call: Call) -> Tensor:
     reducer = _REDUCERS["ReduceMax" if call.operator == "GlobalMaxPool" else "ReduceMean"]

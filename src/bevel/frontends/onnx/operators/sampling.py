@@ -9,7 +9,17 @@ from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.frontends.onnx.operators.window import sliding_windows, with_bias
 from bevel.ir import index
-from bevel.ir.arithmetic import absolute, all_of, cast, clamp, maximum, minimum, reduce, select
+from bevel.ir.arithmetic import (
+    absolute,
+    all_of,
+    cast,
+    clamp,
+    maximum,
+    minimum,
+    multiply_add,
+    reduce,
+    select,
+)
 from bevel.ir.expression import ONE, Expression, Reduction, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import INDEX, INT32, INT64
@@ -58,6 +68,27 @@ def _sample_grid(call: Call) -> Tensor:
         return sampling.total(sampling.weighted(x, at[:2], each))
 
     return builder.compute((*x.shape[:2], *grid.shape[1:-1]), element)
+
+
+@operator("AffineGrid")
+def _affine_grid(call: Call) -> Tensor:
+    builder, matrices, is_aligned = call.builder, call[0], call.attribute("align_corners")
+    sizes = [builder.dimension(size) for size in builder.indices(call[1])]
+    if len(sizes) not in (4, 5):
+        raise ModelError(f"its size has {len(sizes)} dimensions, not 4 or 5")
+    (batch, _, *space), sides = sizes, len(sizes) - 2
+    builder.require_same_shape(matrices.shape, (batch, constant(sides), constant(sides + 1)))
+
+    def element(at: Indices) -> Expression:
+        """An axis of one element has it in the middle, as in PyTorch."""
+        total = matrices[at[0], at[-1], sides]
+        for column, (position, extent) in enumerate(zip(at[-2:0:-1], space[::-1], strict=True)):
+            span = cast(maximum(extent - 1, 1) if is_aligned else extent, total.dtype)
+            coordinate = cast(2 * position + 1 - extent, total.dtype) / span
+            total = multiply_add(matrices[at[0], at[-1], column], coordinate, total)
+        return total
+
+    return builder.compute((batch, *space, sides), element)
 
 
 def _most(call: Call, counts: Tensor) -> Expression:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.frontends.onnx.types import element_type
 from bevel.ir import index
-from bevel.ir.arithmetic import maximum, minimum, select
+from bevel.ir.arithmetic import cast, maximum, minimum, select
 from bevel.ir.expression import ONE, ZERO, Expression, constant
 from bevel.ir.graph import Indices, Tensor
+from bevel.ir.types import FLOAT32, FLOAT64
 from bevel.ops import fourier, movement
-from bevel.ops.elementwise import map_elements
-from bevel.ops.sizes import normal_axis
+from bevel.ops.elementwise import cosine, map_elements
+from bevel.ops.sizes import as_index, clamp_size, normal_axis
 from bevel.targets.host import require_memory
 
 refuses("A length past 2²⁴, or with a prime factor past 4,096.", "DFT", "STFT")
@@ -91,6 +94,28 @@ def _short_time_transform(call: Call) -> Tensor:
     rows = movement.reshape(builder, frames, [batch * count, constant(length), parts])
     spectra = fourier.transform(builder, rows, wanted, inverse=False)
     return movement.reshape(builder, spectra, [batch, count, wanted, 2])
+
+
+@operator("BlackmanWindow", "HammingWindow", "HannWindow")
+def _cosine_window(call: Call) -> Tensor:
+    """Worked out in float64. A symmetric window of one element is 1, as in NumPy and PyTorch."""
+    size = call.builder.dimension(clamp_size(as_index(call.scalar(0))))
+    period = size if call.attribute("periodic") else size - 1
+    kind = element_type(call.attribute("output_datatype"))
+    first, *others = {
+        "BlackmanWindow": (0.42, -0.5, 0.08),
+        "HammingWindow": (call.attribute("alpha", 25 / 46), -call.attribute("beta", 21 / 46)),
+        "HannWindow": (0.5, -0.5),
+    }[call.operator]
+
+    def element(at: Indices) -> Expression:
+        angle = cast(at[0], FLOAT64) * math.tau / cast(period, FLOAT64)
+        terms = (cosine(angle * harmonic) * one for harmonic, one in enumerate(others, 1))
+        value = select(period > 0, sum(terms, constant(first, FLOAT64)), 1)
+        # Through float32, so that an integer peak does not fall short of 1.
+        return value if kind is FLOAT64 else cast(value, FLOAT32)
+
+    return call.types.converted(call.builder.compute([size], element), kind)
 
 
 @operator("MelWeightMatrix")

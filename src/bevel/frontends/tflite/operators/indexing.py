@@ -11,7 +11,7 @@ from bevel.ir.arithmetic import all_of, cast, clamp, load, maximum, select
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import FLOAT32, INT32, INT64
-from bevel.ops import indexing, movement, ranking
+from bevel.ops import compaction, indexing, movement, ranking
 from bevel.ops.elementwise import Broadcast
 from bevel.ops.sizes import normal_axis, replaced
 
@@ -86,7 +86,7 @@ def _largest(call: Call) -> list[Tensor]:
 
 @operator("WHERE")
 def _where(call: Call) -> Tensor:
-    return movement.transpose(call.builder, indexing.nonzero(call.builder, call[0]), [1, 0])
+    return movement.transpose(call.builder, compaction.nonzero(call.builder, call[0]), [1, 0])
 
 
 def _from_sizes(call: Call, sizes: tuple[Expression, ...]) -> Tensor:
