@@ -51,13 +51,20 @@ def _colour(heat: float) -> str:
     return "#" + "".join(f"{round(a + (b - a) * (position - below)):02x}" for a, b in channels)
 
 
+def _shown(value: object) -> object:
+    """What a macro gives is HTML already, and as plain text it would be escaped again."""
+    if hasattr(value, "__html__"):
+        return value
+    return round(value, 1) if isinstance(value, float) else printable(value)
+
+
 @functools.cache
 def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("bevel.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: round(value, 1) if isinstance(value, float) else printable(value),
+        finalize=_shown,
         trim_blocks=True,
         lstrip_blocks=True,
     )
