@@ -31,6 +31,23 @@ def test_a_built_wheel_runs_outside_the_checkout(tmp_path):
     assert_close(dict(np.load(tmp_path / "out.npz")), g.expected())
 
 
+def test_onnx_runtime_is_imported_in_one_place():
+    importing = re.compile(r"""^\s*(import|from) onnxruntime\b|import_module\(.onnxruntime""", re.M)
+    sources = (ROOT / "src").rglob("*.py")
+    assert [path.name for path in sources if importing.search(path.read_text())] == ["telemetry.py"]
+
+
+def test_its_telemetry_is_off_by_then(tmp_path):
+    """The stand-in ends the command at the import, so nothing could be sent."""
+    stand_in = "import os; print(os.environ['ORT_DISABLE_TELEMETRY'], flush=True); os._exit(0)"
+    (tmp_path / "onnxruntime.py").write_text(stand_in)
+    g = Graph()
+    g.output(g.Neg(g.input((2,)))).save(tmp_path / "model.onnx")
+    command = [sys.executable, "-m", "bevel", "offload", "model.onnx", "-o", "folder"]
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "0", "PYTHONSAFEPATH": ""}
+    assert subprocess.check_output(command, cwd=tmp_path, env=environment) == b"1\n"
+
+
 def test_the_manual_lists_exactly_the_operators_that_there_are():
     paragraphs = (ROOT / "docs/operators.md").read_text().split("\n\n")
     standard, contributed = (set(re.findall(r"\w+", paragraphs[at])) for at in (2, 6))

@@ -8,6 +8,7 @@ import threading
 from bevel.errors import UnsupportedError
 from bevel.offload import plugin
 from bevel.offload.reports import OffloadReport, report
+from bevel.telemetry import import_onnxruntime
 
 __all__ = ["PROVIDER", "OffloadReport", "register", "report"]
 
@@ -18,8 +19,7 @@ _registering = threading.Lock()
 
 def register() -> None:
     """Makes "BevelExecutionProvider" known to ONNX Runtime. Calling it again does no harm."""
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()
     if tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:3])) < _OLDEST:
         raise UnsupportedError(
             f"ONNX Runtime {onnxruntime.__version__} is too old for plugin providers. Upgrade it "

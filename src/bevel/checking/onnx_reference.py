@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from bevel.errors import ModelError
 from bevel.frontends.onnx import OnnxModel, structure
 from bevel.frontends.onnx.operators.draws import refuse_draws
 from bevel.ir.types import Array
+from bevel.telemetry import import_onnxruntime
 
 _ROUNDING = ("DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear")
 
@@ -63,9 +63,7 @@ def run_reference(model: OnnxModel, feed: Mapping[str, Array]) -> tuple[str, dic
 
 
 def _run_onnx_runtime(model: OnnxModel, feed: dict[str, Array]) -> tuple[str, Sequence[Any]]:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors come as exceptions too.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -19,6 +19,7 @@ from bevel.errors import BevelError, InputError, ModelError
 from bevel.frontends.models import is_tflite, read_model
 from bevel.frontends.onnx import OnnxModel
 from bevel.frontends.onnx.importer import declared_shape
+from bevel.frontends.onnx.reader import data_files
 from bevel.frontends.onnx.types import element_type
 from bevel.frontends.signature import input_shapes
 from bevel.frontends.sources import locate
@@ -30,6 +31,7 @@ from bevel.offload.reports import OffloadReport, report
 from bevel.ops.builder import Builder
 from bevel.report import Record
 from bevel.runtime.arrays import made_up_inputs
+from bevel.telemetry import import_onnxruntime
 
 _FRAMES = "advanced_options:calibration_frames"
 _TIMED_RUNS = 10
@@ -52,6 +54,8 @@ def make_folder(source: str, order: Order) -> Record:
     file, options = locate(source), {**order.options, "bevel:remake": "1"}
     is_litert, folder = is_tflite(file.contents), Path(options["artifacts_folder"])
     model = first_graph(parse(file.contents, file.name)) if is_litert else read_model(file)
+    for location in sorted(data_files(model.proto)) if isinstance(model, OnnxModel) else ():
+        file.sibling(location)  # ONNX Runtime reads it, but would not fetch it from the Hub.
     signature = _signature(model, order.sizes)
     with ExitStack() as stack:
         samples = order.data and Samples(order.data, signature, order.normalisation)
@@ -118,8 +122,7 @@ def _manifest(inputs: Sequence[TensorInfo], typical: Mapping[str, int]) -> Manif
 
 
 def _session(path: Path, options: Mapping[str, str], order: Order) -> Runner:
-    import onnxruntime as runtime
-
+    runtime = import_onnxruntime()
     onnxruntime.register()
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = order.threads or 0, 4
