@@ -10,11 +10,14 @@ import bevel.onnxruntime
 PROVIDER = "BevelExecutionProvider"
 
 
-def session_of(model, folder=None, threads=2, level=None, **options):
+def session_of(model, folder=None, threads=2, level=None, weights=None, **options):
+    """`weights` are OrtValues, to replace the model's own."""
     bevel.onnxruntime.register()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.log_severity_level = threads, 4
     settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for name, value in (weights or {}).items():
+        settings.add_initializer(name, value)
     if level is not None:
         settings.graph_optimization_level = level
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model

@@ -11,8 +11,9 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from bevel.artifact.shapes import Shapes
-from bevel.errors import ModelError
+from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx import OnnxModel, structure
+from bevel.frontends.onnx.reader import data_files
 from bevel.frontends.onnx.survey import Survey
 from bevel.ir.expression import Expression
 from bevel.ir.rewrite import estimate
@@ -54,11 +55,20 @@ class OnnxGraph(HostGraph):
         watch(node.label)
         states = len(graph.state)
         try:
+            self._require_no_replaced_inner_weight(node)
             node.weigh(self._survey.visit(proto), graph.dimensions)
         except ModelError as error:
             node.refuse(error)
         node.reason = node.reason or KEEPS_STATE * (len(graph.state) > states)
         return node
+
+    def _require_no_replaced_inner_weight(self, node: Node) -> None:
+        """Only what the main graph holds can be handed over."""
+        for name in node.inputs:
+            if name in self._description.replaced and name not in self._types:
+                raise UnsupportedError(
+                    f"the session replaces {name!r}, a weight of its inner graph"
+                )
 
     def model_of(self, cut: Cut) -> tuple[OnnxModel, Shapes]:
         whole, labels = self._model.proto, dict[Expression, str]()
@@ -98,20 +108,14 @@ class OnnxGraph(HostGraph):
         """
         try:
             contents = Path(self._description.path).read_bytes()
-            graph = onnx.ModelProto.FromString(contents).graph
+            model = onnx.ModelProto.FromString(contents)
         except (OSError, DecodeError):
             return 0
+        graph = model.graph
         known = {name for node in graph.node for name in node.output}
         # Where a runtime merges two quantisations, the same name stands for another scale.
         known -= {name for name, kind in self._types.items() if kind in _QUANTISED}
         known |= {one.name for one in (*graph.input, *graph.output)}
+        known -= self._description.replaced  # A session that leaves them would not hand them over.
         is_portable = all(known.issuperset((*cut.inputs, *cut.outputs)) for cut in cuts)
-        return xxhash.xxh64_intdigest(contents) if is_portable and _is_self_contained(graph) else 0
-
-
-def _is_self_contained(graph: onnx.GraphProto) -> bool:
-    nodes = list(structure.all_nodes(graph))
-    graphs = [graph, *(inner for node in nodes for inner in structure.subgraphs(node))]
-    tensors = [tensor for one in graphs for tensor in one.initializer]
-    tensors += [attribute.t for node in nodes for attribute in node.attribute]
-    return all(tensor.data_location != onnx.TensorProto.EXTERNAL for tensor in tensors)
+        return xxhash.xxh64_intdigest(contents) if is_portable and not data_files(model) else 0

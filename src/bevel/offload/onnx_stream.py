@@ -13,7 +13,7 @@ from bevel.frontends.onnx import OnnxModel
 from bevel.frontends.sources import ModelFile
 from bevel.offload.records import Reader
 
-_VARIABLE, _CONSTANT = 1, 2
+_VARIABLE, _CONSTANT, _REPLACED = 1, 2, 3
 _INT, _INTS, _FLOAT, _FLOATS, _STRING, _STRINGS, _GRAPH, _TENSOR = range(1, 9)
 _LARGEST_INLINE = 1024  # Larger weights stay in the file, which is mapped.
 _IR_VERSION = 10
@@ -22,6 +22,7 @@ _IR_VERSION = 10
 @dataclass(frozen=True)
 class Description:
     model: OnnxModel  # Its `value_info` has the runtime's type for each tensor.
+    replaced: set[str]  # Weights that the session gives. Those of the main graph are its inputs.
     graph_hash: int
     inputs_hash: int
     path: str  # Of the model's own file, if it came from one.
@@ -30,16 +31,19 @@ class Description:
 def read_description(path: Path) -> Description:
     reader = _GraphReader(np.memmap(path, np.uint8, "r").data, path.name)
     opset, graph = reader.number(), reader.graph()
+    unlisted = reader.replaced - {one.name for one in graph.input}
+    graph.input.extend(one for one in graph.value_info if one.name in unlisted)
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     proto = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=opsets, graph=graph)
     model = OnnxModel(proto, ModelFile(path))
-    return Description(model, reader.number(), reader.number(), reader.text())
+    return Description(model, reader.replaced, reader.number(), reader.number(), reader.text())
 
 
 class _GraphReader(Reader):
     def __init__(self, contents: memoryview, name: str) -> None:
         super().__init__(contents)
         self._name = name
+        self.replaced: set[str] = set()
 
     def name(self) -> str:
         return bytes(self.blob()).decode(errors="replace")
@@ -66,7 +70,9 @@ class _GraphReader(Reader):
 
     def _variable(self, graph: onnx.GraphProto) -> str:
         name, kind = self.name(), self.number()
-        if kind == _VARIABLE:
+        if kind == _REPLACED:
+            self.replaced.add(name)
+        if kind in (_VARIABLE, _REPLACED):
             graph.value_info.append(helper.make_tensor_value_info(name, *self._type()))
         elif kind == _CONSTANT:
             graph.initializer.append(self._tensor(name))

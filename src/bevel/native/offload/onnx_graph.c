@@ -4,7 +4,7 @@
  */
 #include "onnxruntime.h"
 
-enum { KNOWN, VARIABLE, CONSTANT };
+enum { KNOWN, VARIABLE, CONSTANT, REPLACED };
 
 bool succeeded(ort_status status, message *error) {
     if (!status) return true;
@@ -65,6 +65,8 @@ bool add_new(walk *state, set *seen, const void *item) {
 typedef struct {
     walk *state;
     writer *stream;
+    replacements *replaced;
+    int64_t replaced_reads;
     set seen;
 } scribe;
 
@@ -120,11 +122,14 @@ static void write_type(scribe *to, ort_variable variable) {
 static void write_variable(scribe *to, ort_variable variable) {
     bool is_constant = false;
     ort_value value = NULL;
-    put_text(to->stream, name_of(to->state, variable));
+    const char *name = name_of(to->state, variable);
+    put_text(to->stream, name);
+    if (variable) checked(to->state, ort.is_constant(variable, &is_constant));
+    bool is_fed = is_constant && to->replaced && is_replaced(to->state, to->replaced, name);
+    to->replaced_reads += is_fed;
     if (!variable || !add_new(to->state, &to->seen, variable)) return put_number(to->stream, KNOWN);
-    if (checked(to->state, ort.is_constant(variable, &is_constant)) && is_constant)
-        checked(to->state, ort.initializer(variable, &value));
-    put_number(to->stream, value ? CONSTANT : VARIABLE);
+    if (is_constant && !is_fed) checked(to->state, ort.initializer(variable, &value));
+    put_number(to->stream, is_fed ? REPLACED : value ? CONSTANT : VARIABLE);
     if (value)
         write_tensor(to, value);
     else
@@ -182,6 +187,7 @@ static void write_attribute(scribe *to, ort_node node, ort_attribute attribute) 
 
 static void write_node(scribe *to, ort_node node) {
     walk *state = to->state;
+    int64_t reads_before = to->replaced_reads;
     ort_status (*labels[])(ort_node, const char **) = {ort.node_name, ort.node_operator, ort.node_domain};
     for (int at = 0; at < COUNT(labels); ++at) {
         const char *text = "";
@@ -195,6 +201,7 @@ static void write_node(scribe *to, ort_node node) {
     if (attributes.count) qsort(attributes.items, attributes.count, sizeof(void *), by_name);
     put_number(to->stream, attributes.count);
     for (size_t at = 0; at < attributes.count; ++at) write_attribute(to, node, attributes.items[at]);
+    if (to->replaced_reads > reads_before) add_new(state, &to->replaced->readers, node);
 }
 
 static void write_body(scribe *to, ort_graph graph) {
@@ -205,7 +212,7 @@ static void write_body(scribe *to, ort_graph graph) {
     write_variables(to, list_of(to->state, graph, ort.graph_output_count, ort.graph_outputs));
 }
 
-void write_graph(walk *state, writer *stream, ort_graph graph) {
+void write_graph(walk *state, writer *stream, ort_graph graph, replacements *replaced) {
     size_t count = 0;
     int64_t standard = 0;
     checked(state, ort.opset_count(graph, &count));
@@ -215,7 +222,7 @@ void write_graph(walk *state, writer *stream, ort_graph graph) {
     for (size_t at = 0; at < count; ++at)
         if (!*domains[at] || !strcmp(domains[at], "ai.onnx")) standard = versions[at];
     put_number(stream, standard);
-    write_body(&(scribe){state, stream}, graph);
+    write_body(&(scribe){state, stream, replaced}, graph);
 }
 
 /* A session may fix the dimensions that the file leaves open, and then folds them into weights. */

@@ -8,6 +8,7 @@
 #define ORT_FAIL 1 /* With the code for a provider's failure, Python would retry on the CPU. */
 #define ORT_CPU 0
 #define ORT_TENSOR_TYPE 1
+#define ORT_FLOAT_ELEMENTS 1
 #define ORT_STRING_ELEMENTS 8
 
 enum { ORT_INT = 1, ORT_INTS, ORT_FLOAT, ORT_FLOATS, ORT_STRING, ORT_STRINGS, ORT_GRAPH, ORT_TENSOR };
@@ -21,11 +22,15 @@ typedef const struct ort_value *ort_value;
 typedef const struct ort_type *ort_type;
 typedef const struct ort_shape *ort_shape;
 typedef const struct ort_pairs *ort_pairs;
+typedef const struct ort_settings *ort_settings; /* A session's options. */
+typedef const struct ort_memory *ort_memory;
 
 /* Each with its position in the table. */
 #define ORT_FUNCTIONS(F) \
     F(0, ort_status, create_status, (int code, const char *text)) \
     F(2, const char *, status_text, (ort_status)) \
+    F(12, ort_status, clone_settings, (ort_settings, ort_settings *)) \
+    F(49, ort_status, wrap_tensor, (ort_memory, void *, size_t, const int64_t *, size_t, int, ort_value *)) \
     F(51, ort_status, mutable_data, (ort_value, void **)) \
     F(55, ort_status, shape_of_type, (ort_type, ort_shape *)) \
     F(56, ort_status, kind_of_type, (ort_type, int *)) \
@@ -34,11 +39,15 @@ typedef const struct ort_pairs *ort_pairs;
     F(62, ort_status, sizes, (ort_shape, int64_t *, size_t)) \
     F(63, ort_status, size_names, (ort_shape, const char **, size_t)) \
     F(65, ort_status, shape_of_value, (ort_value, ort_shape *)) \
+    F(69, ort_status, cpu_memory, (int allocator, int kind, ort_memory *)) \
     F(90, ort_status, kernel_input, (void *kernel, size_t, ort_value *)) \
     F(91, ort_status, kernel_output, (void *kernel, size_t, const int64_t *, size_t, ort_value *)) \
     F(93, void, release_status, (ort_status)) \
+    F(94, void, release_memory, (ort_memory)) \
     F(96, void, release_value, (ort_value)) \
     F(99, void, release_shape, (ort_shape)) \
+    F(100, void, release_settings, (ort_settings)) \
+    F(150, ort_status, add_initializer, (ort_settings, const char *, ort_value)) \
     F(272, ort_status, read_attribute, (ort_attribute, int kind, void *, size_t, size_t *)) \
     F(274, ort_status, parallel_for, (void *kernel, void (*)(void *, size_t), size_t, size_t, void *)) \
     F(289, ort_status, variable_name, (ort_variable, const char **)) \
@@ -78,7 +87,7 @@ typedef const struct ort_pairs *ort_pairs;
     F(365, ort_status, body_count, (ort_node, size_t *)) \
     F(366, ort_status, bodies, (ort_node, ort_graph *, size_t, const char **)) \
     F(378, ort_status, data, (ort_value, const void **)) \
-    F(379, ort_status, config_entries, (const void *options, ort_pairs *)) \
+    F(379, ort_status, config_entries, (ort_settings, ort_pairs *)) \
     F(390, bool, has_shape, (ort_shape))
 
 #define ORT_MEMBER(position, result, name, parameters) result(*name) parameters;
@@ -111,6 +120,14 @@ typedef struct {
     size_t capacity, count;
 } set;
 
+/* The weights that the program has replaced. */
+typedef struct {
+    ort_settings settings;
+    ort_value stand_in;
+    set asked, names; /* Of hashes. */
+    set readers;      /* The nodes that read one, themselves or in an inner graph. */
+} replacements;
+
 bool succeeded(ort_status status, message *error);
 bool checked(walk *state, ort_status status);
 void *room_for(walk *state, size_t count, size_t bytes);
@@ -119,8 +136,15 @@ list list_of(walk *state, const void *subject, ort_status (*count)(const void *,
 const char *name_of(walk *state, ort_variable variable);
 bool contains(const set *seen, const void *item);
 bool add_new(walk *state, set *seen, const void *item); /* Returns whether it was new. */
-void write_graph(walk *state, writer *stream, ort_graph graph);
+/* Without `replaced`, all weights have the file's values. */
+void write_graph(walk *state, writer *stream, ort_graph graph, replacements *replaced);
 uint64_t hash_of_inputs(walk *state, ort_graph graph);
+
+/* onnx_weights.c */
+
+bool open_replacements(walk *state, replacements *self, ort_settings settings);
+void close_replacements(replacements *self);
+bool is_replaced(walk *state, replacements *self, const char *name);
 
 /* onnx_search.c */
 

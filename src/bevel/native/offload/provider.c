@@ -27,6 +27,7 @@ struct provider {
     LATER_MEMBERS;
 
     plugin core;
+    ort_settings settings;
     message bad_options, failure;
     int64_t threads;
     bool is_compiled;
@@ -53,7 +54,7 @@ typedef struct {
     ort_status (*find_devices)(void *self, const void *const *hardware, size_t count, void **devices,
                                size_t capacity, size_t *found);
     ort_status (*create)(void *self, const void *hardware, const void *metadata, size_t count,
-                         const void *options, const void *logger, provider **result);
+                         ort_settings options, const void *logger, provider **result);
     void (*release)(void *self, provider *session);
     uint32_t (*vendor_number)(const void *self);
     const char *(*own_version)(const void *self);
@@ -91,15 +92,20 @@ static bool get_input(call *from, int64_t position, const port *wanted, tensor *
     kernel_call *self = (kernel_call *)from;
     ort_value value;
     ort_shape shape;
-    size_t rank = 0;
+    size_t rank = 0, bytes = 0;
     if (!succeeded(ort.kernel_input(self->kernel, self->node->inputs[position], &value), error) ||
         !succeeded(ort.data(value, &found->data), error) ||
+        !succeeded(ort.value_bytes(value, &bytes), error) ||
         !succeeded(ort.shape_of_value(value, &shape), error))
         return false;
     bool is_read = succeeded(ort.rank(shape, &rank), error) &&
                    succeeded(ort.sizes(shape, found->shape, rank < MOST_AXES ? rank : MOST_AXES), error);
     ort.release_shape(shape);
     found->rank = rank;
+    /* The runtime checks the type of a feed, but not that of a replaced weight. */
+    if (is_read && rank <= MOST_AXES && bytes != (size_t)bytes_in(wanted, found))
+        return fail(error, "the tensor '%s' is of another type than the model declares. Convert it.",
+                    wanted->name);
     return is_read;
 }
 
@@ -149,7 +155,9 @@ typedef struct {
     walk *state;
     ort_graph graph;
     list nodes;
+    replacements *replaced;
     uint64_t graph_hash, inputs_hash;
+    uint64_t unreplaced_hash; /* Of the graph with the file's own weights. */
     const char *path;
 } model;
 
@@ -172,10 +180,14 @@ static bool outlasts_rewriting(model *self, const folder *contents, message *dif
     return true;
 }
 
+static bool is_as_made(const model *self, const folder *contents) {
+    return contents->graph_hash == self->graph_hash || contents->graph_hash == self->unreplaced_hash;
+}
+
 /* Each version and level of optimisation rewrites a model in its own way, so its file counts too. */
 static bool matches(identity *base, folder *contents, message *difference) {
     model *self = (model *)base;
-    if (contents->graph_hash == self->graph_hash) return true;
+    if (is_as_made(self, contents)) return true;
     bool can_tell = contents->file_hash && *self->path;
     if (can_tell && contents->file_hash == hash_of_file(self->path))
         return outlasts_rewriting(self, contents, difference);
@@ -189,7 +201,7 @@ static bool describe(identity *base, const char *staging, message *error) {
     model *self = (model *)base;
     writer stream = {create_file(staging, "graph", false, error)};
     if (stream.file < 0) return false;
-    write_graph(self->state, &stream, self->graph);
+    write_graph(self->state, &stream, self->graph, self->replaced);
     put_number(&stream, self->graph_hash);
     put_number(&stream, self->inputs_hash);
     put_text(&stream, self->path);
@@ -204,20 +216,43 @@ static list nodes_at(walk *state, list all, numbers positions) {
     return found;
 }
 
-static bool claim(walk *state, void *support, list nodes) {
+static bool claim(walk *state, void *support, list nodes, bool drops_weights) {
     struct {
         uint32_t version;
         bool drops_weights;
         LATER_MEMBERS;
-    } how = {ORT_API_VERSION, true};
+    } how = {ORT_API_VERSION, drops_weights};
     return checked(state, ort.fuse(support, nodes.items, nodes.count, &how));
 }
 
-static bool claim_subgraphs(provider *self, walk *state, ort_graph graph, list all, void *support) {
-    model current = {{matches, describe}, state, graph, all, .path = ""};
+static uint64_t hash_of_graph(walk *state, ort_graph graph, replacements *replaced) {
     writer hasher = {-1};
-    write_graph(state, &hasher, graph);
-    current.graph_hash = hasher.hash;
+    write_graph(state, &hasher, graph, replaced);
+    return hasher.hash;
+}
+
+/* A folder that was made with this session's replaced weights takes them as inputs. Any other has
+ * the file's values compiled in. */
+static bool has_old_weights(const model *self, const folder *contents, const subgraph *part) {
+    if (!self->replaced->readers.count || contents->graph_hash == self->graph_hash) return false;
+    list nodes = nodes_between(self->state, self->nodes, part);
+    for (size_t at = 0; at < nodes.count; ++at)
+        if (contains(&self->replaced->readers, nodes.items[at])) return true;
+    return false;
+}
+
+static void say_left_to_host(int64_t number) {
+    message line;
+    fail(&line, "ONNX Runtime runs subgraph %ld, since the session replaces weights that the folder "
+                "has compiled in. Give this session a folder of its own.", number);
+    say(line.text);
+}
+
+static bool claim_subgraphs(provider *self, walk *state, ort_graph graph, list all,
+                            replacements *replaced, void *support) {
+    model current = {{matches, describe}, state, graph, all, replaced, .path = ""};
+    current.graph_hash = current.unreplaced_hash = hash_of_graph(state, graph, replaced);
+    if (replaced->names.count) current.unreplaced_hash = hash_of_graph(state, graph, NULL);
     current.inputs_hash = hash_of_inputs(state, graph);
     if (!checked(state, ort.model_path(graph, &current.path)) ||
         !open_plugin(&self->core, &current.base, state->error))
@@ -225,9 +260,12 @@ static bool claim_subgraphs(provider *self, walk *state, ort_graph graph, list a
     const folder *contents = self->core.contents;
     for (int64_t at = 0; at < contents->subgraph_count; ++at) {
         const subgraph *part = &contents->subgraphs[at];
-        bool is_as_made = contents->graph_hash == current.graph_hash;
-        list nodes = is_as_made ? nodes_at(state, all, part->nodes) : nodes_between(state, all, part);
-        if (nodes.count && !claim(state, support, nodes)) return false;
+        list nodes = is_as_made(&current, contents) ? nodes_at(state, all, part->nodes)
+                                                    : nodes_between(state, all, part);
+        if (has_old_weights(&current, contents, part))
+            say_left_to_host(at);
+        else if (nodes.count && !claim(state, support, nodes, !replaced->names.count))
+            return false;
     }
     return !state->has_failed;
 }
@@ -238,7 +276,7 @@ static void claim_any(list all, void *support) {
     for (size_t at = 0; at < all.count; ++at) {
         const char *domain = "?";
         if (checked(&state, ort.node_domain(all.items[at], &domain)) && !*domain) {
-            claim(&state, support, (list){1, &all.items[at]});
+            claim(&state, support, (list){1, &all.items[at]}, true);
             return;
         }
     }
@@ -251,7 +289,10 @@ static ort_status choose(provider *self, ort_graph graph, void *support) {
     ort_node parent = NULL;
     if (self->is_compiled || (checked(&state, ort.parent_node(graph, &parent)) && parent)) return NULL;
     list all = list_of(&state, graph, ort.node_count, ort.nodes);
-    bool is_chosen = !*error.text && claim_subgraphs(self, &state, graph, all, support);
+    replacements replaced = {0};
+    bool is_chosen = !*error.text && open_replacements(&state, &replaced, self->settings) &&
+                     claim_subgraphs(self, &state, graph, all, &replaced, support);
+    close_replacements(&replaced);
     self->failure = is_chosen ? (message){""} : error;
     if (!is_chosen) claim_any(all, support);
     free_owned(&state.memory);
@@ -345,7 +386,7 @@ static int64_t usable_cores(void) {
 }
 
 static ort_status create(void *factory, const void *hardware, const void *metadata, size_t count,
-                         const void *options, const void *logger, provider **result) {
+                         ort_settings options, const void *logger, provider **result) {
     provider *self = *result = calloc(1, sizeof *self);
     if (!self) return status_of(&(message){"there is no memory for the provider."});
     *self = (provider){ORT_API_VERSION, name, choose, compile, release_fused, .start_run = start_run,
@@ -353,7 +394,9 @@ static ort_status create(void *factory, const void *hardware, const void *metada
                        .core = {.host = "ONNX Runtime", .host_version = runtime_version}};
     ort_pairs pairs;
     const char *const *keys, *const *values;
-    if (!succeeded(ort.config_entries(options, &pairs), &self->bad_options)) return NULL;
+    if (!succeeded(ort.clone_settings(options, &self->settings), &self->bad_options) ||
+        !succeeded(ort.config_entries(options, &pairs), &self->bad_options))
+        return NULL;
     ort.read_pairs(pairs, &keys, &values, &count);
     read_options(&self->core.chosen, &self->core.memory, OPTION_PREFIX, keys, values, count,
                  &self->bad_options);
@@ -363,6 +406,7 @@ static ort_status create(void *factory, const void *hardware, const void *metada
 
 static void release(void *factory, provider *self) {
     close_plugin(&self->core);
+    ort.release_settings(self->settings);
     free(self);
 }
 

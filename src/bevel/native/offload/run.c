@@ -188,6 +188,30 @@ static bool place_outputs(const subgraph *part, workspace *space, message *error
     return true;
 }
 
+static bool lies_under_an_output(const subgraph *part, const workspace *space, uintptr_t start,
+                                 int64_t bytes) {
+    for (int64_t at = 0; at < part->output_count; ++at) {
+        const tensor *output = &space->outputs[at];
+        uintptr_t other = (uintptr_t)output->data;
+        if (other && other < start + bytes && start < other + bytes_in(&part->outputs[at], output))
+            return true;
+    }
+    return false;
+}
+
+/* A program may bind one buffer as both, as for a KV cache. Kernels take them to be apart. */
+static bool copy_overwritten_inputs(const subgraph *part, workspace *space, message *error) {
+    for (int64_t at = 0; at < part->input_count; ++at) {
+        tensor *input = &space->inputs[at];
+        int64_t bytes = bytes_in(&part->inputs[at], input);
+        if (!bytes || !lies_under_an_output(part, space, (uintptr_t)input->data, bytes)) continue;
+        void *copy = resize_block(&space->context, NULL, bytes);
+        if (!copy) return explain(part, BEVEL_OUT_OF_MEMORY, &(bevel_error){0, {bytes}}, error);
+        space->input_addresses[at] = input->data = memcpy(copy, input->data, bytes);
+    }
+    return true;
+}
+
 static bool copy_late_outputs(const subgraph *part, workspace *space, message *error) {
     const int64_t *sizes = space->context.output_dimensions;
     for (int64_t at = 0; at < part->output_count; ++at) {
@@ -211,6 +235,7 @@ static bool compute(plugin *owner, int64_t number, workspace *space, int64_t beg
     if (is_debugged) memset(space->kernel_nanoseconds, 0, part->kernels.count * sizeof(int64_t));
     context->parallel_for = is_debugged ? timed_parallel_for : parallel_for;
     context->parallel_for_data = space->from->pool;
+    if (!copy_overwritten_inputs(part, space, error)) return false;
     int64_t start = bevel_nanoseconds();
     int32_t status = part->run(context);
     int64_t inner = bevel_nanoseconds() - start;
