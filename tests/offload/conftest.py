@@ -15,7 +15,7 @@ def split():
     g = Graph()
     x = g.input((2, 3, 8, 8), ["batch", 3, 8, 8], "x")
     x = g.Relu(g.Conv(x, g.normal(8, 3, 3, 3), pads=[1] * 4, name="first"), name="rectify")
-    odd = g.Scaler(x, domain="ai.onnx.ml", offset=[0.5], scale=[2.0], name="<odd>")
+    odd = g.SampleOp(x, domain="com.microsoft", name="<odd>")
     y = g.Conv(odd, 0.1 * g.normal(8, 8, 3, 3), pads=[1] * 4, name="second")
     y = g.Div(g.Add(y, x, name="join"), 50.0, name="shrink")
     return g.output(g.Tanh(y, name="last"))

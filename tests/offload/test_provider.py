@@ -26,7 +26,7 @@ PLAIN = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 
 
 def odd(g, x, name="odd"):
-    return g.Scaler(x, domain="ai.onnx.ml", offset=[0.5], scale=[2.0], name=name)
+    return g.SampleOp(x, domain="com.microsoft", name=name)
 
 
 def test_an_unsupported_operator_in_the_middle(split, folder, tmp_path):
@@ -45,7 +45,7 @@ def test_an_unsupported_operator_in_the_middle(split, folder, tmp_path):
 
     report = bevel.onnxruntime.report(folder)
     (fallen,) = (node for node in report.nodes if node["subgraph"] is None)
-    assert fallen["reason"] == "Bevel does not support the operator ai.onnx.ml.Scaler"
+    assert fallen["reason"] == "Bevel does not support the operator com.microsoft.SampleOp"
     assert all(
         one["runs"] == 17 and one["ms"] > 0 < one["hand_over_ms"] for one in report.subgraphs
     )
@@ -59,7 +59,7 @@ def test_an_unsupported_operator_in_the_middle(split, folder, tmp_path):
         page.goto((tmp_path / "report.html").as_uri())
         titles = page.locator("svg g text:first-of-type").all_text_contents()
         assert (
-            titles == ["Subgraph 0", "Scaler", "Subgraph 1"] and page.locator(".edge").count() == 3
+            titles == ["Subgraph 0", "SampleOp", "Subgraph 1"] and page.locator(".edge").count() == 3
         )
         assert "<odd>" in page.locator(".hosts").text_content()
 

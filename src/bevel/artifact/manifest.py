@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
+from bevel.ir.forms import Form
 from bevel.ir.types import Array
 from bevel.targets import Target
 
@@ -135,6 +136,8 @@ class Manifest(_Record):
     records: RecordUse | None = None
     static: StaticLayout | None = None  # With it, the arena holds the inputs and outputs too.
     fingerprints: dict[str, str] = {}  # Of the source model's weights, by name.
+    input_forms: dict[str, Form] = {}  # By name, where they are not just the tensors above.
+    output_forms: dict[str, Form] = {}
 
 
 INTERFACE_VERSION = 1

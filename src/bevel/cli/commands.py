@@ -218,10 +218,10 @@ def _run(
             manifest = loaded._manifest
             path = output and destinations.outputs_destination(output, inputs or (), manifest)
             progress("running", 0, 1)
-            results = loaded.run(read_given(manifest, inputs, mean, std))
+            results = loaded._run_tensors(read_given(manifest, inputs, mean, std))
         if path:
             write_outputs(path, results, manifest.outputs)
-    show({"path": output} | of_outputs(results), tables.outputs, as_json)
+    show({"path": output} | of_outputs(results, manifest), tables.outputs, as_json)
 
 
 @app.command("bench")

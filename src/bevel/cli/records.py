@@ -13,6 +13,7 @@ from bevel.artifact.file import FORMAT_VERSION
 from bevel.comparison import Comparison, Difference
 from bevel.ir.types import Array
 from bevel.report import Record
+from bevel.runtime.presentation import presented
 
 _PREVIEWED = 5
 
@@ -25,6 +26,10 @@ def of_artifact(artifact: Artifact) -> Record:
         "features": manifest.system.features,
         "inputs": [asdict(info) for info in manifest.inputs],
         "outputs": [asdict(info) for info in manifest.outputs],
+        "forms": {
+            name: asdict(form)
+            for name, form in (manifest.input_forms | manifest.output_forms).items()
+        },
         "open_dimensions": {one.name: one.typical for one in manifest.dimensions},
         "operators": dict(Counter(node.operator for node in manifest.nodes).most_common()),
         "operations": sum(call.typical_operations for call in manifest.kernels),
@@ -70,16 +75,18 @@ def _of_static(manifest: Manifest) -> Record:
     }
 
 
-def of_outputs(outputs: Mapping[str, Array]) -> Record:
+def of_outputs(outputs: Mapping[str, Array], manifest: Manifest) -> Record:
+    """Strings are shown as such. Maps are shown as the matrix that a file gets."""
+    strings = {name: one for name, one in manifest.output_forms.items() if one.kind == "strings"}
     return {
         "outputs": [
             {
                 "name": name,
-                "type": array.dtype.name,
+                "type": "string" if name in strings else array.dtype.name,
                 "shape": array.shape,
                 "first": [_finite(value) for value in array.flat[:_PREVIEWED].tolist()],
             }
-            for name, array in outputs.items()
+            for name, array in presented(strings, outputs).items()
         ]
     }
 
@@ -99,6 +106,6 @@ def of_comparison(comparison: Comparison) -> Record:
     }
 
 
-def _finite(value: float) -> float | str:
+def _finite(value: float | str) -> float | str:
     """JSON has no infinity or NaN, so those become "inf", "-inf" and "nan"."""
-    return value if math.isfinite(value) else str(value)
+    return value if isinstance(value, str) or math.isfinite(value) else str(value)

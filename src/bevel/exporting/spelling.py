@@ -22,6 +22,10 @@ def string(text: str) -> str:
     return f'"{escaped.decode()}"'
 
 
+def labels(values: Sequence[int | str]) -> str:
+    return f"{{{', '.join(string(one) if isinstance(one, str) else str(one) for one in values)}}}"
+
+
 def data(contents: bytes) -> str:
     """As strings, which compilers read many times faster than lists of numbers."""
     starts = range(0, max(len(contents), 1), _BYTES_ON_A_LINE)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from bevel.ir import arithmetic, index
 from bevel.ir.expression import ONE, ZERO, Expression, Index, Reduction, coerce, variable
+from bevel.ir.forms import Form
 from bevel.ir.types import Array, DataType, Encoding
 
 Shape = tuple[Expression, ...]
@@ -159,6 +160,32 @@ class Scatter(Elementwise):
 
 
 @dataclass(eq=False)
+class Traversal(Elementwise):
+    """Follows paths through a table, such as the trees of an ensemble.
+
+    The last two axes are not the output's: they stand for a path, and for a position on it.
+    That begins as `start` and is replaced by `step`, which leaves it as it is once it has been
+    replaced `steps` times. `value` at the end of each path is reduced, in the order of the paths.
+    """
+
+    start: Expression
+    step: Expression
+    steps: int
+    kind: Reduction
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.value, self.start, self.step)
+
+    @property
+    def destination(self) -> Indices:
+        return self.axes[:-2]
+
+    def rewrite(self, change: Callable[[Expression], Expression]) -> None:
+        self.value, self.start, self.step = map(change, self.expressions)
+
+
+@dataclass(eq=False)
 class Copy(Node):
     """Overwrites a tensor that changes: state, or what a loop carries. Nothing fuses with it."""
 
@@ -240,6 +267,9 @@ class Graph:
     # Second names of inputs and outputs, by their first.
     input_aliases: dict[str, str] = field(default_factory=dict)
     output_aliases: dict[str, str] = field(default_factory=dict)
+    # Of those inputs and outputs that the model declares as something other than numbers.
+    input_forms: dict[str, Form] = field(default_factory=dict)
+    output_forms: dict[str, Form] = field(default_factory=dict)
     # Of the model's weights as it stores them, by their names there.
     fingerprints: dict[str, str] = field(default_factory=dict)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from bevel.kernels.generator import Context, Plan
 from bevel.kernels.nest import BuiltNest, Nest, ScanNest, ScatterNest
 from bevel.kernels.sequential import build_scan, build_scatter
+from bevel.kernels.traversal import TraversalNest, build_traversal
 from bevel.kernels.workloads import Offer, Workload
 
 Chooser = Callable[[Workload], Offer]
@@ -22,6 +23,8 @@ def generate(nest: Nest, context: Context, choose: Chooser) -> tuple[Plan, Workl
         return nest.plan, None
     if isinstance(nest, ScanNest):
         return build_scan(nest, context), None
+    if isinstance(nest, TraversalNest):
+        return build_traversal(nest, context), None
     if isinstance(nest, ScatterNest):
         return build_scatter(nest, context), None
     workload = Workload(nest, context)

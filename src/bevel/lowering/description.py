@@ -58,6 +58,8 @@ def describe(
         kernels=tuple(_calls(graph, lowered.calls, positions)),
         records=records,
         fingerprints=graph.fingerprints,
+        input_forms=graph.input_forms,
+        output_forms=graph.output_forms,
         static=footprint and _static_layout(graph, lowered, footprint),
         failures=tuple(
             manifest.Failure(node=next(map(_node, check.origins), None), message=check.message)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from bevel.ir.expression import ZERO, Expression, Opcode, find, symbols_in, variable
-from bevel.ir.graph import Compute, Elementwise, Scan, Scatter, Tensor
+from bevel.ir.graph import Compute, Elementwise, Scan, Scatter, Tensor, Traversal
 from bevel.ir.loops import Buffer
 from bevel.ir.patterns import reductions_in
 from bevel.ir.rewrite import rewrite_loads, substitute
@@ -14,6 +14,7 @@ from bevel.kernels.contraction import as_contraction
 from bevel.kernels.generator import Context
 from bevel.kernels.lines import LineChain, by_line
 from bevel.kernels.nest import ChainNest, Nest, ScanNest, ScatterNest, normalise
+from bevel.kernels.traversal import TraversalNest
 from bevel.kernels.winograd import as_window
 
 
@@ -42,6 +43,10 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
     parts = (output, axes, offset, flatten_loads(node.value, buffers), constants)
     if isinstance(node, Scan):
         return ScanNest(*parts, node.along, node.kind)
+    if isinstance(node, Traversal):
+        (path, position), step = node.axes[-2:], flatten_loads(node.step, buffers)
+        start = flatten_loads(node.start, buffers)
+        return TraversalNest(*parts, path, position, start, step, node.steps, node.kind)
     if isinstance(node, Scatter):
         return ScatterNest(*parts, flatten_loads(node.guard, buffers))
     return canonical(Nest(*parts))

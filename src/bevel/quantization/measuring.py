@@ -38,7 +38,7 @@ def gather_statistics(
     for done, number in enumerate(numbers):
         progress("calibrating", done, len(numbers))
         feed = samples[number]
-        tensors = feed | exposed.run(feed)
+        tensors = feed | exposed._run_tensors(feed)
         for name, one in statistics.items():
             if not one.add(tensors[name]):
                 raise InputError(

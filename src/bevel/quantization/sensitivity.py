@@ -71,10 +71,12 @@ def _losses(
 ) -> Iterable[float]:
     errors, names = [Errors() for _ in range(count)], [info.name for info in simulation.outputs]
     for done, feed in enumerate(feeds):
-        expected = simulation.run(feed | {_SWITCHES: np.zeros(count, bool)})
+        expected = simulation._run_tensors(feed | {_SWITCHES: np.zeros(count, bool)})
         for number, one in enumerate(errors):
             progress("finding the sensitive layers", done * count + number, len(feeds) * count)
-            one.add(simulation.run(feed | {_SWITCHES: np.arange(count) == number}), expected)
+            one.add(
+                simulation._run_tensors(feed | {_SWITCHES: np.arange(count) == number}), expected
+            )
     return (one.worst(names) ** 2 for one in errors)
 
 

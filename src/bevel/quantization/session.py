@@ -200,7 +200,7 @@ class _Session:
             for done, number in enumerate(self._judged):
                 self._progress("measuring the error", done, len(self._judged))
                 feed = self._samples[number]
-                errors.add(model.run(feed), self._exposed.run(feed))
+                errors.add(model._run_tensors(feed), self._exposed._run_tensors(feed))
         return errors
 
     def _raised(self, start: Scheme, limit: float) -> tuple[Scheme, Errors]:

@@ -89,6 +89,7 @@ def artifact(record: Record) -> Drawing:
     yield facts(
         {
             "target": f"{record['target']} ({', '.join(record['features'])})".removesuffix(" ()"),
+            **{f"{name!r} stands for": wording.form(one) for name, one in record["forms"].items()},
             "operators": pairs(record["operators"], " "),
             "kernels": f"{record['kernels']}, in {show_count(record['kernel_calls'], 'call')}",
             "figures are for": pairs(record["open_dimensions"], "="),

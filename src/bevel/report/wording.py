@@ -39,6 +39,7 @@ _VIEWS = (
 )
 
 _UNITS = ("cycles", "instructions")  # What a microcontroller counts.
+_LABELS_SHOWN = 10
 _FILES_SHOWN = 20
 LAYER_HEADINGS = ("error", "precision", "operator", "node")
 PROFILE_FIGURES = ("ms", "share", "GFLOP/s", "of peak", "GB/s", "of memory")
@@ -292,6 +293,17 @@ def type_of(tensor: Record) -> str:
         else ""
     )
     return f"{tensor['type']}{grid}"
+
+
+def form(record: Record) -> str:
+    labels = record["labels"]
+    listed = ", ".join(map(repr, labels[:_LABELS_SHOWN])) + ", ..." * (len(labels) > _LABELS_SHOWN)
+    return {
+        "strings": f"strings, by their positions in {listed}",
+        "maps": f"a map for each row, with the keys {listed}",
+        "sequence": f"a list of {show_count(record['length'], 'array')}",
+        "none": "an empty optional",
+    }[record["kind"]]
 
 
 def share(error: float) -> str:

@@ -20,7 +20,7 @@ from bevel.errors import ArtifactError, InputError
 from bevel.ir.types import Array
 from bevel.progress import Progress, progress_bar, silent
 from bevel.report import notebook
-from bevel.runtime import arrays
+from bevel.runtime import arrays, presentation
 from bevel.runtime.binding import Binding
 from bevel.runtime.in_process import InProcessSession
 from bevel.runtime.measurements import Profile, Timing
@@ -111,11 +111,17 @@ class Model:
         """None if it runs in this process."""
         return self._session.device
 
-    def run(self, inputs: Any = None, *, out: Any = None) -> dict[str, Array]:
+    def run(self, inputs: Any = None, *, out: Any = None) -> dict[str, Any]:
         """Runs the model on a dict of arrays by name, or on a bare array if it has one input.
 
         `out` names, in the same way, arrays to write outputs into in place of new ones.
+        Strings, maps and sequences come as ONNX Runtime gives them.
         """
+        results, forms = self._run_tensors(inputs, out), self._manifest.output_forms
+        return presentation.presented(forms, results) if forms else results
+
+    def _run_tensors(self, inputs: Any, out: Any = None) -> dict[str, Array]:
+        """Gives the outputs as the module has them."""
         if self._state is None and self._binding is None:
             results = self._session.run(inputs, out, None)
         else:

@@ -114,7 +114,7 @@ class Trials:
     def _run(self, model: Model) -> Mapping[str, Array]:
         if model._state is not None:
             model._state[:] = 0  # The same random numbers for every build.
-        return model.run(self._feed)
+        return model._run_tensors(self._feed)
 
     def _sample(self, model: Model) -> Sample:
         schedule = Schedule(least_time=_SHORTEST_SAMPLE, timeout=self._timeout)

@@ -113,7 +113,7 @@ class Executor:
 
     def run(self) -> None:
         self._outputs = None  # A run that fails must not leave the last one's.
-        self._outputs = list(self._model.run(self._inputs).values())
+        self._outputs = list(self._model._run_tensors(self._inputs).values())
 
     def get_num_inputs(self) -> int:
         return len(self._model.inputs)

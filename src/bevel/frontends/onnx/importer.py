@@ -16,6 +16,8 @@ from bevel.frontends.onnx import functions, structure
 from bevel.frontends.onnx import operators as operators  # Importing them registers them.
 from bevel.frontends.onnx.call import CONVERTERS, Call
 from bevel.frontends.onnx.integers import Integers
+from bevel.frontends.onnx.labels import without_labels
+from bevel.frontends.onnx.operators import ml as ml
 from bevel.frontends.onnx.reader import OnnxModel
 from bevel.frontends.onnx.selection import dataflow_of
 from bevel.frontends.onnx.types import TensorSequence, Types, element_type, require_tensors
@@ -41,7 +43,8 @@ def import_model(model: OnnxModel, fixed: Shapes, typical: Shapes, observer: Obs
 
     with suggesting_a_cut(lambda: dataflow_of(proto.graph), refused):
         structure.refuse_unsupported(proto.graph, is_supported)
-        return importer.run(proto.graph, fixed, typical)
+        numeric, importer.builder.graph.output_forms = without_labels(proto.graph)
+        return importer.run(numeric, fixed, typical)
 
 
 def is_supported(operator: str) -> bool:

@@ -10,6 +10,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from bevel.errors import ModelError
+from bevel.frontends.onnx.structure import ML_DOMAIN
 from bevel.frontends.onnx.types import ElementType, Types, require_tensors
 from bevel.ir.graph import Tensor
 from bevel.ir.types import FLOAT32
@@ -103,6 +104,9 @@ def _at(formals: Sequence[_Formal], position: int) -> _Formal:
 
 @functools.cache
 def schema_for(name: str, opset: int) -> Schema:
+    domain, _, short = name.rpartition(".")
+    if domain == ML_DOMAIN and onnx.defs.has(short, domain):  # Its versions only add attributes.
+        return _StandardSchema(onnx.defs.get_schema(short, domain))
     if not onnx.defs.has(name):
         return Schema()
     return _StandardSchema(specification_of(name, opset))

@@ -15,10 +15,16 @@ from bevel.frontends.refusals import refuse_operators
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 STANDARD_DOMAINS = ("", "ai.onnx")
+ML_DOMAIN = "ai.onnx.ml"
 
 
 def opset_of(model: onnx.ModelProto | onnx.FunctionProto) -> int:
     versions = [one.version for one in model.opset_import if one.domain in STANDARD_DOMAINS]
+    graph = model.graph if isinstance(model, onnx.ModelProto) else model
+    used = (node.op_type for node in all_nodes(graph) if node.domain in STANDARD_DOMAINS)
+    declared = versions[0] if versions else 0
+    if declared < OLDEST_OPSET and all(_is_unchanged_since(declared, name) for name in used):
+        return OLDEST_OPSET  # Converters to ai.onnx.ml declare the oldest opset that will do.
     if not versions:
         raise UnsupportedError("the model uses no opset of the standard ONNX domain.")
     if not OLDEST_OPSET <= versions[0] <= NEWEST_OPSET:
@@ -27,6 +33,13 @@ def opset_of(model: onnx.ModelProto | onnx.FunctionProto) -> int:
             f"{NEWEST_OPSET}. Export it for one of those, or use onnx.version_converter."
         )
     return versions[0]
+
+
+def _is_unchanged_since(opset: int, name: str) -> bool:
+    """Up to the oldest opset that is read."""
+    if not (isinstance(name, str) and onnx.defs.has(name, OLDEST_OPSET)):
+        return False
+    return onnx.defs.get_schema(name, OLDEST_OPSET).since_version <= opset
 
 
 def name_of(node: onnx.NodeProto) -> str:
