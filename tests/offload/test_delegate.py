@@ -64,6 +64,20 @@ def test_an_unsupported_operator_in_the_middle(folder, tmp_path):
             interpreter_of(other.contents(), again)
 
 
+def test_outputs_that_are_inputs_and_weights_that_the_program_overwrites():
+    f = Flat()
+    x = f.input([1, 16])
+    hidden = dense(f, x, 1, 12, inner=True)
+    y, weights = dense(f, hidden, 1, 5), f.graph.operators[0].inputs[1]
+    f.graph.outputs += [x, y, weights, hidden]
+    delegate, inputs = bevel.litert.delegate(f.contents()), list(f.feed().values())
+    assert_as_without(interpreter_of(f.contents(), delegate), f.contents(), inputs)
+    interpreter = interpreter_of(f.contents(), delegate)
+    interpreter.set_tensor(weights, f.values((12, 16), "float32"))
+    with pytest.raises(RuntimeError, match="weights were changed after it was compiled"):
+        run_litert(interpreter, inputs, 1)
+
+
 def test_resizing(capfd):
     for is_resizable in True, False:
         f, given = split(is_resizable=True)

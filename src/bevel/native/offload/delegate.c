@@ -89,11 +89,51 @@ typedef struct {
     int64_t number;
     bevel_pool *pool;
     int64_t threads;
+    bool has_run;
 } kernel;
 
 static int report(lite_context *context, const message *error) {
     context->report(context, "Bevel: %s", error->text);
     return ERROR;
+}
+
+/* Knowing the model. LiteRT gives no path, but its tensors point into the file. */
+
+/* The kernel refuses to read what is not there, where this process would get a signal. */
+static bool is_readable(uintptr_t start, int64_t bytes) {
+    int ends[2];
+    if (syscall(__NR_pipe2, ends, 0)) return false;
+    bool is_whole = true;
+    for (uintptr_t at = start; is_whole && at - start < (uintptr_t)bytes; at = (at | (SMALLEST_PAGE - 1)) + 1)
+        is_whole = syscall(__NR_write, ends[1], at, 1L) == 1 && syscall(__NR_read, ends[0], &(char){0}, 1L) == 1;
+    close_file(ends[0]);
+    close_file(ends[1]);
+    return is_whole;
+}
+
+/* Whether this is the main graph of the folder's model. */
+static bool has_model(const lite_context *context, const folder *contents) {
+    const int64_t *details = contents->details.values;
+    if ((size_t)details[ANCHOR_TENSOR] >= context->tensor_count) return false;
+    const lite_tensor *anchor = &context->tensors[details[ANCHOR_TENSOR]];
+    uintptr_t start = (uintptr_t)(details[ANCHOR_IS_NAME] ? anchor->name : anchor->data) - details[ANCHOR_OFFSET];
+    return is_readable(start, details[FILE_BYTES]) &&
+           hash_of((const void *)start, details[FILE_BYTES], 0) == contents->file_hash;
+}
+
+/* Of a graph that is not the main one. */
+static bool is_inner(const lite_context *context, delegate *self) {
+    pthread_mutex_lock(&self->lock);
+    inner_graph *known = self->inner_graphs;
+    while (known && known->context != context) known = known->next;
+    bool is_awaited = self->inner_graphs_to_come > 0;
+    self->inner_graphs_to_come -= is_awaited;
+    if (!known && is_awaited && (known = own(&self->core.memory, 1, sizeof *known))) {
+        *known = (inner_graph){context, self->inner_graphs};
+        self->inner_graphs = known;
+    }
+    pthread_mutex_unlock(&self->lock);
+    return known;
 }
 
 /* Running. */
@@ -135,7 +175,7 @@ static int64_t threads_of(const lite_context *context) {
 
 static int run_kernel(lite_context *context, kernel *self, bool only_plans) {
     message error = {"LiteRT has grouped the nodes otherwise than Bevel foresaw. Leave its clustering "
-                     "of delegates on."};
+                     "of delegates on, and preserve_all_tensors off; debug_level=3 saves each tensor."};
     if (!self) return report(context, &error);
     if (self->threads != threads_of(context) || !self->pool) {
         if (self->pool) bevel_pool_destroy(self->pool);
@@ -147,7 +187,16 @@ static int run_kernel(lite_context *context, kernel *self, bool only_plans) {
 }
 
 static int prepare_kernel(lite_context *context, lite_node *node) { return run_kernel(context, node->own, true); }
-static int invoke_kernel(lite_context *context, lite_node *node) { return run_kernel(context, node->own, false); }
+
+/* A program can write into the weights of a model that it has passed as bytes. */
+static int invoke_kernel(lite_context *context, lite_node *node) {
+    kernel *self = node->own;
+    if (self && !self->number && !self->has_run &&
+        !(self->has_run = has_model(context, self->owner->core.contents)))
+        return report(context, &(message){"the model's weights were changed after it was compiled. "
+                                          "Make the delegate from the changed model."});
+    return run_kernel(context, self, false);
+}
 
 static bool has_nodes(const subgraph *part, const integers *nodes) {
     int64_t sum = 0; /* Subgraphs share no node, and LiteRT may give them in another order. */
@@ -169,45 +218,6 @@ static void release_kernel(lite_context *context, void *own) {
     kernel *self = own;
     if (self && self->pool) bevel_pool_destroy(self->pool);
     free(self);
-}
-
-/* Knowing the model. LiteRT gives no path, but its tensors point into the file. */
-
-/* The kernel refuses to read what is not there, where this process would get a signal. */
-static bool is_readable(uintptr_t start, int64_t bytes) {
-    int ends[2];
-    if (syscall(__NR_pipe2, ends, 0)) return false;
-    bool is_whole = true;
-    for (uintptr_t at = start; is_whole && at - start < (uintptr_t)bytes; at = (at | (SMALLEST_PAGE - 1)) + 1)
-        is_whole = syscall(__NR_write, ends[1], at, 1L) == 1 && syscall(__NR_read, ends[0], &(char){0}, 1L) == 1;
-    close_file(ends[0]);
-    close_file(ends[1]);
-    return is_whole;
-}
-
-/* Whether this is the main graph of the folder's model. */
-static bool has_model(const lite_context *context, const folder *contents) {
-    const int64_t *details = contents->details.values;
-    if ((size_t)details[ANCHOR_TENSOR] >= context->tensor_count) return false;
-    const lite_tensor *anchor = &context->tensors[details[ANCHOR_TENSOR]];
-    uintptr_t start = (uintptr_t)(details[ANCHOR_IS_NAME] ? anchor->name : anchor->data) - details[ANCHOR_OFFSET];
-    return is_readable(start, details[FILE_BYTES]) &&
-           hash_of((const void *)start, details[FILE_BYTES], 0) == contents->file_hash;
-}
-
-/* Of a graph that is not the main one. */
-static bool is_inner(const lite_context *context, delegate *self) {
-    pthread_mutex_lock(&self->lock);
-    inner_graph *known = self->inner_graphs;
-    while (known && known->context != context) known = known->next;
-    bool is_awaited = self->inner_graphs_to_come > 0;
-    self->inner_graphs_to_come -= is_awaited;
-    if (!known && is_awaited && (known = own(&self->core.memory, 1, sizeof *known))) {
-        *known = (inner_graph){context, self->inner_graphs};
-        self->inner_graphs = known;
-    }
-    pthread_mutex_unlock(&self->lock);
-    return known;
 }
 
 /* Choosing nodes. */
