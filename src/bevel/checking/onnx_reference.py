@@ -55,11 +55,15 @@ def run_reference(model: OnnxModel, feed: Mapping[str, Array]) -> tuple[str, dic
             reasons.append(" ".join(str(error).split()))
         else:
             names = [output.name for output in model.proto.graph.output]
-            return reference, dict(zip(names, map(np.asarray, arrays), strict=True))
+            return reference, dict(zip(names, map(_as_presented, arrays), strict=True))
     raise ModelError(
         "Bevel ran the model, but there is nothing to compare with. ONNX Runtime said: "
         f"{reasons[0]} And onnx.reference: {reasons[1]}"
     )
+
+
+def _as_presented(value: Any) -> Any:
+    return value if isinstance(value, list | None) else np.asarray(value)
 
 
 def _run_onnx_runtime(model: OnnxModel, feed: dict[str, Array]) -> tuple[str, Sequence[Any]]:
