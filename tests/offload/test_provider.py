@@ -59,7 +59,8 @@ def test_an_unsupported_operator_in_the_middle(split, folder, tmp_path):
         page.goto((tmp_path / "report.html").as_uri())
         titles = page.locator("svg g text:first-of-type").all_text_contents()
         assert (
-            titles == ["Subgraph 0", "SampleOp", "Subgraph 1"] and page.locator(".edge").count() == 3
+            titles == ["Subgraph 0", "SampleOp", "Subgraph 1"]
+            and page.locator(".edge").count() == 3
         )
         assert "<odd>" in page.locator(".hosts").text_content()
 

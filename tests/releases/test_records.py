@@ -56,5 +56,6 @@ def test_a_search_that_goes_on_keeps_the_gains(stored, monkeypatch):
         trials.Trials, "race", lambda _, build, choices, count: (dict.fromkeys(choices, 0.5), [0.5])
     )
     bevel.tune(network().model(), records, budget=0.001, threads=1, progress=False)
-    assert chosen_in(records, lines) == before
+    after = chosen_in(records, lines)  # The last two layers now share a key.
+    assert after[:-1] == before[:-2] and after[-1] in before[-2:]
     assert {one.version for one in read_records(records).entries[lines:]} == {VERSION}

@@ -1,4 +1,4 @@
-"""Gives tuning records of version 1 the keys of a model's workloads.
+"""Finds the workloads that tuning records of version 1 are for.
 
 Their own key is a hash of the printed expression. Where that still matches, it settles the matter.
 Elsewhere they go by the source nodes that they name.
@@ -37,21 +37,28 @@ def is_old(record: Record, target: str) -> bool:
 
 
 def migrated(records: Sequence[Record], calls: Sequence[Call], target: str) -> list[Record]:
-    """`calls` are of the default build. A record whose layer is not there stays as it is."""
-    groups: dict[str, list[Record]] = defaultdict(list)
-    for record in records:
-        if is_old(record, target):
-            groups[record.workload].append(record)
-    keys = _new_keys(groups, calls) if groups else {}
+    """With today's keys. A record whose layer is not there stays as it is."""
+    workloads = workloads_by_old_key(records, calls, target)
     return [
-        one.model_copy(update={"workload": keys[one.workload]})
-        if is_old(one, target) and one.workload in keys
+        one.model_copy(update={"workload": workloads[one.workload].key})
+        if one.workload in workloads
         else one
         for one in records
     ]
 
 
-def _new_keys(groups: Mapping[str, list[Record]], calls: Sequence[Call]) -> dict[str, str]:
+def workloads_by_old_key(
+    records: Sequence[Record], calls: Sequence[Call], target: str
+) -> dict[str, Workload]:
+    """`calls` are of the default build."""
+    groups: dict[str, list[Record]] = defaultdict(list)
+    for record in records:
+        if is_old(record, target):
+            groups[record.workload].append(record)
+    return _assigned(groups, calls) if groups else {}
+
+
+def _assigned(groups: Mapping[str, list[Record]], calls: Sequence[Call]) -> dict[str, Workload]:
     """One node may have several kernels, and a file may hold several shapes of one node. So each
     layer takes one group of records, and the pairs that fit best come first."""
     layers = dict.fromkeys(
@@ -60,14 +67,14 @@ def _new_keys(groups: Mapping[str, list[Record]], calls: Sequence[Call]) -> dict
         if call.workload and call.is_last
     )
     hashes = {layer: _printed_hash(layer.workload) for layer in layers}
-    keys = {old: layer.workload.key for layer, old in hashes.items() if old in groups}
+    found = {old: layer.workload for layer, old in hashes.items() if old in groups}
     taken = {layer for layer, old in hashes.items() if old in groups}
-    pairs = _named_pairs({old: one for old, one in groups.items() if old not in keys}, layers)
+    pairs = _named_pairs({old: one for old, one in groups.items() if old not in found}, layers)
     for old, layer in sorted(pairs, key=lambda pair: _misfit(groups[pair[0]], pair[1].workload)):
-        if old not in keys and layer not in taken:
-            keys[old] = layer.workload.key
+        if old not in found and layer not in taken:
+            found[old] = layer.workload
             taken.add(layer)
-    return keys
+    return found
 
 
 def _named_pairs(

@@ -3,49 +3,55 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import replace
 
 from bevel.artifact.manifest import RecordUse
 from bevel.ir.graph import Graph
 from bevel.kernels import by_cost
 from bevel.kernels.generator import Context
+from bevel.kernels.nest import Nest
 from bevel.kernels.workloads import Offer, Workload, name_of
 from bevel.lowering.fitting import lower_to_fit
-from bevel.lowering.record_migration import is_old, migrated
+from bevel.lowering.record_migration import is_old, workloads_by_old_key
 from bevel.records import Machine, Record, Records
 from bevel.targets import Target
 
 
 class RecordedChoices:
     def __init__(self, records: Records, graph: Graph, target: Target, threads: int) -> None:
-        self._machine = machine = Machine.of(target, threads)
-        if any(is_old(one, machine.target) for one in records.entries):
-            calls = lower_to_fit(graph, Context(target, graph.dimensions), by_cost).calls
-            records = replace(records, entries=migrated(records.entries, calls, machine.target))
-        self._records = records
+        self._records, self._machine = records, Machine.of(target, threads)
         self._chosen: dict[str, list[Record]] = defaultdict(list)
-        self._used, self._outdated = set[str](), set[str]()
-        for record in sorted(records.entries, key=self._distance):
-            if record.outcome == "chosen" and record.machine.target == machine.target:
+        self._used, self._outdated, self._known = set[str](), set[str](), set[str]()
+        name = self._machine.target
+        for record in records.entries:
+            if record.outcome == "chosen" and record.machine.target == name:
                 self._chosen[record.workload].append(record)
+        # By nest, since version 1 tells apart some layers that now share a key.
+        self._old_keys: dict[Nest, list[str]] = defaultdict(list)
+        if any(is_old(one, name) for one in records.entries):
+            calls = lower_to_fit(graph, Context(target, graph.dimensions), by_cost).calls
+            for key, workload in workloads_by_old_key(records.entries, calls, name).items():
+                self._old_keys[workload.nest].append(key)
 
     def __call__(self, workload: Workload) -> Offer:
-        for record in self._chosen.get(workload.key, ()):
+        keys = [workload.key, *self._old_keys.get(workload.nest, ())]
+        self._known.update(keys)
+        records = [record for key in keys for record in self._chosen.get(key, ())]
+        for record in sorted(records, key=self._distance):
             if offer := workload.offers.get(name_of(record.schedule)):
-                self._used.add(workload.key)
+                self._used.add(record.workload)
                 return offer
-            self._outdated.add(workload.key)
+        self._outdated.update(record.workload for record in records)
         return workload.default
 
     def use(self) -> RecordUse:
-        records, known = self._records, self._used | self._outdated
+        records = self._records
         chosen = {
             (one.workload, one.machine.target) for one in records.entries if one.outcome == "chosen"
         }
         return RecordUse(
             used=len(self._used),
             outdated=len(self._outdated - self._used),
-            for_other_layers=len(self._chosen.keys() - known),
+            for_other_layers=len(self._chosen.keys() - self._known),
             for_other_targets=len(chosen) - len(self._chosen),
             torn=records.torn,
             too_new=records.too_new,
