@@ -127,6 +127,5 @@ def test_sums_too_long_for_32_bits():
         operands = g.input(ones.T.copy(), [3, declared]), g.input(ones, [declared, 3])
         return g.output(g.MatMul(*(g.DequantizeLinear(one, 0.01) for one in operands)))
 
-    np.testing.assert_allclose(model(40000).run()[0], 40000 * 2.55**2, rtol=1e-6)
-    with pytest.raises(bevel.InputError, match="could overflow"):
-        model("depth").run()
+    for depth in 40000, "depth":
+        np.testing.assert_allclose(model(depth).run()[0], 40000 * 2.55**2, rtol=1e-6)

@@ -1,4 +1,4 @@
-"""The least and the greatest value that each int32 tensor can hold."""
+"""The range of values of each int32 tensor, and of each operand of an int64 product."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 
 from bevel.ir.expression import TRUE, Expression, Opcode, Reduction, walk
 from bevel.ir.graph import Compute, Graph, Tensor
-from bevel.ir.types import INDEX, INT32, DataType
+from bevel.ir.patterns import product_in
+from bevel.ir.types import INDEX, INT32, INT64, DataType
 
 Range = tuple[int, int]
 
@@ -16,6 +17,9 @@ def ranges_in(graph: Graph) -> dict[Tensor, Range]:
     """Of constants, and of tensors that only `Compute` nodes write."""
     nodes = list(graph.all_nodes())
     tensors = {one for node in nodes for one in node.reads if one.dtype is INT32}
+    for product in filter(None, map(product_in, nodes)):
+        if product.reduction.dtype is INT64:
+            tensors |= {product.left.attribute, product.right.attribute}
     ranges = {
         one: (int(one.data.min(initial=0)), int(one.data.max(initial=0)))
         for one in tensors

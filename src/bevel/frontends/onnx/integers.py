@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bevel.ir import index
 from bevel.ir.arithmetic import cast, clamp
 from bevel.ir.expression import ONE, Expression
 from bevel.ir.graph import Origin, Tensor
@@ -21,11 +22,11 @@ from bevel.ir.types import FLOAT32, INT32, DataType
 from bevel.ops import quantised
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
+from bevel.ops.integer_sums import BYTE_REACH, Finish, IntegerProduct, reach_of
 from bevel.ops.movement import reshape
 from bevel.ops.quantised import Multiplication
 
 _LARGEST_BIAS = 2**29
-_MOST_TERMS = (2**31 - _LARGEST_BIAS) // 255**2  # Of a sum in int32.
 
 
 class Scaled(NamedTuple):
@@ -165,18 +166,30 @@ class Integers:
             return multiply(*operands)
         if left.bits > 16 or right.bits > 8 or not 0 <= channel_axis < right.integers.rank:
             return multiply(*operands)
-        depth = right.integers.size // right.integers.shape[channel_axis]
-        if left.bits > 8 or (depth.known or 0) > _MOST_TERMS:
-            sums = quantised.wide_sums(builder, multiply, left.integers, right.integers, depth)
-        else:
-            message = "a sum of {} products could overflow; fix that size when compiling"
-            builder.require(depth <= _MOST_TERMS, message, depth)
-            sums = multiply(left.integers, right.integers)
+        shape = right.integers.shape
+        filters = shape if trailing else shape[-2:]  # A matrix product's other axes are a batch.
+        depth = index.product(
+            size for at, size in enumerate(filters, len(shape) - len(filters)) if at != channel_axis
+        )
+        reaches = max(2**left.bits - 1, BYTE_REACH), BYTE_REACH, _LARGEST_BIAS
+        sums = self.sums(
+            IntegerProduct(
+                multiply, left.integers, right.integers, depth, shape[channel_axis], *reaches
+            )
+        )
         scales = reshape(builder, right.scale, [right.scale.size, *[ONE] * trailing])
         factor = reshape(builder, left.scale, [])
         return self.real(
             Scaled(sums, map_elements(builder, Expression.__mul__, factor, scales), 32)
         )
+
+    def sums(self, product: IntegerProduct, finish: Finish = lambda sums: sums) -> Tensor:
+        """For a `Scaled`. Where the depth is dynamic so is their width, so they come as float32."""
+
+        def in_floats(sums: Tensor) -> Tensor:
+            return map_elements(self._builder, lambda one: cast(one, FLOAT32), finish(sums))
+
+        return product.sums(self._builder, finish if product.depth.is_constant else in_floats)
 
     def add_bias(self, x: Tensor, bias: Tensor, shaped: Callable[[Tensor], Tensor]) -> Tensor:
         """In integers if both are on one scale. `shaped` makes the bias broadcast against `x`."""
@@ -197,5 +210,5 @@ def _can_add(sums: Scaled, bias: Scaled) -> bool:
     if first is None or second is None or values is None or values.ndim != 1:
         return False
     fits = 1 in (first.size, second.size) or first.size == second.size
-    is_small = np.abs(values.astype(np.int64)).max(initial=0) < _LARGEST_BIAS
+    is_small = reach_of(bias.integers) < _LARGEST_BIAS
     return bool(fits and is_small and np.allclose(first.ravel(), second.ravel(), rtol=1e-6, atol=0))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator
@@ -13,10 +15,11 @@ from bevel.ir import index
 from bevel.ir.arithmetic import cast, clamp, select
 from bevel.ir.expression import ONE, Expression, Reduction
 from bevel.ir.graph import Tensor
-from bevel.ir.types import FLOAT32, INT32, UINT8
+from bevel.ir.types import FLOAT32, INT64, UINT8, DataType
 from bevel.ops import linear, quantised, reduction
 from bevel.ops.elementwise import map_elements
-from bevel.ops.movement import remove_axes, reshape
+from bevel.ops.integer_sums import Finish, IntegerProduct, reach_of, widened
+from bevel.ops.movement import fitted, remove_axes, reshape
 from bevel.ops.narrow import Narrow, NarrowFloat, NarrowInteger
 from bevel.ops.sizes import normal_axis, replaced
 
@@ -127,38 +130,78 @@ def _by_column(call: Call, parameter: Tensor | None, x: Tensor) -> Tensor | None
     return _along(call, parameter, x, -1) if parameter and is_vector else parameter
 
 
-def _integer_matmul(call: Call, left: tuple[int, int], right: tuple[int, int]) -> Tensor:
-    """Each side is the position of an operand, and that of its zero point."""
-    return integer_product(
-        call, (call[left[0]], call.optional(left[1])), (call[right[0]], call.optional(right[1]))
-    )
-
-
-def integer_product(
+def _centred_matmul(
     call: Call, left: tuple[Tensor, Tensor | None], right: tuple[Tensor, Tensor | None]
-) -> Tensor:
-    """Each side is an operand and its zero point."""
+) -> tuple[IntegerProduct, Finish]:
+    """Each side is an operand and its zero point. Also returns what is left to do to the sums."""
     builder, integers, x, other = call.builder, call.scope.integers, left[0], right[0]
     zero_point = _by_row(call, left[1], x)
     weights = integers.centre(other, _by_column(call, right[1], other))
-    if zero_point is None or only_value(zero_point) is not None or weights.rank != 2 or x.rank < 2:
-        return linear.matmul(builder, integers.centre(x, zero_point), weights)
+    *_, depth, columns = weights.shape if weights.rank > 1 else (weights.size, ONE)
     # Taking an unknown zero point off afterwards leaves the left operand in 8 bits.
-    if weights.data is not None:
-        totals = builder.constant(weights.data.sum(0, dtype=np.int32))
-    else:
-        totals = remove_axes(
-            builder, reduction.reduce_axes(builder, weights, [0], Reduction.SUM), [0]
+    is_deferred = only_value(zero_point) is None and weights.rank == 2 and x.rank >= 2
+
+    def less_zero_point(sums: Tensor) -> Tensor:
+        if not (zero_point and is_deferred):
+            return sums
+        return map_elements(
+            builder,
+            lambda one, zero, total: one - cast(zero, one.dtype) * total,
+            sums,
+            zero_point,
+            _column_totals(call, weights, sums.dtype),
         )
-    sums = linear.matmul(builder, integers.centre(x, None), weights)
-    return map_elements(
-        builder, lambda one, zero, total: one - cast(zero, INT32) * total, sums, zero_point, totals
+
+    rows = integers.centre(x, None if is_deferred else zero_point)
+    multiply = functools.partial(linear.matmul, builder)
+    return IntegerProduct(multiply, rows, weights, depth, columns), less_zero_point
+
+
+def _column_totals(call: Call, weights: Tensor, dtype: DataType) -> Tensor:
+    builder = call.builder
+    if weights.data is not None:
+        return builder.constant(weights.data.sum(0, dtype=dtype.numpy))
+    terms = widened(builder, weights) if dtype is INT64 else weights
+    return remove_axes(builder, reduction.reduce_axes(builder, terms, [0], Reduction.SUM), [0])
+
+
+def integer_product(
+    call: Call,
+    left: tuple[Tensor, Tensor | None],
+    right: tuple[Tensor, Tensor | None],
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Sums that do not wrap, to be scaled. Each side is an operand and its zero point."""
+    product, finish = _centred_matmul(call, left, right)
+    return _with_bias(
+        call, product, finish, bias, lambda one, sums: fitted(call.builder, one, sums.shape)
     )
+
+
+def _with_bias(
+    call: Call,
+    product: IntegerProduct,
+    finish: Finish,
+    bias: Tensor | None,
+    shaped: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    def add_bias(sums: Tensor) -> Tensor:
+        sums = finish(sums)
+        if bias is None:
+            return sums
+        addend = shaped(bias, sums)
+        return map_elements(call.builder, lambda x, more: x + cast(more, x.dtype), sums, addend)
+
+    return call.scope.integers.sums(replace(product, bias_reach=reach_of(bias)), add_bias)
 
 
 @operator("MatMulInteger")
 def _matmul_integer(call: Call) -> Tensor:
-    return _integer_matmul(call, (0, 2), (1, 3))
+    """Its sums wrap at 32 bits, as the specification says."""
+    product, finish = _centred_matmul(
+        call, (call[0], call.optional(2)), (call[1], call.optional(3))
+    )
+    return finish(product.multiply(product.left, product.right))
 
 
 def _requantised(call: Call, sums: Tensor, first: Tensor | None, second: Tensor | None) -> Tensor:
@@ -179,32 +222,41 @@ def _requantised(call: Call, sums: Tensor, first: Tensor | None, second: Tensor 
 
 @operator("QLinearMatMul")
 def _linear_matmul(call: Call) -> Tensor:
-    sums = _integer_matmul(call, (0, 2), (3, 5))
+    sums = integer_product(call, (call[0], call[2]), (call[3], call[5]))
     _note(call, call[0], call[1], call[2])
     return _requantised(
         call, sums, _by_row(call, call[1], call[0]), _by_column(call, call[4], call[3])
     )
 
 
-def _integer_convolution(call: Call, left: tuple[int, int], right: tuple[int, int]) -> Tensor:
+def _centred_convolution(
+    call: Call, left: tuple[int, int], right: tuple[int, int]
+) -> IntegerProduct:
+    """Each side is the position of an operand, and that of its zero point."""
     integers, x, weights = call.scope.integers, call[left[0]], call[right[0]]
     first, second = call.optional(left[1]), call.optional(right[1])
-    return convolving(call, weights)(
+    return IntegerProduct(
+        convolving(call, weights),
         integers.centre(x, first and reshape(call.builder, first, [])),
         integers.centre(weights, second and _along(call, second, weights, 0)),
+        index.product(weights.shape[1:]),
+        index.product(weights.shape[:1]),
     )
 
 
 @operator("ConvInteger")
 def _convolution_integer(call: Call) -> Tensor:
-    return _integer_convolution(call, (0, 2), (1, 3))
+    product = _centred_convolution(call, (0, 2), (1, 3))
+    return product.multiply(product.left, product.right)
 
 
 @operator("QLinearConv")
 def _linear_convolution(call: Call) -> Tensor:
-    sums = _integer_convolution(call, (0, 2), (3, 5))
-    if bias := call.optional(8):
-        sums = map_elements(call.builder, Expression.__add__, sums, per_channel(call, bias, sums))
+    product, shaped = (
+        _centred_convolution(call, (0, 2), (3, 5)),
+        functools.partial(per_channel, call),
+    )
+    sums = _with_bias(call, product, lambda sums: sums, call.optional(8), shaped)
     _note(call, call[0], call[1], call[2])
     return _requantised(
         call, sums, reshape(call.builder, call[1], []), _along(call, call[4], sums, 1)

@@ -101,11 +101,13 @@ def _where(call: Call) -> Tensor:
     )
 
 
-def float_product(call: Call, left: list[Tensor | None], right: list[Tensor | None]) -> Scaled:
+def float_product(
+    call: Call, left: list[Tensor | None], right: list[Tensor | None], bias: Tensor | None = None
+) -> Scaled:
     """Each side is an operand, its scale and its zero point. The right one's may be by column."""
     (x, scale, zero_point), (weights, scales, zero_points) = left, right
     assert x and scale and weights and scales
-    sums = integer_product(call, (x, zero_point), (weights, zero_points))
+    sums = integer_product(call, (x, zero_point), (weights, zero_points), bias)
     scale = movement.reshape(call.builder, scale, [])
     scales = movement.reshape(call.builder, scales, []) if scales.size.known == 1 else scales
     return Scaled(sums, map_elements(call.builder, Expression.__mul__, scale, scales), 32)
@@ -134,7 +136,9 @@ def _general_matmul(call: Call) -> Tensor:
         movement.transpose(builder, call[at], [1, 0] if call.attribute(name) else [0, 1])
         for at, name in ((0, "transA"), (3, "transB"))
     )
-    sums, scale, bits = float_product(call, [left, call[1], call[2]], [right, call[4], call[5]])
+    sums, scale, bits = float_product(
+        call, [left, call[1], call[2]], [right, call[4], call[5]], call.optional(6)
+    )
     scale = map_elements(builder, lambda one: one * alpha, scale)
-    result = call.scope.integers.real(Scaled(plus(call, sums, call.optional(6)), scale, bits))
+    result = call.scope.integers.real(Scaled(sums, scale, bits))
     return _stored(call, result, 7, call[0]) if call.optional(7) else result
