@@ -4,11 +4,18 @@ import numpy as np
 import pytest
 
 import bevel
+from bevel import targets
+from bevel.compiler import compile_model, optimised_graph
+from bevel.dump import Dump
+from bevel.kernels import by_cost
 from bevel.kernels.blocking import ContractionGenerator
+from bevel.kernels.generator import Context
 from bevel.kernels.winograd import WinogradGenerator
 from bevel.kernels.winograd.matrices import POINTS, transforms
+from bevel.lowering import lower
+from bevel.progress import silent
 from tests.support import Graph, kernel_kinds
-from tests.support.machines import check_guarded, every_target
+from tests.support.machines import check_guarded, every_target, run_guarded, runnable
 
 
 @pytest.fixture
@@ -83,6 +90,133 @@ def test_only_dense_windows_that_slide_by_one(options, size, is_winograd):
     g.output(g.Conv(g.input((1, 64, 28, 28)), weights, pads=[1] * 4, **options))
     assert ("winograd" in kernel_kinds(bevel.compile(g.model()))) == is_winograd
     g.check(2e-5)
+
+
+def correlated(x, weights):
+    """Directly, in float64, and with a padding of 1."""
+    padded = np.pad(np.float64(x[0]), [(0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+    return np.einsum("ocij,chwij->ohw", np.float64(weights), windows)[None]
+
+
+def assert_follows_its_window(result, x, weights, bias=0):
+    with np.errstate(invalid="ignore"):
+        expected, size = correlated(x, weights) + bias, correlated(abs(x), abs(weights))
+    is_finite = np.isfinite(expected)
+    np.testing.assert_array_equal(result[~is_finite], expected[~is_finite])
+    errors = abs(result[is_finite] - expected[is_finite])
+    rounded_bias = 1e-7 * np.broadcast_to(abs(bias), size.shape) * (size > 0)
+    assert np.all(errors <= (1e-4 * size + rounded_bias)[is_finite])
+
+
+def rough_inputs(g, shape):
+    def some(share, *sizes):
+        return g.random.random(sizes) < share
+
+    x, (_, channels, *sides) = g.normal(*shape), shape
+    for outlier in 30, 300, 3000, 1e9, np.nan, np.inf:
+        yield np.where(some(4 / x.size, *shape), np.float32(outlier), x)
+        yield np.where(some(0.02, *sides), abs(x) * np.float32(outlier), x)
+    for share in 0.002, 0.03:
+        yield x * some(share, *shape)
+    yield from (x * some(0.1, *sides), x * (np.arange(sides[1]) > 4), x * 0)
+    for spread in shape, sides, (channels, 1, 1):
+        yield x * np.exp(3 * g.normal(*spread))
+    yield from (x * np.float32(1e-30), np.sign(x) * np.float32(3e37))
+
+
+@pytest.mark.parametrize(
+    ("side", "is_staged", "target"),
+    [(2, True, "host"), (3, False, "x86-64-v2"), (4, True, "x86-64-v3"), (4, False, "host")],
+)
+def test_each_result_follows_its_own_window(insist, side, is_staged, target):
+    insist(side=side, is_staged=is_staged, tiles_in_block=2)
+    g, shape = Graph(), (1, 19, 13, 18)
+    x, weights, bias = g.input(shape, ["n", *shape[1:]]), g.normal(70, 19, 3, 3) / 100, g.normal(70)
+    bias[::2] = 0
+    y = g.Conv(x, weights, bias, pads=[1] * 4)
+    inputs = np.concatenate(list(rough_inputs(g, shape)))
+    artifact = compile_model(g.output(y).model(), runnable(target), {x: inputs.shape})
+    assert "winograd" in kernel_kinds(artifact)
+    like = {y: np.empty((len(inputs), 70, 13, 18), np.float32)}
+    for one, result in zip(inputs, run_guarded(artifact, {x: inputs}, like)[y], strict=True):
+        assert_follows_its_window(result[None], one[None], weights, bias[:, None, None])
+
+
+def test_an_outlier_in_a_channel_of_small_values_and_large_weights(insist):
+    insist()
+    g, scales = Graph(), np.float32([1e8, 1e-8] * 8)[:, None, None]
+    x, weights = g.normal(1, 16, 12, 12), g.normal(16, 16, 3, 3) / scales
+    x[0, 1, 5, 5] = 1e7
+    (result,) = g.output(g.Conv(g.input(x * scales), weights, pads=[1] * 4)).run()
+    assert_follows_its_window(result, x * scales, weights)
+
+
+def kinds_offered(g):
+    """To the tuner and to records, for each convolution."""
+    target = targets.resolve("host")
+    graph = optimised_graph(g.model(), target, None, None, Dump(None), silent)
+    calls = lower(graph, Context(target, graph.dimensions), by_cost).calls
+    layers = (one.workload for one in calls if one.is_last and one.workload)
+    kinds = [{offer.fields["kind"] for offer in one.offers.values()} for one in layers]
+    return [one for one in kinds if "contraction" in one]
+
+
+def changed(weights, place, value):
+    weights[place] = value
+    return weights
+
+
+FILTERS = {
+    "ones": np.ones_like,
+    "positive": abs,
+    "whole": lambda w: np.rint(w * 100),
+    "signs": lambda w: np.sign(w) / 9,
+    "pruned": lambda w: w * (abs(w) > 0.5),
+    "one counts": lambda w: changed(w, 3, 1),
+    "one selects": lambda w: changed(w, np.s_[3, 1:], 1e-9 * w[3, 1:]),
+    "one ignores channels": lambda w: changed(w, np.s_[3, :4], 0),
+    "no corner": lambda w: changed(w, np.s_[..., 0, 0], 0),
+    "infinite": lambda w: changed(w, (0, 0, 0, 0), np.inf),
+    "huge": lambda w: w * np.float32(1e36),
+}
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_filters_that_count_or_select_stay_direct(name):
+    g = Graph()
+    x, dead = g.input((1, 48, 8, 8)), changed(g.normal(16, 48, 3, 3), np.s_[:, :20], 0)
+    g.output(g.Conv(x, FILTERS[name](g.normal(16, 48, 3, 3))), g.Conv(x, changed(dead, 0, 0)))
+    assert kinds_offered(g) == [{"contraction"}, {"contraction", "winograd"}]
+
+
+@pytest.mark.parametrize(
+    ("use", "is_direct"),
+    [
+        (lambda g, y: g.Sqrt(g.Relu(y)), True),
+        (lambda g, y: g.Log(y), True),
+        (lambda g, y: g.Floor(y), True),
+        (lambda g, y: g.Cast(y, to=6), True),
+        (lambda g, y: g.Sign(y), True),
+        (lambda g, y: g.ArgMax(y), True),
+        (lambda g, y: g.Greater(g.MaxPool(y, kernel_shape=[2, 2]), 0.0), True),
+        (lambda g, y: g.Softplus(g.Elu(g.LeakyRelu(g.HardSwish(g.Clip(y, -1.0, 6.0))))), False),
+        (lambda g, y: g.Mish(g.Gelu(g.Sigmoid(g.HardSigmoid(g.Selu(g.Relu(y)))))), False),
+        (lambda g, y: g.InstanceNormalization(y, g.normal(16), g.normal(16)), False),
+        (lambda g, y: g.ArgMax(g.GlobalAveragePool(y), axis=1), False),
+    ],
+)
+def test_results_that_are_compared_rounded_or_rooted_stay_direct(use, is_direct):
+    g = Graph(opset=20)
+    g.output(use(g, g.Conv(g.input((1, 16, 8, 8)), g.normal(16, 16, 3, 3))))
+    assert kinds_offered(g) == [{"contraction"} if is_direct else {"contraction", "winograd"}]
+
+
+def test_the_root_of_a_count_over_a_sparse_input():
+    g = Graph()
+    x, ones = np.float32(g.random.random((1, 32, 56, 56)) < 0.001), np.ones((32, 32, 3, 3), "f")
+    (result,) = g.output(g.Sqrt(g.Conv(g.input(x), ones, pads=[1] * 4))).run()
+    np.testing.assert_array_equal(result, np.sqrt(np.float32(correlated(x, ones))))
 
 
 @pytest.mark.parametrize(("side", "is_staged"), [(2, True), (3, False)])

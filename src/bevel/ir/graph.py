@@ -123,6 +123,7 @@ class Compute(Elementwise):
 
     corner: Indices | None = None
     is_chained: bool = False  # Only the next node reads the output, and may share its kernel.
+    allows_winograd: bool = False  # For floats; see `passes.winograd`.
 
     @property
     def destination(self) -> Indices:

@@ -29,6 +29,7 @@ class Nest:
     offset: Expression
     value: Expression
     constants: frozenset[Buffer]  # The buffers whose contents are known when compiling.
+    allows_winograd: bool = field(default=False, kw_only=True)
 
     def prepare(
         self,

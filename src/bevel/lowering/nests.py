@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from bevel.ir.expression import ZERO, Expression, Opcode, find, symbols_in, variable
 from bevel.ir.graph import Compute, Elementwise, Scan, Scatter, Tensor, Traversal
@@ -49,7 +50,9 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
         return TraversalNest(*parts, path, position, start, step, node.steps, node.kind)
     if isinstance(node, Scatter):
         return ScatterNest(*parts, flatten_loads(node.guard, buffers))
-    return canonical(Nest(*parts))
+    return canonical(
+        Nest(*parts, allows_winograd=isinstance(node, Compute) and node.allows_winograd)
+    )
 
 
 def canonical(nest: Nest) -> Nest:
@@ -59,7 +62,7 @@ def canonical(nest: Nest) -> Nest:
     names |= {axis: variable(f"k{number}", axis.extent) for number, axis in enumerate(summed)}
     axes = tuple(names[axis] for axis in nest.axes)
     offset, value = substitute(nest.offset, names), substitute(nest.value, names)
-    return Nest(nest.output, axes, offset, value, nest.constants)
+    return replace(nest, axes=axes, offset=offset, value=value)
 
 
 def chain_of(

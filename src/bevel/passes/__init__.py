@@ -12,6 +12,7 @@ from bevel.passes.fusion import fuse_elements, fuse_elements_and_padding, fuse_r
 from bevel.passes.layout import choose_layouts, choose_layouts_without_copies
 from bevel.passes.lines import chain_lines
 from bevel.passes.multipliers import take_top_words
+from bevel.passes.winograd import allow_winograd
 from bevel.targets import Target
 
 
@@ -30,6 +31,8 @@ def _with_caches(target: Target) -> Iterator[Callable[[Graph], None]]:
     # Before rows, so that a bias or a residual goes to the matrix product that it follows, where
     # it is worked out once, and not to the normalisation after it, which reads it three times.
     yield from (fuse_elements, fuse_rows)
+    # Before encodings, whose roundings are not the model's own.
+    yield allow_winograd
     # After fusion, since only tensors that are still stored have a layout or an encoding.
     yield from (choose_layouts, choose_encodings)
     # These keep the layouts, and no other pass has to know what they make.

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from bevel.kernels import costs
 from bevel.kernels.generator import Context, Plan
 from bevel.kernels.winograd.matrices import POINTS, TAPS
-from bevel.kernels.winograd.patch_loops import PatchLoops, WinogradSchedule, patches_in
+from bevel.kernels.winograd.patch_loops import PatchLoops
+from bevel.kernels.winograd.patches import WinogradSchedule, patches_in
 from bevel.kernels.winograd.window import Window
 
 _FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than they save.

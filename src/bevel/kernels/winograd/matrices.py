@@ -40,6 +40,12 @@ def transforms(side: int) -> Transforms:
     return Transforms([*inputs, polyfromroots(points).tolist()], [*weights, [0, 0, 1]], outputs)
 
 
+def recovery(side: int) -> list[dict[int, float]]:
+    """For each tap, the factors of the few transformed weights that give it back."""
+    at_zero, at_one, at_minus_one, *_ = (1 / row[0] for row in transforms(side).weights[:-1])
+    return [{0: at_zero}, {1: at_one / 2, 2: -at_minus_one / 2}, {side + 1: 1}]
+
+
 def whole_factor(side: int) -> int:
     """The least that makes the matrix for the weights whole. The other two are whole already."""
     points = POINTS[side]

@@ -7,170 +7,115 @@ of its own, and a task is one block with one group of columns.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from bevel.ir import index
-from bevel.ir.arithmetic import cast, minimum, select
+from bevel.ir.arithmetic import cast
 from bevel.ir.expression import TRUE, ZERO, Expression, constant
 from bevel.ir.loops import ALIGNMENT, Buffer
-from bevel.ir.rewrite import bind, guarded
-from bevel.ir.types import DataType, Encoding
+from bevel.ir.types import INT32, DataType
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.epilogue import write_result
 from bevel.kernels.generator import Context, Plan
-from bevel.kernels.nest import BuiltNest, Nest, axis
+from bevel.kernels.long_sums import Span
+from bevel.kernels.nest import BuiltNest, Nest
 from bevel.kernels.row_tiles import RowTiles
-from bevel.kernels.tile import Lookahead, Tile, element_of, lines_ahead
+from bevel.kernels.tile import Lookahead, Tile, lines_ahead
 from bevel.kernels.vectors import Lanes, vector_steps
-from bevel.kernels.winograd.matrices import TAPS, applied, transforms, whole_factor
+from bevel.kernels.winograd.fallback import DirectFallback
+from bevel.kernels.winograd.matrices import applied, transforms, whole_factor
+from bevel.kernels.winograd.patches import Patches, Planes, Point, WinogradSchedule
+from bevel.kernels.winograd.screening import Observer, Screening, channel_scales
+from bevel.kernels.winograd.weights import Weights
 from bevel.kernels.winograd.window import Window
 from bevel.targets import Target
-
-Point = dict[Expression, Expression]
-
-
-@dataclass(frozen=True)
-class WinogradSchedule:
-    side: int  # Of a patch of results.
-    rows: int  # Of a register tile. Each is a patch.
-    vectors: int
-    tiles_in_block: int
-    panels_in_group: int  # They are multiplied together, and then transformed back together.
-    is_staged: bool
-
-
-@dataclass(frozen=True)
-class _Planes:
-    """For each position in a transformed patch, a matrix with a row for each patch."""
-
-    buffer: Buffer
-    stride: Expression
-    width: int
-
-    @classmethod
-    def stride_for(cls, patches: Expression | int, width: int, dtype: DataType) -> Expression:
-        """An odd number of cache lines, so that the planes do not all meet in the same sets."""
-        line = ALIGNMENT // dtype.size
-        return index.ceiling_divide(patches * width, 2 * line) * 2 * line + line
-
-    def offset(self, position: Expression | int, patch: Expression) -> Expression:
-        return self.stride * position + patch * self.width
-
-
-def patches_in(window: Window, side: int) -> Expression:
-    return index.product(_patch_grid(window, side))
-
-
-def _patch_grid(window: Window, side: int) -> list[Expression]:
-    along_sides = (index.ceiling_divide(one.extent, side) for one in window.sides)
-    return [*(one.extent for one in window.pictures), *along_sides]
 
 
 class PatchLoops:
     def __init__(self, window: Window, schedule: WinogradSchedule, target: Target) -> None:
         self._window, self._schedule, self._target = window, schedule, target
-        self._span, self._matrices = schedule.side + TAPS - 1, transforms(schedule.side)
-        self._lanes, self._channels = window.instruction.lanes, int(window.channel.extent)
-        self._width = schedule.vectors * self._lanes
-        self._step_size = self._width * window.instruction.depth  # In a panel.
-        self._group_width = schedule.panels_in_group * self._width
-        self._groups = math.ceil(int(window.column.extent) / self._group_width)
-        self._patches = patches_in(window, schedule.side)
-        self._tiles = RowTiles(self._patches, schedule.rows, schedule.tiles_in_block)
+        self._patches = patches = Patches(window, schedule)
+        self._matrices, self._weights = transforms(schedule.side), Weights(patches)
+        self._step_size = patches.width * window.instruction.depth  # In a panel.
+        self._tiles = RowTiles(patches.count, schedule.rows, schedule.tiles_in_block)
         self._most_patches = schedule.rows * (self._tiles.in_block.known or schedule.tiles_in_block)
-        self._packed = self._pack()
         self._zeros = window.nest.zeros_for(window.product.left, window.channel)
+        # Integers are exact, so they need no screening.
+        self._scales = channel_scales(window) if window.operands.is_float else None
 
     def write(self, cycles: float, context: Context) -> Plan:
-        window, is_staged = self._window, self._schedule.is_staged
+        window, patches, is_staged = self._window, self._patches, self._schedule.is_staged
         emitter, sums = Emitter(self._target, window.nest.output), window.instruction.dtype
         products, scratch = self._in_scratch(
-            emitter, Buffer("products", sums), self._group_width, 0
+            emitter, Buffer("products", sums), patches.group_width, 0
         )
+        # It writes over the products, once they have been transformed back.
+        fallback = self._scales and DirectFallback(emitter, patches, self._weights)
+        scratch = max(scratch, _aligned(fallback.scratch_bytes)) if fallback else scratch
         if is_staged:
             staging, inputs = self._stage()
         else:
             held = Buffer("inputs", window.operands)
-            inputs, scratch = self._in_scratch(emitter, held, self._channels, scratch)
-        extents = [self._tiles.blocks, constant(self._groups if is_staged else 1)]
+            inputs, scratch = self._in_scratch(emitter, held, patches.channels, scratch)
+        extents = [self._tiles.blocks, constant(patches.groups if is_staged else 1)]
         for block, chosen in emitter.tasks(extents):
             tiles = [emitter.let(self._tiles.first_in(one), "tile") for one in (block, block + 1)]
             first, end = (emitter.let(self._tiles.top(tile), "patch") for tile in tiles)
-            for patch in () if is_staged else emitter.loop("patch", self._patches, first, end):
+            for patch in () if is_staged else emitter.loop("patch", patches.count, first, end):
                 self._transform_input(emitter, patch, inputs, patch - first)
-            for group in [chosen] if is_staged else emitter.loop("group", self._groups):
+            for group in [chosen] if is_staged else emitter.loop("group", patches.groups):
                 self._multiply(emitter, group, tiles, inputs, products)
-                for patch in emitter.loop("patch", self._patches, first, end):
+                for patch in emitter.loop("patch", patches.count, first, end):
                     self._transform_output(emitter, patch, group, products, patch - first)
+                if fallback:
+                    self._fall_back(fallback, group, (first, end), inputs)
         tasks = index.product(extents)
         work = math.ceil(cycles / context.typical(tasks))
         kernel = emitter.kernel("winograd", self._schedule, tasks, work, scratch)
-        return Plan(kernel, [staging if is_staged else self._zeros, self._packed])
+        preparations = [staging] if is_staged else self._input_constants()
+        preparations += [self._weights.packed, *([self._weights.residuals] if fallback else [])]
+        return Plan(kernel, preparations)
+
+    def _input_constants(self) -> list[Nest]:
+        return list(filter(None, [self._zeros, self._scales]))
+
+    def _fall_back(
+        self, fallback: DirectFallback, group: Expression, block: Span, inputs: Planes
+    ) -> None:
+        start = self._verdicts_in(inputs.stride) - (0 if self._schedule.is_staged else block[0])
+        fallback.write(group, block, lambda patch: cast(inputs.buffer.read(start + patch), INT32))
+
+    def _verdicts_in(self, stride: Expression) -> Expression:
+        """Each patch's verdict lies after the planes of the input, as a float."""
+        return stride * self._patches.span**2
 
     def _in_scratch(
         self, emitter: Emitter, like: Buffer, width: int, start: int
-    ) -> tuple[_Planes, int]:
+    ) -> tuple[Planes, int]:
         """From the byte `start` on. Also returns where they end."""
         dtype = like.dtype
-        stride = _Planes.stride_for(self._most_patches, width, dtype)
-        size = int(stride) * self._span**2
+        stride = Planes.stride_for(self._most_patches, width, dtype)
+        size = int(self._verdicts_in(stride)) + self._most_patches
         buffer = emitter.temporary(like.name, dtype, size, constant(start // dtype.size))
-        return _Planes(buffer, stride, width), start + size * dtype.size
+        return Planes(buffer, stride, width), start + _aligned(size * dtype.size)
 
-    def _stage(self) -> tuple[Nest, _Planes]:
-        stride = _Planes.stride_for(self._patches, self._channels, self._window.operands)
-        planes = _Planes(Buffer("staged", self._window.operands), stride, self._channels)
+    def _stage(self) -> tuple[Nest, Planes]:
+        window, patches = self._window, self._patches
+        stride = Planes.stride_for(patches.count, patches.channels, window.operands)
+        planes = Planes(Buffer("staged", window.operands), stride, patches.channels)
         emitter = Emitter(self._target, planes.buffer)
-        for (patch,) in emitter.tasks([self._patches]):
+        for (patch,) in emitter.tasks([patches.count]):
             self._transform_input(emitter, patch, planes, patch)
-        work = 3 * self._span**2 * math.ceil(self._channels / self._lanes)
-        kernel = emitter.kernel(
-            "patches", f"Winograd's input, {self._schedule.side}", self._patches, work
+        work = 3 * patches.span**2 * math.ceil(patches.channels / patches.lanes)
+        kernel = emitter.kernel("patches", f"Winograd's input, {patches.side}", patches.count, work)
+        plan, size = (
+            Plan(kernel, self._input_constants()),
+            self._verdicts_in(stride) + patches.count,
         )
-        extents = (constant(self._span**2), stride)
-        window = self._window
         return BuiltNest.of(
-            Plan(kernel, [self._zeros]), extents, window.nest, window.product.left
+            plan, (size,), window.nest, window.product.reduction.operands[0]
         ), planes
-
-    def _pack(self) -> Nest:
-        """The transformed weights, in the order that they are read. Columns past the last are 0."""
-        window, depth = self._window, self._window.instruction.depth
-        sizes = {"group": self._groups, "down": self._span, "across": self._span}
-        sizes |= {"panel": self._schedule.panels_in_group, "step": window.steps}
-        sizes |= {"within": self._width, "element": depth}
-        axes = [axis(name, constant(size)) for name, size in sizes.items()]
-        group, down, across, panel, step, within, element = axes
-        column = group * self._group_width + panel * self._width + within
-        channel, exists = element_of(window.instruction, window.channel.extent, step, element)
-        value = bind(window.product.right, {window.column: column, window.channel: channel})
-        value = guarded(exists & (column < window.column.extent), value)
-        for tap, position in zip(reversed(window.taps), (across, down), strict=True):
-            terms = (
-                bind(value, {tap: constant(n)}) * self._entry(position, n) for n in range(TAPS)
-            )
-            value = functools.reduce(Expression.__add__, terms)
-        encoding = Encoding(window.operands) if window.instruction.dot else None
-        return window.nest.prepare("packed", axes, value, encoding)
-
-    def _entry(self, position: Expression, tap: int) -> Expression:
-        """Of the matrix for the weights, which for integers is made whole."""
-        dtype, values = self._window.instruction.dtype, [row[tap] for row in self._matrices.weights]
-        if dtype.is_integer:
-            values = [round(value * whole_factor(self._schedule.side)) for value in values]
-        entry = constant(values[-1], dtype)
-        for at, value in enumerate(values[:-1]):
-            entry = select(position.equals(at), constant(value, dtype), entry)
-        return entry
-
-    def _corner(self, emitter: Emitter, patch: Expression) -> Point:
-        window, side = self._window, self._schedule.side
-        *pictures, down, across = index.unflatten(patch, _patch_grid(window, side))
-        places = [emitter.let(one, "at") for one in (*pictures, down * side, across * side)]
-        return dict(zip((*window.pictures, *window.sides), places, strict=True))
 
     def _vectors(
         self, emitter: Emitter, count: int, dtype: DataType
@@ -181,19 +126,22 @@ class PatchLoops:
         )
 
     def _transform_input(
-        self, emitter: Emitter, patch: Expression, planes: _Planes, row: Expression
+        self, emitter: Emitter, patch: Expression, planes: Planes, row: Expression
     ) -> None:
         """Down each column of the patch into the planes, and then along each row in place."""
-        window, span, corner = self._window, self._span, self._corner(emitter, patch)
-        down, across = window.sides
+        window, patches, span = self._window, self._patches, self._patches.span
+        corner = patches.corner(emitter, patch)
+        screening = self._scales and Screening(emitter, patches, self._scales.output)
         for column in emitter.loop("column", span):
-            at = corner | {across: corner[across] + column, window.channel: ZERO}
-            loads = (window.input_at(at | {down: corner[down] + line}) for line in range(span))
-            sources = [emitter.row(load, self._zeros.output) for load in loads]
+            pixels = (patches.shifted(corner, line, column) for line in range(span))
+            loads = (window.input_at(pixel | {window.channel: ZERO}) for pixel in pixels)
+            reads = [(emitter.row(load, self._zeros.output), ZERO) for load in loads]
             places = [planes.offset(column + line * span, row) for line in range(span)]
-            self._transform(
-                emitter, planes, [(one, ZERO) for one in sources], self._matrices.input, places
-            )
+            for observe in screening.of_column(column) if screening else [None]:
+                self._transform(emitter, planes, reads, self._matrices.input, places, observe)
+        if screening:
+            verdict = cast(screening.verdict(corner), window.operands)
+            emitter.store(planes.buffer, self._verdicts_in(planes.stride) + row, verdict)
         for line in emitter.loop("line", span):
             places = [planes.offset(line * span + column, row) for column in range(span)]
             reads = [(planes.buffer, place) for place in places]
@@ -202,15 +150,18 @@ class PatchLoops:
     def _transform(
         self,
         emitter: Emitter,
-        planes: _Planes,
+        planes: Planes,
         reads: list[tuple[Buffer, Expression]],
         matrix: list[list[float]],
         places: list[Expression],
+        observe: Observer | None = None,
     ) -> None:
         dtype = planes.buffer.dtype
         for at, lanes in self._vectors(emitter, planes.width, dtype):
             loads = (cast(one.read(start + at), dtype) for one, start in reads)
             values = [emitter.let(lanes.vectorise(load)) for load in loads]
+            if observe:
+                observe(values, at, lanes)
             for place, result in zip(places, applied(matrix, values), strict=False):
                 lanes.store(emitter, planes.buffer, place + at, result)
 
@@ -219,23 +170,23 @@ class PatchLoops:
         emitter: Emitter,
         group: Expression,
         tiles: list[Expression],
-        inputs: _Planes,
-        products: _Planes,
+        inputs: Planes,
+        products: Planes,
     ) -> None:
         in_group, size = self._schedule.panels_in_group, self._window.steps * self._step_size
         first = self._tiles.top(tiles[0])
-        for position in emitter.loop("position", self._span**2):
+        for position in emitter.loop("position", self._patches.span**2):
             for panel in emitter.loop("panel", in_group):
-                start = ((group * self._span**2 + position) * in_group + panel) * size
+                start = ((group * self._patches.span**2 + position) * in_group + panel) * size
                 packed = emitter.point(
-                    Buffer("panel", self._window.operands), self._packed.output, start
+                    Buffer("panel", self._window.operands), self._weights.packed.output, start
                 )
                 for number in emitter.loop("tile", self._tiles.count, *tiles):
                     top = emitter.let(self._tiles.top(number), "top")
                     source = inputs.offset(
                         position, top if self._schedule.is_staged else top - first
                     )
-                    place = products.offset(position, top - first) + panel * self._width
+                    place = products.offset(position, top - first) + panel * self._patches.width
                     tile = self._tile(emitter, packed, number - tiles[0])
                     self._write_tile(
                         emitter, tile, number, (inputs.buffer, source), (products.buffer, place)
@@ -267,12 +218,12 @@ class PatchLoops:
     ) -> None:
         channel, zero = (
             self._window.channel,
-            Lanes.full(self._lanes).vectorise(constant(0, tile.instruction.dtype)),
+            Lanes.full(self._patches.lanes).vectorise(constant(0, tile.instruction.dtype)),
         )
         for height in self._tiles.heights():
             for _ in emitter.when(self._tiles.height(number).equals(height)):
                 rows = [
-                    source[0].read(source[1] + row * self._channels + channel)
+                    source[0].read(source[1] + row * self._patches.channels + channel)
                     for row in range(height)
                 ]
                 sums = tile.emit(
@@ -280,7 +231,7 @@ class PatchLoops:
                 )
                 for row, totals in enumerate(sums):
                     for vector, total in enumerate(totals):
-                        within = row * self._group_width + vector * self._lanes
+                        within = row * self._patches.group_width + vector * self._patches.lanes
                         emitter.store(destination[0], destination[1] + within, total)
 
     def _transform_output(
@@ -288,34 +239,35 @@ class PatchLoops:
         emitter: Emitter,
         patch: Expression,
         group: Expression,
-        planes: _Planes,
+        planes: Planes,
         row: Expression,
     ) -> None:
         """Down each column in place, and then along each row and through the epilogue."""
-        span, corner, (down, _) = self._span, self._corner(emitter, patch), self._window.sides
+        patches, span, (down, _) = self._patches, self._patches.span, self._window.sides
+        corner = patches.corner(emitter, patch)
         for column in emitter.loop("column", span):
             places = [planes.offset(column + line * span, row) for line in range(span)]
             reads = [(planes.buffer, place) for place in places]
             self._transform(emitter, planes, reads, self._matrices.output, places)
-        side = self._schedule.side
-        lines = side if down.extent % side is ZERO else minimum(down.extent - corner[down], side)
-        for line in emitter.loop("line", side, 0, lines):
+        for line in emitter.loop("line", patches.side, 0, patches.results_along(down, corner)):
             for at, lanes in self._columns_of(emitter, group):
                 places = [planes.offset(line * span + column, row) + at for column in range(span)]
                 values = [emitter.let(lanes.vectorise(planes.buffer.read(one))) for one in places]
                 point = corner | {
                     down: corner[down] + line,
-                    self._window.column: group * self._group_width + at,
+                    self._window.column: group * self._patches.group_width + at,
                 }
                 self._finish(emitter, applied(self._matrices.output, values), point, lanes)
 
     def _columns_of(
         self, emitter: Emitter, group: Expression
     ) -> Iterator[tuple[Expression, Lanes]]:
-        whole, rest = divmod(int(self._window.column.extent), self._group_width)
+        whole, rest = divmod(int(self._window.column.extent), self._patches.group_width)
         for is_whole in emitter.branch(group < whole if rest else TRUE):
             yield from self._vectors(
-                emitter, self._group_width if is_whole else rest, self._window.instruction.dtype
+                emitter,
+                self._patches.group_width if is_whole else rest,
+                self._window.instruction.dtype,
             )
 
     def _finish(
@@ -337,3 +289,7 @@ class PatchLoops:
             return total
         odd = (whole_factor(self._schedule.side) // 2) ** 2
         return total * pow(odd, -1, 2**32) >> 2
+
+
+def _aligned(size: int) -> int:
+    return math.ceil(size / ALIGNMENT) * ALIGNMENT

@@ -50,7 +50,7 @@ def as_window(nest: Nest, context: Context) -> Window | None:
     reductions = reductions_in(nest.value)
     product = as_product(reductions[0], nest.constants) if len(reductions) == 1 else None
     instruction = product and _instruction_for(product, context)
-    if not (product and instruction):
+    if not (product and instruction) or (instruction.dtype.is_float and not nest.allows_winograd):
         return None
     if product.shared or len(product.columns) != 1 or not product.right.sources <= nest.constants:
         return None
