@@ -7,7 +7,7 @@ from bevel import backend
 from tests.support import Graph
 
 
-def test_axes_are_compiled_in_and_again_when_they_change():
+def test_axes_may_change_from_run_to_run():
     g = Graph()
     x = g.normal(3, 4)
     prepared = backend.prepare(g.output(g.ReduceSum(g.input(x), g.input([0]), keepdims=0)).model())
@@ -17,12 +17,13 @@ def test_axes_are_compiled_in_and_again_when_they_change():
         np.testing.assert_allclose(results[g.outputs[0]], x.sum(axis), atol=1e-6)
 
 
-def test_data_is_never_compiled_in():
+def test_a_mode_is_compiled_in_and_again_when_it_changes():
     g = Graph()
-    axes = g.Reshape(g.NonZero(g.input([0, 1])), [1])
-    g.output(g.ReduceSum(g.input((3, 4)), axes))
-    with pytest.raises(bevel.UnsupportedError, match="must be constant"):
-        backend.run_model(g.model(), g.feed)
+    prepared = backend.prepare(g.output(g.Dropout(g.input((3,)), 0.5, g.input(False))).model())
+    x = g.normal(3)
+    np.testing.assert_array_equal(*prepared.run([x, np.array(False)]), x)
+    with pytest.raises(bevel.UnsupportedError, match="training mode"):
+        prepared.run([x, np.array(True)])
 
 
 def test_one_node():

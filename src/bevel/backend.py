@@ -1,7 +1,7 @@
 """An `onnx.backend` implementation: `prepare`, `run_model`, `run_node` and `supports_device`.
 
-That interface hands over every operand at run time. Those that Bevel needs when compiling, such as
-axes, are compiled in at the first run, and again when they change. Data never is.
+That interface hands over every operand at run time. The few that Bevel needs when compiling are
+compiled in at the first run, and again when they change. Data never is.
 """
 
 from __future__ import annotations
@@ -62,7 +62,10 @@ class _Prepared(BackendRep):
         return {name: _as_array(value) for name, value in inputs.items()}
 
     def _compile(self, feed: Mapping[str, Array]) -> Model:
-        self._settings = {}
+        # Only if its mode is known can a Dropout that would draw be refused, as other draws are.
+        dropouts = (one for one in self._model.proto.graph.node if one.op_type == "Dropout")
+        modes = (name for one in dropouts for name in one.input[1:] if name in feed)
+        self._settings = {name: feed[name].copy() for name in modes}
         while True:
             model = self._model.with_outputs([])
             constants = (

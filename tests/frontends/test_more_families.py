@@ -219,3 +219,54 @@ def test_finding_what_is_not_zero_takes_no_memory_for_each_element(shape):
     g.check()
     artifact = bevel.compile(g.model(), typical_shapes={"mask": mask.shape})
     assert artifact._manifest.typical_arena_bytes < mask.size // 16
+
+
+def test_forms_that_only_old_opsets_have():
+    g = Graph(opset=7)
+    statistics = [np.abs(g.normal(3, 4, 2)) for _ in range(4)]
+    g.output(g.BatchNormalization(g.input((2, 3, 4, 2)), *statistics, spatial=0)).check()
+    g = Graph(opset=10)
+    g.output(g.Resize(g.input((1, 1, 10, 7)), np.float32([1, 1, 0.6, 1.5]))).check()
+
+
+def test_interpolating_integers():
+    g = Graph()
+    for dtype, low in (np.uint8, 0), (np.int8, -128), (np.int32, -9999):
+        x = g.input(g.random.integers(low, 127, (1, 2, 5, 6)).astype(dtype))
+        g.output(g.Resize(x, None, None, [1, 2, 10, 3], mode="linear"))
+    exact = g.expected()
+    level = g.input(np.full((1, 1, 5, 6), 255, np.uint8))
+    g.output(
+        *(g.Resize(level, None, None, [1, 1, 11, 17], mode=one) for one in ("linear", "cubic"))
+    )
+    *actual, linear, cubic = g.run()
+    assert_close(dict(zip(exact, actual, strict=True)), exact)
+    assert (linear == 255).all()
+    assert (cubic == 255).all()
+
+
+def test_a_region_far_larger_than_its_feature_map():
+    g = Graph(opset=16)
+    regions = g.input(np.float32([[-9000, 1, 700, 4], [0, -30, 5, -9], [1, 1, 4, 4]]))
+    g.output(g.RoiAlign(g.input((1, 2, 6, 7)), regions, [0, 0, 0], output_width=2))
+    model, expected = g.load(), g.expected()[g.outputs[0]]
+    np.testing.assert_allclose(*model.run(g.feed).values(), expected, 2e-3, 1e-6)
+
+
+def test_rare_attributes():
+    g = Graph()
+    flags = [g.input(np.array(one, bool)) for one in ([0, 1, 0, 1], [1, 0, 0, 1])]
+    for reduction in "add", "mul":
+        g.output(g.ScatterElements(flags[0], [0, 0, 1, 3], flags[1], reduction=reduction))
+    g.output(
+        g.Celu(g.input((9,)), alpha=-2.0),
+        g.LayerNormalization(g.input((2, 5)), g.normal(5), stash_type=16),
+    )
+    g.check()
+
+
+def test_a_scattered_mean_of_integers_whose_sum_does_not_fit():
+    g, big = Graph(opset=29), 2**63 - 1
+    updates = g.input([big - 1, big - 3, -big, -4])
+    g.output(g.ScatterElements(g.input([big, -big, 1, 7]), [0, 0, 1, 2], updates, reduction="mean"))
+    assert g.run()[0].tolist() == [(3 * big - 4) // 3, -big, -2, 7]

@@ -211,8 +211,8 @@ def test_all_unsupported_operators_are_named_at_once():
         (lambda g, x: g.Softmax(x, axis=1.0), "'axis' has the wrong type"),
         (lambda g, x: g.Softmax(x, axis=4), "axis 4 does not exist"),
         (
-            lambda g, x: g.ScatterND(x, [[0]], x, reduction="mean"),
-            "reduction='mean' is not supported",
+            lambda g, x: g.ScatterND(x, [[0]], x, reduction="median"),
+            "reduction='median' is not supported",
         ),
         (lambda g, x: g.Relu(x, outputs=2)[0], "output number 2"),
         (lambda g, x: g.Add(x, [1]), "mix float32 and int64"),

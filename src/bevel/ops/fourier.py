@@ -6,31 +6,65 @@ import math
 
 import numpy as np
 
-from bevel.errors import UnsupportedError
-from bevel.ir.arithmetic import multiply_add, select
-from bevel.ir.expression import Expression, constant
+from bevel.ir.arithmetic import clamp, multiply_add, select
+from bevel.ir.expression import ONE, Expression, Index, Reduction, coerce, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import Array
-from bevel.ops import linear, movement
+from bevel.ops import chirps, linear, movement
 from bevel.ops.builder import Builder
+from bevel.ops.elementwise import map_elements
+from bevel.ops.reduction import reduce_axes
 
 _LONGEST_WHOLE = 512  # A longer one is split into two factors, as by Cooley and Tukey.
-_LONGEST_PRIME = 4096
+_LONGEST_PRIME = 4096  # Past these, the tables would be too large.
 _LONGEST = 2**24
 
 
-def transform(builder: Builder, x: Tensor, wanted: int, *, inverse: bool) -> Tensor:
+def transform(builder: Builder, x: Tensor, wanted: Index, *, inverse: bool) -> Tensor:
     """The first frequencies of `x`, which is (rows, length, 1 or 2). It does not scale them."""
+    length = x.shape[1].known
+    if length is None or length > _LONGEST or not _has_small_factors(length):
+        return chirps.transform(builder, x, coerce(wanted), inverse=inverse)
+    return _by_matrices(builder, x, int(wanted), inverse=inverse)
+
+
+def windowed(builder: Builder, x: Tensor, window: Tensor, wanted: Expression) -> Tensor:
+    """As `transform`, of each row times a window.
+
+    The side lobes of a level row, as in silence, are smaller than the rounding errors of its sums,
+    and might cancel to a 0 that has no phase. So the level is taken out first, and its share comes
+    from the window's exact spectrum. No sample grows by that, and a row that crosses 0 has none.
+    """
+    weights = movement.reshape(builder, window, [x.shape[1], 1])
+    if window.data is None or x.shape[2] is not ONE:
+        tapered = map_elements(builder, Expression.__mul__, x, weights)
+        return transform(builder, tapered, wanted, inverse=False)
+    low, high = (
+        reduce_axes(builder, x, [1], one) for one in (Reduction.MINIMUM, Reduction.MAXIMUM)
+    )
+    levels = map_elements(builder, lambda least, most: clamp(0, least, most), low, high)
+    rest = map_elements(builder, lambda one, level, by: (one - level) * by, x, levels, weights)
+    exact = np.fft.fft(window.data.astype(np.float64).ravel())[: int(wanted)]
+    lobes = builder.constant(np.stack([exact.real, exact.imag], 1).astype(x.dtype.numpy))
+    return map_elements(
+        builder, multiply_add, levels, lobes, transform(builder, rest, wanted, inverse=False)
+    )
+
+
+def _has_small_factors(length: int) -> bool:
+    for factor in range(2, min(length, _LONGEST_PRIME) + 1):
+        while length % factor == 0:
+            length //= factor
+    return length == 1
+
+
+def _by_matrices(builder: Builder, x: Tensor, wanted: int, *, inverse: bool) -> Tensor:
     rows, length, parts = x.shape[0], int(x.shape[1]), int(x.shape[2])
-    if length > _LONGEST:
-        raise UnsupportedError(f"a length of {length:,} is past the limit of {_LONGEST:,}")
     factor = next(one for one in range(math.isqrt(length), 0, -1) if length % one == 0)
     if length > _LONGEST_WHOLE and factor > 1:
         return movement.narrow(
             builder, _in_two(builder, x, factor, inverse), 1, 0, constant(wanted)
         )
-    if length > _LONGEST_PRIME:
-        raise UnsupportedError(f"its length has the prime factor {length}, past {_LONGEST_PRIME}")
     waves = _waves(length, wanted, length, inverse)
     matrix = np.stack([waves, waves * 1j][:parts], 1).view(np.float64).reshape(length * parts, -1)
     flat = movement.reshape(builder, x, [rows, length * parts])
@@ -55,7 +89,7 @@ def _in_two(builder: Builder, x: Tensor, outer: int, inverse: bool) -> Tensor:
         turned = movement.transpose(builder, grid, [0, 2, 1, 3])
         return movement.reshape(builder, turned, [rows * second, first, tensor.shape[-1]])
 
-    partial = transform(builder, swapped(x, outer, inner), outer, inverse=inverse)
+    partial = _by_matrices(builder, swapped(x, outer, inner), outer, inverse=inverse)
     table = _waves(inner, outer, length, inverse)
     real, imaginary = (
         builder.constant(one.astype(x.dtype.numpy)) for one in (table.real, table.imag)
@@ -67,5 +101,5 @@ def _in_two(builder: Builder, x: Tensor, outer: int, inverse: bool) -> Tensor:
         return multiply_add(partial[at], real[place], crossed * turn)
 
     turned = swapped(builder.compute(partial.shape, twiddled), inner, outer)
-    whole = transform(builder, turned, inner, inverse=inverse)
+    whole = _by_matrices(builder, turned, inner, inverse=inverse)
     return movement.reshape(builder, swapped(whole, outer, inner), [rows, length, 2])

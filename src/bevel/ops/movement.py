@@ -113,7 +113,7 @@ def tile(builder: Builder, x: Tensor, repeats: Sequence[Expression]) -> Tensor:
 
 
 def narrow(
-    builder: Builder, x: Tensor, axis: int, start: Index, count: Expression, step: int = 1
+    builder: Builder, x: Tensor, axis: int, start: Index, count: Expression, step: Index = 1
 ) -> Tensor:
     """`count` elements along an axis, which the caller knows to exist."""
     return builder.compute(
@@ -140,18 +140,20 @@ def split(builder: Builder, x: Tensor, axis: int, sizes: Sequence[Expression]) -
 
 
 def slice_axis(
-    builder: Builder, x: Tensor, axis: int, start: Expression, stop: Expression, step: int
+    builder: Builder, x: Tensor, axis: int, start: Expression, stop: Expression, step: Index
 ) -> Tensor:
     """As a Python slice: bounds may count from the end, and are clipped."""
-    if step == 0:
-        raise ModelError("a slice has a step of 0")
-    extent = x.shape[axis]
-    low, high = (ZERO, extent) if step > 0 else (-ONE, extent - 1)
-    start, stop, step = clamp_size(start), clamp_size(stop), int(clamp_size(step))
-    first = clamp(select(start < 0, start + extent, start), 0, high)
-    last = clamp(select(stop < 0, stop + extent, stop), low, high)
-    count = maximum(index.ceiling_divide(last - first if step > 0 else first - last, abs(step)), 0)
-    return narrow(builder, x, axis, first, builder.dimension(count), step)
+    extent, (start, stop, step) = x.shape[axis], map(clamp_size, (start, stop, step))
+    builder.require(~step.equals(0), "a slice has a step of 0")
+    is_forwards, pace = step > 0, maximum(maximum(step, -step), 1)
+    pace = pace if pace.is_constant else builder.dimension(minimum(pace, maximum(extent, 1)))
+    low = select(is_forwards, ZERO, -ONE)
+    first = clamp(select(start < 0, start + extent, start), 0, extent + low)
+    last = clamp(select(stop < 0, stop + extent, stop), low, extent + low)
+    count = maximum(index.ceiling_divide(select(is_forwards, last - first, first - last), pace), 0)
+    return narrow(
+        builder, x, axis, first, builder.dimension(count), select(is_forwards, pace, -pace)
+    )
 
 
 def concatenate(builder: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from bevel.errors import ModelError
 from bevel.ir import index
 from bevel.ir.arithmetic import all_of, cast, identity, is_nan, load, maximum, reduce, select
-from bevel.ir.expression import TRUE, ZERO, Expression, Reduction, constant
+from bevel.ir.expression import FALSE, TRUE, ZERO, Expression, Index, Reduction, coerce
 from bevel.ir.graph import Indices, Shape, Tensor
 from bevel.ir.types import INDEX, INT64
 from bevel.ops.builder import Builder
@@ -20,7 +20,7 @@ from bevel.ops.movement import pad, reshape
 class Window:
     """How a window moves along one axis."""
 
-    size: int
+    size: Index
     stride: int = 1
     dilation: int = 1
     before: Expression = ZERO  # Padding.
@@ -28,12 +28,12 @@ class Window:
     rounds_up: bool = False  # A last window may hang over the padding, if it starts before it.
 
     def __post_init__(self) -> None:
-        if min(self.size, self.stride, self.dilation) < 1:
+        if min(self.stride, self.dilation) < 1 or (coerce(self.size) < 1) is TRUE:
             raise ModelError("a window's size, stride and dilation must be at least 1")
 
     @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
+    def span(self) -> Expression:
+        return (coerce(self.size) - 1) * self.dilation + 1
 
     def padded_by(self, total: Expression, *, extra_before: bool) -> Window:
         first = index.ceiling_divide(total, 2) if extra_before else total // 2
@@ -52,10 +52,10 @@ class Window:
         last = index.ceiling_divide(travel, self.stride)
         return select(last * self.stride < extent + self.before, last + 1, last)
 
-    def may_overhang(self, extent: Expression) -> bool:
-        """Whether a last window can reach past the padding."""
+    def overhangs(self, extent: Expression) -> Expression:
+        """Whether the last window reaches past the padding."""
         end = (self.count(extent) - 1) * self.stride + self.span
-        return self.rounds_up and (end <= extent + self.before + self.after) is not TRUE
+        return end > extent + self.before + self.after if self.rounds_up else FALSE
 
     def position(self, output: Expression, tap: Expression) -> Expression:
         """Counted from the start of the padding."""
@@ -75,6 +75,7 @@ def output_space(builder: Builder, x: Tensor, windows: Sequence[Window]) -> list
         raise ModelError(f"a window of {len(windows)} axes does not fit an input of rank {x.rank}")
     counts = [window.count(extent) for window, extent in zip(windows, x.shape[2:], strict=True)]
     for window, extent, count in zip(windows, x.shape[2:], counts, strict=True):
+        builder.require(window.span > 0, "a window is empty")
         message = "an input of size {} is too small for a window of {}"
         builder.require(count > 0, message, extent, window.span)
     return counts
@@ -188,7 +189,7 @@ def positions_of_maxima(
 def folded(builder: Builder, columns: Tensor, space: Shape, windows: Sequence[Window]) -> Tensor:
     """Adds each element of `columns`, (batch, channel and tap, window), where it came from."""
     sizes, taps = (
-        [constant(one.size) for one in windows],
+        [coerce(one.size) for one in windows],
         [builder.axis(one.size) for one in windows],
     )
     numbers = [

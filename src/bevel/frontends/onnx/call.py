@@ -16,6 +16,7 @@ from bevel.frontends.onnx.types import ElementType, Types
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Tensor
 from bevel.ir.types import Array
+from bevel.ops.axes import Axes
 from bevel.ops.builder import Builder
 from bevel.ops.sizes import normal_axis
 
@@ -137,6 +138,10 @@ class Call:
 
     def axis(self, rank: int) -> int:
         return normal_axis(self.attribute("axis"), rank)
+
+    def axes(self, position: int, rank: int, default: Sequence[int] = ()) -> Axes:
+        """From an input, which need not be constant, or else from the attribute `axes`."""
+        return Axes(self.builder, self.sizes(position, "axes") or default, rank)
 
     def scalar(self, position: int) -> Expression:
         tensor = self[position]

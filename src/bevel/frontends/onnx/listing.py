@@ -38,8 +38,9 @@ Every other domain, and:
 
 {missing}
 
-Axes, steps, the lengths of transforms and the positions in sequences must be constant. Sizes,
-bounds and indices may come from data. Within the operators above, these are refused too:
+Axes, steps, sizes, bounds and indices may come from data, though constant ones give faster code.
+The number of axes or sizes in an operand must be fixed, and positions in sequences constant.
+Within the operators above, these are refused too:
 
 | Operator | Refused |
 |---|---|

@@ -11,7 +11,7 @@ from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.frontends.onnx.types import bits_in, element_type
 from bevel.ir.arithmetic import absolute, cast, is_nan, maximum, minimum, reinterpret, select
-from bevel.ir.expression import Expression, Reduction, constant
+from bevel.ir.expression import FALSE, TRUE, Expression, Reduction, constant
 from bevel.ir.graph import Tensor
 from bevel.ir.types import BOOL, FLOAT64, INT64
 from bevel.ops import elementwise as scalar
@@ -41,7 +41,7 @@ _FUNCTIONS: dict[str, Callable[..., Expression]] = {
     "BitwiseOr": python.or_,
     "BitwiseXor": python.xor,
     "Ceil": scalar.ceiling,
-    "Celu": lambda x, alpha: select(x < 0, scalar.elu(-absolute(x / alpha), alpha), x),
+    "Celu": lambda x, alpha: select(x < 0, trigonometry.exp_minus_one(x / alpha) * alpha, x),
     "Elu": scalar.elu,
     "Equal": Expression.equals,
     "Cos": scalar.cosine,
@@ -80,7 +80,7 @@ _FUNCTIONS: dict[str, Callable[..., Expression]] = {
 }
 _ATTRIBUTES = ("alpha", "beta", "gamma")
 
-refuses("Training mode with a ratio above 0.", "Dropout")
+refuses("A ratio above 0 in training mode.", "Dropout")
 
 
 @operator(*_FUNCTIONS)
@@ -92,8 +92,8 @@ def _function(call: Call) -> Tensor:
 def function_of(name: str, attribute: Callable[[str], float | None]) -> Callable[..., Expression]:
     """What an operator does to elements, given a way to find its attributes."""
     present = {one: value for one in _ATTRIBUTES if (value := attribute(one)) is not None}
-    if name == "Celu" and present["alpha"] <= 0:
-        raise UnsupportedError("alpha must be above 0")
+    if name == "Celu" and not present["alpha"]:
+        raise ModelError("its alpha is 0, which it divides by")
     return functools.partial(_FUNCTIONS[name], **present)
 
 
@@ -233,12 +233,12 @@ def _identity(call: Call) -> Tensor:
 
 @operator("Dropout")
 def _dropout(call: Call) -> list[Tensor]:
-    if (
-        call.optional(2)
-        and call.setting(2).any()
-        and (not call.optional(1) or call.setting(1).any())
-    ):
-        raise UnsupportedError("it is in training mode; export the model for inference")
-    call.ignore("ratio", "seed", 1)
+    is_training = FALSE if call.optional(2) is None else call.scalar(2)
+    drops = is_training & ~call.scalar(1).equals(0) if call.optional(1) else is_training
+    message = "it is in training mode; export the model for inference"
+    if drops is TRUE:
+        raise UnsupportedError(message)
+    call.builder.require(~drops, message)
+    call.ignore("ratio", "seed")
     kept = constant(1, BOOL if call.opset >= 10 else call[0].dtype)
     return [call[0], call.builder.compute(call[0].shape, lambda _: kept)]

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import operator as python
+from collections.abc import Callable
 
-from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.onnx.call import Call, operator, refuses
+from bevel.errors import ModelError
+from bevel.frontends.onnx.call import Call, operator
 from bevel.ir.arithmetic import cast, identity, load, maximum, minimum, select
-from bevel.ir.expression import ONE, ZERO, Expression, Reduction
+from bevel.ir.expression import ONE, ZERO, Expression, Reduction, constant
 from bevel.ir.graph import Indices, Tensor
-from bevel.ir.types import BOOL, INDEX, INT64
+from bevel.ir.types import BOOL, FLOAT64, INDEX, INT64, UINT64
 from bevel.ops import compaction, indexing, movement
-from bevel.ops.elementwise import remainder
-from bevel.ops.sizes import normal_axis, replaced
+from bevel.ops.elementwise import map_elements, remainder
+from bevel.ops.sizes import replaced
 
 _MERGES: dict[str, indexing.Merge] = {
     "none": lambda _, update: update,
@@ -21,8 +22,10 @@ _MERGES: dict[str, indexing.Merge] = {
     "max": maximum,
     "min": minimum,
 }
+_MERGES_OF_BOOLS: dict[str, indexing.Merge] = {**_MERGES, "add": maximum, "mul": minimum}
 
-refuses("The mean.", "ScatterElements", "ScatterND")
+# From the data, the updates and the way to merge them.
+Scattering = Callable[[Tensor, Tensor, indexing.Merge], Tensor]
 
 
 @operator("Gather")
@@ -42,20 +45,50 @@ def _gather_tuples(call: Call) -> Tensor:
 
 @operator("ScatterElements", "Scatter")
 def _scatter_elements(call: Call) -> Tensor:
-    axis = call.axis(call[0].rank)
-    return indexing.scatter_elements(call.builder, call[0], call[1], call[2], axis, _merge(call))
+    builder, axis = call.builder, call.axis(call[0].rank)
+    return _scattered(
+        call, lambda x, new, merge: indexing.scatter_elements(builder, x, call[1], new, axis, merge)
+    )
 
 
 @operator("ScatterND")
 def _scatter_tuples(call: Call) -> Tensor:
-    return indexing.scatter_tuples(call.builder, call[0], call[1], call[2], _merge(call))
+    return _scattered(
+        call, lambda x, new, merge: indexing.scatter_tuples(call.builder, x, call[1], new, merge)
+    )
 
 
-def _merge(call: Call) -> indexing.Merge:
-    merge = call.choice("reduction", _MERGES, "none")
-    if call[0].dtype is BOOL and merge in (python.add, python.mul):
-        raise UnsupportedError("bool elements cannot be added or multiplied")
-    return merge
+def _scattered(call: Call, scatter: Scattering) -> Tensor:
+    is_bool = call[0].dtype is BOOL
+    if call.attribute("reduction") == "mean" and not is_bool:
+        return _scattered_mean(call, scatter)
+    return scatter(
+        call[0], call[2], call.choice("reduction", _MERGES_OF_BOOLS if is_bool else _MERGES, "none")
+    )
+
+
+def _scattered_mean(call: Call, scatter: Scattering) -> Tensor:
+    """Of each element and its updates. That of integers is rounded down."""
+    builder, dtype = call.builder, call[0].dtype
+
+    def total(term: Callable[[Expression], Expression]) -> Tensor:
+        return scatter(
+            map_elements(builder, term, call[0]), map_elements(builder, term, call[2]), python.add
+        )
+
+    counts = total(lambda _: constant(1, INT64))
+    if dtype.is_float:
+        sums = total(lambda x: cast(x, FLOAT64))
+        return map_elements(builder, lambda x, n: cast(x / cast(n, FLOAT64), dtype), sums, counts)
+
+    def mean(high: Expression, low: Expression, count: Expression) -> Expression:
+        """By long division, from the sums of both halves, since the whole sum may not fit."""
+        rest = remainder(high, count, sign_of_divisor=True)
+        return cast(((high - rest) / count << 32) + ((rest << 32) + low) / count, dtype)
+
+    wide = INT64 if dtype.is_signed else UINT64
+    highs = total(lambda x: cast(cast(x, wide) >> 32, INT64))
+    return map_elements(builder, mean, highs, total(lambda x: cast(x, INT64) & 2**32 - 1), counts)
 
 
 @operator("NonZero")
@@ -65,9 +98,16 @@ def _nonzero(call: Call) -> Tensor:
 
 @operator("CumSum", "CumProd")
 def _running(call: Call) -> Tensor:
-    builder, x = call.builder, call[0]
-    (given,) = call.integers(1) or []
-    axis = normal_axis(given, x.rank)
+    builder, x, axes = call.builder, call[0], call.axes(1, call[0].rank)
+    if axes.known is None:
+        lines = movement.reshape(builder, x, axes.around(x.shape))
+        return movement.reshape(builder, _running_along(call, lines, 1), x.shape)
+    (axis,) = axes.known
+    return _running_along(call, x, axis)
+
+
+def _running_along(call: Call, x: Tensor, axis: int) -> Tensor:
+    builder = call.builder
     kind = Reduction.SUM if call.operator == "CumSum" else Reduction.PRODUCT
     is_reversed, extent = call.attribute("reverse"), x.shape[axis]
     if is_reversed:

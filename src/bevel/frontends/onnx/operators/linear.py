@@ -6,7 +6,7 @@ import functools
 import re
 
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.onnx.call import Call, operator
+from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.ir.arithmetic import cast, reduce
 from bevel.ir.expression import Expression, Reduction
 from bevel.ir.graph import Indices, Tensor
@@ -16,6 +16,8 @@ from bevel.ops.elementwise import map_elements
 from bevel.ops.movement import fitted, transpose
 
 _TERM = r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*"
+
+refuses("Scaling integers. ONNX Runtime has no Gemm of integers.", "Gemm")
 
 
 @operator("MatMul")

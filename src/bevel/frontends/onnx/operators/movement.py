@@ -7,12 +7,17 @@ from bevel.errors import ModelError
 from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.ir import index
 from bevel.ir.arithmetic import capped_product, maximum, select
-from bevel.ir.expression import FALSE, ONE, ZERO, Expression, constant
+from bevel.ir.expression import FALSE, ONE, ZERO, Expression, constant, symbols_in
 from bevel.ir.graph import Indices, Tensor
 from bevel.ops import movement
+from bevel.ops.axes import Axes
 from bevel.ops.sizes import as_index, clamp_size, normal_axes
 
-refuses("An open size that turns out to be 0 where 0 would stand for another dimension.", "Reshape")
+refuses(
+    "An open size of its own input that turns out to be 0, on an axis where 0 would stand for "
+    "another dimension. Allowing for that would slow every model with dynamic shapes.",
+    "Reshape",
+)
 refuses("Without axes, an open dimension that turns out to be 1.", "Squeeze")
 
 
@@ -44,12 +49,17 @@ def _with_zero_copied(call: Call, axis: int, size: Expression) -> Expression:
         call.builder.require(~size.equals(0), "a 0 has no dimension to copy")
         return size
     own = call[0].shape[axis]
-    if size.is_constant or size.sources or size is own:
+    if size.is_constant or size.sources or size is own or not _is_own_size(size, call[0]):
         return select(size.equals(0), own, size)
-    # Keeping an open size as it is keeps shapes simple, so the rare other case is refused.
+    # Keeping this size as it is keeps shapes simple. It is 0 only if the input is all but empty.
     message = "a size is 0, which stands for the input's own size of {} here; that is not supported"
     call.builder.require(~size.equals(0) | own.equals(0), message, own)
     return size
+
+
+def _is_own_size(size: Expression, x: Tensor) -> bool:
+    """Whether it depends on no open dimension that `x` lacks."""
+    return set(symbols_in(size)) <= set(symbols_in(*x.shape))
 
 
 @operator("Flatten")
@@ -63,7 +73,11 @@ def _flatten(call: Call) -> Tensor:
 
 @operator("Squeeze")
 def _squeeze(call: Call) -> Tensor:
-    x, axes = call[0], call.integers(1, "axes")
+    x, given = call[0], call.axes(1, call[0].rank)
+    if (axes := given.known) is None:
+        for size in given.only(x.shape):
+            call.builder.require(size.equals(1), "an axis of size {} is not 1", size)
+        return movement.reshape(call.builder, x, given.removed_from(x.shape))
     if not axes:
         axes = [axis for axis, size in enumerate(x.shape) if size is ONE]
         for size in (size for size in x.shape if not size.is_constant):
@@ -74,7 +88,9 @@ def _squeeze(call: Call) -> Tensor:
 
 @operator("Unsqueeze")
 def _unsqueeze(call: Call) -> Tensor:
-    return movement.insert_axes(call.builder, call[0], call.integers(1, "axes") or [])
+    x, given = call[0], call.sizes(1, "axes") or []
+    axes = Axes(call.builder, given, x.rank + len(given))
+    return movement.reshape(call.builder, x, axes.inserted_into(x.shape))
 
 
 @operator("Transpose")
@@ -97,10 +113,12 @@ def _tile(call: Call) -> Tensor:
 @operator("Slice")
 def _slice(call: Call) -> Tensor:
     x, starts, stops = call[0], call.sizes(1, "starts") or [], call.sizes(2, "ends") or []
-    axes = normal_axes(call.integers(3, "axes") or range(len(starts)), x.rank)
-    steps = call.integers(4) or [1] * len(starts)
-    for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
-        x = movement.slice_axis(call.builder, x, axis, start, stop, step)
+    axes, steps = call.axes(3, x.rank, range(len(starts))), call.sizes(4) or [ONE] * len(starts)
+    for axis in range(x.rank) if axes.known is None else axes.known:
+        whole = (starts, 0), (stops, x.shape[axis]), (steps, 1)
+        x = movement.slice_axis(
+            call.builder, x, axis, *(axes.value_at(axis, *one) for one in whole)
+        )
     return x
 
 
@@ -129,13 +147,13 @@ def _pad(call: Call) -> Tensor:
         call.builder.require(
             maximum(amount, -amount) <= limits.TENSOR_BYTES, "a pad is past the limit"
         )
-    given = call.integers(3)
-    axes = normal_axes(range(x.rank) if given is None else given, x.rank)
+    axes = call.axes(3, x.rank, () if call.optional(3) else range(x.rank))
     if len(amounts) != 2 * len(axes):
         raise ModelError(f"{len(amounts)} pads do not fit {len(axes)} axes")
-    before, after = [ZERO] * x.rank, [ZERO] * x.rank
-    for position, axis in enumerate(axes):
-        before[axis], after[axis] = amounts[position], amounts[len(axes) + position]
+    before, after = (
+        [axes.value_at(axis, side, 0) for axis in range(x.rank)]
+        for side in (amounts[: len(axes)], amounts[len(axes) :])
+    )
     fill = call.optional_scalar(2)
     modes: tuple[movement.PadMode, ...] = ("constant", "edge", "reflect", "wrap")
     return movement.pad(

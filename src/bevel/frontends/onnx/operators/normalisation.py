@@ -8,16 +8,16 @@ import onnx
 
 from bevel.errors import ModelError
 from bevel.frontends.onnx.call import Call, operator, refuses
+from bevel.frontends.onnx.types import ElementType, element_type
 from bevel.ir.arithmetic import absolute, cast, multiply_add, reduce, select
 from bevel.ir.expression import ONE, ZERO, Expression, Reduction, constant
 from bevel.ir.graph import Indices, Tensor
-from bevel.ir.types import FLOAT32
 from bevel.ops import reduction
 from bevel.ops.elementwise import map_elements, power, square_root
 from bevel.ops.movement import fitted, pad, reshape
 from bevel.ops.sizes import normal_axes, normal_axis, replaced
 
-refuses("`spatial=0`, and the further outputs before opset 14.", "BatchNormalization")
+refuses("The further outputs before opset 14, which are for training.", "BatchNormalization")
 
 
 def _as_type_of(call: Call, tensor: Tensor, like: Tensor) -> Tensor:
@@ -32,16 +32,22 @@ def _per_channel(call: Call, position: int, like: Tensor) -> Tensor:
     return reshape(call.builder, values, [*channels, *[ONE] * (like.rank - 2)])
 
 
+def _per_element(call: Call, position: int, like: Tensor) -> Tensor:
+    """Likewise, with one for each element of an item."""
+    call.builder.require_same_shape(call[position].shape, like.shape[1:])
+    return _as_type_of(call, call[position], like)
+
+
 @operator("BatchNormalization")
 def _batch_normalisation(call: Call) -> list[Tensor]:
-    call.only("spatial", 1)
     builder, x, epsilon, kept = (
         call.builder,
         call[0],
         call.attribute("epsilon"),
         call.attribute("momentum"),
     )
-    scale, shift, mean, variance = (_per_channel(call, position, x) for position in range(1, 5))
+    shaped = _per_channel if call.attribute("spatial", 1) else _per_element
+    scale, shift, mean, variance = (shaped(call, position, x) for position in range(1, 5))
     running = []
     if call.attribute("training_mode"):
         axes, before = [0, *range(2, x.rank)], (mean, variance)
@@ -67,7 +73,7 @@ def _instance_normalisation(call: Call) -> Tensor:
 
 @operator("GroupNormalization")
 def _group_normalisation(call: Call) -> Tensor:
-    _accept_stash_type(call)
+    call.ignore("stash_type")
     builder, x, groups = call.builder, call[0], call.attribute("num_groups")
     if groups < 1:
         raise ModelError(f"there cannot be {groups} groups")
@@ -80,14 +86,13 @@ def _group_normalisation(call: Call) -> Tensor:
     return reshape(builder, map_elements(builder, multiply_add, standard, scale, shift), x.shape)
 
 
-def _accept_stash_type(call: Call) -> None:
-    """Statistics are worked out in the input's type, which is never narrower than this."""
-    call.only("stash_type", onnx.TensorProto.FLOAT)
+def _stash_type(call: Call) -> ElementType:
+    """It is only that of outputs: statistics are worked out in float32, or the input's float64."""
+    return element_type(call.attribute("stash_type", onnx.TensorProto.FLOAT))
 
 
 @operator("LayerNormalization")
 def _layer_normalisation(call: Call) -> list[Tensor]:
-    _accept_stash_type(call)
     builder, x = call.builder, call[0]
     axes = range(call.axis(x.rank), x.rank)
     result, *statistics = reduction.standardise(builder, x, axes, call.attribute("epsilon"))
@@ -96,12 +101,12 @@ def _layer_normalisation(call: Call) -> list[Tensor]:
         result = map_elements(builder, python.mul, result, scale)
     else:
         result = map_elements(builder, multiply_add, result, scale, fitted(builder, shift, x.shape))
-    return [result, *(map_elements(builder, lambda v: cast(v, FLOAT32), t) for t in statistics)]
+    return [result, *(call.types.converted(one, _stash_type(call)) for one in statistics)]
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
 def _root_mean_square_normalisation(call: Call) -> Tensor:
-    _accept_stash_type(call)
+    call.ignore("stash_type")
     builder, x = call.builder, call[0]
     axes = range(normal_axis(call.attribute("axis", -1), x.rank), x.rank)
     factor = reduction.inverse_root_mean_square(builder, x, axes, call.attribute("epsilon", 1e-5))

@@ -12,8 +12,7 @@ from bevel.ir.types import FLOAT64, INT64
 from bevel.ops import reduction
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import convert, log, map_elements, square_root
-from bevel.ops.movement import remove_axes
-from bevel.ops.sizes import normal_axes
+from bevel.ops.movement import remove_axes, reshape
 
 Reducer = Callable[[Builder, Tensor, Collection[int]], Tensor]
 Function = Callable[[Expression], Expression]
@@ -69,14 +68,19 @@ def _log(call: Call) -> Tensor:
 def _reduced(call: Call, x: Tensor, reducer: Reducer) -> Tensor:
     builder = call.builder
     default = [] if call.attribute("noop_with_empty_axes") else range(x.rank)
-    axes = normal_axes(call.integers(1, "axes") or default, x.rank)
+    chosen, shape = call.axes(1, x.rank, default), x.shape
+    if (axes := chosen.known) is None:
+        x, axes = chosen.moved_last(x), list(range(x.rank, 2 * x.rank))
     if x.dtype.is_integer and (wide := _TYPES_FOR_INTEGERS.get(call.operator)):
         wide = x.dtype if wide.is_integer and x.dtype.size == wide.size else wide
         result = reducer(builder, map_elements(builder, lambda value: cast(value, wide), x), axes)
         result = map_elements(builder, lambda value: convert(value, x.dtype), result)
     else:
         result = reducer(builder, x, axes)
-    return result if call.attribute("keepdims") else remove_axes(call.builder, result, axes)
+    is_kept = call.attribute("keepdims")
+    return reshape(
+        builder, result, chosen.resized(shape, 1) if is_kept else chosen.removed_from(shape)
+    )
 
 
 @operator("LogCumSumExp")

@@ -6,17 +6,17 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from bevel.errors import ModelError
-from bevel.frontends.onnx.call import Call, operator, refuses
+from bevel.frontends.onnx.call import Call, operator
 from bevel.ir.arithmetic import absolute, cast, maximum, minimum, select
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Tensor
 from bevel.ir.types import FLOAT32, FLOAT64, INDEX, INT64
 from bevel.ops import resize
-from bevel.ops.elementwise import ceiling, convert, floor
+from bevel.ops.elementwise import ceiling, convert, floor, map_elements, round_even
 from bevel.ops.sizes import clamp_size, normal_axes
-
-refuses("Interpolating integers.", "Resize")
 
 
 class _Zoom(NamedTuple):
@@ -68,21 +68,41 @@ def _resize(call: Call) -> Tensor:
         for axis, size, zoom in _zooms(call, crops)
     ]
     call.ignore("antialias", "exclude_outside", "nearest_mode", "cubic_coeff_a", "mode")
+    is_blending_integers = x.dtype.is_integer and call.attribute("mode") != "nearest"
+    if is_blending_integers:
+        x = call.types.converted(x, FLOAT32 if x.dtype.size == 1 else FLOAT64)
     for how, zoom in ways:
         x = _resampled(call, x, how, zoom)
+    if is_blending_integers:
+        x = map_elements(builder, functools.partial(_as_integer, call), x)
     for how, _ in ways if crops else ():
         x = resize.filled_outside(builder, x, how, call[0].shape[how.axis], fill)
     return x
+
+
+def _as_integer(call: Call, x: Expression) -> Expression:
+    """The specification is silent. ONNX Runtime truncates a plain linear blend, and rounds others.
+
+    A whole result, as in a level region, must not fall short by a rounding error.
+    """
+    nearest = round_even(x)
+    if call.attribute("mode") == "linear" and not call.attribute("antialias"):
+        error = absolute(nearest) * 4 * float(np.finfo(x.dtype.numpy).eps)
+        nearest = select(absolute(x - nearest) <= error, nearest, x)
+    return convert(nearest, call[0].dtype)
 
 
 def _resampled(call: Call, x: Tensor, how: resize.Resampling, zoom: _Zoom) -> Tensor:
     builder, sharpness = call.builder, call.attribute("cubic_coeff_a", -0.75)
     is_cubic = call.choice("mode", {"nearest": None, "linear": False, "cubic": True})
     if is_cubic is None:
-        if call.opset < 11:
-            message = "before opset 11, shrinking to the nearest element is not defined"
-            builder.require(how.size >= x.shape[how.axis], message)
-        return resize.nearest(builder, x, how, call.choice("nearest_mode", _ROUNDINGS, "floor"))
+        rounding = call.choice("nearest_mode", _ROUNDINGS, "floor")
+        if call.opset < 11:  # It leaves shrinking undefined, and ONNX Runtime rounds up there.
+            is_shrinking = zoom.scaled < zoom.old
+            return resize.nearest(
+                builder, x, how, lambda at: select(is_shrinking, ceiling(at), floor(at))
+            )
+        return resize.nearest(builder, x, how, rounding)
     smooths, skips_outside = (bool(call.attribute(one)) for one in ("antialias", "exclude_outside"))
     if smooths or skips_outside:
         widening = (

@@ -20,19 +20,21 @@ from bevel.ir.arithmetic import (
     reduce,
     select,
 )
-from bevel.ir.expression import ONE, Expression, Reduction, constant
+from bevel.ir.expression import ONE, Expression, Reduction, coerce, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import INDEX, INT32, INT64
 from bevel.ops import indexing, movement, reduction, resize, sampling, window
 from bevel.ops.elementwise import ceiling, convert, floor, map_elements
 from bevel.ops.sampling import Border, Tap, taps_around
 
-_MOST_SAMPLES = 4096  # Along one side of a bin.
+_SPARE_SAMPLES = 4  # Enough to reach past the margin of a pixel around the feature map.
 _CUBIC = functools.partial(resize.cubic_weights, -0.75)
 _BORDERS: dict[str, Border] = {"zeros": "zeros", "border": "border", "reflection": "reflection"}
 
-refuses("More than three axes of space.", "DeformConv", "GridSample")
-refuses("More than 4,096 samples across a bin.", "RoiAlign")
+refuses(
+    "More than three axes of space, which ONNX Runtime refuses too.", "DeformConv", "GridSample"
+)
+refuses("Integers, likewise.", "GridSample")
 
 
 @operator("GridSample")
@@ -126,36 +128,38 @@ def _align_regions(call: Call) -> Tensor:
         )
 
     def most_samples(side: int) -> Expression:
-        most = (
-            constant(ratio)
-            if ratio > 0
-            else _most(call, builder.compute([count], lambda at: samples(at[0], side)))
-        )
-        builder.require(most <= _MOST_SAMPLES, "a region's bin is {} across, past the limit", most)
-        return most
+        """Adaptive samples are over half a pixel apart, so only so many lie in the map."""
+        if ratio > 0:
+            return constant(ratio)
+        most = _most(call, builder.compute([count], lambda at: samples(at[0], side)))
+        return minimum(most, 2 * x.shape[2 + side] + 4 * _SPARE_SAMPLES)
 
     steps = [builder.axis(most_samples(side)) for side in (0, 1)]
 
+    def sample(at: Indices, side: int) -> tuple[Expression, Expression]:
+        """Its coordinate, and whether the bin has it. Most that lie before the map are skipped."""
+        (start, size), number = span(at[0], side), cast(samples(at[0], side), x.dtype)
+        origin, step = start + cast(at[2 + side], x.dtype) * size, cast(steps[side], x.dtype)
+        if ratio <= 0:
+            skipped = floor(-origin * number / size) - _SPARE_SAMPLES
+            step += select(skipped > 0, minimum(skipped, number - 1), 0)
+        return origin + (step + 0.5) * size / number, step < number
+
     def taps(at: Indices, side: int) -> tuple[list[Tap], Expression]:
-        (start, size), extent = span(at[0], side), cast(x.shape[2 + side], x.dtype)
-        within = (cast(steps[side], x.dtype) + 0.5) * size / cast(samples(at[0], side), x.dtype)
-        place = start + cast(at[2 + side], x.dtype) * size + within
-        return taps_around(clamp(place, 0, extent - 1), resize.linear_weights), (place >= -1) & (
-            place <= extent
-        )
+        place, extent = sample(at, side)[0], cast(x.shape[2 + side], x.dtype)
+        is_inside = (place >= -1) & (place <= extent)
+        return taps_around(clamp(place, 0, extent - 1), resize.linear_weights), is_inside
 
     def element(at: Indices) -> Expression:
         (rows, row_counts), (columns, column_counts) = taps(at, 0), taps(at, 1)
         terms = sampling.weighted(x, (cast(items[at[0]], INDEX), at[1]), [rows, columns])
         value = sampling.total(terms) if is_mean else functools.reduce(maximum, terms)
         value = select(row_counts & column_counts, value, 0)
-        numbers = [maximum(samples(at[0], side), 0) for side in (0, 1)]
-        is_used = all_of(cast(step, INT32) < one for step, one in zip(steps, numbers, strict=True))
-        number = numbers[0] * numbers[1]
+        is_used = all_of(sample(at, side)[1] for side in (0, 1))
+        down, across = (cast(maximum(samples(at[0], side), 0), x.dtype) for side in (0, 1))
+        number = down * across
         if is_mean:
-            return reduce(Reduction.SUM, select(is_used, value, 0), steps) / cast(
-                maximum(number, 1), x.dtype
-            )
+            return reduce(Reduction.SUM, select(is_used, value, 0), steps) / maximum(number, 1)
         return select(
             number > 0, reduce(Reduction.MAXIMUM, select(is_used, value, -math.inf), steps), 0
         )
@@ -216,7 +220,7 @@ def _deformed_convolution(call: Call) -> Tensor:
     """The samples of each tap become channels, for a convolution with a window of 1."""
     builder, x, weights, offsets, mask = call.builder, call[0], call[1], call[2], call.optional(4)
     windows, groups = sliding_windows(call, weights), call.attribute("offset_group")
-    sizes, (batch, channels, *_) = [constant(one.size) for one in windows], x.shape
+    sizes, (batch, channels, *_) = [coerce(one.size) for one in windows], x.shape
     space, taps = window.output_space(builder, x, windows), index.product(sizes)
     if groups < 1 or len(windows) > 3:
         raise ModelError(f"{groups} groups of offsets do not fit {len(windows)} axes of space")

@@ -4,31 +4,25 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
-from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.onnx.call import Call, operator, refuses
+from bevel.errors import ModelError
+from bevel.frontends.onnx.call import Call, operator
 from bevel.frontends.onnx.types import element_type
-from bevel.ir import index
 from bevel.ir.arithmetic import cast, maximum, minimum, select
 from bevel.ir.expression import ONE, ZERO, Expression, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import FLOAT32, FLOAT64
 from bevel.ops import fourier, movement
-from bevel.ops.elementwise import cosine, map_elements
-from bevel.ops.sizes import as_index, clamp_size, normal_axis
-from bevel.targets.host import require_memory
+from bevel.ops.axes import Axes
+from bevel.ops.elementwise import cosine, exp, floor, log, map_elements
+from bevel.ops.sizes import as_index, clamp_size
 
-refuses("A length past 2²⁴, or with a prime factor past 4,096.", "DFT", "STFT")
+_SWAP = (0, 2, 1, 3)
 
 
-def _length(call: Call, position: int, otherwise: Expression) -> int:
-    length = next(iter(call.integers(position) or []), otherwise.known)
-    if length is None:
-        raise UnsupportedError("the length of its transform must be fixed")
-    if length < 1:
-        raise ModelError(f"its transform cannot have a length of {length}")
-    return length
+def _count(call: Call, position: int, otherwise: Expression, what: str) -> Expression:
+    count = clamp_size(next(iter(call.sizes(position) or []), otherwise))
+    call.builder.require(count > 0, f"its {what} cannot be {{}}", count)
+    return call.builder.dimension(count)
 
 
 def _require_parts(x: Tensor) -> None:
@@ -40,29 +34,38 @@ def _require_parts(x: Tensor) -> None:
 def _transform(call: Call) -> Tensor:
     builder, x = call.builder, call[0]
     _require_parts(x)
-    (given,) = call.integers(2) or [call.attribute("axis", -2)]
-    axis, inverse = normal_axis(given, x.rank), bool(call.attribute("inverse"))
-    order = [*(one for one in range(x.rank - 1) if one != axis), axis, x.rank - 1]
-    *outer, samples, parts = (x := movement.transpose(builder, x, order)).shape
-    is_half = bool(call.attribute("onesided"))
-    length = _length(call, 1, 2 * (samples - 1) if is_half and inverse else samples)
-    x = movement.reshape(builder, x, [index.product(outer), samples, parts])
+    (given,) = call.sizes(2) or [constant(call.attribute("axis", -2))]
+    builder.require(~given.equals(-1) & ~given.equals(x.rank - 1), "its axis is the last one")
+    axis = Axes(builder, [select(given < 0, given + 1, given)], x.rank - 1)
+    (before, samples, after), parts = axis.around(x.shape[:-1]), x.shape[-1]
+    x = movement.transpose(
+        builder, movement.reshape(builder, x, [before, samples, after, parts]), _SWAP
+    )
+    x = _of_rows(call, movement.reshape(builder, x, [before * after, samples, parts]))
+    shape = (*axis.resized(call[0].shape[:-1], x.shape[1]), x.shape[2])
+    x = movement.reshape(builder, x, [before, after, *x.shape[1:]])
+    return movement.reshape(builder, movement.transpose(builder, x, _SWAP), shape)
+
+
+def _of_rows(call: Call, x: Tensor) -> Tensor:
+    builder, samples = call.builder, x.shape[1]
+    is_half, inverse = (bool(call.attribute(name)) for name in ("onesided", "inverse"))
+    length = _count(call, 1, 2 * (samples - 1) if is_half and inverse else samples, "length")
     if is_half and inverse:
         x = _mirrored(call, _resized(call, x, length // 2 + 1), length)
     wanted = length // 2 + 1 if is_half and not inverse else length
     x = fourier.transform(builder, _resized(call, x, length), wanted, inverse=inverse)
-    if inverse:
-        x = movement.narrow(builder, x, 2, 0, ONE) if is_half else x
-        x = map_elements(builder, lambda one: one / length, x)
-    x = movement.reshape(builder, x, [*outer, *x.shape[1:]])
-    return movement.transpose(builder, x, [order.index(one) for one in range(x.rank)])
+    if not inverse:
+        return x
+    x = movement.narrow(builder, x, 2, 0, ONE) if is_half else x
+    return map_elements(builder, lambda one: one / cast(length, x.dtype), x)
 
 
-def _resized(call: Call, x: Tensor, length: int) -> Tensor:
+def _resized(call: Call, x: Tensor, length: Expression) -> Tensor:
     return movement.pad(call.builder, x, [ZERO] * 3, [ZERO, length - x.shape[1], ZERO])
 
 
-def _mirrored(call: Call, half: Tensor, length: int) -> Tensor:
+def _mirrored(call: Call, half: Tensor, length: Expression) -> Tensor:
     """The whole spectrum of a real signal."""
 
     def element(at: Indices) -> Expression:
@@ -74,25 +77,27 @@ def _mirrored(call: Call, half: Tensor, length: int) -> Tensor:
 
 @operator("STFT")
 def _short_time_transform(call: Call) -> Tensor:
-    builder, x, window = call.builder, call[0], call.optional(2)
+    """PyTorch exports a real signal without its last axis of 1."""
+    builder, window = call.builder, call.optional(2)
+    x = movement.insert_axes(builder, call[0], [2]) if call[0].rank == 2 else call[0]
     _require_parts(x)
-    (batch, samples, parts), (step,) = x.shape, call.integers(1) or []
-    length = _length(call, 3, window.size if window else samples)
-    if step < 1:
-        raise ModelError(f"its frames cannot be {step} apart")
-    builder.require(
-        samples >= length, "a signal of {} is shorter than a frame of {}", samples, length
-    )
+    (batch, samples, parts), step = x.shape, _count(call, 1, ZERO, "step")
+    length = _count(call, 3, window.size if window else samples, "length of a frame")
+    if window:
+        builder.require_same_shape((window.size,), (length,))
+        length = length if length.is_constant else window.size
+    message = "a signal of {} is shorter than a frame of {}"
+    builder.require(samples >= length, message, samples, length)
     count = maximum((samples - length) // step + 1, 0)
     frames = builder.compute(
         [batch, count, length, parts], lambda at: x[at[0], at[1] * step + at[2], at[3]]
     )
-    if window:
-        weights = movement.reshape(builder, window, [length, ONE])
-        frames = map_elements(builder, Expression.__mul__, frames, weights)
     wanted = length // 2 + 1 if call.attribute("onesided") else length
-    rows = movement.reshape(builder, frames, [batch * count, constant(length), parts])
-    spectra = fourier.transform(builder, rows, wanted, inverse=False)
+    rows = movement.reshape(builder, frames, [batch * count, length, parts])
+    if window:
+        spectra = fourier.windowed(builder, rows, window, wanted)
+    else:
+        spectra = fourier.transform(builder, rows, wanted, inverse=False)
     return movement.reshape(builder, spectra, [batch, count, wanted, 2])
 
 
@@ -121,16 +126,25 @@ def _cosine_window(call: Call) -> Tensor:
 @operator("MelWeightMatrix")
 def _mel_weights(call: Call) -> Tensor:
     """Triangles whose corners are whole bins, and are spaced evenly in mel."""
-    count, length, rate, lowest, highest = (call.setting(at).item() for at in range(5))
-    if min(count, length, rate, lowest) < 0 or not lowest <= highest <= rate / 2 or not rate:
-        raise ModelError("its counts are negative, or its edges are not within the spectrum")
-    require_memory(32 * (length // 2 + 1) * count, "working out mel weights")
-    low, high = 2595 * np.log10(1 + np.array([lowest, highest]) / 700)
-    hertz = 700 * (10 ** ((low + np.arange(count + 2) * (high - low) / (count + 2)) / 2595) - 1)
-    corners, bins = (length + 1) * hertz // rate, np.arange(length // 2 + 1)[:, None]
-    left, centre, right = corners[:-2], corners[1:-1], corners[2:]
-    rising = (bins - left) / np.maximum(centre - left, 1)
-    falling = (right - bins) / np.maximum(right - centre, 1)
-    weights = np.where(bins == centre, 1, np.maximum(np.where(bins < centre, rising, falling), 0))
-    kind = element_type(call.attribute("output_datatype"))
-    return call.types.converted(call.builder.constant(weights), kind)
+    builder = call.builder
+    count, length = (builder.dimension(clamp_size(as_index(call.scalar(at)))) for at in (0, 1))
+    rate, lowest, highest = (cast(call.scalar(at), FLOAT64) for at in (2, 3, 4))
+    is_within = (rate > 0) & (lowest >= 0) & (lowest <= highest) & (highest <= rate / 2)
+    builder.require(is_within, "its edges are not within the spectrum")
+    low, high = (log(1 + hertz / 700) for hertz in (lowest, highest))
+
+    def corner(at: Indices) -> Expression:
+        growth = exp(low + (high - low) * cast(at[0], FLOAT64) / cast(count + 2, FLOAT64))
+        hertz = select(at[0] > 0, 700 * (growth - 1), lowest)
+        return floor(cast(length + 1, FLOAT64) * hertz / rate)
+
+    corners = builder.compute([count + 2], corner)
+
+    def weight(at: Indices) -> Expression:
+        place, (left, centre, right) = cast(at[0], FLOAT64), (corners[at[1] + n] for n in range(3))
+        rising = (place - left) / maximum(centre - left, 1)
+        falling = (right - place) / maximum(right - centre, 1)
+        return select(place.equals(centre), 1, maximum(select(place < centre, rising, falling), 0))
+
+    weights = builder.compute([length // 2 + 1, count], weight)
+    return call.types.converted(weights, element_type(call.attribute("output_datatype")))

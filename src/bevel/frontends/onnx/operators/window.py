@@ -9,7 +9,7 @@ from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.ir import index
 from bevel.ir.arithmetic import absolute, maximum
-from bevel.ir.expression import ONE, Reduction, constant
+from bevel.ir.expression import ONE, TRUE, Index, Reduction, constant
 from bevel.ir.graph import Tensor
 from bevel.ops import indexing, reduction, window
 from bevel.ops.elementwise import map_elements, power, square_root
@@ -17,9 +17,10 @@ from bevel.ops.movement import reshape
 from bevel.ops.quantised import Multiplication
 from bevel.ops.window import Window
 
-refuses("An `output_shape` other than the usual one.", "MaxUnpool")
 refuses(
-    "`count_include_pad` where `ceil_mode` takes a dilated window past the padding.", "AveragePool"
+    "`count_include_pad` where `ceil_mode` takes a dilated window past the padding. There ONNX "
+    "Runtime and the specification's own test divide by different counts.",
+    "AveragePool",
 )
 
 
@@ -30,14 +31,14 @@ def _per_axis(call: Call, name: str, count: int, default: int) -> list[int]:
     return values
 
 
-def _explicit_windows(call: Call, sizes: Sequence[int]) -> list[Window]:
+def _explicit_windows(call: Call, sizes: Sequence[Index]) -> list[Window]:
     count = len(sizes)
     if call[0].rank != count + 2 or not count:
         raise ModelError(f"a window of {count} axes does not fit an input of rank {call[0].rank}")
     return _as_attributes_say(call, sizes)
 
 
-def _as_attributes_say(call: Call, sizes: Sequence[int]) -> list[Window]:
+def _as_attributes_say(call: Call, sizes: Sequence[Index]) -> list[Window]:
     count = len(sizes)
     pads = _per_axis(call, "pads", 2 * count, 0)
     if min(pads) < 0 or (any(pads) and _automatic_padding(call) != "NOTSET"):
@@ -52,7 +53,7 @@ def _automatic_padding(call: Call) -> str:
     return call.choice("auto_pad", {"": "NOTSET"} | {mode: mode for mode in modes}, "")
 
 
-def windows_of(call: Call, sizes: Sequence[int]) -> list[Window]:
+def windows_of(call: Call, sizes: Sequence[Index]) -> list[Window]:
     windows, mode = _explicit_windows(call, sizes), _automatic_padding(call)
     rounds_up = bool(call.attribute("ceil_mode"))
     if not mode.startswith("SAME"):
@@ -63,13 +64,13 @@ def windows_of(call: Call, sizes: Sequence[int]) -> list[Window]:
     ]
 
 
-def _kernel_shape(call: Call, weights: Tensor) -> list[int]:
-    if not all(size.is_constant for size in weights.shape[2:]):
-        raise UnsupportedError("the size of its kernel must be fixed")
-    sizes = [int(size) for size in weights.shape[2:]]
-    if (declared := call.attribute("kernel_shape")) and declared != sizes:
-        raise ModelError(f"kernel_shape is {declared}, but the weights are for {sizes}")
-    return sizes
+def _kernel_shape(call: Call, weights: Tensor) -> Sequence[Index]:
+    if declared := call.attribute("kernel_shape"):
+        for size, own in zip(declared, weights.shape[2:], strict=True):
+            call.builder.require(
+                own.equals(size), "kernel_shape has {}, but the weights {}", size, own
+            )
+    return declared or weights.shape[2:]
 
 
 def per_channel(call: Call, bias: Tensor, result: Tensor) -> Tensor:
@@ -148,11 +149,10 @@ def _unpool(call: Call) -> Tensor:
         builder.dimension((extent - 1) * one.stride + one.span - one.before - one.after)
         for one, extent in zip(windows, x.shape[2:], strict=True)
     ]
+    if given := call.sizes(2):
+        builder.require_same_shape(tuple(given[:2]), x.shape[:2])
+        space = [builder.dimension(size) for size in given[2:]]
     shape = (*x.shape[:2], *space)
-    if call.optional(2) and call.integers(2) != [one.known for one in shape]:
-        raise UnsupportedError(
-            "its output_shape is not the usual one, and runtimes then read its indices differently"
-        )
     builder.require_same_shape(call[1].shape, x.shape)
     zeros = builder.compute([index.product(shape)], lambda _: constant(0, x.dtype))
     indices, values = (reshape(builder, one, [x.size]) for one in (call[1], x))
@@ -165,10 +165,9 @@ def _unpool(call: Call) -> Tensor:
 
 @operator("Col2Im")
 def _fold(call: Call) -> Tensor:
-    space = tuple(map(call.builder.dimension, call.builder.indices(call[1])))
-    return window.folded(
-        call.builder, call[0], space, _as_attributes_say(call, call.integers(2) or [])
-    )
+    builder = call.builder
+    space, block = (tuple(map(builder.dimension, builder.indices(call[at]))) for at in (1, 2))
+    return window.folded(builder, call[0], space, _as_attributes_say(call, block))
 
 
 @operator("LpPool", "GlobalLpPool")
@@ -192,16 +191,18 @@ def _average_pool(call: Call) -> Tensor:
     windows = windows_of(call, call.attribute("kernel_shape"))
     counts_padding = bool(call.attribute("count_include_pad"))
     if counts_padding:
-        _refuse_dilated_overhang(windows, call[0])
+        _refuse_dilated_overhang(call, windows)
     return window.average_pool(call.builder, call[0], windows, counts_padding=counts_padding)
 
 
-def _refuse_dilated_overhang(windows: Sequence[Window], x: Tensor) -> None:
+def _refuse_dilated_overhang(call: Call, windows: Sequence[Window]) -> None:
     """The specification leaves the divisor open. It cites PyTorch, which has no dilated average."""
-    for one, extent in zip(windows, x.shape[2:], strict=True):
-        if one.span > one.size and one.may_overhang(extent):
-            raise UnsupportedError(
-                "ceil_mode takes a dilated window past the padding, and runtimes differ on whether "
-                "count_include_pad counts that part. Write it out in pads, or set "
-                "count_include_pad to 0"
-            )
+    message = (
+        "ceil_mode takes a dilated window past the padding, and runtimes differ on whether "
+        "count_include_pad counts that part. Write it out in pads, or set count_include_pad to 0"
+    )
+    for one, extent in zip(windows, call[0].shape[2:], strict=True):
+        is_disputed = (one.span > one.size) & one.overhangs(extent)
+        if is_disputed is TRUE:
+            raise UnsupportedError(message)
+        call.builder.require(~is_disputed, message)
