@@ -74,7 +74,7 @@ class Opcode(IntEnum):
     LANE = auto()
     VECTOR_LOAD = auto()  # (guard, offset, count): the lanes from `count` on are 0.
     DOT_ADD = auto()  # (left, right, sums); see `encodings.Dot`.
-    # Ranks depend on these numbers, and tuning records on ranks, so new operations go last.
+    # Ranks depend on these numbers, and the order of terms on ranks, so new operations go last.
     # (x, low, high): a float32 to the nearest int32 in a constant range within 2**22. Halves go to
     # the even one, and NaN to `low`.
     ROUND_WITHIN = auto()
