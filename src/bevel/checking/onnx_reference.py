@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 import onnx
 
+from bevel.checking.corrections import corrected
 from bevel.errors import ModelError
 from bevel.frontends.onnx import OnnxModel, structure
 from bevel.frontends.onnx.operators.draws import refuse_draws
 from bevel.ir.types import Array
 from bevel.telemetry import import_onnxruntime
 
-_ROUNDING = ("DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul", "QuantizeLinear")
+# How the names of operators begin that round their result, and that round their first input.
+_ROUNDING = ("DynamicQuantizeLinear", "QGemm", "QLinear", "QuantizeLinear")
+_ROUNDING_FIRST = ("DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
 
 
 def producers_in(model: OnnxModel) -> dict[str, tuple[str, str]]:
@@ -28,8 +31,13 @@ def producers_in(model: OnnxModel) -> dict[str, tuple[str, str]]:
 
 
 def rounded_in(model: OnnxModel) -> list[str]:
-    """The tensors that are rounded reals, where two right runtimes may be a step apart."""
-    return [node.output[0] for node in model.proto.graph.node if node.op_type in _ROUNDING]
+    """The tensors where two right runtimes may come to be a step apart: reals that have been
+    rounded, or that a node is about to round inside itself."""
+    nodes = model.proto.graph.node
+    made = {name for node in nodes for name in node.output}
+    names = [node.output[0] for node in nodes if node.op_type.startswith(_ROUNDING)]
+    names += [node.input[0] for node in nodes if node.op_type.startswith(_ROUNDING_FIRST)]
+    return [name for name in dict.fromkeys(names) if name in made]
 
 
 def cut_at(model: OnnxModel, given: Mapping[str, Array]) -> tuple[OnnxModel, dict[str, Array]]:
@@ -67,6 +75,11 @@ def _as_presented(value: Any) -> Any:
 
 
 def _run_onnx_runtime(model: OnnxModel, feed: dict[str, Array]) -> tuple[str, Sequence[Any]]:
+    results = _run_session(corrected(model, _run_session), feed)
+    return f"ONNX Runtime {import_onnxruntime().__version__}", results
+
+
+def _run_session(model: OnnxModel, feed: Mapping[str, Array]) -> Sequence[Any]:
     onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors come as exceptions too.
@@ -83,11 +96,10 @@ def _run_onnx_runtime(model: OnnxModel, feed: dict[str, Array]) -> tuple[str, Se
         options.add_external_initializers(list(weights), list(weights.values()))
     serialised = model.proto.SerializeToString()
     session = onnxruntime.InferenceSession(serialised, options, ["CPUExecutionProvider"])
-    arrays = [  # It gives this one type as its bits.
+    return [  # It gives this one type as its bits.
         array.view("float8_e4m3fn") if output.type == "tensor(float8e4m3fn)" else array
         for output, array in zip(session.get_outputs(), session.run(None, feed), strict=True)
     ]
-    return f"ONNX Runtime {onnxruntime.__version__}", arrays
 
 
 def _run_onnx_evaluator(model: OnnxModel, feed: dict[str, Array]) -> tuple[str, Sequence[Any]]:
