@@ -10,7 +10,7 @@ import pytest
 import bevel
 from tests.frontends.test_more_families import check_at
 from tests.frontends.test_quantised import assert_within_a_step
-from tests.support import Graph, assert_close, onnxruntime
+from tests.support import Graph, assert_close, onnxruntime, reference
 
 DOMAIN = {"domain": "com.microsoft"}
 
@@ -320,3 +320,50 @@ def test_what_onnx_runtime_s_optimiser_writes(tmp_path):
     onnxruntime.InferenceSession(g.model().SerializeToString(), options)
     assert {"FusedConv", "FusedGemm"} <= {node.op_type for node in onnx.load(path).graph.node}
     assert_close(bevel.load(bevel.compile(path)).run(g.feed), g.expected())
+
+
+def grouped_attention(g, past, more=None, *, total=5, **options):
+    """Two tokens, after those in the cache."""
+    new = g.input((1, 2, 64)), g.input((1, 2, 32)), g.input((1, 2, 32))
+    lengths = g.input(np.int32([total - 1])), g.input(np.int32(total))
+    rest = [(more or {}).get(position) for position in range(7, max(more or [6]) + 1)]
+    options = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, **options, **DOMAIN}
+    return g.GroupQueryAttention(*new, g.input(past), g.input(past), *lengths, *rest, **options)
+
+
+def test_variants_of_grouped_attention():
+    g, past = Graph(), (1, 2, 3, 16)
+    g.output(*grouped_attention(g, past, {11: 3 * g.normal(4)}, qk_output=2, outputs=4))
+    g.output(*grouped_attention(g, past, smooth_softmax=1, local_window_size=2))
+    g.output(*grouped_attention(g, past, {10: g.input((1, 4, 2, 5))}, causal=0))
+    g.output(
+        *grouped_attention(
+            g, past, {10: g.input((1, 1, 2, 5))}, softcap=1.5, qk_output=1, outputs=4
+        )
+    )
+    g.output(*grouped_attention(g, past, {16: g.input(np.int32([2]))}))
+    g.check()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("cached", [0, 3])
+def test_a_quantized_cache(cached, bits):
+    g = Graph()
+    past = g.random.integers(0, 256, (1, 2, cached, 2 * bits)).astype("b" if bits == 8 else "B")
+    for kind, shape in ("PER_TENSOR", (2, 1)), ("PER_CHANNEL", (2, 1, 2, 1, 16)):
+        scales = dict(enumerate((2 + 4 * g.random.random(shape, "f")) / 2**bits, 12))
+        types = {"k_quant_type": kind, "v_quant_type": kind, "kv_cache_bit_width": bits}
+        g.output(*grouped_attention(g, past, scales, total=cached + 2, **types))
+    g.check()
+
+
+def test_the_scores_of_attention_as_an_output():
+    g = Graph()
+    x, other, bias = g.input((1, 3, 16)), g.input((1, 2, 4, 8)), g.input((1, 2, 3, 4))
+    results = g.MultiHeadAttention(
+        x, other, other, None, None, bias, num_heads=2, outputs=4, **DOMAIN
+    )
+    g.nodes[-1].output[1:3] = "", ""
+    model = g.output(*results[::3]).model()
+    model.graph.output[1].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    assert_close(g.load().run(g.feed), reference(model, g.feed))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from bevel.ir.arithmetic import minimum, reduce, select
-from bevel.ir.expression import Expression, Index, Reduction, coerce
+from bevel.ir.arithmetic import apply, maximum, minimum, reduce, select
+from bevel.ir.expression import Expression, Index, Opcode, Reduction, coerce
 from bevel.ir.graph import Indices, Tensor
 from bevel.ops import movement, reduction
 from bevel.ops.builder import Builder
@@ -28,12 +28,20 @@ def join_heads(builder: Builder, x: Tensor) -> Tensor:
     return movement.reshape(builder, by_token, [batch, tokens, heads * features])
 
 
-def attend(
-    builder: Builder, queries: Tensor, keys: Tensor, values: Tensor, adjust: Adjust
-) -> Tensor:
-    plain = scores(builder, queries, keys)
-    adjusted = builder.compute(plain.shape, lambda at: adjust(plain[at], at))
-    return mix(builder, reduction.softmax(builder, adjusted, [3]), values, keys)
+def softmax_with_sinks(builder: Builder, x: Tensor, sinks: Tensor) -> Tensor:
+    """Each head has one more score, which takes its share and stands for no key."""
+    builder.require_same_shape(sinks.shape, x.shape[1:2])
+    peaks = reduction.reduce_axes(builder, x, [3], Reduction.PEAK)
+
+    def weight(score: Expression, at: Indices) -> Expression:
+        top = maximum(peaks[(*at[:3], 0)], sinks[at[1]])
+        return apply(Opcode.EXP_OF_NONPOSITIVE, score - top)
+
+    weights = builder.compute(x.shape, lambda at: weight(x[at], at))
+    sums = reduction.reduce_axes(builder, weights, [3], Reduction.SUM)
+    return builder.compute(
+        x.shape, lambda at: weights[at] * (1 / (sums[(*at[:3], 0)] + weight(sinks[at[1]], at)))
+    )
 
 
 def scores(builder: Builder, queries: Tensor, keys: Tensor) -> Tensor:

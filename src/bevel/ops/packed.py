@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bevel.ir import index
-from bevel.ir.arithmetic import cast, reduce
-from bevel.ir.expression import ZERO, Expression, Reduction
+from bevel.ir.arithmetic import cast, reduce, select
+from bevel.ir.expression import ZERO, Expression, Reduction, constant
 from bevel.ir.graph import Compute, Indices, Tensor, axes_for
 from bevel.ir.types import FLOAT32, INT32, Array
 from bevel.ops import control, linear, movement
@@ -26,19 +27,46 @@ def field(byte: Expression, position: Expression, bits: int) -> Expression:
     return shifted if position.known == 8 // bits - 1 else shifted & 2**bits - 1
 
 
+def _level(number: Expression, levels: Sequence[float]) -> Expression:
+    """By one choice for each bit, which vectorises where a look-up would not."""
+    if not (half := len(levels) // 2):
+        return constant(levels[0], FLOAT32)
+    low, high = _level(number, levels[:half]), _level(number, levels[half:])
+    return select((number & half).equals(0), low, high)
+
+
+def unpacked(data: Array, bits: int) -> Array:
+    """The numbers in the bytes along the last axis, as `field` counts them."""
+    fields = np.stack([data >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1)
+    return fields.reshape(*data.shape[:-1], -1)
+
+
+def bytes_of(numbers: Array, bits: int) -> Array:
+    """The inverse of `unpacked`."""
+    count = 8 // bits
+    return np.asarray(sum(numbers[..., at::count] << at * bits for at in range(count)))
+
+
 @dataclass(frozen=True)
 class Weights:
     """Each tensor is (group of columns, block of the depth, lane in the group)."""
 
     data: Tensor  # With the bytes of a block before the lane.
     scales: Tensor
-    zero_points: Tensor
+    zero_points: Tensor | None
     columns: int
     bits: int
+    levels: Sequence[float]  # What each number stands for, where there are no zero points.
 
     @classmethod
     def of(
-        cls, builder: Builder, data: Array, scales: Array, zero_points: Array, bits: int
+        cls,
+        builder: Builder,
+        data: Array,
+        scales: Array,
+        zero_points: Array | None,
+        bits: int,
+        levels: Sequence[float] = (),
     ) -> Weights:
         """From arrays of (column, block) and, for `data`, its bytes."""
 
@@ -47,7 +75,8 @@ class Weights:
             groups = np.pad(array, spare).reshape(-1, _LANES, *array.shape[1:])
             return builder.constant(np.ascontiguousarray(np.moveaxis(groups, 1, -1)))
 
-        return cls(grouped(data), grouped(scales), grouped(zero_points), len(data), bits)
+        zeros = None if zero_points is None else grouped(zero_points)
+        return cls(grouped(data), grouped(scales), zeros, len(data), bits, levels)
 
     @property
     def per_byte(self) -> int:
@@ -61,6 +90,8 @@ class Weights:
     def centred(self, at: Indices) -> Expression:
         group, block, byte, position, lane = at
         number = field(cast(self.data[group, block, byte, lane], INT32), position, self.bits)
+        if not self.zero_points:
+            return _level(number, self.levels)
         return cast(number, FLOAT32) - cast(self.zero_points[group, block, lane], FLOAT32)
 
 

@@ -10,7 +10,7 @@ from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator
 from bevel.ir.arithmetic import cast, clamp, maximum, select
 from bevel.ir.expression import TRUE, ZERO, Expression, constant
-from bevel.ir.graph import Indices, Tensor
+from bevel.ir.graph import Indices, Shape, Tensor
 from bevel.ir.types import INT32
 from bevel.ops import control, indexing, linear, movement
 from bevel.ops import elementwise as scalar
@@ -18,6 +18,8 @@ from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
 
 Function = Callable[[Expression], Expression]
+# Multiplies by all gates of one direction's weights, which are at a position and transposed.
+Multiply = Callable[[Tensor, int, int], Tensor]
 
 # Each with the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Expression], tuple[float, ...]]] = {
@@ -47,6 +49,8 @@ class _Cell:
     """One direction's weights. Its gates lie side by side along the last axis."""
 
     call: Call
+    kind: str
+    multiply: Multiply | None
     direction: int
     functions: list[Function]
     size: Expression
@@ -63,10 +67,14 @@ class _Cell:
 
     def product(self, x: Tensor, position: int, first: int, count: int) -> Tensor:
         """With the weights of the input or of the state, and the bias that goes with those."""
-        weights = self.own(position, first, count)
-        assert weights
-        result = linear.matmul(self.builder, x, movement.transpose(self.builder, weights, [1, 0]))
-        bias = self.own(3, (position - 1) * _GATES[self.call.operator] + first, count)
+        if self.multiply:
+            result = self.multiply(x, self.direction, position)
+        else:
+            weights = self.own(position, first, count)
+            assert weights
+            weights = movement.transpose(self.builder, weights, [1, 0])
+            result = linear.matmul(self.builder, x, weights)
+        bias = self.own(3, (position - 1) * _GATES[self.kind] + first, count)
         return map_elements(self.builder, Expression.__add__, result, bias) if bias else result
 
     def gates(self, joined: Tensor) -> list[Tensor]:
@@ -136,24 +144,28 @@ _STEPS = {"RNN": _plain_step, "GRU": _gated_step, "LSTM": _memory_step}
 
 @operator(*_STEPS)
 def _recurrent(call: Call) -> list[Tensor]:
-    builder, backwards = call.builder, call.choice("direction", _BACKWARDS)
+    return recurrence(call, call.operator)
+
+
+def recurrence(call: Call, kind: str, multiply: Multiply | None = None) -> list[Tensor]:
+    builder, backwards = call.builder, call.choice("direction", _BACKWARDS, "forward")
     is_batch_first = call.choice("layout", {0: False, 1: True}, 0)
 
     def swapped(x: Tensor) -> Tensor:
         return movement.transpose(builder, x, [1, 0, 2]) if is_batch_first else x
 
-    x, size = swapped(call[0]), call[2].shape[-1]
+    x, size = swapped(call[0]), call[2].shape[1 if multiply else -1]
     shape = (constant(len(backwards)), x.shape[1], size)
     zeros = builder.compute(shape, lambda _: constant(0, x.dtype))
-    given = (call.optional(at) for at in ((5, 6) if call.operator == "LSTM" else (5,)))
+    given = (call.optional(at) for at in ((5, 6) if kind == "LSTM" else (5,)))
     initial = [swapped(one) if one else zeros for one in given]
-    _require_shapes(call, x, shape, initial)
-    functions, count = (
-        list(_activations(call, len(backwards))),
-        len(_USUAL_ACTIVATIONS[call.operator]),
-    )
+    _require_shapes(call, _GATES[kind] * size, x, shape, initial, bool(multiply))
+    usual = _USUAL_ACTIVATIONS[kind]
+    functions, count = list(_activations(call, usual * len(backwards))), len(usual)
     runs = [
-        _run(_Cell(call, at, functions[at * count :], size), x, initial, is_backwards)
+        _run(
+            _Cell(call, kind, multiply, at, functions[at * count :], size), x, initial, is_backwards
+        )
         for at, is_backwards in enumerate(backwards)
     ]
     steps, *finals = (
@@ -169,18 +181,24 @@ def _recurrent(call: Call) -> list[Tensor]:
 
 
 def _require_shapes(
-    call: Call, x: Tensor, shape: tuple[Expression, ...], initial: list[Tensor]
+    call: Call,
+    gates: Expression,
+    x: Tensor,
+    shape: Shape,
+    initial: list[Tensor],
+    is_transposed: bool,
 ) -> None:
     (directions, batch, size), (length, _, width) = shape, x.shape
     if not size.known:
         raise UnsupportedError("the size of its state must be fixed, and above 0")
     if call.attribute("hidden_size", size.known) != size.known:
         raise ModelError(f"its hidden_size is not the {size} of its weights")
-    gates = _GATES[call.operator] * size
     expected = {1: (gates, width), 2: (gates, size), 3: (2 * gates,), 7: (3 * size,)}
     for position, rest in expected.items():
         if operand := call.optional(position):
-            call.builder.require_same_shape(operand.shape, (directions, *rest))
+            call.builder.require_same_shape(
+                operand.shape, (directions, *(rest[::-1] if is_transposed else rest))
+            )
     for state in initial:
         call.builder.require_same_shape(state.shape, shape)
     if lengths := call.optional(4):
@@ -188,9 +206,8 @@ def _require_shapes(
         indexing.require_lengths(call.builder, lengths, length)
 
 
-def _activations(call: Call, directions: int) -> Iterator[Function]:
+def _activations(call: Call, usual: list[str]) -> Iterator[Function]:
     """Only those that take an alpha or a beta use one up."""
-    usual = _USUAL_ACTIVATIONS[call.operator] * directions
     names = [one.decode(errors="replace") for one in call.attribute("activations", [])] or usual
     if len(names) < len(usual):
         raise ModelError(f"it needs {len(usual)} activations, not {len(names)}")
@@ -206,7 +223,7 @@ def _activations(call: Call, directions: int) -> Iterator[Function]:
 def _run(cell: _Cell, x: Tensor, initial: list[Tensor], is_backwards: bool) -> list[Tensor]:
     """The state at each step, and the last states. Past an item's own length, its state waits."""
     builder, length, lengths = cell.builder, x.shape[0], cell.call.optional(4)
-    inputs = cell.product(x, 1, 0, _GATES[cell.call.operator])
+    inputs = cell.product(x, 1, 0, _GATES[cell.kind])
 
     def is_within(time: Expression, item: Expression) -> Expression:
         return cast(time, INT32) < lengths[item] if lengths else TRUE
@@ -219,7 +236,7 @@ def _run(cell: _Cell, x: Tensor, initial: list[Tensor], is_backwards: bool) -> l
                 new.shape, lambda at: select(is_within(time, at[0]), new[at], old[at])
             )
 
-        following = _STEPS[cell.call.operator](cell, movement.pick(builder, inputs, 0, time), state)
+        following = _STEPS[cell.kind](cell, movement.pick(builder, inputs, 0, time), state)
         following = list(map(chosen, following, state)) if lengths else following
         return following, following[:1]
 

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import math
-
-from bevel.errors import ModelError, UnsupportedError
+from bevel.errors import UnsupportedError
 from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.frontends.onnx.operators.microsoft.fusions import plus
 from bevel.frontends.onnx.operators.microsoft.quantised import float_product
-from bevel.ir.arithmetic import cast, load, maximum, select
-from bevel.ir.expression import ONE, ZERO, Expression, constant
+from bevel.ir.arithmetic import cast, load, select
+from bevel.ir.expression import ONE, Expression, constant
 from bevel.ir.graph import Indices, Shape, Tensor
-from bevel.ir.types import FLOAT32, INDEX, INT32, INT64
-from bevel.ops import attention, indexing, linear, movement
+from bevel.ir.types import FLOAT32, INDEX
+from bevel.ops import attention, indexing, linear, movement, reduction
 from bevel.ops.attention import join_heads, split_heads
-from bevel.ops.elementwise import map_elements, square_root, tanh
-from bevel.ops.sizes import as_index, clamp_size, replaced
+from bevel.ops.elementwise import map_elements, square_root
 
 _LOWEST = -3.4028234663852886e38  # What ONNX Runtime gives a key that is not to be seen.
 
 refuses(
-    "Rotary positions, and a shared buffer for the cache.",
+    "Rotary positions, and a shared buffer for the cache, as in ONNX Runtime.",
     "com.microsoft.Attention",
     "com.microsoft.QAttention",
 )
-refuses("Packed operands, and beam search.", "com.microsoft.MultiHeadAttention")
-refuses("Head sinks, smooth softmax, and a quantised cache.", "com.microsoft.GroupQueryAttention")
+refuses(
+    "Packed operands, as in ONNX Runtime; and the shared buffers of its BeamSearch.",
+    "com.microsoft.MultiHeadAttention",
+)
 
 
-def _scale(call: Call, queries: Tensor) -> Expression:
+def scale_of(call: Call, queries: Tensor) -> Expression:
     given = call.attribute("scale", 0)
     return constant(given, FLOAT32) if given else 1 / square_root(cast(queries.shape[3], FLOAT32))
 
@@ -56,9 +55,10 @@ def _visible(call: Call, mask: Tensor, shape: Shape) -> Tensor:
 
 def _masked_attention(
     call: Call, parts: list[Tensor], mask: Tensor | None, bias: Tensor | None
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """The result, and the scores."""
     builder, (queries, keys, values) = call.builder, parts
-    shape, scale = (*queries.shape[:3], keys.shape[2]), _scale(call, queries)
+    shape, scale = (*queries.shape[:3], keys.shape[2]), scale_of(call, queries)
     is_causal, penalty = call.attribute("unidirectional"), call.attribute("mask_filter_value", -1e4)
     visible = mask and movement.stretch(builder, _visible(call, mask, shape), shape)
     bias = bias and movement.stretch(builder, bias, shape)
@@ -68,7 +68,10 @@ def _masked_attention(
         score = select(visible[at], score, score + penalty) if visible else score
         return select(at[3] <= at[2] + shape[3] - shape[2], score, _LOWEST) if is_causal else score
 
-    return join_heads(builder, attention.attend(builder, queries, keys, values, adjust))
+    plain = attention.scores(builder, queries, keys)
+    scores = builder.compute(shape, lambda at: adjust(plain[at], at))
+    weights = reduction.softmax(builder, scores, [3])
+    return join_heads(builder, attention.mix(builder, weights, values, keys)), scores
 
 
 @operator("com.microsoft.Attention")
@@ -103,7 +106,7 @@ def _attend_to_itself(
         parts[at] = movement.concatenate(
             builder, [movement.pick(builder, past, 0, at - 1), parts[at]], 2
         )
-    result = _masked_attention(call, parts, mask, bias)
+    result, _ = _masked_attention(call, parts, mask, bias)
     if call.outputs_wanted < 2:
         return [result]
     return [
@@ -129,10 +132,11 @@ def _attend(call: Call) -> list[Tensor]:
     ]
     if call.optional(6):
         parts[1:] = (movement.concatenate(builder, [call[5 + at], parts[at]], 2) for at in (1, 2))
-    return [_masked_attention(call, parts, call.optional(4), call.optional(5)), *parts[1:]]
+    result, scores = _masked_attention(call, parts, call.optional(4), call.optional(5))
+    return [result, *parts[1:], scores]
 
 
-def _rotated(
+def rotated(
     call: Call, x: Tensor, positions: Tensor, tables: tuple[Tensor, Tensor], interleaved: int
 ) -> Tensor:
     builder = call.builder
@@ -165,95 +169,5 @@ def _rotate(call: Call) -> Tensor:
         positions = builder.compute(
             (x.shape[0], x.shape[2]), lambda at: first + cast(at[1], first.dtype)
         )
-    result = _rotated(call, x, positions, (call[2], call[3]), call.attribute("interleaved", 0))
+    result = rotated(call, x, positions, (call[2], call[3]), call.attribute("interleaved", 0))
     return join_heads(builder, result) if call[0].rank == 3 else result
-
-
-@operator("com.microsoft.GroupQueryAttention")
-def _attend_in_groups(call: Call) -> list[Tensor]:
-    call.only("smooth_softmax", 0, -1)
-    call.only("qk_output", 0)
-    builder, (queries, keys, values) = call.builder, _grouped_heads(call)
-    (batch, _, tokens, _), total = (
-        queries.shape,
-        builder.dimension(clamp_size(as_index(call.scalar(6)))),
-    )
-    lasts = movement.reshape(builder, call[5], [batch])
-    indexing.require_in_range(builder, lasts, total, from_end=False)
-
-    def earlier(at: Indices) -> Expression:
-        """A first prompt may be padded at its end, and has nothing before it."""
-        return select(total.equals(tokens), 0, cast(lasts[at], INT64) + 1 - cast(tokens, INT64))
-
-    starts, interleaved = builder.compute([batch], earlier), call.attribute("rotary_interleaved", 0)
-    indexing.require_lengths(builder, starts, call[3].shape[2] if call.optional(3) else ZERO)
-    if call.attribute("do_rotary"):
-        counted = builder.compute((batch, tokens), lambda at: starts[at[0]] + cast(at[1], INT64))
-        positions = call.optional(9) or counted
-        queries, keys = (
-            _rotated(call, one, positions, (call[7], call[8]), interleaved)
-            for one in (queries, keys)
-        )
-    else:
-        call.ignore(7, 8, 9)
-    cache = [
-        _appended(call, call.optional(at), new, starts, total)
-        for at, new in ((3, keys), (4, values))
-    ]
-    mixed = attention.attend(
-        builder, queries, cache[0], cache[1], _causal(call, queries, cache[0].shape[2], starts)
-    )
-    return [join_heads(builder, mixed), *cache]
-
-
-def _grouped_heads(call: Call) -> list[Tensor]:
-    builder, counts = (
-        call.builder,
-        [call.attribute("num_heads"), *[call.attribute("kv_num_heads")] * 2],
-    )
-    if call.optional(1):
-        parts = [call[at] for at in range(3)]
-    else:
-        parts = movement.split(
-            builder, call[0], 2, [call[0].shape[2] // sum(counts) * one for one in counts]
-        )
-    for part in parts[1:]:
-        builder.require_same_shape(part.shape[:2], parts[0].shape[:2])
-    return [split_heads(builder, *pair) for pair in zip(parts, counts, strict=True)]
-
-
-def _appended(
-    call: Call, past: Tensor | None, new: Tensor, starts: Tensor, total: Expression
-) -> Tensor:
-    """A cache that is longer than `total` keeps its length. What is not yet in use is 0."""
-    builder = call.builder
-    if past:
-        builder.require_same_shape(replaced(past.shape, 2), replaced(new.shape, 2))
-
-    def element(at: Indices) -> Expression:
-        step = at[2] - cast(starts[at[0]], INDEX)
-        value = load(new, replaced(at, 2, step), (step >= 0) & (step < new.shape[2]))
-        return select(step < 0, load(past, at, step < 0), value) if past else value
-
-    length = builder.dimension(maximum(total, past.shape[2])) if past else total
-    return builder.compute(replaced(new.shape, 2, length), element)
-
-
-def _causal(call: Call, queries: Tensor, length: Expression, starts: Tensor) -> attention.Adjust:
-    scale, cap, window = (
-        _scale(call, queries),
-        call.attribute("softcap", 0),
-        call.attribute("local_window_size", -1),
-    )
-    bias = call.optional(10)
-    if window == 0:
-        raise ModelError("its window is empty")
-    bias = bias and movement.stretch(call.builder, bias, (*queries.shape[:3], length))
-
-    def adjust(score: Expression, at: Indices) -> Expression:
-        score = tanh(score * scale / cap) * cap if cap else score * scale
-        age = cast(starts[at[0]], INT32) + cast(at[2] - at[3], INT32)
-        is_seen = (age >= 0) & (age < window) if window > 0 else age >= 0
-        return select(is_seen, score + bias[at] if bias else score, -math.inf)
-
-    return adjust

@@ -13,14 +13,21 @@ from bevel.ir import index
 from bevel.ir.arithmetic import cast, load, select
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Indices, Shape, Tensor
-from bevel.ir.types import FLOAT32, INT32, UINT8, Array
-from bevel.ops import packed
+from bevel.ir.types import FLOAT32, INDEX, INT32, UINT8, Array
+from bevel.ops import linear, movement, packed
 from bevel.ops.sizes import as_index, clamp_size, normal_axis, replaced
+from bevel.targets.host import require_memory
 
 _WIDTHS = {2: 2, 4: 4, 8: 8}
+# What the 16 numbers stand for in the two formats of bitsandbytes, FP4 and NF4.
+_FP4 = [sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+]
 
-refuses("Other widths than 2, 4 and 8 bits, and `g_idx`.", "com.microsoft.MatMulNBits")
-refuses("A table of 8-bit or 4-bit floats.", "com.microsoft.GatherBlockQuantized")
+refuses("Other widths than 2, 4 and 8 bits, as in ONNX Runtime.", "com.microsoft.MatMulNBits")
+refuses("`transB=0`, which is for training.", "com.microsoft.MatMulBnb4")
 
 
 @operator("com.microsoft.MatMulNBits")
@@ -36,6 +43,8 @@ def _matmul(call: Call) -> Tensor:
     scales = call.setting(2).reshape(shape)
     if data.dtype != np.uint8 or scales.dtype != np.float32:
         raise UnsupportedError("its weights are supported as uint8, with scales of at most 32 bits")
+    if call.optional(4):
+        x, data = _in_order_of_blocks(call, data, bits)
     weights = packed.Weights.of(call.builder, data, scales, _zero_points(call, shape, bits), bits)
     return plus(call, packed.multiply(call.builder, x, weights), call.optional(5))
 
@@ -46,8 +55,54 @@ def _zero_points(call: Call, shape: tuple[int, int], bits: int) -> Array:
     given = call.setting(3).reshape(shape[0], -1)
     if given.dtype != np.uint8:
         return given.reshape(shape)
-    fields = np.stack([given >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1)
-    return fields.reshape(shape[0], -1)[:, : shape[1]].reshape(shape)
+    return packed.unpacked(given, bits)[:, : shape[1]].reshape(shape)
+
+
+def _in_order_of_blocks(call: Call, data: Array, bits: int) -> tuple[Tensor, Array]:
+    """`g_idx` names the block of each step along K. Both operands are sorted by it, and padded."""
+    x, owners, (columns, blocks, _) = call[0], call.setting(4).ravel(), data.shape
+    depth, per_byte = call.attribute("K"), 8 // bits
+    if len(owners) < depth or owners.min() < 0 or owners.max() >= blocks:
+        raise ModelError(f"its g_idx must name one of {blocks} blocks for each of {depth} rows")
+    counts = np.bincount(owners[:depth], minlength=blocks)
+    steps = np.full((blocks, -(-counts.max() // per_byte) * per_byte), -1, np.int32)
+    steps[np.arange(steps.shape[1]) < counts[:, None]] = np.argsort(owners[:depth], kind="stable")
+    require_memory(columns * steps.size, "sorting the weights by g_idx")
+    numbers = packed.unpacked(data.reshape(columns, -1), bits)[:, steps]
+    table = call.builder.constant(steps.ravel())
+
+    def element(at: Indices) -> Expression:
+        step = table[at[-1]]
+        return load(x, (*at[:-1], cast(step, INDEX)), step >= 0)
+
+    return call.builder.compute((*x.shape[:-1], steps.size), element), packed.bytes_of(
+        numbers, bits
+    )
+
+
+@operator("com.microsoft.MatMulBnb4")
+def _matmul_by_levels(call: Call) -> Tensor:
+    """Its blocks run on from one column to the next, and a byte's first number is the high one."""
+    call.ignore("training_mode")
+    call.only("transB", 1)
+    builder, x, levels = call.builder, call[0], call.choice("quant_type", {0: _FP4, 1: _NF4})
+    depth, columns, block = (call.attribute(one) for one in ("K", "N", "block_size"))
+    given, scales, count = call.setting(1).ravel(), call.setting(2).ravel(), depth * columns
+    if given.dtype != np.uint8 or scales.dtype != np.float32 or x.dtype is not FLOAT32:
+        raise UnsupportedError("its weights are supported as uint8, with floats of at most 32 bits")
+    if min(depth, columns, block) < 1 or 2 * len(given) < count or len(scales) * block < count:
+        raise ModelError(f"its weights and scales do not fill a matrix of {depth} by {columns}")
+    data, part = (given << 4 | given >> 4)[: -(-count // 2)], math.gcd(depth, block)
+    scales = scales[np.arange(0, count, part) // block].reshape(columns, -1)
+    if part % 2 == 0:
+        builder.require_same_shape(x.shape[-1:], (constant(depth),))
+        data = data.reshape(*scales.shape, -1)
+        return packed.multiply(
+            builder, x, packed.Weights.of(builder, data, scales, None, 4, levels)
+        )
+    numbers = packed.unpacked(data, 4)[:count].reshape(*scales.shape, part)
+    matrix = (np.array(levels, np.float32)[numbers] * scales[..., None]).reshape(columns, depth)
+    return linear.matmul(builder, x, builder.constant(matrix.T))
 
 
 @operator("com.microsoft.GatherBlockQuantized")
@@ -59,7 +114,11 @@ def _gather(call: Call) -> Tensor:
     axis = normal_axis(call.attribute("gather_axis", 0), table.rank)
     along = normal_axis(call.attribute("quantize_axis", 1), table.rank)
     block, end = call.attribute("block_size", 128), axis + indices.rank
-    _require_blocks(call, shape, along, block, bits)
+    if table.dtype.is_float:  # Then 0 stands for the whole axis, and scales may be shared.
+        block = block or max(shape[along].known or 0, 1)
+        blocks = replaced(shape, along, index.ceiling_divide(shape[along], block))
+        scales = movement.stretch(builder, scales, blocks)
+    _require_blocks(call, shape, scales, along, block, bits)
     middle = 2 ** (call.attribute("bits", 4) - 1) if call.types.of(table) is UINT8 else 0
 
     def element(at: Indices) -> Expression:
@@ -68,6 +127,8 @@ def _gather(call: Call) -> Tensor:
         is_inside = (row >= 0) & (row < shape[axis])
         place = (*at[:axis], row, *at[end:])
         shared = replaced(place, along, place[along] // block)
+        if table.dtype.is_float:
+            return load(table, place, is_inside) * load(scales, shared, is_inside)
         zero = _field(zeros, shared, bits, is_inside) if zeros else middle
         centred = cast(_field(table, place, bits, is_inside) - zero, FLOAT32)
         return centred * load(scales, shared, is_inside)
@@ -87,11 +148,13 @@ def _bits_in_table(call: Call) -> int:
     return bits if kind is UINT8 else 8
 
 
-def _require_blocks(call: Call, shape: Shape, along: int, block: int, bits: int) -> None:
+def _require_blocks(
+    call: Call, shape: Shape, scales: Tensor, along: int, block: int, bits: int
+) -> None:
     if block < 1:
         raise ModelError(f"its blocks cannot have {block} elements")
     *outer, last = blocks = replaced(shape, along, index.ceiling_divide(shape[along], block))
-    call.builder.require_same_shape(call[2].shape, blocks)
+    call.builder.require_same_shape(scales.shape, blocks)
     if call.optional(3):
         in_bytes = (*outer, index.ceiling_divide(last, 8 // bits))
         call.builder.require_same_shape(call[3].shape, in_bytes)

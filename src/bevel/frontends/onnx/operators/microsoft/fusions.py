@@ -12,7 +12,7 @@ from bevel.frontends.onnx.operators.window import convolution
 from bevel.ir.arithmetic import cast, maximum, minimum, multiply_add
 from bevel.ir.expression import Expression, Reduction, constant
 from bevel.ir.graph import Tensor
-from bevel.ir.types import INT32
+from bevel.ir.types import FLOAT32, INT32
 from bevel.ops import elementwise as scalar
 from bevel.ops import indexing, linear, movement, reduction
 from bevel.ops.elementwise import map_elements
@@ -85,16 +85,32 @@ def _skip_and_scale(call: Call) -> list[Tensor]:
 
 @operator("com.microsoft.EmbedLayerNormalization")
 def _embed_and_normalise(call: Call) -> list[Tensor]:
-    builder, tokens, mask = call.builder, call[0], call.optional(7)
     call.ignore("mask_index_type")  # It only says whether the second output is used.
-    places = call.optional(8) or builder.compute(tokens.shape[1:], lambda at: cast(at[0], INT32))
-    total = plus(
-        call,
-        indexing.gather(builder, call[2], tokens, 0),
-        indexing.gather(builder, call[3], places, 0),
-    )
+    return _embedded(call, call.optional(8), lambda _, stored: stored)
+
+
+@operator("com.microsoft.QEmbedLayerNormalization")
+def _embed_integers_and_normalise(call: Call) -> list[Tensor]:
+    def real(position: int, stored: Tensor) -> Tensor:
+        scale, zero_point = call.scalar(position + 6), cast(call.scalar(position + 11), FLOAT32)
+        return map_elements(call.builder, lambda x: (cast(x, FLOAT32) - zero_point) * scale, stored)
+
+    return _embedded(call, None, real)[:2]
+
+
+def _embedded(
+    call: Call, places: Tensor | None, real: Callable[[int, Tensor], Tensor]
+) -> list[Tensor]:
+    """`real` gives the values of what has been read from the operand at a position."""
+    builder, tokens, mask = call.builder, call[0], call.optional(7)
+
+    def rows(position: int, indices: Tensor) -> Tensor:
+        return real(position, indexing.gather(builder, call[position], indices, 0))
+
+    places = places or builder.compute(tokens.shape[1:], lambda at: cast(at[0], INT32))
+    total = plus(call, rows(2, tokens), rows(3, places))
     if segments := call.optional(1):
-        total = plus(call, total, indexing.gather(builder, call[4], segments, 0))
+        total = plus(call, total, rows(4, segments))
     standard, _, _ = reduction.standardise(builder, total, [2], call.attribute("epsilon", _EPSILON))
     flags = map_elements(
         builder, lambda one: cast(one.equals(1) if mask else one < one, INT32), mask or tokens
@@ -102,7 +118,7 @@ def _embed_and_normalise(call: Call) -> list[Tensor]:
     lengths = movement.pick(
         builder, reduction.reduce_axes(builder, flags, [1], Reduction.SUM), 1, 0
     )
-    return [_scaled(call, standard, call[5], call[6]), lengths, total]
+    return [_scaled(call, standard, real(5, call[5]), real(6, call[6])), lengths, total]
 
 
 @operator("com.microsoft.FusedMatMul")
