@@ -36,21 +36,25 @@ def value_of(array):
     return Value(array.astype(float) if is_float(array.dtype) else array, array.dtype)
 
 
+def _stored(value):
+    """float16 and bfloat16 are rounded only at outputs and casts, which quantizing counts among."""
+    return value_of(value.data.astype(value.dtype)) if value.dtype in NARROW else value
+
+
 def evaluate(model, feed, arithmetic, names=None):
     graph, given = model.graph, {name: value_of(array) for name, array in feed.items()}
-    outputs = [one.name for one in graph.output]
-    scope = Scope(graph.node, graph.initializer, given, arithmetic, outputs=outputs)
-    return {name: scope[name] for name in names or outputs}
+    scope = Scope(graph.node, graph.initializer, given, arithmetic)
+    return {name: scope[name] for name in names or [one.name for one in graph.output]}
 
 
 class Scope:
     """Works out a graph's values as they are asked for, and keeps them in `values`."""
 
-    def __init__(self, nodes, weights, values, arithmetic, outer=None, outputs=()):
+    def __init__(self, nodes, weights, values, arithmetic, outer=None):
         self._producers = {name: node for node in nodes for name in node.output}
         self._weights = {one.name: one for one in weights}
         self._values, self._arithmetic = values, arithmetic
-        self._outer, self._outputs = outer, outputs
+        self._outer = outer
 
     def __getitem__(self, name):
         if name not in self._values:
@@ -63,15 +67,6 @@ class Scope:
                 return self._outer[name]
         return self._values[name]
 
-    def _operand(self, name):
-        return self._perhaps_stored(self[name]) if name in self._outputs else self[name]
-
-    def _perhaps_stored(self, value):
-        """float16 stays in float32 between nodes, but may be rounded where it leaves them."""
-        if isinstance(value, list) or value.dtype not in NARROW:
-            return value
-        return self._arithmetic.either(value, value_of(value.data.astype(value.dtype)))
-
     def _run(self, node):
         names = list(node.input)
         while names and not names[-1]:
@@ -80,10 +75,13 @@ class Scope:
         structural = _STRUCTURAL.get(node.op_type)
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-                inputs = [self._operand(name) if name else None for name in names]
+                inputs = [self[name] if name else None for name in names]
                 if structural:
                     return structural(self, *inputs, **attributes)
-                return self._compute(node, inputs, attributes)
+                if node.op_type == "QuantizeLinear":
+                    inputs[0] = _stored(inputs[0])
+                results = self._compute(node, inputs, attributes)
+                return map(_stored, results) if node.op_type == "DequantizeLinear" else results
         except (ValueError, IndexError, RuntimeError) as error:
             raise UndefinedError(f"{node.op_type}: {error}") from error
 
@@ -105,19 +103,18 @@ class Scope:
         ]
 
     def call(self, graph, *arguments):
-        given = zip(graph.input, map(self._perhaps_stored, arguments), strict=True)
-        values = {info.name: value for info, value in given}
+        values = {info.name: value for info, value in zip(graph.input, arguments, strict=True)}
         scope = Scope(graph.node, graph.initializer, values, self._arithmetic, self)
-        return [self._perhaps_stored(scope[one.name]) for one in graph.output]
+        return [scope[one.name] for one in graph.output]
 
     def cast(self, x, dtype):
-        data = self._perhaps_stored(x).data
+        data = x.data
         if is_float(x.dtype) and dtype.kind in "iu":
             limits = np.iinfo(dtype)
             if not np.all((data > limits.min - 1) & (data < limits.max + 1)):
                 raise ValueError("the integer does not fit")
         if dtype == x.dtype:
-            return [Value(data, dtype)]
+            return [x]
         self._arithmetic.precision = np.float64 if dtype == np.float64 else np.float32
         data = self._arithmetic(data) if is_float(dtype) else data
         return [value_of(data.astype(dtype))]
