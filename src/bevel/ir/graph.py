@@ -7,12 +7,21 @@ reshapes, slices and padding are just the indices of its loads. So fusion is sub
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bevel.ir import arithmetic, index
-from bevel.ir.expression import ONE, ZERO, Expression, Index, Reduction, coerce, variable
+from bevel.ir.expression import (
+    ONE,
+    ZERO,
+    Expression,
+    Index,
+    Reduction,
+    coerce,
+    symbols_in,
+    variable,
+)
 from bevel.ir.forms import Form
 from bevel.ir.types import Array, DataType, Encoding
 
@@ -82,11 +91,15 @@ class Node:
     @property
     def own_reads(self) -> list[Tensor]:
         """Without those of the nodes inside it."""
-        return list(self.condition.sources) if isinstance(self, Loop) else self.reads
+        return self.reads
 
     @property
     def own_writes(self) -> list[Tensor]:
-        return [] if isinstance(self, Loop) else self.writes
+        return self.writes
+
+    @property
+    def blocks(self) -> tuple[list[Node], ...]:
+        return ()
 
     def rewrite(self, change: Callable[[Expression], Expression]) -> None:
         """Replaces each of `expressions`."""
@@ -192,7 +205,7 @@ class Copy(Node):
 
     source: Tensor
     output: Tensor
-    row: Expression | None = None  # If given, the output grows, and the source is its last row.
+    start: Expression | None = None  # If given, the output grows by the source, from this row on.
 
     @property
     def reads(self) -> list[Tensor]:
@@ -229,14 +242,12 @@ class Measure(Node):
 
 
 @dataclass(eq=False)
-class Loop(Node):
-    """Repeats `body` while `condition` holds. The symbol `counter` counts the finished rounds."""
+class Control(Node):
+    """A node whose `condition` decides which of the nodes inside it run."""
 
-    counter: Expression
     condition: Expression
-    body: list[Node]
-    rounds: Expression = ONE  # For estimates, where that is known beforehand.
-    kept: tuple[Tensor, ...] = ()  # Those of its own tensors that one round leaves for the next.
+    # How often a block runs, for estimates, where that is known beforehand.
+    rounds: Expression = field(default=ONE, kw_only=True)
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -244,11 +255,52 @@ class Loop(Node):
 
     @property
     def reads(self) -> list[Tensor]:
-        return super().reads + [tensor for node in self.body for tensor in node.reads]
+        return [one for node in nodes_in([self]) for one in node.own_reads]
 
     @property
     def writes(self) -> list[Tensor]:
-        return [tensor for node in self.body for tensor in node.writes]
+        return [one for node in nodes_in([self]) for one in node.own_writes]
+
+    @property
+    def own_reads(self) -> list[Tensor]:
+        return super().reads
+
+    @property
+    def own_writes(self) -> list[Tensor]:
+        return []
+
+
+@dataclass(eq=False)
+class Loop(Control):
+    """Repeats `body` while `condition` holds. The symbol `counter` counts the finished rounds."""
+
+    counter: Expression
+    body: list[Node]
+    kept: tuple[Tensor, ...] = ()  # Those of its own tensors that one round leaves for the next.
+
+    @property
+    def blocks(self) -> tuple[list[Node], ...]:
+        return (self.body,)
+
+
+@dataclass(eq=False)
+class If(Control):
+    """Runs one of two blocks. Each writes the results of the node in its own way."""
+
+    then: list[Node]
+    otherwise: list[Node] = field(default_factory=list)
+
+    @property
+    def blocks(self) -> tuple[list[Node], ...]:
+        return self.then, self.otherwise
+
+
+def nodes_in(block: Sequence[Node]) -> Iterator[Node]:
+    """In the order of the code, each node before those inside it."""
+    pending = list(reversed(block))
+    while pending:
+        yield (node := pending.pop())
+        pending.extend(inner for one in reversed(node.blocks) for inner in reversed(one))
 
 
 @dataclass(eq=False)
@@ -279,22 +331,21 @@ class Graph:
         """Any state starts with a uint64 that the host may set at random."""
         return self.state[0]
 
+    def is_planned(self, *sizes: Expression) -> bool:
+        """Whether these follow from the inputs' dimensions, and so are known before a run."""
+        has_loads = any(size.sources for size in sizes)
+        return not has_loads and all(one in self.dimensions for one in symbols_in(*sizes))
+
     def blocks(self) -> Iterator[list[Node]]:
-        """The top level and each loop's body."""
+        """The top level, and then each block inside a node."""
         pending = [self.nodes]
         while pending:
             block = pending.pop()
             yield block
-            pending.extend(node.body for node in block if isinstance(node, Loop))
+            pending.extend(inner for node in block for inner in node.blocks)
 
     def all_nodes(self) -> Iterator[Node]:
-        """In the order of running, each loop before its body."""
-        pending = self.nodes[::-1]
-        while pending:
-            node = pending.pop()
-            yield node
-            if isinstance(node, Loop):
-                pending.extend(reversed(node.body))
+        return nodes_in(self.nodes)
 
     @property
     def boundary(self) -> set[Tensor]:

@@ -10,6 +10,7 @@ from bevel.ir.graph import (
     Copy,
     Elementwise,
     Graph,
+    If,
     Loop,
     Measure,
     Node,
@@ -44,20 +45,26 @@ def _block(nodes: list[Node]) -> Iterator[str]:
         yield _statement(node)
 
 
+def _indented(nodes: list[Node]) -> str:
+    return indent("\n".join(_block(nodes)), "    ")
+
+
 def _statement(node: Node) -> str:
     match node:
         case Elementwise():
             return _elementwise(node)
         case Copy():
-            row = "" if node.row is None else f"[{node.row}]"
+            row = "" if node.start is None else f"[{node.start}:]"
             return f"copy {node.source.name} to {node.output.name}{row}"
         case Require():
             return f"require {node.condition} else {node.message!r}"
         case Measure():
             return f"measure {node.symbol} = {node.value}"
         case Loop():
-            body = indent("\n".join(_block(node.body)), "    ")
-            return f"count {node.counter} while {node.condition}:{body}"
+            return f"count {node.counter} while {node.condition}:{_indented(node.body)}"
+        case If():
+            otherwise = f"\nelse:{_indented(node.otherwise)}" if node.otherwise else ""
+            return f"if {node.condition}:{_indented(node.then)}{otherwise}"
     raise TypeError(f"unknown node {node}")
 
 

@@ -26,8 +26,7 @@ def verify_graph(graph: Graph) -> None:
         _verify_node(node, defined)
         if isinstance(node, Measure):
             defined.add(node.symbol)
-        elif not isinstance(node, Loop):
-            defined.update(node.writes)
+        defined.update(node.own_writes)
     for name, tensor in graph.outputs.items():
         _expect(tensor in defined and tensor.order is None, "an output is not written", name)
 

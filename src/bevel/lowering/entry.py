@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from bevel.ir import index, loops
 from bevel.ir.arithmetic import all_of, maximum, select
 from bevel.ir.expression import ZERO, Expression, constant
-from bevel.ir.graph import Graph, Loop, Measure, Require
+from bevel.ir.graph import Graph, If, Loop, Measure, Require
 from bevel.ir.loops import Buffer, Result, Statement
 from bevel.kernels.emitter import Emitter
 from bevel.lowering.nests import flatten_loads
-from bevel.lowering.steps import Call, LoopEnd, Step
+from bevel.lowering.steps import BlockEnd, Call, Step
 from bevel.lowering.storage import Storage, size_in_bytes
 from bevel.targets import Target
 
@@ -28,21 +28,28 @@ class EntryWriter:
         self.calls: list[Call] = []
         self.failures: list[Require] = []
         self._is_static = target.is_bare_metal  # Then there is no plan, and no size to report.
-        self._checked_by_plan = dict.fromkeys(
-            node
-            for node in ([] if self._is_static else graph.nodes)
-            if isinstance(node, Require) and storage.is_planned(*node.expressions)
-        )
+        self._paths = list(storage.planned_paths(steps))
+        self._checked_by_plan = {
+            step: ~_reached(path) | step.condition
+            for step, path in self._paths
+            if isinstance(step, Require)
+            and not self._is_static
+            and None not in path
+            and storage.is_planned(*step.expressions)
+        }
 
     def plan(self) -> list[Statement]:
         emitter, storage = Emitter(self._target), self._storage
         firsts: dict[Expression, Require] = {}
-        for check in self._checked_by_plan:
-            if firsts.setdefault(check.condition, check) is check:
-                self._check(emitter, check)
+        for check, condition in self._checked_by_plan.items():
+            if firsts.setdefault(condition, check) is check:
+                self._check(emitter, check, condition)
         emitter.add(loops.Report(Result.ARENA_BYTES, storage.lay_out_arena(emitter)))
-        kernels = [step.kernel for step in self._steps if isinstance(step, Call)]
-        sizes = dict.fromkeys(kernel.scratch_bytes for kernel in kernels)
+        sizes = dict.fromkeys(
+            select(_reached(path), step.kernel.scratch_bytes, 0)
+            for step, path in self._paths
+            if isinstance(step, Call)
+        )
         each = (
             index.ceiling_divide(functools.reduce(maximum, sizes, ZERO), loops.ALIGNMENT)
             * loops.ALIGNMENT
@@ -70,19 +77,21 @@ class EntryWriter:
         return [size for tensor in outputs for size in tensor.shape]
 
     def _run_block(self, emitter: Emitter, steps: Iterator[tuple[int, Step]]) -> int:
-        """Up to the end of the innermost loop, whose step number it returns."""
+        """Up to the end of the innermost block, whose step number it returns."""
         for number, step in steps:
-            if isinstance(step, LoopEnd):
+            if isinstance(step, BlockEnd):
                 return number
             last = number
             if isinstance(step, Call):
                 self._call(emitter, step)
             elif isinstance(step, Loop):
                 last = self._loop(emitter, step, steps)
+            elif isinstance(step, If):
+                last = self._branch(emitter, step, steps)
             elif isinstance(step, Measure):
                 emitter.assign(step.symbol, self._scalar(emitter, step.value))
-            elif step not in self._checked_by_plan:
-                self._check(emitter, step)
+            elif isinstance(step, Require) and step not in self._checked_by_plan:
+                self._check(emitter, step, step.condition)
             for tensor in self._storage.freed_after[last]:
                 emitter.add(loops.Resize(self._storage.address(tensor), ZERO))
         return len(self._steps)
@@ -96,6 +105,14 @@ class EntryWriter:
                 emitter.add(loops.Break())
             end = self._run_block(emitter, steps)
             emitter.assign(loop.counter, loop.counter + 1)
+        return end
+
+    def _branch(self, emitter: Emitter, node: If, steps: Iterator[tuple[int, Step]]) -> int:
+        statement = loops.If(emitter.lower(self._scalar(emitter, node.condition)))
+        emitter.add(statement)
+        for body in statement.body, statement.otherwise:
+            with emitter.block(body):
+                end = self._run_block(emitter, steps)
         return end
 
     def _call(self, emitter: Emitter, call: Call) -> None:
@@ -123,8 +140,8 @@ class EntryWriter:
         emitter.add(loops.Launch(*launch, storage.scratch_of(call), storage.backwards(call)))
         self.calls.append(call)
 
-    def _check(self, emitter: Emitter, check: Require) -> None:
-        for _ in emitter.when(~self._scalar(emitter, check.condition)):
+    def _check(self, emitter: Emitter, check: Require, condition: Expression) -> None:
+        for _ in emitter.when(~self._scalar(emitter, condition)):
             values = [emitter.lower(self._scalar(emitter, value)) for value in check.values]
             emitter.add(loops.Fail(len(self.failures), values))
         self.failures.append(check)
@@ -136,3 +153,8 @@ class EntryWriter:
             for tensor in sorted(value.sources, key=lambda tensor: tensor.name)
         }
         return flatten_loads(value, buffers)
+
+
+def _reached(path: Sequence[Expression | None]) -> Expression:
+    """What the sizes have to be like for a step to run."""
+    return all_of(one for one in path if one is not None)

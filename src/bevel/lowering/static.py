@@ -11,7 +11,7 @@ from bevel.ir.loops import Address, Area
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.generator import Context
 from bevel.lowering.accesses import overlap_of
-from bevel.lowering.steps import Call, LoopEnd, Step
+from bevel.lowering.steps import BlockEnd, Call, Step
 from bevel.lowering.storage import Storage, lifetimes_of
 from bevel.passes.memory import Lifetime
 from bevel.passes.overlap import Overlap, Sharing, plan_overlapping
@@ -89,7 +89,8 @@ class StaticStorage(Storage):
         """For calls outside loops that start their output, and are the last to read a tensor."""
         depth = 0
         for at, step in enumerate(steps):
-            depth += isinstance(step, Loop) - isinstance(step, LoopEnd)
+            is_loop_end = isinstance(step, BlockEnd) and isinstance(step.owner, Loop)
+            depth += isinstance(step, Loop) - is_loop_end
             if depth or not isinstance(step, Call) or spans.get(step.output, (-1,))[0] != at:
                 continue
             read = (one for one in step.operands[1:] if isinstance(one, Tensor))

@@ -12,9 +12,9 @@ from bevel.ir.arithmetic import capped_product, minimum
 from bevel.ir.expression import ONE, ZERO, Expression, Opcode, constant, find
 from bevel.ir.graph import (
     Compute,
+    Control,
     Copy,
     Elementwise,
-    Loop,
     Measure,
     Node,
     Origin,
@@ -50,11 +50,12 @@ class Call:
 
 
 @dataclass(eq=False)
-class LoopEnd:
-    loop: Loop
+class BlockEnd:
+    owner: Control
+    is_last: bool  # Of its owner's blocks.
 
 
-Step = Call | Require | Measure | Loop | LoopEnd  # A loop stands for its own start.
+Step = Call | Require | Measure | Control | BlockEnd  # A control node stands for its own start.
 
 
 class StepWriter:
@@ -76,15 +77,21 @@ class StepWriter:
                 if not node.is_chained:
                     yield from self._calls_for_chain(chained)
                     chained = []
-            elif isinstance(node, Loop):
-                body = list(self.steps(node.body))
-                for call in (step for step in body if isinstance(step, Call)):
-                    call.rounds *= node.rounds
-                yield from (node, *body, LoopEnd(node))
+            elif isinstance(node, Control):
+                yield from self._steps_for_control(node)
             elif isinstance(node, Require | Measure):
                 yield node
             else:
                 yield from self._calls_for(node)
+
+    def _steps_for_control(self, node: Control) -> Iterator[Step]:
+        yield node
+        for block in node.blocks:
+            for step in self.steps(block):
+                if isinstance(step, Call):
+                    step.rounds *= node.rounds
+                yield step
+            yield BlockEnd(node, block is node.blocks[-1])
 
     def _calls_for_chain(self, nodes: Sequence[Compute]) -> Iterator[Call]:
         buffers = {
@@ -101,12 +108,11 @@ class StepWriter:
         shape = node.writes[0].shape
         if isinstance(node, Copy):
             axes = axes_for(node.source.shape)
-            value = node.source[axes]
-            if node.row is None:
-                node = Compute(node.output, axes, value, origins=node.origins)
-            else:
-                corner, shape = (node.row, *[ZERO] * len(axes)), (node.row + 1, *shape[1:])
-                node = Compute(node.output, (ZERO, *axes), value, corner, origins=node.origins)
+            corner = None
+            if node.start is not None:
+                corner = (node.start, *[ZERO] * len(axes[1:]))
+                shape = (node.start + node.source.shape[0], *shape[1:])
+            node = Compute(node.output, axes, node.source[axes], corner, origins=node.origins)
         assert isinstance(node, Elementwise)
         buffers = {node.output: buffer_for(node.output, "output")}
         nest = nest_of(node, buffers)

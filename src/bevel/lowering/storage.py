@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from bevel.ir import index
-from bevel.ir.arithmetic import capped_product, maximum
-from bevel.ir.expression import ZERO, Expression, constant, symbols_in
-from bevel.ir.graph import Graph, Loop, Shape, Tensor
+from bevel.ir.arithmetic import all_of, capped_product, maximum, select
+from bevel.ir.expression import TRUE, ZERO, Expression, constant
+from bevel.ir.graph import Control, Graph, If, Loop, Shape, Tensor
 from bevel.ir.loops import Address, Area
 from bevel.ir.types import DataType
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.generator import Context
-from bevel.lowering.steps import Call, LoopEnd, Operand, Step
+from bevel.lowering.steps import BlockEnd, Call, Operand, Step
 from bevel.lowering.weights import Packed, Weights
 from bevel.passes.memory import Lifetime, plan_arena
 
@@ -27,7 +27,7 @@ class Storage:
     def __init__(self, graph: Graph, steps: Sequence[Step], context: Context) -> None:
         self._alignment = context.target.alignment
         self.weights = Weights(self._alignment)
-        self._dimensions = set(graph.dimensions)
+        self.is_planned = graph.is_planned
         self._addresses: dict[Tensor, Address] = {}
         self.state_bytes = self.typical_arena_bytes = self.heap_blocks = 0
         self.freed_after: dict[int, list[Tensor]] = defaultdict(list)  # By step.
@@ -41,6 +41,7 @@ class Storage:
             self._addresses |= {one: Address(area, at) for at, one in enumerate(tensors.values())}
         spans = {one: at for one, at in lifetimes_of(steps).items() if one not in self._addresses}
         self._arena = [tensor for tensor in spans if self.is_planned(*tensor.shape)]
+        self._conditions = self._conditions_for_writing(steps)
         self._plan, self.typical_arena_bytes = plan_arena(
             [Lifetime(context.typical(self._aligned_size(one)), *spans[one]) for one in self._arena]
         )
@@ -50,6 +51,31 @@ class Storage:
             self._addresses[tensor] = Address(Area.HEAP, number)
             self.freed_after[spans[tensor][1]].append(tensor)
 
+    def _conditions_for_writing(self, steps: Sequence[Step]) -> dict[Tensor, Expression]:
+        """A branch that the sizes rule out takes no memory, however much it would need."""
+        shared: dict[Tensor, list[Expression]] = {}
+        for step, path in self.planned_paths(steps):
+            if isinstance(step, Call):
+                known = [one for one in path if one is not None]
+                shared[step.output] = [
+                    one for one in shared.get(step.output, known) if one in known
+                ]
+        return {tensor: all_of(conditions) for tensor, conditions in shared.items()}
+
+    def planned_paths(
+        self, steps: Sequence[Step]
+    ) -> Iterator[tuple[Step, tuple[Expression | None, ...]]]:
+        """Each step with the condition of each block around it, or None where data decides."""
+        path: list[Expression | None] = []
+        for step in steps:
+            yield step, tuple(path)
+            if isinstance(step, Control):
+                is_known = isinstance(step, If) and self.is_planned(step.condition)
+                path.append(step.condition if is_known else None)
+            elif isinstance(step, BlockEnd):
+                ended = path.pop()
+                path += [] if step.is_last else [None if ended is None else ~ended]
+
     def scratch_of(self, call: Call) -> Address | None:
         """None leaves it to the host."""
         return None
@@ -57,11 +83,6 @@ class Storage:
     def backwards(self, call: Call) -> int:
         """See `loops.Launch`."""
         return 0
-
-    def is_planned(self, *sizes: Expression) -> bool:
-        """Whether these follow from the inputs' dimensions, and so are known before a run."""
-        has_loads = any(size.sources for size in sizes)
-        return not has_loads and self._dimensions.issuperset(symbols_in(*sizes))
 
     def address(self, operand: Operand) -> Address:
         if isinstance(operand, Packed) or operand.data is not None:
@@ -75,8 +96,8 @@ class Storage:
             tensor = self._arena[number]
             start = _highest(emitter, (ends[other] for other in above))
             self._addresses[tensor] = Address(Area.ARENA, offset=start)
-            # Capped, so that no sum of sizes overflows.
-            end = capped_product([start + self._aligned_size(tensor)])
+            size = select(self._conditions.get(tensor, TRUE), self._aligned_size(tensor), 0)
+            end = capped_product([start + size])  # So that no sum of sizes overflows.
             ends[number] = emitter.let(end, "end")
         return _highest(emitter, ends.values())
 
@@ -94,31 +115,36 @@ def _highest(emitter: Emitter, ends: Iterable[Expression]) -> Expression:
 def lifetimes_of(
     steps: Sequence[Step], inputs: Iterable[Tensor] = ()
 ) -> dict[Tensor, tuple[int, int]]:
-    """The first and the last step of each tensor. What a loop finds in place lives to its end."""
+    """The first and the last step of each tensor.
+
+    What a loop or a branch finds in place lives to its end, and so is freed whichever way it goes.
+    """
     spans: dict[Tensor, tuple[int, int]] = dict.fromkeys(inputs, (-1, -1))
-    open_loops: list[tuple[int, set[Tensor]]] = []
+    open_nodes: list[tuple[int, set[Tensor]]] = []
     closed_loops: list[tuple[int, int, set[Tensor]]] = []
     for number, step in enumerate(steps):
+        if isinstance(step, Control):
+            open_nodes.append((number, set()))
         if isinstance(step, Loop):
-            open_loops.append((number, set()))
             spans |= dict.fromkeys(step.kept, (number, number))
-        if isinstance(step, LoopEnd):
-            start, inside = open_loops.pop()
+        if isinstance(step, BlockEnd):
+            if not step.is_last:
+                continue
+            start, inside = open_nodes.pop()
             used = [tensor for tensor in inside if spans[tensor][0] <= start]
-            for _, outer in open_loops[-1:]:
+            for _, outer in open_nodes[-1:]:
                 outer |= inside
-            closed_loops.append((start, number, inside))
+            if isinstance(step.owner, Loop):
+                closed_loops.append((start, number, inside))
         elif isinstance(step, Call):
             used = [one for one in step.operands if isinstance(one, Tensor)]
         else:
-            used = sorted(
-                (t for root in step.expressions for t in root.sources), key=lambda t: t.name
-            )
+            used = step.own_reads
         for tensor in used:
             if tensor.data is None:
                 spans[tensor] = spans.get(tensor, (number,))[0], number
-                if open_loops:
-                    open_loops[-1][1].add(tensor)
+                if open_nodes:
+                    open_nodes[-1][1].add(tensor)
     for start, end, inside in closed_loops:  # What a loop leaves behind, all its rounds may fill.
         spans |= {
             one: (min(spans[one][0], start), spans[one][1]) for one in inside if spans[one][1] > end

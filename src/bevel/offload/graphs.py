@@ -40,10 +40,8 @@ class Node:
 
     def weigh(self, made: Iterable[ir.Node], typical: dict[Expression, int]) -> None:
         """By what its operator has added to Bevel's graph."""
-        for node in made:
-            if isinstance(node, ir.Loop):
-                self.weigh(node.body, typical)
-            elif isinstance(node, ir.Elementwise) and node.value.opcode is not Opcode.LOAD:
+        for node in ir.nodes_in(list(made)):
+            if isinstance(node, ir.Elementwise) and node.value.opcode is not Opcode.LOAD:
                 sums = list(find(Opcode.REDUCE, node.value))
                 terms = sum(estimate(ir.points_in(one.operands[1:]), typical) for one in sums)
                 self.work += estimate(ir.points_in(node.axes), typical) * max(terms, 1)

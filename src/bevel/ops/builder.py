@@ -37,6 +37,7 @@ from bevel.ir.expression import (
 from bevel.ir.graph import (
     Compute,
     Graph,
+    If,
     Indices,
     Measure,
     Node,
@@ -69,6 +70,8 @@ class Builder:
         self._numbers = itertools.count()
         self._elements: dict[Tensor, list[Expression]] = {}
         self._required: set[Expression] = set()  # So far in this block.
+        self._assumed: set[Expression] = set()  # The conditions of branches that hold here.
+        self._is_in_loop = False
         self._copied_from: dict[Tensor, Tensor] = {}
 
     def tensor(self, dtype: DataType, shape: Iterable[Index]) -> Tensor:
@@ -105,14 +108,40 @@ class Builder:
         self._block.append(node)
 
     @contextmanager
-    def block(self) -> Iterator[list[Node]]:
-        """Collects the nodes added meanwhile, for the body of a loop."""
-        outer = self._block, self._required
-        self._block, self._required = [], set()
+    def block(self, assuming: Expression | None = None) -> Iterator[list[Node]]:
+        """Collects the nodes added meanwhile: a loop's body, or a branch `assuming` a condition."""
+        outer = self._block, self._required, self._assumed, self._is_in_loop
+        self._block, self._required, self._is_in_loop = [], set(), assuming is None
+        self._assumed = self._assumed | {TRUE if assuming is None else assuming}
         try:
             yield self._block
         finally:
-            self._block, self._required = outer
+            self._block, self._required, self._assumed, self._is_in_loop = outer
+
+    def decide(self, condition: Expression) -> Expression:
+        """TRUE or FALSE, where the branches that lead here settle it."""
+        if condition in self._assumed:
+            return TRUE
+        return FALSE if ~condition in self._assumed else condition
+
+    def add_if(self, condition: Expression, nodes: list[Node]) -> None:
+        """Neighbouring branches on one condition become one, so that their nodes can fuse."""
+        if self.decide(condition) is TRUE:
+            self._block += nodes
+        elif self._block and (side := _side_of(self._block[-1], condition)) is not None:
+            side += nodes
+        elif nodes:
+            self.add(If(condition, nodes))
+
+    def rule_out(self, condition: Expression, reason: str) -> None:
+        """Fails the runs in which it holds. This block's branches on it lose that side."""
+        sides = [_side_of(node, ~condition) for node in self._block]
+        first = next((at for at, side in enumerate(sides) if side is not None), len(sides))
+        later, self._block[first:] = self._block[first:], []
+        self.require(~condition, reason.rstrip(".").replace("{", "(").replace("}", ")"))
+        for node, side in zip(later, sides[first:], strict=True):
+            self._block += [node] if side is None else side
+        self._assumed.add(~condition)
 
     def result(self, dtype: DataType, shape: Iterable[Index]) -> Tensor:
         """As `tensor`, for one whose sizes are known by now.
@@ -182,11 +211,11 @@ class Builder:
     def require(self, condition: Expression, message: str, *values: Index) -> None:
         """Refuses the model now or, if sizes or data decide `condition`, the run later."""
         details = tuple(self.resolve(coerce(value)) for value in values)
-        condition = self.resolve(condition)
-        always_runs = self._block is self.graph.nodes
-        if condition is FALSE and always_runs and all(one.is_constant for one in details):
+        condition = self.decide(self.resolve(condition))
+        # A loop may have no rounds, or other sizes in them. A branch answers for itself.
+        if condition is FALSE and not self._is_in_loop and all(one.is_constant for one in details):
             raise ModelError(message.format(*details))
-        if condition.opcode is Opcode.EQUAL and always_runs:
+        if condition.opcode is Opcode.EQUAL and self._block is self.graph.nodes:
             for size, only in itertools.permutations(condition.operands):
                 if size in self.graph.dimensions and only.is_constant:  # Such as the channels.
                     self.graph.dimensions[size] = int(only)
@@ -274,6 +303,13 @@ class Builder:
             output.data = data.reshape([int(extent) for extent in output.shape])
         elif all(_is_simple(element) for element in elements):
             self._elements[output] = elements
+
+
+def _side_of(node: Node, condition: Expression) -> list[Node] | None:
+    """The block that runs where `condition` holds, if the node is a branch on it."""
+    if not isinstance(node, If) or node.condition not in (condition, ~condition):
+        return None
+    return node.then if node.condition is condition else node.otherwise
 
 
 def _points_of(tensor: Tensor) -> Iterator[Indices]:

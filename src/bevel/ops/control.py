@@ -1,16 +1,28 @@
-"""Loops and branches, over the graph's one control primitive."""
+"""Loops, and the tensors that change in them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from bevel.errors import ModelError, UnsupportedError
-from bevel.ir.expression import ZERO, Expression, symbols_in
-from bevel.ir.graph import Compute, Copy, Loop, Measure, Node, Shape, Tensor, axes_for
+from bevel.ir.expression import ONE, ZERO, Expression, symbols_in
+from bevel.ir.graph import Compute, Copy, Loop, Measure, Node, Shape, Tensor, axes_for, nodes_in
 from bevel.ops.builder import Builder
 
+
+class Appended(NamedTuple):
+    """A carried tensor's next value: itself, and then `tail` along the first axis.
+
+    It grows in place, so that the time of a round does not depend on how many came before.
+    """
+
+    tail: Tensor
+
+
+Following = Sequence[Tensor | Appended]
 # From the count of finished rounds and the carried tensors: the next ones, and rows to stack.
-Body = Callable[[Expression, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+Body = Callable[[Expression, Sequence[Tensor]], tuple[Following, Sequence[Tensor]]]
 Condition = Callable[[Expression, Sequence[Tensor]], Expression]
 
 
@@ -34,9 +46,9 @@ def loop(
                 break
         carried = widened
     _assign(builder, initial, carried, varying)
-    for _, sizes in stacks:
-        _set_to_zero(builder, sizes)
-    builder.add(Loop(counter, condition(counter, carried), nodes))
+    for size in (size for _, sizes in stacks for size in sizes):
+        builder.add(Measure(size, ZERO))
+    builder.add(Loop(condition(counter, carried), counter, nodes))
     return carried, [stack for stack, _ in stacks]
 
 
@@ -46,21 +58,24 @@ def repeat(
     initial: Sequence[Tensor],
     body: Callable[[Expression, list[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]],
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """A `loop` of `count` rounds, whose sizes are all known beforehand."""
+    """A `loop` of `count` rounds, whose carried tensors keep their shapes."""
     counter, carried = builder.symbol(), [snapshot(builder, tensor) for tensor in initial]
+    measured: list[Expression] = []
     with builder.block() as nodes:
         following, rows = body(counter, carried)
-        changing = {counter, *_symbols_set_by(nodes)}
-        if any(not changing.isdisjoint(symbols_in(*row.shape)) for row in rows):
-            raise UnsupportedError("the size of a stacked output depends on data")
-        stacks = [builder.result(row.dtype, (count, *row.shape)) for row in rows]
-        for row, stack in zip(rows, stacks, strict=True):
-            axes = axes_for(row.shape)
-            builder.add(Compute(stack, (ZERO, *axes), row[axes], (counter, *[ZERO] * row.rank)))
+        changing, stacks = {counter, *_symbols_set_by(nodes)}, []
+        for row in rows:
+            shape, sizes = _steady_shape(builder, row, counter, changing)
+            stacks.append(builder.result(row.dtype, (count, *shape)))
+            axes, corner = axes_for(row.shape), (counter, *[ZERO] * row.rank)
+            builder.add(Compute(stacks[-1], (ZERO, *axes), row[axes], corner))
+            measured += sizes
         for value, holder in zip(following, carried, strict=True):
             _require_same_form(builder, holder, value)
         _assign(builder, following, carried, set())
-    builder.add(Loop(counter, counter < count, nodes, count))
+    for size in measured:
+        builder.add(Measure(size, ZERO))
+    builder.add(Loop(counter < count, counter, nodes, rounds=count))
     return carried, stacks
 
 
@@ -82,46 +97,19 @@ def _require_same_form(builder: Builder, changing: Tensor, value: Tensor) -> Non
         raise ModelError(f"one value has both the types {changing.dtype} and {value.dtype}")
 
 
-def branch(
-    builder: Builder,
-    condition: Expression,
-    chosen: Callable[[], Sequence[Tensor]],
-    otherwise: Callable[[], Sequence[Tensor]],
-) -> Sequence[Tensor]:
-    """Each side is a loop that runs once or not at all."""
-    if condition.is_constant:
-        return chosen() if condition.attribute else otherwise()
-    with builder.block() as first_nodes:
-        first = chosen()
-    with builder.block() as second_nodes:
-        second = otherwise()
-    varying: set[Expression] = set()
-    outputs = [
-        _cover(builder, builder.tensor(one.dtype, one.shape), other, varying)
-        for one, other in zip(first, second, strict=True)
-    ]
-    _set_to_zero(builder, sorted(varying, key=lambda size: size.rank))
-    for test, nodes, values in (condition, first_nodes, first), (~condition, second_nodes, second):
-        with builder.block() as ending:
-            _assign(builder, values, outputs, varying)
-        counter = builder.symbol()
-        builder.add(Loop(counter, counter.equals(0) & test, nodes + ending))
-    return outputs
-
-
-def _set_to_zero(builder: Builder, sizes: Sequence[Expression]) -> None:
-    for size in sizes:
-        builder.add(Measure(size, ZERO))
-
-
-def _symbols_set_by(nodes: Sequence[Node]) -> list[Expression]:
-    """Those of an inner loop that matter here are all set before it, or count its rounds."""
+def _symbols_set_by(block: Sequence[Node]) -> list[Expression]:
+    nodes = list(nodes_in(block))
     measured = [node.symbol for node in nodes if isinstance(node, Measure)]
     return measured + [node.counter for node in nodes if isinstance(node, Loop)]
 
 
-def _cover(builder: Builder, holder: Tensor, value: Tensor, varying: set[Expression]) -> Tensor:
+def _cover(
+    builder: Builder, holder: Tensor, value: Tensor | Appended, varying: set[Expression]
+) -> Tensor:
     """`holder` if it has the shape of `value`, or a tensor that can have the shape of either."""
+    if isinstance(value, Appended):
+        tail = value.tail
+        value = builder.tensor(tail.dtype, (holder.shape[0] + tail.shape[0], *holder.shape[1:]))
     if holder.dtype is not value.dtype:
         raise ModelError(f"one value has both the types {holder.dtype} and {value.dtype}")
     if holder.rank != value.rank:
@@ -135,35 +123,56 @@ def _cover(builder: Builder, holder: Tensor, value: Tensor, varying: set[Express
 
 
 def _assign(
-    builder: Builder, values: Sequence[Tensor], holders: Sequence[Tensor], varying: set[Expression]
+    builder: Builder, values: Following, holders: Sequence[Tensor], varying: set[Expression]
 ) -> None:
     """Sets all holders at once: values and their sizes may depend on the holders' old ones."""
-    staged = [
-        builder.materialise(value, _frozen_shape(builder, value, holder, varying))
+    changes = [
+        (holder, _frozen(builder, value, holder, varying), isinstance(value, Appended))
         for value, holder in zip(values, holders, strict=True)
+        if value is not holder
     ]
-    for value, holder in zip(staged, holders, strict=True):
-        for size, extent in zip(holder.shape, value.shape, strict=True):
+    for holder, value, is_appended in changes:
+        if is_appended:
+            builder.add(Copy(value, holder, length := holder.shape[0]))
+            extents = (length + value.shape[0], *holder.shape[1:])
+        else:
+            extents = value.shape
+        for size, extent in zip(holder.shape, extents, strict=True):
             if size in varying:
                 builder.add(Measure(size, extent))
-        builder.add(Copy(value, holder))
+        if not is_appended:
+            builder.add(Copy(value, holder))
 
 
-def _frozen_shape(
-    builder: Builder, value: Tensor, holder: Tensor, varying: set[Expression]
-) -> Shape:
-    shape = list(holder.shape)
-    for axis, size in enumerate(shape):
-        if size in varying:
+def _frozen(
+    builder: Builder, value: Tensor | Appended, holder: Tensor, varying: set[Expression]
+) -> Tensor:
+    """A copy whose sizes stay what they are now."""
+    source, shape = value.tail if isinstance(value, Appended) else value, list(holder.shape)
+    for axis, extent in enumerate(source.shape):
+        if shape[axis] in varying and not extent.is_constant:
             shape[axis] = builder.symbol()
-            builder.add(Measure(shape[axis], value.shape[axis]))
-    return tuple(shape)
+            builder.add(Measure(shape[axis], extent))
+        elif extent.is_constant:
+            shape[axis] = extent
+    return builder.materialise(source, shape)
 
 
 def _stack(
     builder: Builder, row: Tensor, counter: Expression, changing: set[Expression]
 ) -> tuple[Tensor, list[Expression]]:
-    """The stack, and new symbols for those of a row's sizes that each round works out anew."""
+    shape, measured = _steady_shape(builder, row, counter, changing)
+    stack, last = (builder.tensor(row.dtype, (count, *shape)) for count in (counter, ONE))
+    axes = axes_for(last.shape)
+    builder.add(Compute(last, axes, builder.resolve(row[axes[1:]])))
+    builder.add(Copy(last, stack, counter))
+    return stack, measured
+
+
+def _steady_shape(
+    builder: Builder, row: Tensor, counter: Expression, changing: set[Expression]
+) -> tuple[Shape, list[Expression]]:
+    """With new symbols, which it returns too, for the sizes that each round works out anew."""
     shape, measured = list(row.shape), []
     for axis, extent in enumerate(row.shape):
         if not changing.isdisjoint(symbols_in(extent)):
@@ -172,6 +181,4 @@ def _stack(
             builder.require(counter.equals(0) | size.equals(extent), message, size, extent)
             builder.add(Measure(size, extent))
             measured.append(size)
-    stack = builder.tensor(row.dtype, (counter, *shape))
-    builder.add(Copy(builder.materialise(row, shape), stack, counter))
-    return stack, measured
+    return tuple(shape), measured

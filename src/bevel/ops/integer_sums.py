@@ -15,7 +15,7 @@ from bevel.ir.arithmetic import cast
 from bevel.ir.expression import Expression
 from bevel.ir.graph import Tensor
 from bevel.ir.types import INT32, INT64
-from bevel.ops import control
+from bevel.ops import branches
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
 from bevel.ops.quantised import Multiplication
@@ -63,7 +63,7 @@ class IntegerProduct:
         each = max(reach_of(self.right, self.right_reach), 1)
         most = (_LARGEST - min(self.bias_reach, _LARGEST // 2)) // (self.left_reach * each)
         most = most if most >= _USUAL_DEPTH else _LARGEST // (self._half_reach * each)
-        (result,) = control.branch(
+        (result,) = branches.branch(
             builder,
             self.depth <= most,
             lambda: [finish(self._sums(builder, most * each))],

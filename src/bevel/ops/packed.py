@@ -12,7 +12,7 @@ from bevel.ir.arithmetic import cast, reduce, select
 from bevel.ir.expression import ZERO, Expression, Reduction, constant
 from bevel.ir.graph import Compute, Indices, Tensor, axes_for
 from bevel.ir.types import FLOAT32, INT32, Array
-from bevel.ops import control, linear, movement
+from bevel.ops import branches, linear, movement
 from bevel.ops.builder import Builder
 
 _LANES = 16  # Of columns side by side, so that a vector of them is one run through memory.
@@ -99,7 +99,7 @@ def multiply(builder: Builder, x: Tensor, weights: Weights) -> Tensor:
     groups, (*outer, depth) = weights.data.shape[0], x.shape
     rows = movement.reshape(builder, x, [index.product(outer), depth])
     rows = movement.pad(builder, rows, [ZERO, ZERO], [ZERO, weights.depth - depth])
-    (whole,) = control.branch(
+    (whole,) = branches.branch(
         builder,
         rows.shape[0] <= _MOST_ROWS_DIRECT,
         lambda: [

@@ -29,12 +29,19 @@ _SAME_ON_INDICES = {
 
 def as_index(value: Expression) -> Expression:
     """An integer value as an index. Arithmetic on sizes carries over, so that it simplifies."""
-    if value.sources:
-        return cast(value, INDEX)
+    return cast(value if value.sources else _lifted(value), INDEX)
+
+
+def as_condition(value: Expression) -> Expression:
+    """Likewise, so that one test of sizes has one spelling."""
+    return value if value.sources else _lifted(value)
+
+
+def _lifted(value: Expression) -> Expression:
     lifted: dict[Expression, Expression] = {}
     for node in walk([value], lambda node: node.dtype is not INDEX):
         lifted[node] = _lift(node, [lifted.get(operand, operand) for operand in node.operands])
-    return cast(lifted[value], INDEX)
+    return lifted[value]
 
 
 def _lift(node: Expression, operands: list[Expression]) -> Expression:

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-
 from bevel.ir.graph import Compute, Graph, Node, Tensor
 from bevel.ir.patterns import as_product, reductions_in
+from bevel.ir.uses import private_tensors
 
 
 def chain_attention(graph: Graph) -> None:
     """A product, a node over its rows and another product, each read only by the next."""
-    readers = Counter(tensor for node in graph.all_nodes() for tensor in node.reads)
-    private = {tensor for tensor, count in readers.items() if count == 1} - graph.boundary
-    writers: dict[Tensor, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for tensor in node.writes:
-            writers[tensor].append(node)
-    sole = {one: nodes[0] for one, nodes in writers.items() if len(nodes) == 1 and one in private}
-    changing = set(graph.state)
+    private = private_tensors(graph)
+    for block in graph.blocks():
+        block[:] = _chained(block, private, set(graph.state))
+
+
+def _chained(block: list[Node], private: set[Tensor], changing: set[Tensor]) -> list[Node]:
+    sole = {one: node for node in block for one in node.own_writes if one in private}
     leading: dict[Node, list[Compute]] = {}
-    for node in graph.nodes:
+    for node in block:
         earlier = _leading_to(node, sole)
         if (
             earlier
@@ -30,8 +28,8 @@ def chain_attention(graph: Graph) -> None:
     moved = {one for earlier in leading.values() for one in earlier}
     for one in moved:
         one.is_chained, one.output.order = True, None
-    kept = (node for node in graph.nodes if node not in moved)
-    graph.nodes[:] = [one for node in kept for one in (*leading.get(node, ()), node)]
+    kept = (node for node in block if node not in moved)
+    return [one for node in kept for one in (*leading.get(node, ()), node)]
 
 
 def _leading_to(node: Node, sole: dict[Tensor, Node]) -> list[Compute]:

@@ -7,7 +7,6 @@ A layer that has little work for each item stays whole, since there the batch sh
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,38 +16,33 @@ from bevel.ir.expression import ONE, ZERO, Expression, Opcode, find, symbol
 from bevel.ir.graph import Compute, Graph, Loop, Node, Tensor, points_in
 from bevel.ir.patterns import as_product, reductions_in
 from bevel.ir.rewrite import bind, estimate, rewrite_loads
+from bevel.ir.uses import Uses
 
 _FEWEST_ROWS = 512  # Of a product, for one item: with these, fetching its weights costs little.
 _SMALLEST_SAVING = 2**19  # In bytes: the largest tensor of one item.
 
 
 def loop_over_batches(graph: Graph) -> None:
-    readers = Counter(tensor for node in graph.nodes for tensor in node.reads)
-    writers = Counter(tensor for node in graph.nodes for tensor in node.writes)
-    nodes: list[Node] = []
-    for number, run in enumerate(_runs(graph)):
-        members = [node for node in run if isinstance(node, Compute)]
-        read, written = (
-            Counter(tensor for node in members for tensor in getattr(node, side))
-            for side in ("reads", "writes")
-        )
-        inner = {
-            one for one in written if (read[one], written[one]) == (readers[one], writers[one])
-        }
-        inner -= graph.boundary
+    uses, numbers = Uses(graph.nodes), itertools.count()
+
+    def looped(run: list[Node]) -> list[Node]:
+        members, number = [node for node in run if isinstance(node, Compute)], next(numbers)
+        inner = uses.local_to(members) - graph.boundary if len(members) > 1 else set()
         sizes = (
             estimate(one.size // one.shape[0], graph.dimensions) * one.stored.size for one in inner
         )
-        is_worthwhile = len(members) > 1 and max(sizes, default=0) >= _SMALLEST_SAVING
-        nodes += [_as_loop(members, inner, f"item{number}")] if is_worthwhile else run
-    graph.nodes[:] = nodes
+        is_worthwhile = max(sizes, default=0) >= _SMALLEST_SAVING
+        return [_as_loop(members, inner, f"item{number}")] if is_worthwhile else run
+
+    for block in list(graph.blocks()):  # Without the loops that this makes.
+        block[:] = [node for run in _runs(block, graph) for node in looped(run)]
 
 
-def _runs(graph: Graph) -> list[list[Node]]:
+def _runs(block: list[Node], graph: Graph) -> list[list[Node]]:
     """Neighbours with the same batch, of which each reads the others' results only for its item."""
     runs: list[list[Node]] = []
     batch, written = None, set[Tensor]()
-    for nodes in _units(graph.nodes):
+    for nodes in _units(block):
         sizes = {_batch_of(node, graph) for node in nodes}
         size = sizes.pop() if len(sizes) == 1 else None
         own = {tensor for node in nodes for tensor in node.writes}
@@ -114,4 +108,4 @@ def _as_loop(members: Sequence[Compute], inner: set[Tensor], name: str) -> Loop:
         return replace(node, output=output, axes=(ZERO, *node.axes[1:]), value=value, corner=corner)
 
     batch = members[0].axes[0].extent
-    return Loop(item, item < batch, list(map(for_one, members)), batch)
+    return Loop(item < batch, item, list(map(for_one, members)), rounds=batch)

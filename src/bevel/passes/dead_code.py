@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from bevel.ir.graph import Graph, Loop, Node, Tensor
+from bevel.ir.graph import Graph, If, Node, Tensor
 
 
 def remove_dead_code(graph: Graph) -> None:
@@ -12,14 +12,18 @@ def remove_dead_code(graph: Graph) -> None:
     live: set[Node] = set()
     needed = [*graph.outputs.values(), *graph.state]
     for node in graph.all_nodes():
-        if isinstance(node, Loop) or not node.writes:
+        if not node.own_writes:
             live.add(node)
-            needed += [tensor for one in node.expressions for tensor in one.sources]
+            needed += node.own_reads
         else:
             writers[node.writes[0]].append(node)
     while needed:
         for node in writers.pop(needed.pop(), []):
             live.add(node)
             needed += node.reads
-    for block in graph.blocks():
-        block[:] = [node for node in block if node in live]
+    for block in reversed(list(graph.blocks())):
+        block[:] = [node for node in block if node in live and not _is_empty(node)]
+
+
+def _is_empty(node: Node) -> bool:
+    return isinstance(node, If) and not any(node.blocks)

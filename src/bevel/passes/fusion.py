@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -19,6 +19,7 @@ from bevel.ir.graph import Compute, Elementwise, Graph, Node, Tensor, extent_of
 from bevel.ir.patterns import as_product, loads_in, reductions_in
 from bevel.ir.rewrite import bind, estimate, guarded, rewrite_loads
 from bevel.ir.types import INDEX, INT32, INT64
+from bevel.ir.uses import Uses
 from bevel.passes.ranges import range_of
 
 # These keep registers enough, and the time to compile in proportion to the model.
@@ -84,8 +85,9 @@ def fuse_rows(graph: Graph) -> None:
 
 
 def _sweep(graph: Graph, pays: Callable[[_Pair], bool]) -> None:
-    for block in graph.blocks():
-        writers = Counter(tensor for node in block for tensor in node.writes)
+    blocks, uses = list(graph.blocks()), Uses(graph.nodes)
+    # Taken first, since fusion changes the counts. What a later block reads has to be stored.
+    for block, local in [(block, uses.local_to(block)) for block in blocks]:
         consumers: dict[Tensor, dict[Node, None]] = defaultdict(dict)  # Sets, in a fixed order.
         reduced, sums = set(), _integer_sums(block)
         for node in block:
@@ -97,7 +99,8 @@ def _sweep(graph: Graph, pays: Callable[[_Pair], bool]) -> None:
             node
             for node in reversed(block)
             if isinstance(node, Compute)
-            and writers[node.output] == 1
+            and node.output in local
+            and uses.writers[node.output] == 1
             and _fuse_into_consumers(node, consumers, (reduced, sums), pays)
         }
         block[:] = [node for node in block if node not in fused]

@@ -30,11 +30,11 @@ def choose_layouts(graph: Graph, may_copy: bool = True) -> None:
         if tensor.data is not None:  # As it lies in memory, so that it is packed in one copy.
             strides = tensor.data.strides
             _set_order(tensor, sorted(range(tensor.rank), key=lambda axis: -strides[axis]))
-    for block in graph.blocks():
-        block[:] = _lay_out_block(block, graph.boundary, may_copy)
+    _lay_out_block(graph.nodes, graph.boundary, may_copy)
 
 
-def _lay_out_block(block: list[Node], boundary: set[Tensor], may_copy: bool) -> list[Node]:
+def _lay_out_block(block: list[Node], boundary: set[Tensor], may_copy: bool) -> None:
+    """In the order of running, since each choice follows those for the node's inputs."""
     writers: dict[Tensor, list[Compute]] = defaultdict(list)
     for node in block:
         if isinstance(node, Compute) and node.output not in boundary:
@@ -42,6 +42,8 @@ def _lay_out_block(block: list[Node], boundary: set[Tensor], may_copy: bool) -> 
     copies: dict[tuple[Tensor, int], Tensor] = {}
     result: list[Node] = []
     for node in block:
+        for inner in node.blocks:
+            _lay_out_block(inner, boundary, may_copy)
         if isinstance(node, Compute):
             result += _make_runs_contiguous(node, copies) if may_copy else []
             _join_short_runs(node, writers)
@@ -50,7 +52,7 @@ def _lay_out_block(block: list[Node], boundary: set[Tensor], may_copy: bool) -> 
                 largest = max(pieces, key=lambda piece: estimate(points_in(piece.axes), {}))
                 _set_order(node.output, _best_order(largest))
         result.append(node)
-    return result
+    block[:] = result
 
 
 def _best_order(node: Compute) -> list[int]:

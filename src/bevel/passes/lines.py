@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 
-from bevel.ir.graph import Compute, Graph, Node
+from bevel.ir.graph import Compute, Graph, Node, Tensor
 from bevel.ir.patterns import as_product, reductions_in
+from bevel.ir.uses import private_tensors
 
 
 def chain_lines(graph: Graph) -> None:
-    readers = Counter(tensor for node in graph.all_nodes() for tensor in node.reads)
-    writers = Counter(tensor for node in graph.all_nodes() for tensor in node.writes)
-    private = {one for one in readers if readers[one] == writers[one] == 1} - graph.boundary
+    private = private_tensors(graph)
+    for block in graph.blocks():
+        _mark(block, private)
+
+
+def _mark(block: list[Node], private: set[Tensor]) -> None:
     is_taken = False
-    for node, following in itertools.pairwise(graph.nodes):
+    for node, following in itertools.pairwise(block):
         if not isinstance(node, Compute):
             is_taken = False
             continue

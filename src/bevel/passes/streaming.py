@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,8 +15,9 @@ from bevel import limits
 from bevel.ir import index
 from bevel.ir.arithmetic import load
 from bevel.ir.expression import ONE, ZERO, Expression, Opcode, constant, find, symbol, symbols_in
-from bevel.ir.graph import Compute, Graph, Loop, Measure, Node, Tensor
+from bevel.ir.graph import Compute, Graph, If, Loop, Measure, Node, Tensor
 from bevel.ir.rewrite import bind, estimate, rewrite_loads
+from bevel.ir.uses import Uses
 
 _LONGEST_RUN = 32
 
@@ -40,7 +40,7 @@ class _Stage:
 class Streamer:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._nodes = graph, graph.nodes
-        self._writers = Counter(one for node in graph.all_nodes() for one in node.own_writes)
+        self._writers = Uses(graph.nodes).writers
         self._spans = dict.fromkeys(graph.inputs.values(), (-1, -1))
         for at, node in enumerate(graph.nodes):
             for tensor in (*node.reads, *node.writes):
@@ -125,14 +125,14 @@ class Streamer:
         body: list[Node] = []
         for number, stage in enumerate(stages.values(), start):
             line = symbol(f"line{number}", "the line", stage.lines - 1)
-            once, elapsed = symbol(f"once{number}", "a count", 1), turn - stage.delay
+            elapsed = turn - stage.delay
             is_due = (elapsed >= 0) & (elapsed % stage.period).equals(0)
             is_due &= elapsed < stage.lines * stage.period
             steps = [Measure(line, elapsed // stage.period), _for_line(stage, line, stages, rings)]
-            body.append(Loop(once, (once < 1) & is_due, steps, constant(stage.lines)))
+            body.append(If(is_due, steps, rounds=constant(stage.lines)))
         rounds = max(one.delay + one.period * (one.lines - 1) + 1 for one in stages.values())
         kept = tuple(rings.get(tensor, tensor) for tensor in stages)
-        return Loop(turn, turn < rounds, body, kept=kept)
+        return Loop(turn < rounds, turn, body, kept=kept)
 
 
 def _bytes_of(tensor: Tensor) -> int:

@@ -19,6 +19,7 @@ from bevel.ir.types import Array
 from bevel.ops.axes import Axes
 from bevel.ops.builder import Builder
 from bevel.ops.sizes import normal_axis
+from bevel.text import show_shape
 
 Choice = TypeVar("Choice")
 Converter = Callable[["Call"], Tensor | Sequence[Tensor]]
@@ -174,6 +175,12 @@ class Call:
         raise UnsupportedError(
             f"its input {self._schema.input_name(position)} must be constant"
         ) from NotConstantError(self.builder.small_inputs_behind(self[position]))
+
+    def describe_operands(self) -> str:
+        tensors = (one for one in self._inputs if one)
+        brief = (["?" if size.operands else str(size) for size in one.shape] for one in tensors)
+        shapes = ", ".join(map(show_shape, brief))
+        return f"operands of the shapes {shapes}" if shapes else "together"
 
     def refuse_unread(self) -> None:
         names = [

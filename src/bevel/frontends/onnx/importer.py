@@ -12,7 +12,7 @@ from bevel import limits
 from bevel.artifact.manifest import fingerprint
 from bevel.artifact.shapes import Shapes
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.onnx import functions, structure
+from bevel.frontends.onnx import alternatives, functions, structure
 from bevel.frontends.onnx import operators as operators  # Importing them registers them.
 from bevel.frontends.onnx.call import CONVERTERS, Call
 from bevel.frontends.onnx.integers import Integers
@@ -20,7 +20,7 @@ from bevel.frontends.onnx.labels import without_labels
 from bevel.frontends.onnx.operators import ml as ml
 from bevel.frontends.onnx.reader import OnnxModel
 from bevel.frontends.onnx.selection import dataflow_of
-from bevel.frontends.onnx.types import TensorSequence, Types, element_type, require_tensors
+from bevel.frontends.onnx.types import Alternative, Types, element_type, require_tensors
 from bevel.frontends.refusals import blaming, suggesting_a_cut
 from bevel.frontends.signature import Declared, Observer, input_shapes
 from bevel.ir.graph import Graph, Origin, Tensor
@@ -77,6 +77,8 @@ class Importer:
         if not graph.output:
             raise ModelError("the model has no outputs.")
         for value, tensor in zip(graph.output, self._convert_graph(graph), strict=True):
+            if isinstance(tensor, Alternative):
+                tensor = alternatives.as_tensor(self, tensor)
             require_tensors([tensor], f"the output {value.name!r}")
             result.outputs[value.name] = self.builder.materialise(self.types.as_bits(tensor))
             self._describe(result.outputs[value.name], tensor)
@@ -95,7 +97,7 @@ class Importer:
                 self.builder.graph.quantisation[boundary] = scale, int(zero_point)
 
     def _define(self, name: str, tensor: Tensor) -> None:
-        is_plain = self.types.of(tensor) is tensor.dtype and not isinstance(tensor, TensorSequence)
+        is_plain = self.types.of(tensor) is tensor.dtype and alternatives.is_plain(tensor)
         is_seen = is_plain and len(self._values.maps) == 1
         self._values[name] = self._observer(self.builder, name, tensor) if is_seen else tensor
 
@@ -149,19 +151,23 @@ class Importer:
         return self._converted
 
     def _convert_node(self, node: onnx.NodeProto) -> None:
-        call = Call(node, [self._find(name) if name else None for name in node.input], self)
-        outputs = self._native(call) if call.operator in CONVERTERS else self._expand(node, call)
-        for name, tensor in zip(node.output, outputs, strict=False):
-            if name and tensor:
-                self._define(name, tensor)
+        def convert(given: Sequence[Tensor]) -> list[Tensor]:
+            remaining = iter(given)
+            call = Call(node, [next(remaining) if name else None for name in node.input], self)
+            is_native = call.operator in CONVERTERS
+            outputs = self._native(call) if is_native else self._expand(node, call)
+            return [one for name, one in zip(node.output, outputs, strict=False) if name and one]
+
+        inputs = [self._find(name) for name in node.input if name]
+        results = alternatives.for_each_form(self, inputs, convert)
+        for name, tensor in zip(filter(None, node.output), results, strict=True):
+            self._define(name, tensor)
 
     def _native(self, call: Call) -> Sequence[Tensor]:
         try:
             results = CONVERTERS[call.operator](call)
         except call.misfits as error:  # Such as three strides for two axes.
-            raise ModelError(
-                f"its operands and attributes do not fit together ({error})"
-            ) from error
+            raise ModelError(f"its attributes do not fit {call.describe_operands()}") from error
         call.refuse_unread()
         outputs = [results] if isinstance(results, Tensor) else results
         if call.outputs_wanted > len(outputs):

@@ -90,7 +90,8 @@ class _StandardSchema(Schema):
             name, group, allowed, is_uniform = _at(self._inputs, position)
             kind, spelling = types.of(tensor), types.spelling_of(tensor)
             if spelling not in allowed and f"optional({spelling})" not in allowed:
-                shown = "a sequence" if spelling.startswith("seq") else kind
+                forms = {"seq": "a sequence", "optional": "an empty optional"}
+                shown = forms.get(spelling.partition("(")[0], kind)
                 raise ModelError(f"its input {name!r} cannot be {shown} at this opset")
             if is_uniform and bound.setdefault(group, kind) is not kind:
                 raise ModelError(f"its inputs mix {bound[group]} and {kind}")

@@ -12,13 +12,13 @@ import onnx
 from bevel import limits
 from bevel.artifact.shapes import Shapes
 from bevel.errors import UnsupportedError
-from bevel.frontends.onnx import structure
+from bevel.frontends.onnx import alternatives, structure
 from bevel.frontends.onnx.importer import Importer, declared_shape, is_supported
 from bevel.frontends.onnx.reader import OnnxModel
-from bevel.frontends.onnx.types import bits_in, element_type
+from bevel.frontends.onnx.types import Alternative, bits_in, element_type
 from bevel.frontends.signature import Declared, input_shapes, unobserved
 from bevel.ir.expression import Expression, constant
-from bevel.ir.graph import Node, Shape
+from bevel.ir.graph import Node, Shape, Tensor
 from bevel.ops.narrow import Narrow
 
 _USUAL_SIZE = 32  # Of a dimension that nothing tells of.
@@ -56,7 +56,17 @@ class Survey(Importer):
                 self._provide(name, node)
         count, self._converted = len(self.builder.graph.nodes), 0
         self._convert_node(node)
+        for name in filter(None, node.output):
+            self._values[name] = self._as_one_tensor(name)
         return self.builder.graph.nodes[count:]
+
+    def _as_one_tensor(self, name: str) -> Tensor:
+        value = self._values.pop(name)  # If it is refused, the host gives it.
+        if len({one.rank for one in alternatives.forms_of(value)}) > 1:
+            raise UnsupportedError(
+                f"the rank of {name!r} is not known, so it cannot be handed over"
+            )
+        return alternatives.as_tensor(self, value) if isinstance(value, Alternative) else value
 
     def _require_passable(self, name: str) -> None:
         if not (kind := self._types.get(name)):

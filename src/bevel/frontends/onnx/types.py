@@ -8,11 +8,13 @@ from dataclasses import dataclass
 import onnx
 
 from bevel.errors import ModelError, UnsupportedError
+from bevel.ir.expression import Expression
 from bevel.ir.graph import Tensor
 from bevel.ir.types import INDEX, Array, DataType
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import convert, map_elements
 from bevel.ops.narrow import HALF_TYPES, NARROW_TYPES, Narrow
+from bevel.ops.ragged import Ragged
 from bevel.targets.host import require_memory
 
 ElementType = DataType | Narrow
@@ -43,17 +45,46 @@ def computed_in(kind: ElementType) -> DataType:
     return kind.wide if isinstance(kind, Narrow) else kind
 
 
+class Composite(Tensor):
+    """A value that is not one tensor. Only the tensors inside it ever reach the graph."""
+
+
+class AnySequence(Composite):
+    pass
+
+
 @dataclass(eq=False)
-class TensorSequence(Tensor):
-    """A list whose length is known when compiling. Only its items ever reach the graph."""
+class TensorSequence(AnySequence):
+    """A list whose length is known when compiling."""
 
     items: Sequence[Tensor] = ()
 
 
+@dataclass(eq=False, kw_only=True)
+class RaggedSequence(AnySequence):
+    items: Ragged
+
+
+class Absent(Composite):
+    """An optional that is empty."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Alternative(Composite):
+    """The first of two values where `condition` holds, and otherwise the second."""
+
+    condition: Expression
+    sides: tuple[Tensor, Tensor]
+
+    @classmethod
+    def of(cls, condition: Expression, first: Tensor, second: Tensor) -> Alternative:
+        return cls("alternative", first.dtype, (), condition=condition, sides=(first, second))
+
+
 def require_tensors(values: Sequence[Tensor], role: str) -> None:
-    if any(isinstance(one, TensorSequence) for one in values):
+    if any(isinstance(one, Composite) for one in values):
         raise UnsupportedError(
-            f"{role} is a sequence, and sequences are supported only between ordinary nodes. "
+            f"{role} is a sequence or an empty optional, and has to be a tensor. "
             "Export it as one stacked tensor."
         )
 
@@ -73,7 +104,7 @@ class Types:
         return self._narrow.get(tensor, tensor.dtype)
 
     def proto_of(self, tensor: Tensor) -> onnx.TypeProto:
-        code, is_sequence = _CODES[self.of(tensor)], isinstance(tensor, TensorSequence)
+        code, is_sequence = _CODES[self.of(tensor)], isinstance(tensor, AnySequence)
         shape = None if is_sequence else [extent.known for extent in tensor.shape]
         proto = onnx.helper.make_tensor_type_proto(code, shape)
         return onnx.helper.make_sequence_type_proto(proto) if is_sequence else proto
@@ -81,7 +112,9 @@ class Types:
     def spelling_of(self, tensor: Tensor) -> str:
         """As the specification lists types."""
         text = f"tensor({onnx.TensorProto.DataType.Name(_CODES[self.of(tensor)]).lower()})"
-        return f"seq({text})" if isinstance(tensor, TensorSequence) else text
+        if isinstance(tensor, Absent):
+            return f"optional({text})"
+        return f"seq({text})" if isinstance(tensor, AnySequence) else text
 
     def declare(self, tensor: Tensor, kind: ElementType) -> Tensor:
         """For a new tensor that stands for one of that type."""
@@ -97,6 +130,12 @@ class Types:
     def sequence(self, items: Sequence[Tensor], kind: ElementType) -> Tensor:
         items = [self.declare(one, kind) for one in items]
         return self.declare(TensorSequence("sequence", computed_in(kind), (), items=items), kind)
+
+    def ragged(self, items: Ragged, kind: ElementType) -> Tensor:
+        return self.declare(RaggedSequence("sequence", computed_in(kind), (), items=items), kind)
+
+    def absent(self, kind: ElementType) -> Tensor:
+        return self.declare(Absent("absent", computed_in(kind), ()), kind)
 
     def constant(self, array: Array) -> Tensor:
         kind = element_type(onnx.helper.np_dtype_to_tensor_dtype(array.dtype))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from bevel import limits
 from bevel.errors import ModelError
+from bevel.frontends.onnx import alternatives
 from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.ir import index
 from bevel.ir.arithmetic import capped_product, maximum, select
@@ -18,7 +21,6 @@ refuses(
     "another dimension. Allowing for that would slow every model with dynamic shapes.",
     "Reshape",
 )
-refuses("Without axes, an open dimension that turns out to be 1.", "Squeeze")
 
 
 @operator("Reshape")
@@ -72,18 +74,26 @@ def _flatten(call: Call) -> Tensor:
 
 
 @operator("Squeeze")
-def _squeeze(call: Call) -> Tensor:
+def _squeeze(call: Call) -> Tensor | Sequence[Tensor]:
     x, given = call[0], call.axes(1, call[0].rank)
     if (axes := given.known) is None:
         for size in given.only(x.shape):
             call.builder.require(size.equals(1), "an axis of size {} is not 1", size)
         return movement.reshape(call.builder, x, given.removed_from(x.shape))
-    if not axes:
-        axes = [axis for axis, size in enumerate(x.shape) if size is ONE]
-        for size in (size for size in x.shape if not size.is_constant):
-            message = "without axes, an open dimension of 1 would change the rank; fix its size"
-            call.builder.require(~size.equals(1), message)
-    return movement.remove_axes(call.builder, x, axes)
+    return movement.remove_axes(call.builder, x, axes) if axes else _without_ones(call, [], 0)
+
+
+def _without_ones(call: Call, removed: Sequence[int], axis: int) -> Sequence[Tensor]:
+    """Without the axes that are `removed`, and each from `axis` on that turns out to be 1."""
+    if axis == (x := call[0]).rank:
+        result = movement.remove_axes(call.builder, x, removed)
+        return [call.types.declare(result, call.types.of(x))]
+    return alternatives.choose(
+        call.scope,
+        x.shape[axis].equals(1),
+        lambda: _without_ones(call, [*removed, axis], axis + 1),
+        lambda: _without_ones(call, removed, axis + 1),
+    )
 
 
 @operator("Unsqueeze")

@@ -1,39 +1,78 @@
-"""Sequences whose lengths, and the positions in them, are known when compiling; and optionals."""
+"""Sequences and optionals.
+
+A sequence is a Python list of tensors while its length and the positions in it are known when
+compiling, and costs nothing. Otherwise it is ragged.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bevel import limits
-from bevel.errors import ModelError, UnsupportedError
+import onnx
+
+from bevel.errors import ModelError
+from bevel.frontends.onnx import alternatives
 from bevel.frontends.onnx.call import Call, operator, refuses
-from bevel.frontends.onnx.types import TensorSequence, element_type
-from bevel.ir.arithmetic import minimum
-from bevel.ir.expression import ONE
+from bevel.frontends.onnx.carried import as_ragged
+from bevel.frontends.onnx.types import (
+    Absent,
+    AnySequence,
+    RaggedSequence,
+    TensorSequence,
+    element_type,
+)
+from bevel.ir import index
+from bevel.ir.arithmetic import cast, minimum, select
+from bevel.ir.expression import ONE, Expression, Reduction, constant
 from bevel.ir.graph import Tensor
-from bevel.ir.types import BOOL, INT64
-from bevel.ops import movement
+from bevel.ir.types import BOOL, INDEX, INT64
+from bevel.ops import indexing, movement, ragged
+from bevel.ops.builder import MOST_TRACKED_ELEMENTS
+from bevel.ops.sizes import as_index, clamp_size, normal_axis
 
-refuses("An empty one.", "Optional")
+refuses(
+    "Items of different ranks, if the length or a position comes from data.",
+    *("SequenceAt", "SequenceErase", "SequenceInsert"),
+)
 
-
-def _items(call: Call, position: int = 0) -> list[Tensor]:
-    sequence = call[position]
-    assert isinstance(sequence, TensorSequence)
-    return list(sequence.items)
-
-
-def _like_first(call: Call, items: Sequence[Tensor]) -> Tensor:
-    return call.types.sequence(items, call.types.of(call[0]))
+_MOST_LISTED = 1024  # Each item of a list has kernels of its own.
 
 
-def _position(call: Call, operand: int, places: int) -> int:
-    """By default, the last of the places."""
-    length = len(_items(call))
-    (position,) = call.integers(operand) or [places - 1]
-    if not -length <= position < places:
-        raise ModelError(f"a sequence of {length} has no position {position}")
-    return position + length if position < 0 else position
+def _length_of(sequence: Tensor) -> Expression:
+    if isinstance(sequence, RaggedSequence):
+        return sequence.items.length
+    if not isinstance(sequence, TensorSequence):
+        raise ModelError("it needs a sequence")
+    return constant(len(sequence.items))
+
+
+def _listed(call: Call, position: Expression = ONE) -> list[Tensor] | None:
+    """The first input's items, if they and the position are known."""
+    sequence = call[0]
+    is_known = isinstance(sequence, TensorSequence) and position.is_constant
+    return list(sequence.items) if is_known and isinstance(sequence, TensorSequence) else None
+
+
+def _ragged(call: Call, sequence: Tensor, *newcomers: Tensor) -> ragged.Ragged:
+    known = [*(sequence.items if isinstance(sequence, TensorSequence) else ()), *newcomers]
+    template = ragged.template_of(call.builder, known[0]) if known else ()
+    return as_ragged(call.builder, sequence, template)
+
+
+def _like_first(call: Call, items: Sequence[Tensor] | ragged.Ragged) -> Tensor:
+    kind = call.types.of(call[0])
+    if isinstance(items, ragged.Ragged):
+        return call.types.ragged(items, kind)
+    return call.types.sequence(items, kind)
+
+
+def _position(call: Call, operand: int, spare: int = 0) -> Expression:
+    """By default the last place, of which there are `spare` more than items."""
+    length, given = _length_of(call[0]), call.optional_scalar(operand)
+    position = length + spare - 1 if given is None else clamp_size(as_index(given))
+    exists = (position >= -length) & (position < length + spare)
+    call.builder.require(exists, "a sequence of {} has no position {}", length, position)
+    return call.builder.dimension(select(position < 0, position + length, position))
 
 
 @operator("SequenceEmpty")
@@ -48,43 +87,73 @@ def _construct(call: Call) -> Tensor:
 
 @operator("SequenceInsert")
 def _insert(call: Call) -> Tensor:
-    items = _items(call)
-    if call.types.of(call[1]) is not call.types.of(call[0]):
-        raise ModelError(
-            f"a sequence of {call.types.of(call[0])} cannot take {call.types.of(call[1])}"
-        )
-    items.insert(_position(call, 2, len(items) + 1), call[1])
-    return _like_first(call, items)
+    kind, new = call.types.of(call[0]), call[1]
+    if call.types.of(new) is not kind:
+        raise ModelError(f"a sequence of {kind} cannot take {call.types.of(new)}")
+    position = _position(call, 2, spare=1)
+    if (items := _listed(call, position)) is not None:
+        return _like_first(call, [*items[: int(position)], new, *items[int(position) :]])
+    before = _ragged(call, call[0], new)
+    if call.optional(2) is None:
+        return _like_first(call, ragged.appended(call.builder, before, new))
+    return _like_first(call, ragged.inserted(call.builder, before, new, position))
 
 
 @operator("SequenceErase")
 def _erase(call: Call) -> Tensor:
-    items = _items(call)
-    del items[_position(call, 1, len(items))]
-    return _like_first(call, items)
+    position = _position(call, 1)
+    if (items := _listed(call, position)) is not None:
+        return _like_first(call, [*items[: int(position)], *items[int(position) + 1 :]])
+    return _like_first(call, ragged.erased(call.builder, _ragged(call, call[0]), position))
 
 
 @operator("SequenceAt")
 def _item(call: Call) -> Tensor:
-    return _items(call)[_position(call, 1, len(_items(call)))]
+    position = _position(call, 1)
+    if items := _listed(call, position):
+        return items[int(position)]
+    item = ragged.item_at(call.builder, _ragged(call, call[0]), position)
+    return call.types.declare(item, call.types.of(call[0]))
 
 
 @operator("SequenceLength")
 def _length(call: Call) -> Tensor:
-    return call.builder.scalar(len(_items(call)), INT64)
+    return call.builder.from_elements([cast(_length_of(call[0]), INT64)], [])
 
 
 @operator("SequenceMap")
 def _map(call: Call) -> list[Tensor]:
-    count = len(_items(call))
-    if not count:
-        raise UnsupportedError("an empty sequence cannot be mapped")
-    columns = [
-        one.items if isinstance(one, TensorSequence) else [one] * count for one in call.inputs()
-    ]
-    body = call.attribute("body")
-    results = [call.scope.run_subgraph(body, row) for row in zip(*columns, strict=True)]
-    return [call.types.sequence(one, call.types.of(one[0])) for one in zip(*results, strict=True)]
+    builder, body, given = call.builder, call.attribute("body"), call.inputs()
+    count = _length_of(given[0])
+    for length in (_length_of(one) for one in given if isinstance(one, AnySequence)):
+        builder.require(length.equals(count), "its sequences have {} and {} items", count, length)
+    results: list[Tensor] = []
+
+    def mapped(items: Sequence[Tensor]) -> list[Tensor]:
+        values = call.scope.run_subgraph(body, call.types.declare_like(items, given))
+        results[:] = (alternatives.as_tensor(call.scope, one) for one in values)
+        return list(results)
+
+    if not any(isinstance(one, RaggedSequence) for one in given):
+        rows = [
+            mapped([one.items[at] if isinstance(one, TensorSequence) else one for one in given])
+            for at in range(int(count))
+        ]
+        declared = (element_type(one.type.tensor_type.elem_type) for one in body.output)
+        kinds = map(call.types.of, results) if rows else declared
+        return [call.types.sequence([row[at] for row in rows], one) for at, one in enumerate(kinds)]
+    columns = [_ragged(call, one) if isinstance(one, AnySequence) else one for one in given]
+
+    def items_at(at: Expression) -> list[Tensor]:
+        return mapped(
+            [
+                one if isinstance(one, Tensor) else ragged.item_at(builder, one, at)
+                for one in columns
+            ]
+        )
+
+    lists = ragged.collected(builder, count, items_at)
+    return list(map(call.types.ragged, lists, map(call.types.of, results)))
 
 
 @operator("SplitToSequence")
@@ -92,38 +161,75 @@ def _split(call: Call) -> Tensor:
     builder, x, axis, split = call.builder, call[0], call.axis(call[0].rank), call.optional(1)
     keeps_axis, extent = call.attribute("keepdims") or split, x.shape[axis]
     if split and split.rank:
-        sizes = builder.indices(split)
-    else:
-        (each,) = call.integers(1) or [1]
-        if extent.known is None or not each > 0 or extent.known > each * limits.NODES:
-            raise UnsupportedError(
-                "the number of its parts must be fixed, and within the limit of nodes"
-            )
-        sizes = [minimum(extent - start, ONE * each) for start in range(0, extent.known, each)]
-    parts = movement.split(builder, x, axis, sizes)
-    return _like_first(
-        call, parts if keeps_axis else [movement.pick(builder, one, axis, 0) for one in parts]
-    )
+        return _split_by_sizes(call, x, axis, split)
+    each = builder.dimension(as_index(call.scalar(1))) if split else ONE
+    builder.require(each > 0, "its parts cannot have a size of {}", each)
+    count = builder.dimension(index.ceiling_divide(extent, each))
+
+    def part(at: Expression) -> Tensor:
+        if not keeps_axis:
+            return movement.pick(builder, x, axis, at)
+        size = ONE if each is ONE else builder.dimension(minimum(extent - at * each, each))
+        return movement.narrow(builder, x, axis, at * each, size)
+
+    if count.known is not None and count.known <= _MOST_LISTED:
+        return _like_first(call, [part(constant(at)) for at in range(count.known)])
+    return _like_first(call, ragged.collected(builder, count, lambda at: [part(at)])[0])
+
+
+def _split_by_sizes(call: Call, x: Tensor, axis: int, split: Tensor) -> Tensor:
+    builder, (count,), extent = call.builder, split.shape, x.shape[axis]
+    if count.known is not None and count.known <= MOST_TRACKED_ELEMENTS:
+        return _like_first(call, movement.split(builder, x, axis, builder.indices(split)))
+    ends = indexing.running(builder, split, 0, Reduction.SUM)
+
+    def part(at: Expression) -> list[Tensor]:
+        size, end = (builder.dimension(cast(one[at], INDEX)) for one in (split, ends))
+        fits = (end >= size) & (end <= extent) & (end.equals(extent) | (at < count - 1))
+        builder.require(fits, "parts of {} in all do not make {}", end, extent)
+        return [movement.narrow(builder, x, axis, end - size, size)]
+
+    return _like_first(call, ragged.collected(builder, count, part)[0])
 
 
 @operator("ConcatFromSequence")
 def _join(call: Call) -> Tensor:
-    items, axis = _items(call), call.attribute("axis")
-    if call.attribute("new_axis"):
-        items = [movement.insert_axes(call.builder, one, [axis]) for one in items]
-    joined = movement.concatenate(call.builder, items, call.axis(items[0].rank))
+    builder, axis, stacks = call.builder, call.attribute("axis"), call.attribute("new_axis")
+    builder.require(_length_of(call[0]) > 0, "an empty sequence cannot be joined")
+    if items := _listed(call):
+        items = [movement.insert_axes(builder, one, [axis]) for one in items] if stacks else items
+        joined = movement.concatenate(builder, items, call.axis(items[0].rank))
+    elif stacks:
+        stack = ragged.stacked(builder, _ragged(call, call[0]))
+        order = list(range(1, stack.rank))
+        order.insert(normal_axis(axis, stack.rank), 0)
+        joined = movement.transpose(builder, stack, order)
+    else:
+        parts = _ragged(call, call[0])
+        joined = ragged.concatenated(builder, parts, call.axis(len(parts.template)))
     return call.types.declare(joined, call.types.of(call[0]))
 
 
-@operator("Optional", "OptionalGetElement")
-def _present(call: Call) -> Tensor:
-    """An optional that holds something is that thing."""
-    call.ignore("type")
-    if not (value := call.optional(0)):
-        raise UnsupportedError("an empty optional is not supported")
-    return value
+@operator("Optional")
+def _optional(call: Call) -> Tensor:
+    """One that holds something is that thing."""
+    declared: onnx.TypeProto | None = call.attribute("type")
+    if value := call.optional(0):
+        return value
+    if declared is None:
+        raise ModelError("it has neither an input nor a type")
+    is_sequence = declared.HasField("sequence_type")
+    tensor = (declared.sequence_type.elem_type if is_sequence else declared).tensor_type
+    return call.types.absent(element_type(tensor.elem_type))
+
+
+@operator("OptionalGetElement")
+def _element(call: Call) -> Tensor:
+    if isinstance(call[0], Absent):
+        raise ModelError("the optional is empty")
+    return call[0]
 
 
 @operator("OptionalHasElement")
 def _is_present(call: Call) -> Tensor:
-    return call.builder.scalar(call.optional(0) is not None, BOOL)
+    return call.builder.scalar(not isinstance(call.optional(0), Absent | None), BOOL)

@@ -10,7 +10,7 @@ from bevel.frontends.tflite.records import TensorRecord
 from bevel.ir.expression import Expression
 from bevel.ir.graph import Tensor
 from bevel.ir.types import BOOL, DataType
-from bevel.ops import control, quantised
+from bevel.ops import branches, control, quantised
 
 
 def state_for(call: Call, key: Hashable, dtype: DataType, shape: Sequence[int]) -> Tensor:
@@ -38,7 +38,7 @@ def _results(call: Call, stored: Sequence[Tensor]) -> list[Tensor]:
 def _branch(call: Call) -> list[Tensor]:
     inputs = [call.stored(at) for at in range(1, call.count)]
     chosen, other = call.option("ThenSubgraphIndex"), call.option("ElseSubgraphIndex")
-    results = control.branch(
+    results = branches.branch(
         call.builder,
         call.scalar(call[0]),
         lambda: call.scope.run_subgraph(chosen, inputs),
@@ -76,7 +76,7 @@ def _call_once(call: Call) -> list[Tensor]:
         control.overwrite(builder, is_done, builder.scalar(True, BOOL))
         return []
 
-    control.branch(builder, control.snapshot(builder, is_done)[()], list, initialise)
+    branches.branch(builder, control.snapshot(builder, is_done)[()], list, initialise)
     return []
 
 

@@ -1,0 +1,197 @@
+"""Lists of tensors whose length, and whose items' sizes, are known only at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bevel.errors import UnsupportedError
+from bevel.ir import index
+from bevel.ir.arithmetic import cast, reduce, select
+from bevel.ir.expression import ZERO, Expression, Reduction
+from bevel.ir.graph import Compute, Tensor, axes_for
+from bevel.ir.types import INDEX, INT64, DataType
+from bevel.ops import branches, control, movement
+from bevel.ops.builder import Builder
+from bevel.ops.sizes import replaced
+
+# For each axis, the size that all items have, or None.
+Template = tuple[Expression | None, ...]
+# A tensor in pieces, which are joined along the first axis only where it is read.
+Pieces = tuple[Tensor, ...]
+
+
+class Ragged(NamedTuple):
+    pool: Pieces  # The elements of all the items that it has ever had.
+    table: Pieces  # A row for each item: its start in the pool, and then its shape.
+    template: Template
+
+    @property
+    def length(self) -> Expression:
+        return _length(self.table)
+
+
+def template_of(builder: Builder, x: Tensor) -> Template:
+    """A size that comes from data may be another in the next round of a loop."""
+    return tuple(size if builder.graph.is_planned(size) else None for size in x.shape)
+
+
+def common(first: Template, *others: Template) -> Template:
+    if ranks := {len(one) for one in others} - {len(first)}:
+        raise UnsupportedError(
+            f"a sequence that changes at run time has items of rank {len(first)} and {min(ranks)}"
+        )
+    sizes = zip(first, *others, strict=True)
+    return tuple(each[0] if len(set(each)) == 1 else None for each in sizes)
+
+
+def of(builder: Builder, items: Sequence[Tensor], dtype: DataType, template: Template) -> Ragged:
+    pool = builder.constant(np.empty(0, dtype.numpy))
+    table = builder.constant(np.empty((0, 1 + len(template)), np.int64))
+    result = Ragged((pool,), (table,), template)
+    for item in items:
+        result = appended(builder, result, item)
+    return result
+
+
+def appended(builder: Builder, items: Ragged, x: Tensor) -> Ragged:
+    template = common(items.template, template_of(builder, x))
+    sizes = [cast(size, INT64) for size in (_length(items.pool), *x.shape)]
+    row, flat = (
+        builder.from_elements(sizes, [1, len(sizes)]),
+        movement.reshape(builder, x, [x.size]),
+    )
+    return Ragged((*items.pool, flat), (*items.table, row), template)
+
+
+def inserted(builder: Builder, items: Ragged, x: Tensor, position: Expression) -> Ragged:
+    last = items.length
+
+    def source(at: Expression) -> Expression:
+        return select(at < position, at, select(at.equals(position), last, at - 1))
+
+    return _rearranged(builder, appended(builder, items, x), last + 1, source)
+
+
+def erased(builder: Builder, items: Ragged, position: Expression) -> Ragged:
+    length = builder.dimension(items.length - 1)
+    return _rearranged(builder, items, length, lambda at: select(at < position, at, at + 1))
+
+
+def _rearranged(
+    builder: Builder, items: Ragged, length: Expression, source: Callable[[Expression], Expression]
+) -> Ragged:
+    table = whole(builder, items.table)
+    rows = builder.compute([length, table.shape[1]], lambda at: table[source(at[0]), at[1]])
+    return items._replace(table=(rows,))
+
+
+def item_at(builder: Builder, items: Ragged, position: Expression) -> Tensor:
+    """The caller knows that it exists."""
+    pool, table = whole(builder, items.pool), whole(builder, items.table)
+    start, *shape = (
+        builder.dimension(cast(table[position, column], INDEX)) if size is None else size
+        for column, size in enumerate((None, *items.template))
+    )
+    return builder.compute(shape, lambda at: pool[start + index.flatten(at, shape)])
+
+
+def stacked(builder: Builder, items: Ragged) -> Tensor:
+    items = _in_one_piece(builder, items)
+    _, (stack,) = control.repeat(
+        builder, items.length, [], lambda at, _: ([], [item_at(builder, items, at)])
+    )
+    return stack
+
+
+def concatenated(builder: Builder, items: Ragged, axis: int) -> Tensor:
+    """Of at least one item."""
+    items = _in_one_piece(builder, items)
+    first, row = item_at(builder, items, ZERO), builder.axis(items.length)
+    total = builder.compute(
+        [], lambda _: reduce(Reduction.SUM, items.table[0][row, 1 + axis], [row])
+    )
+    shape = replaced(first.shape, axis, builder.dimension(cast(total[()], INDEX)))
+    output = builder.result(first.dtype, shape)
+
+    def write(at: Expression, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        item, start = item_at(builder, items, at), builder.dimension(cast(carried[0][()], INDEX))
+        builder.require_same_shape(replaced(item.shape, axis), replaced(shape, axis))
+        axes, corner = axes_for(item.shape), replaced((ZERO,) * item.rank, axis, start)
+        builder.add(Compute(output, axes, item[axes], corner))
+        return [builder.from_elements([cast(start + item.shape[axis], INT64)], [])], []
+
+    control.repeat(builder, items.length, [builder.scalar(0, INT64)], write)
+    return output
+
+
+def collected(
+    builder: Builder, count: Expression, items_at: Callable[[Expression], Sequence[Tensor]]
+) -> list[Ragged]:
+    """Several lists at once, of `count` items each."""
+    with builder.block():  # Only to learn their types and shapes.
+        forms = [(one.dtype, template_of(builder, one)) for one in items_at(builder.symbol())]
+
+    def lists(parts: Sequence[Tensor]) -> list[Ragged]:
+        return [from_parts(parts[2 * at : 2 * at + 2], one) for at, (_, one) in enumerate(forms)]
+
+    def append(at: Expression, parts: Sequence[Tensor]) -> tuple[control.Following, list[Tensor]]:
+        pairs = zip(lists(parts), items_at(at), strict=True)
+        grown = [(before, appended(builder, before, item)) for before, item in pairs]
+        return [part for pair in grown for part in following(builder, *pair)], []
+
+    empty = [part for form in forms for part in parts_of(builder, of(builder, [], *form))]
+    return lists(control.loop(builder, empty, lambda at, _: at < count, append)[0])
+
+
+def parts_of(builder: Builder, items: Ragged) -> list[Tensor]:
+    """What a loop carries for it."""
+    return [whole(builder, items.pool), whole(builder, items.table)]
+
+
+def from_parts(parts: Sequence[Tensor], template: Template) -> Ragged:
+    pool, table = parts
+    return Ragged((pool,), (table,), template)
+
+
+def following(builder: Builder, before: Ragged, after: Ragged) -> control.Following:
+    """The next values of the parts of `before`."""
+    return [
+        control.Appended(whole(builder, new[1:]))
+        if new[0] is old[0] and new[1:]
+        else whole(builder, new)
+        for old, new in ((before.pool, after.pool), (before.table, after.table))
+    ]
+
+
+def merged(builder: Builder, condition: Expression, first: Ragged, second: Ragged) -> Ragged:
+    """Those of the two sides of a branch. The pieces that both begin with are not copied."""
+
+    def merge(one: Pieces, other: Pieces) -> Pieces:
+        pairs = enumerate(zip(one, other, strict=False))
+        shared = next((at for at, (a, b) in pairs if a is not b), min(len(one), len(other)))
+        nothing = movement.narrow(builder, one[0], 0, 0, ZERO)
+        rest = branches.branch(
+            builder,
+            condition,
+            lambda: [whole(builder, one[shared:] or (nothing,))],
+            lambda: [whole(builder, other[shared:] or (nothing,))],
+        )
+        return *one[:shared], *rest
+
+    template = common(first.template, second.template)
+    return Ragged(merge(first.pool, second.pool), merge(first.table, second.table), template)
+
+
+def whole(builder: Builder, pieces: Pieces) -> Tensor:
+    return movement.concatenate(builder, pieces, 0)
+
+
+def _in_one_piece(builder: Builder, items: Ragged) -> Ragged:
+    return from_parts(parts_of(builder, items), items.template)
+
+
+def _length(pieces: Pieces) -> Expression:
+    return index.combine((piece.shape[0], 1) for piece in pieces)
