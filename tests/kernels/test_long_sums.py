@@ -74,6 +74,21 @@ def test_attention_over_a_long_sequence():
     assert_sums(bevel.load(artifact).run(g.feed), [1])
 
 
+def test_winograd_and_packed_weights(monkeypatch):
+    monkeypatch.setattr(ContractionGenerator, "cost", lambda *_: np.inf)
+    g, channels = Graph(), 10_000
+    kernel = np.broadcast_to(1 + g.normal(16, 1, 3, 3) / 8, (16, channels, 3, 3)).copy()
+    kernel[:, :20] = g.normal(16, 20, 3, 3)
+    g.output(g.Conv(g.input(terms(1, channels, 4, 4)), kernel))
+    depth, nines = 2**19, np.full((1, 2**15, 8), 0x99, np.uint8)  # Each is 1 past the zero point.
+    options = {"K": depth, "N": 1, "bits": 4, "block_size": 16, "domain": "com.microsoft"}
+    g.output(g.MatMulNBits(g.input(terms(1, depth)), nines, ones(2**15), **options))
+    artifact = bevel.compile(g.model())
+    assert "winograd" in kernel_kinds(artifact)
+    totals = np.broadcast_to(kernel.sum((1, 2, 3), np.float64)[:, None, None], (1, 16, 2, 2))
+    assert_sums(bevel.load(artifact).run(g.feed), [totals, depth])
+
+
 def test_scatters_and_folded_constants():
     g = Graph()
     zeros, places = g.input(np.zeros(2, np.float32)), np.arange(2 * LONG) % 2
@@ -94,7 +109,7 @@ def test_no_term_is_lost_at_the_end_of_a_span_and_infinities_stay():
     g = Graph()
     rows, columns = g.input((5, 1), [5, "k"]), g.input((1, 5), ["k", 5])
     g.output(g.MatMul(rows, columns), g.ReduceSum(rows, [1]), g.CumSum(rows, 1))
-    feeds = [{rows: g.normal(5, k), columns: g.normal(k, 5)} for k in (1, 1024, 1025, 70_001)]
+    feeds = [{rows: g.normal(5, k), columns: g.normal(k, 5)} for k in (0, 4096, 4097, 70_001)]
     for feed in feeds:
-        feed[rows][:3, 0] = np.inf, -np.inf, np.nan
+        feed[rows][:3, :1] = np.c_[[np.inf, -np.inf, np.nan]]
     check_guarded(g, "host", feeds)

@@ -10,7 +10,7 @@ from bevel.ir.graph import Compute, Node
 
 # A register tile works out its rows' addresses anew before each run along its innermost axis.
 SHORTEST_RUN = 8
-_LONGEST_PLAIN_SUM = 2048
+LONGEST_PLAIN_SUM = 2048
 
 
 class Product(NamedTuple):
@@ -67,7 +67,7 @@ def product_in(node: Node) -> Product | None:
 
 def is_long_sum(terms: Expression) -> bool:
     """Whether there may be so many that adding them one by one in float32 would lose digits."""
-    return index.bounds(terms)[1] > _LONGEST_PLAIN_SUM
+    return index.bounds(terms)[1] > LONGEST_PLAIN_SUM
 
 
 def reductions_in(*roots: Expression) -> list[Expression]:

@@ -13,38 +13,45 @@ from collections.abc import Iterator, Sequence
 
 from bevel.ir import index
 from bevel.ir.arithmetic import absolute, broadcast, maximum, minimum, select
-from bevel.ir.expression import Expression, Index, coerce, constant
-from bevel.ir.patterns import is_long_sum
+from bevel.ir.expression import FALSE, Expression, Index, constant
+from bevel.ir.patterns import LONGEST_PLAIN_SUM, is_long_sum
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.vectors import Lanes
 
 Span = tuple[Expression, Expression]
 
+# A GEMM is held to its speed. Up to here, equal terms, which are the worst, are off by under 1e-4.
+LONGEST_PLAIN_DEPTH = 2 * LONGEST_PLAIN_SUM
 _TERMS_IN_SPAN = 1024
 
 
 def spans(
-    emitter: Emitter, sums: Sequence[Expression], steps: Span, whole: Expression, terms: Index
+    emitter: Emitter,
+    sums: Sequence[Expression],
+    steps: Span,
+    whole: Expression,
+    terms: Index,
+    longest_plain: int = LONGEST_PLAIN_SUM,
 ) -> Iterator[Span]:
     """Covers a range of `steps`, out of `whole`, each of which adds `terms` terms to the `sums`.
 
     Those are mutable locals. Within a span they hold only a part, and afterwards everything.
     """
-    terms = coerce(terms)
-    if not (sums[0].dtype.is_float and is_long_sum(whole * terms)):
+    is_long = whole * terms > longest_plain
+    if is_long is FALSE or not sums[0].dtype.is_float:
         yield steps
         return
-    (start, stop), carry = steps, _Carry(emitter, sums)
-    length = emitter.let(maximum(constant(_TERMS_IN_SPAN) // terms, 1), "length")
-    is_carried = emitter.let(whole * terms > _TERMS_IN_SPAN, "is_carried")
-    for _ in emitter.when(is_carried):
+    (start, stop), carry, is_long = steps, _Carry(emitter, sums), emitter.let(is_long, "is_long")
+    length = maximum(select(is_long, constant(_TERMS_IN_SPAN) // terms, whole), 1)
+    length, count = emitter.let(length, "length"), maximum(stop - start, 0)
+    for _ in emitter.when(is_long):
         carry.clear()
-    for number in emitter.loop("span", index.ceiling_divide(maximum(stop - start, 0), length)):
-        for _ in emitter.when(is_carried):
-            carry.take()
+    for number in emitter.loop("span", select(is_long, index.ceiling_divide(count, length), 1)):
         first = start + number * length
+        for _ in emitter.when(is_long & (first > 0)):
+            carry.take()
         yield first, minimum(first + length, stop)
-    for _ in emitter.when(is_carried):
+    for _ in emitter.when(is_long):
         carry.give_back()
 
 

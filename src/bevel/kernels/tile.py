@@ -19,7 +19,7 @@ from bevel.ir.loops import Buffer
 from bevel.ir.rewrite import bind
 from bevel.ir.types import INT32
 from bevel.kernels.emitter import Emitter
-from bevel.kernels.long_sums import Span, spans
+from bevel.kernels.long_sums import LONGEST_PLAIN_DEPTH, Span, spans
 from bevel.kernels.vectors import Lanes
 from bevel.targets import Instruction
 
@@ -107,7 +107,7 @@ class Tile:
         """Loops over the depth from `level` on. Yields the outer axes, and a span of the run."""
         axis, (steps, *inner) = self.depth[level], steps_in(self.instruction, self.depth)[level:]
         terms = index.product(inner) * self.instruction.depth
-        for part in spans(emitter, sums, span, steps, terms):
+        for part in spans(emitter, sums, span, steps, terms, LONGEST_PLAIN_DEPTH):
             if not inner:
                 yield {}, part
                 continue

@@ -19,7 +19,7 @@ from bevel.ir.types import INT32
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.epilogue import has_functions, operations_in, write_result
 from bevel.kernels.generator import Plan
-from bevel.kernels.long_sums import spans
+from bevel.kernels.long_sums import LONGEST_PLAIN_DEPTH, spans
 from bevel.kernels.nest import Nest, coordinates
 from bevel.kernels.staged.gathering import Gathering
 from bevel.kernels.staged.operands import Operands
@@ -145,7 +145,7 @@ class StagedLoops:
 
         rounds = self._steps // unroll if self._steps >= 2 * unroll else 0
         flat, count = [one for row in sums for one in row], constant(rounds)
-        for span in spans(emitter, flat, (ZERO, count), count, unroll * group):
+        for span in spans(emitter, flat, (ZERO, count), count, unroll * group, LONGEST_PLAIN_DEPTH):
             for _ in emitter.loop("turn", rounds, *span):
                 for steps in [1] * unroll if is_each_step else [unroll]:
                     take(steps, moves=True)
