@@ -70,12 +70,20 @@ def test_erf_is_exactly_one_in_its_tails():
 
 
 @every_target
-@pytest.mark.parametrize(("dtype", "units"), [(np.float32, 1), (np.float64, 2000)])
+@pytest.mark.parametrize(("dtype", "units"), [(np.float32, 1), (np.float64, 2)])
 def test_power(dtype, units, target):
     graph, generator = Graph(), np.random.default_rng(0)
     bases, exponents = (grid.ravel() for grid in np.meshgrid(SPECIAL, SPECIAL))
     bases = np.array([*bases, *generator.lognormal(0, 3, 9000)], dtype)
     exponents = np.array([*exponents, *generator.normal(0, [8, 8, 100] * 3000)], dtype)
+    # The largest results, from bases of every size and from those whose logarithm is hardest.
+    hard = np.array(generator.lognormal(0, [1e-6, 0.3, 20] * 2000), dtype)
+    reach = generator.uniform(-1, 1, hard.size) * np.log(np.finfo(dtype).max)
+    with np.errstate(divide="ignore"):
+        bases, exponents = (
+            np.r_[bases, hard],
+            np.r_[exponents, (reach / np.log(hard)).astype(dtype)],
+        )
     graph.output(graph.Pow(graph.input(bases), graph.input(exponents)))
     with np.errstate(all="ignore"):
         exact = np.power(bases.astype(np.longdouble), exponents)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from bevel.ir import double_double
 from bevel.ir.arithmetic import (
     absolute,
     apply,
@@ -22,6 +23,7 @@ from bevel.ir.arithmetic import (
     reinterpret,
     select,
 )
+from bevel.ir.double_double import Pair
 from bevel.ir.expression import Expression, Opcode, constant
 from bevel.ir.rewrite import rewrite
 from bevel.ir.types import FLOAT32, FLOAT64, INT32
@@ -49,6 +51,7 @@ _ERF_ABOVE = (1.12837915, 0.190408383, 0.0527489564, 3.76569414e-3, 2.84883563e-
 _ERF_BELOW = (1.0, 0.502077776, 0.114109886, 0.0149693712, 1.1625526e-3, 3.80914798e-5)
 # 2**x for |x| <= 1/2: a minimax fit, within a relative 1e-07.
 _POWER_OF_TWO = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151292, 0.00132647274)
+_REST_OF_TWO_THIRDS = 2.0**-53 / 3  # What `2 / 3` falls short by.
 # 1 / (2 pi), in pieces of 28 bits.
 _TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F9458EA
 _PIECES_OF_A_TURN = [
@@ -129,7 +132,8 @@ def with_sign_of(signed: Expression, magnitude: Expression) -> Expression:
     return reinterpret(reinterpret(magnitude, integer) | sign, signed.dtype)
 
 
-def _log(x: Expression) -> Expression:
+def _split_logarithm(x: Expression) -> tuple[Expression, Expression]:
+    """`excess` and the whole `n` for which `x = (1 + excess) * 2**n`, with the least excess."""
     form = _FORMATS[x.dtype]
     integer = x.dtype.as_integer(signed=True)
     is_subnormal = x < 2.0 ** (1 - form.bias)
@@ -138,14 +142,39 @@ def _log(x: Expression) -> Expression:
     exponent = (bits - reinterpret(constant(0.5**0.5, x.dtype), integer)) >> form.fraction_bits
     excess = reinterpret(bits - (exponent << form.fraction_bits), x.dtype) - 1
     whole = cast(select(is_subnormal, exponent - form.fraction_bits, exponent), x.dtype)
+    return excess, whole
+
+
+def _log_or_special(x: Expression, usual: Expression) -> Expression:
+    special = select(x.equals(0), constant(-math.inf, x.dtype), select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), usual, special)
+
+
+def _log(x: Expression) -> Expression:
+    form, (excess, whole) = _FORMATS[x.dtype], _split_logarithm(x)
     # log(1 + excess) = 2 atanh(ratio), and 2 ratio = excess - ratio * excess.
     ratio = excess / (excess + 2)
     square = ratio * ratio
     series = polynomial(square, [2 / (2 * term + 3) for term in range(form.log_terms)])
     result = multiply_add(ratio, multiply_add(square, series, -excess), excess)
     result = multiply_add(whole, form.log_two[0], multiply_add(whole, form.log_two[1], result))
-    special = select(x.equals(0), constant(-math.inf, x.dtype), select(x < 0, math.nan, x))
-    return select((x > 0) & (x < math.inf), result, special)
+    return _log_or_special(x, result)
+
+
+def _long_log(x: Expression) -> Pair:
+    """As `_log` of a float64, to 64 bits: the first two terms of the series are pairs."""
+    (excess, whole), log_two = _split_logarithm(x), _FORMATS[FLOAT64].log_two
+    divisor = double_double.exact_sum(excess, constant(2, FLOAT64))
+    rough = excess / divisor[0]
+    back = double_double.exact_product(rough, divisor[0])
+    ratio = rough, (excess - back[0] - back[1] - rough * divisor[1]) / divisor[0]
+    square = double_double.multiply(ratio, ratio)
+    rest = square[0] * polynomial(square[0], [2 / (2 * term + 5) for term in range(12)])
+    series = double_double.exact_sum(constant(2 / 3, FLOAT64), rest + _REST_OF_TWO_THIRDS)
+    tail = double_double.multiply(double_double.multiply(square, ratio), series)
+    total = double_double.add((ratio[0] * 2, ratio[1] * 2), tail)
+    high, low = double_double.add((whole * log_two[0], whole * log_two[1]), total)
+    return _log_or_special(x, high), low
 
 
 def _erf(x: Expression) -> Expression:
@@ -156,9 +185,17 @@ def _erf(x: Expression) -> Expression:
     return clamp(x * ratio, -1, 1)
 
 
+def _power_of_size(size: Expression, exponent: Expression) -> Expression:
+    """The logarithm's error grows with the exponent, so it is worked out to twice the digits."""
+    if size.dtype is FLOAT32:
+        return _exp(cast(exponent, FLOAT64) * _log(cast(size, FLOAT64)))
+    high, low = double_double.multiply((exponent, constant(0, FLOAT64)), _long_log(size))
+    rough = _exp(high)
+    return select((rough > 0) & (rough < math.inf), multiply_add(rough, low, rough), rough)
+
+
 def _power(base: Expression, exponent: Expression) -> Expression:
-    # The logarithm's error grows with the exponent, so float32 is worked out in float64.
-    wide = _exp(cast(exponent, FLOAT64) * _log(cast(absolute(base), FLOAT64)))
+    wide = _power_of_size(absolute(base), exponent)
     is_one = exponent.equals(0) | base.equals(1) | (absolute(base).equals(1) & ~is_nan(exponent))
     magnitude = select(is_one, 1, cast(wide, base.dtype))
     is_whole = apply(Opcode.FLOOR, exponent).equals(exponent)

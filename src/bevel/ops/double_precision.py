@@ -14,11 +14,10 @@ from bevel.ir.arithmetic import (
     reinterpret,
     select,
 )
+from bevel.ir.double_double import exact_sum, halves
 from bevel.ir.elementary import polynomial, with_sign_of
 from bevel.ir.expression import Expression, Opcode, constant
 from bevel.ir.types import FLOAT64, INT64
-
-Pair = tuple[Expression, Expression]  # A number as the sum of a large part and a small one.
 
 _FRACTION_BITS = 52
 _PIECE_BITS = 26  # So that a piece times either half of a float64 is exact.
@@ -48,18 +47,6 @@ def _nearest(x: Expression) -> Expression:
     return apply(Opcode.ROUND_EVEN, x)
 
 
-def _halves(x: Expression) -> Pair:
-    """Of 26 and 27 bits."""
-    high = reinterpret(reinterpret(x, INT64) & -(2**27), FLOAT64)
-    return high, x - high
-
-
-def _exact_sum(left: Expression, right: Expression) -> Pair:
-    total = left + right
-    taken = total - left
-    return total, (left - (total - taken)) + (right - taken)
-
-
 def _without_whole_turns(size: Expression) -> tuple[Expression, list[Expression]]:
     """Skips the pieces of 2/pi that would only give whole turns, and scales `size` to match."""
     pieces, skip = [constant(piece, FLOAT64) for piece in _TWO_OVER_PI], _LONGEST_SKIP
@@ -75,10 +62,10 @@ def _in_quarter_turns(size: Expression) -> tuple[Expression, Expression]:
     """A count of quarter turns, and the angle that is left, as by Payne and Hanek."""
     scaled, pieces = _without_whole_turns(size)
     count = high = low = constant(0, FLOAT64)
-    for part in (half * piece for piece in pieces for half in _halves(scaled)):
-        high, lost = _exact_sum(high, part - _nearest(part * 0.25) * 4)
+    for part in (half * piece for piece in pieces for half in halves(scaled)):
+        high, lost = exact_sum(high, part - _nearest(part * 0.25) * 4)
         count += _nearest(high)
-        high, low = _exact_sum(high - _nearest(high), low + lost)
+        high, low = exact_sum(high - _nearest(high), low + lost)
     angle = multiply_add(high, math.pi / 2, high * _REST_OF_HALF_PI + low * (math.pi / 2))
     is_small = size < 0.75
     return select(is_small, 0, count), select(is_small, size, angle)
@@ -126,7 +113,7 @@ def _complement(size: Expression, spread: float, factor: Expression) -> Expressi
     terms = [math.exp(-node) / (square + node) for node in nodes]
     integral = sum([*terms[1:], 0.5 / square], terms[0]) * x * (2 * _STEP / math.pi)
     pole = select(x < math.pi / _STEP, 2 / apply(Opcode.EXP_MINUS_ONE, x * (math.tau / _STEP)), 0)
-    high, low = _halves(size)  # exp would magnify the rounding of the square.
+    high, low = halves(size)  # exp would magnify the rounding of the square.
     fine, coarse = (apply(Opcode.EXP, one * -spread) for one in (low * (size + high), high * high))
     return factor * integral * fine * coarse - factor * pole
 
