@@ -270,3 +270,13 @@ def test_a_scattered_mean_of_integers_whose_sum_does_not_fit():
     updates = g.input([big - 1, big - 3, -big, -4])
     g.output(g.ScatterElements(g.input([big, -big, 1, 7]), [0, 0, 1, 2], updates, reduction="mean"))
     assert g.run()[0].tolist() == [(3 * big - 4) // 3, -big, -2, 7]
+
+
+@pytest.mark.parametrize("mode", ["TF", "IDF", "TFIDF"])
+def test_counting_ngrams(mode):
+    g, pool = Graph(), [[-7, 2**40, 1], [1, 1, -7, 1, 3, 2**40], [1, 3, 1, 1, 1, 1]]
+    tokens = g.input(g.random.choice([-7, 1, 1, 3, 5, 2**40], (3, 40)), ["rows", "length"])
+    options = {"min_gram_length": 1 + (mode == "TF"), "max_gram_length": 3, "max_skip_count": 2}
+    options |= {"pool_int64s": np.concatenate(pool), "ngram_counts": [0, 3, 9], "mode": mode}
+    options |= {"ngram_indexes": g.random.permutation(8), "weights": np.linspace(1, 2, 8)}
+    check_at(g.output(g.TfIdfVectorizer(tokens, **options)), [np.array([[1, 1]])])
