@@ -1,5 +1,6 @@
 """What ONNX Runtime's own quantizers write, against ONNX Runtime."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -69,6 +70,17 @@ def test_blocks_whose_rows_are_scattered():
     for owners in g.random.permutation(64) // 16, g.random.integers(0, 4, 64):
         g.output(g.MatMulNBits(x, data, g.normal(20, 4), zero_points, np.int32(owners), **options))
     assert bevel.check(g.model(), g.feed, tolerance=1e-5).passed
+
+
+@pytest.mark.parametrize("kind", [ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn])
+def test_gathering_from_small_floats(kind):
+    g = Graph(opset=23)
+    table, indices = (3 * g.normal(6, 32)).astype(kind), g.input(np.int64([5, -6, 2]))
+    for block, shape in (16, (6, 2)), (0, (6, 1)), (0, (1, 1)):
+        g.output(
+            g.GatherBlockQuantized(table, indices, g.normal(*shape), block_size=block, **DOMAIN)
+        )
+    g.check(tolerance=0)
 
 
 def test_a_check_passes_where_the_reference_may_round_its_input():

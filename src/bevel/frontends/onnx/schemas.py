@@ -14,6 +14,7 @@ from bevel.frontends.onnx.structure import ML_DOMAIN
 from bevel.frontends.onnx.types import ElementType, Types, require_tensors
 from bevel.ir.graph import Tensor
 from bevel.ir.types import FLOAT32
+from bevel.ops.narrow import HALF_TYPES
 
 Inputs = Sequence[Tensor | None]
 
@@ -34,8 +35,9 @@ class Schema:
         require_tensors([one for one in inputs if one], "an input")
 
     def output_type(self, position: int, inputs: Inputs, types: Types) -> ElementType | None:
-        """Where the inputs decide it."""
-        return next((types.of(one) for one in inputs if one and one.dtype is FLOAT32), None)
+        """Where the inputs decide it. Floats of 8 bits or fewer are only ever quantised data."""
+        kinds = (types.of(one) for one in inputs if one)
+        return next((kind for kind in kinds if kind is FLOAT32 or kind in HALF_TYPES), None)
 
 
 class _Formal(NamedTuple):

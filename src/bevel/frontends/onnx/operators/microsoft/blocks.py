@@ -139,8 +139,11 @@ def _gather(call: Call) -> Tensor:
 def _bits_in_table(call: Call) -> int:
     """That an element has in the graph, where ONNX's own 4-bit types take a byte each."""
     kind, bits = call.types.of(call[0]), call.choice("bits", _WIDTHS, 4)
-    if str(kind) not in ("int4", "uint4", "uint8"):
-        raise UnsupportedError(f"its table is supported as int4, uint4 and uint8, not as {kind}")
+    if str(kind).startswith(("float8", "float4")):
+        if call.optional(3):
+            raise ModelError(f"a table of {kind} has no zero points")
+    elif str(kind) not in ("int4", "uint4", "uint8"):
+        raise ModelError(f"its table must be of int4, uint4, uint8 or small floats, not of {kind}")
     if call.optional(3) and call.types.of(call[3]) is not kind:
         raise ModelError(f"its table is of {kind}, and its zero points are not")
     if not call[1].dtype.is_integer or call[2].dtype is not FLOAT32:
