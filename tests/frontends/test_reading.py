@@ -324,3 +324,36 @@ def test_names_are_any_text_and_reach_neither_c_nor_file_names(tmp_path):
         model.run([3])
     assert all(re.fullmatch(r"[\w.-]+", path.name, re.ASCII) for path in tmp_path.rglob("*"))
     assert not any("MARK" in path.read_text() for path in tmp_path.glob("dump/c/*"))
+
+
+def sparse(name, values, indices, shape):
+    parts = (
+        onnx.numpy_helper.from_array(one, name) for one in (np.float32(values), np.int64(indices))
+    )
+    return onnx.helper.make_sparse_tensor(*parts, shape)
+
+
+def test_sparse_weights_in_both_forms():
+    g = Graph()
+    constant = g.Constant(sparse_value=sparse("", [3, 4], [[0, 2], [1, 0]], [2, 3]))
+    model = g.output(g.Add(g.Mul(g.input(np.ones((2, 3), np.float32)), "flat"), constant)).model()
+    model.graph.sparse_initializer.append(sparse("flat", [1, 2], [1, 5], [2, 3]))
+    (actual,) = bevel.load(bevel.compile(model)).run(g.feed).values()
+    assert actual.tolist() == [[0, 1, 3], [4, 0, 2]]
+    for indices, shape, message in (
+        ([1, 6], [2, 3], "'flat' is damaged"),
+        ([1, 5], [2**40], "2 GiB"),
+    ):
+        model.graph.sparse_initializer[0].CopyFrom(sparse("flat", [1, 2], indices, shape))
+        with pytest.raises(bevel.ModelError, match=message):
+            bevel.compile(model)
+
+
+def test_feeding_a_weight_that_is_listed_as_an_input_says_what_to_do():
+    g = Graph()
+    g.output(g.Add(g.input((2,)), g.input((2,), name="bias")))
+    g.weights.append(onnx.numpy_helper.from_array(g.normal(2), "bias"))
+    with pytest.raises(
+        bevel.InputError, match=r"'bias' is a weight.*remove it from the initializers"
+    ):
+        g.run()

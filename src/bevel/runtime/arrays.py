@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,9 @@ from bevel.text import show_shape
 _MADE_UP_SEED = 0
 
 
-def by_name(given: Any, expected: Sequence[TensorInfo], role: str) -> Mapping[str, Any]:
+def by_name(
+    given: Any, expected: Sequence[TensorInfo], role: str, weights: Container[str] = ()
+) -> Mapping[str, Any]:
     """`given` as a mapping that has only expected names."""
     names = [info.name for info in expected]
     if not isinstance(given, Mapping):
@@ -30,6 +32,11 @@ def by_name(given: Any, expected: Sequence[TensorInfo], role: str) -> Mapping[st
         return {names[0]: given}
     named = without_aliases(given, expected)
     for name in named:
+        if name not in names and name in weights:
+            raise InputError(
+                f"{name!r} is a weight, and its value in the model is compiled in. To feed it, "
+                "list it as an input, remove it from the initializers, and compile again."
+            )
         if name not in names:
             close = difflib.get_close_matches(str(name), names, 1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
@@ -44,7 +51,7 @@ def prepare_inputs(
 
     Inputs that are `elsewhere` have only a shape here, and are left out of the arrays.
     """
-    named = by_name({} if given is None else given, manifest.inputs, "input")
+    named = by_name({} if given is None else given, manifest.inputs, "input", manifest.fingerprints)
     if len(named) < len(manifest.inputs):
         missing = ", ".join(describe(info) for info in manifest.inputs if info.name not in named)
         raise InputError(f"the model needs inputs that were not given: {missing}.")
@@ -176,7 +183,9 @@ def made_up_inputs(
 
     Open dimensions take their size from `given`, from `shapes`, or else their typical one.
     """
-    inputs = dict(by_name({} if given is None else given, manifest.inputs, "input"))
+    inputs = dict(
+        by_name({} if given is None else given, manifest.inputs, "input", manifest.fingerprints)
+    )
     shapes = without_aliases(shapes or {}, manifest.inputs)
     asked = sizes_by_dimension({info.name: info.shape for info in manifest.inputs}, shapes)
     seen = {name: (size, "the shape that was asked for") for name, size in asked.items()}

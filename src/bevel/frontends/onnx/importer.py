@@ -121,8 +121,6 @@ class Importer:
             self._values, self.opset, self._is_in_function = outer
 
     def _convert_graph(self, graph: onnx.GraphProto) -> list[Tensor]:
-        if graph.sparse_initializer:
-            raise UnsupportedError("sparse weights are not supported. Save them as dense tensors.")
         for tensor in graph.initializer:
             with blaming(f"the weight {tensor.name!r}"):
                 self._add_weight(tensor.name, self.array(tensor))

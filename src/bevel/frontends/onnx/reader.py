@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError, Message
 
 from bevel.errors import ModelError, OutOfMemoryError
 from bevel.frontends import other_formats
+from bevel.frontends.onnx.sparse import densified
 from bevel.frontends.onnx.types import ElementType, bits_in, element_type
 from bevel.frontends.sources import ModelFile, locate
 from bevel.ir.types import Array
@@ -108,6 +109,11 @@ def read_model(source: object) -> OnnxModel:
     """From a path, a Hub address, bytes, a ModelProto, or what `torch.onnx.export` returns."""
     if isinstance(source, OnnxModel):
         return source
+    model = _opened(source)
+    return replace(model, proto=densified(model.proto, model.array))
+
+
+def _opened(source: object) -> OnnxModel:
     if isinstance(source, str | os.PathLike):
         source = locate(source)
     if isinstance(source, ModelFile):

@@ -44,9 +44,6 @@ def _cut(model: OnnxModel, names: Sequence[str]) -> OnnxModel:
     graph.node.extend(one for one in whole.node if not needed.isdisjoint(one.output))
     graph.input.extend(one for one in whole.input if one.name in needed)
     graph.initializer.extend(one for one in whole.initializer if one.name in needed)
-    graph.sparse_initializer.extend(
-        one for one in whole.sparse_initializer if one.values.name in needed
-    )
     graph.value_info.extend(one for one in whole.value_info if one.name in needed)
     declared = {one.name: one for one in whole.value_info} | declared
     graph.output.extend(declared.get(name) or onnx.ValueInfoProto(name=name) for name in names)

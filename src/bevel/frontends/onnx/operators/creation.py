@@ -24,7 +24,7 @@ def _constant(call: Call) -> Tensor:
         for name in f"value_{kind}", f"value_{kind}s":
             if (value := call.attribute(name)) is not None:
                 return call.builder.constant(np.array(value, dtype))
-    raise UnsupportedError("only dense numbers are supported as its value")
+    raise UnsupportedError("only numbers are supported as its value")
 
 
 @operator("ConstantOfShape")
