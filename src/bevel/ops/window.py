@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from bevel.errors import ModelError
 from bevel.ir import index
 from bevel.ir.arithmetic import all_of, cast, identity, is_nan, load, maximum, reduce, select
-from bevel.ir.expression import FALSE, TRUE, ZERO, Expression, Index, Reduction, coerce
+from bevel.ir.expression import TRUE, ZERO, Expression, Index, Reduction, coerce
 from bevel.ir.graph import Indices, Shape, Tensor
 from bevel.ir.types import INDEX, INT64
 from bevel.ops.builder import Builder
@@ -51,11 +51,6 @@ class Window:
             return travel // self.stride + 1
         last = index.ceiling_divide(travel, self.stride)
         return select(last * self.stride < extent + self.before, last + 1, last)
-
-    def overhangs(self, extent: Expression) -> Expression:
-        """Whether the last window reaches past the padding."""
-        end = (self.count(extent) - 1) * self.stride + self.span
-        return end > extent + self.before + self.after if self.rounds_up else FALSE
 
     def position(self, output: Expression, tap: Expression) -> Expression:
         """Counted from the start of the padding."""

@@ -120,7 +120,7 @@ def _tile(call: Call) -> Tensor:
     return movement.tile(call.builder, call[0], call.builder.indices(call[1]))
 
 
-@operator("Slice")
+@operator("Slice", "DynamicSlice")
 def _slice(call: Call) -> Tensor:
     x, starts, stops = call[0], call.sizes(1, "starts") or [], call.sizes(2, "ends") or []
     axes, steps = call.axes(3, x.rank, range(len(starts))), call.sizes(4) or [ONE] * len(starts)

@@ -118,8 +118,14 @@ def _root_mean_square_normalisation(call: Call) -> Tensor:
 def _mean_variance_normalisation(call: Call) -> Tensor:
     """Before opset 29 its function body takes the squared mean from the mean square."""
     builder, x, epsilon = call.builder, call[0], call.attribute("epsilon", 1e-9)
-    axes = normal_axes(call.attribute("axes") or range(x.rank), x.rank)
+    given, is_scaled = call.attribute("axes") or range(x.rank), True
+    if call.opset < 9:  # ONNX Runtime's own, from before the standard had it.
+        given = [axis for axis in range(x.rank) if axis != 1 or call.attribute("across_channels")]
+        is_scaled = call.attribute("normalize_variance", 1)
+    axes = normal_axes(given, x.rank)
     centred = map_elements(builder, python.sub, x, reduction.mean(builder, x, axes))
+    if not is_scaled:
+        return centred
     variance = reduction.mean(builder, map_elements(builder, lambda v: v * v, centred), axes)
     return map_elements(builder, lambda c, v: c / (square_root(v) + epsilon), centred, variance)
 

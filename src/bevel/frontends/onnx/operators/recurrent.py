@@ -155,6 +155,7 @@ def recurrence(call: Call, kind: str, multiply: Multiply | None = None) -> list[
         return movement.transpose(builder, x, [1, 0, 2]) if is_batch_first else x
 
     x, size = swapped(call[0]), call[2].shape[1 if multiply else -1]
+    size = constant(call.attribute("hidden_size", 0)) if size.known is None else size
     shape = (constant(len(backwards)), x.shape[1], size)
     zeros = builder.compute(shape, lambda _: constant(0, x.dtype))
     given = (call.optional(at) for at in ((5, 6) if kind == "LSTM" else (5,)))
@@ -190,7 +191,7 @@ def _require_shapes(
 ) -> None:
     (directions, batch, size), (length, _, width) = shape, x.shape
     if not size.known:
-        raise UnsupportedError("the size of its state must be fixed, and above 0")
+        raise UnsupportedError("its hidden_size must be given or fixed by its weights, and above 0")
     if call.attribute("hidden_size", size.known) != size.known:
         raise ModelError(f"its hidden_size is not the {size} of its weights")
     expected = {1: (gates, width), 2: (gates, size), 3: (2 * gates,), 7: (3 * size,)}

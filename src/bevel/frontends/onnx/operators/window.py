@@ -5,23 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.onnx.call import Call, operator, refuses
+from bevel.errors import ModelError
+from bevel.frontends.onnx.call import Call, operator
 from bevel.ir import index
 from bevel.ir.arithmetic import absolute, maximum
-from bevel.ir.expression import ONE, TRUE, Index, Reduction, constant
+from bevel.ir.expression import ONE, Index, Reduction, constant
 from bevel.ir.graph import Tensor
 from bevel.ops import indexing, reduction, window
 from bevel.ops.elementwise import map_elements, power, square_root
 from bevel.ops.movement import reshape
 from bevel.ops.quantised import Multiplication
 from bevel.ops.window import Window
-
-refuses(
-    "`count_include_pad` where `ceil_mode` takes a dilated window past the padding. There ONNX "
-    "Runtime and the specification's own test divide by different counts.",
-    "AveragePool",
-)
 
 
 def _per_axis(call: Call, name: str, count: int, default: int) -> list[int]:
@@ -190,19 +184,4 @@ def _norm_pool(call: Call) -> Tensor:
 def _average_pool(call: Call) -> Tensor:
     windows = windows_of(call, call.attribute("kernel_shape"))
     counts_padding = bool(call.attribute("count_include_pad"))
-    if counts_padding:
-        _refuse_dilated_overhang(call, windows)
     return window.average_pool(call.builder, call[0], windows, counts_padding=counts_padding)
-
-
-def _refuse_dilated_overhang(call: Call, windows: Sequence[Window]) -> None:
-    """The specification leaves the divisor open. It cites PyTorch, which has no dilated average."""
-    message = (
-        "ceil_mode takes a dilated window past the padding, and runtimes differ on whether "
-        "count_include_pad counts that part. Write it out in pads, or set count_include_pad to 0"
-    )
-    for one, extent in zip(windows, call[0].shape[2:], strict=True):
-        is_disputed = (one.span > one.size) & one.overhangs(extent)
-        if is_disputed is TRUE:
-            raise UnsupportedError(message)
-        call.builder.require(~is_disputed, message)
