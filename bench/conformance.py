@@ -8,7 +8,7 @@ import contextlib
 import functools
 import multiprocessing
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -80,10 +80,17 @@ def refused_cases() -> list[str]:
 
 def _difference(case: TestCase, expected: Sequence[object], results: Sequence[object]) -> str:
     try:
-        Runner.assert_similar_outputs(list(map(_as_array, expected)), results, case.rtol, case.atol)
+        wanted, actual = _with_items(map(_as_array, expected)), _with_items(results)
+        Runner.assert_similar_outputs(wanted, actual, case.rtol, case.atol)
     except AssertionError as difference:
         return str(difference)
     return ""
+
+
+def _with_items(values: Iterable[object]) -> list[object]:
+    """A sequence as its length and its items, since that comparison fails on scalars in one."""
+    nested = ([np.array(len(one)), *one] if isinstance(one, list) else [one] for one in values)
+    return [item for one in nested for item in one]
 
 
 def _other_results(case: TestCase, inputs: Sequence[object]) -> Iterator[Sequence[object]]:
@@ -96,12 +103,11 @@ def _other_results(case: TestCase, inputs: Sequence[object]) -> Iterator[Sequenc
         yield list(reference(case.model, feed).values())
 
 
-def _as_array(value: object) -> np.ndarray:
-    return (
-        onnx.numpy_helper.to_array(value)
-        if isinstance(value, onnx.TensorProto)
-        else np.asarray(value)
-    )
+def _as_array(value: object) -> object:
+    """Sequences and empty optionals stay as they are."""
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return value if isinstance(value, list | None) else np.asarray(value)
 
 
 def outcomes(names: Sequence[str]) -> dict[str, tuple[str, str]]:

@@ -36,10 +36,8 @@ class _Prepared(BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         feed = self._feed(inputs)
-        unranked = (
-            name for name, kind in self._inputs.items() if not kind.tensor_type.HasField("shape")
-        )
-        shapes = {name: feed[name].shape for name in unranked}
+        unranked = (name for name, kind in self._inputs.items() if _lacks_rank(kind))
+        shapes = {name: np.shape(feed[name]) for name in unranked}
         is_same = all(np.array_equal(feed[name], value) for name, value in self._settings.items())
         if not (self._compiled and is_same and shapes == self._shapes):
             self._compiled, self._shapes = None, shapes
@@ -48,10 +46,7 @@ class _Prepared(BackendRep):
         names = self._model.output_names
         return tuple.__new__(namedtupledict("Outputs", names), (results[name] for name in names))
 
-    def _feed(self, inputs: Any) -> dict[str, Array]:
-        for name, kind in self._inputs.items():
-            if not kind.HasField("tensor_type"):
-                raise UnsupportedError(f"the input {name!r} is not a tensor.")
+    def _feed(self, inputs: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
             values = inputs if isinstance(inputs, Sequence) else [inputs]
             if len(values) != len(self._inputs):
@@ -59,7 +54,7 @@ class _Prepared(BackendRep):
             inputs = dict(zip(self._inputs, values, strict=True))
         if inputs.keys() != self._inputs.keys():
             raise InputError(f"the model's inputs are {list(self._inputs)}, not {list(inputs)}.")
-        return {name: _as_array(value) for name, value in inputs.items()}
+        return {name: _as_value(inputs[name], kind) for name, kind in self._inputs.items()}
 
     def _compile(self, feed: Mapping[str, Array]) -> Model:
         # Only if its mode is known can a Dropout that would draw be refused, as other draws are.
@@ -80,6 +75,21 @@ class _Prepared(BackendRep):
                 if not (isinstance(cause, NotConstantError) and cause.inputs):
                     raise
                 self._settings |= {name: feed[name].copy() for name in cause.inputs}
+
+
+def _held_in(kind: onnx.TypeProto) -> onnx.TypeProto:
+    return kind.optional_type.elem_type if kind.HasField("optional_type") else kind
+
+
+def _lacks_rank(kind: onnx.TypeProto) -> bool:
+    kind = _held_in(kind)
+    return kind.HasField("tensor_type") and not kind.tensor_type.HasField("shape")
+
+
+def _as_value(value: Any, kind: onnx.TypeProto) -> Any:
+    """`Model.run` checks whatever is not a tensor."""
+    is_tensor = value is not None and _held_in(kind).HasField("tensor_type")
+    return _as_array(value) if is_tensor else value
 
 
 def _as_array(value: Any) -> Array:

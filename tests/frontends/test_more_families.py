@@ -169,8 +169,7 @@ def test_a_sequence_between_nodes():
     parts = g.SplitToSequence(g.OptionalGetElement(g.Optional(g.input((3, 4)))), axis=1, keepdims=0)
     parts = g.SequenceInsert(g.SequenceErase(parts, 0), g.Neg(g.SequenceAt(parts, -2)), 1)
     g.output(g.ConcatFromSequence(parts, axis=0, new_axis=1), g.SequenceLength(parts)).check()
-    with pytest.raises(bevel.UnsupportedError, match="is a sequence"):
-        g.output(parts).load()
+    assert bevel.check(g.output(parts).model(), g.feed).passed
 
 
 def test_draws_follow_their_probabilities():
@@ -280,3 +279,25 @@ def test_counting_ngrams(mode):
     options |= {"pool_int64s": np.concatenate(pool), "ngram_counts": [0, 3, 9], "mode": mode}
     options |= {"ngram_indexes": g.random.permutation(8), "weights": np.linspace(1, 2, 8)}
     check_at(g.output(g.TfIdfVectorizer(tokens, **options)), [np.array([[1, 1]])])
+
+
+@pytest.mark.parametrize("opset", [7, 9])
+def test_what_onnx_runtime_keeps_in_old_opsets(opset):
+    g, pair = Graph(opset=opset), {"alpha": 1.5, "beta": -0.75}
+    x = g.input((2, 3, 6, 7), ["n", 3, "h", "w"])
+    g.output(g.Affine(x, **pair), g.ScaledTanh(x, **pair), g.ParametricSoftplus(x, **pair))
+    g.output(g.Scale(x, scale=3.0), g.ImageScaler(x, scale=0.5, bias=[1.0, 2.0, 3.0]))
+    g.output(g.Crop(x, border=[1, 2, 3, 0]), g.Crop(x, border=[2, 1, 0, 0], scale=[2, 4]))
+    g.output(g.DynamicSlice(x, [1, -4], [9, -1], [1, 3]), g.ThresholdedRelu(x, alpha=0.5))
+    g.output(g.LayerNormalization(x, g.normal(7), g.normal(7)), g.MeanVarianceNormalization(x))
+    if opset < 9:
+        for across, scaled in (0, 0), (1, 0), (1, 1):
+            options = {"across_channels": across, "normalize_variance": scaled}
+            g.output(g.MeanVarianceNormalization(x, **options))
+    check_at(g)
+
+
+def test_recurrent_weights_of_open_size():
+    g = Graph()
+    x, weights = g.input((3, 2, 4)), g.input((1, 15, 4), [1, "gates", 4])
+    check_at(g.output(g.GRU(x, weights, g.input((1, 15, 5), [1, "gates", "n"]), hidden_size=5)))

@@ -14,21 +14,25 @@ from bevel import backend
 from bevel.frontends.onnx import listing
 from bevel.frontends.onnx.importer import is_supported
 from bevel.frontends.onnx.operators.draws import DRAWING
+from tests.support import assert_close, reference
 
 # The package has no case for these that Bevel can run.
-WITHOUT_CASES = {*DRAWING, "MaxRoiPool", "Not", "Optional", "SplitToSequence", "ConcatFromSequence"}
+WITHOUT_CASES = {*DRAWING, "MaxRoiPool", "Not", "Optional", "ConcatFromSequence"}
 OPERATORS = sorted(
     {one.name for one in onnx.defs.get_all_schemas() if is_supported(one.name)} - WITHOUT_CASES
 )
 # Where the exact result is 0, these hold a rounding error that is past their own tolerance.
 PAST_THEIR_TOLERANCE = "test_dft_inverse"
+# It counts what ceil_mode adds past the padding, which no other case does.
+DISPUTED_AVERAGE = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 @functools.cache
 def names_by_operator():
     found = collections.defaultdict(list)
     for name, case in conformance.cases().items():
-        if len(nodes := case.model.graph.node) == 1 and not name.startswith(PAST_THEIR_TOLERANCE):
+        is_sound = not name.startswith((PAST_THEIR_TOLERANCE, DISPUTED_AVERAGE))
+        if len(nodes := case.model.graph.node) == 1 and is_sound:
             found[nodes[0].op_type].append(name)
     return found
 
@@ -76,11 +80,15 @@ def test_cases_that_turn_on_where_results_are_rounded(name):
     assert conformance.outcome_of(name) == (conformance.PASSED, "")
 
 
-def test_an_average_whose_divisor_is_left_open_is_refused():
-    name = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-    outcome, reason = conformance.outcome_of(name)
-    assert outcome == conformance.REFUSED
-    assert "count_include_pad" in reason
+def test_an_average_whose_divisor_is_left_open_is_that_of_onnx_runtime():
+    case = conformance.cases()[DISPUTED_AVERAGE]
+    (((x,), _),) = case.data_sets
+    model = onnx.ModelProto(graph=case.model.graph, ir_version=10, opset_import=[{"version": 22}])
+    assert_close({"y": backend.run_model(model, [x])[0]}, reference(model, {"x": x}))
+
+
+def test_a_loop_that_adds_items_of_another_rank_to_an_optional_sequence():
+    assert conformance.outcome_of("test_loop16_seq_none") == (conformance.PASSED, "")
 
 
 @pytest.mark.parametrize("name", ["test_dft_inverse", "test_dft_inverse_opset19"])

@@ -20,6 +20,7 @@ from bevel.frontends.models import read_model
 from bevel.frontends.onnx import OnnxModel
 from bevel.ir.types import Array
 from bevel.runtime import Model, load
+from bevel.runtime.presentation import presented
 from bevel.targets import Target, resolve
 
 Tensors = Mapping[str, Array]
@@ -47,13 +48,14 @@ def check_model(
     with loaded(model) as compiled:
         feed = compiled._feed(inputs_for(compiled._manifest))
         results = compiled.run(feed)
-    reference, expected = references.run_reference(model, feed)
+    values = presented(compiled._manifest.input_forms, feed)
+    reference, expected = references.run_reference(model, values)
     makers = {one.name: one.alias or one.name for one in compiled.outputs}
     by_output = {name: judge.producers.get(tensor, ("", "")) for name, tensor in makers.items()}
     outputs, first = replace(judge, producers=by_output).all_of(results, results, expected), None
     shapes = {name: array.shape for name, array in feed.items()}
     if not all(output.passed for output in outputs):
-        expected = references.run_reference(model.with_outputs(list(judge.producers)), feed)[1]
+        expected = references.run_reference(model.with_outputs(list(judge.producers)), values)[1]
         judge = replace(judge, rounded=frozenset(rounded))
         roomy = {**options, "target": _with_room_of(device, options["target"])}
 

@@ -18,7 +18,7 @@ from bevel.datafiles.samples import Feed, Samples
 from bevel.errors import BevelError, InputError, ModelError
 from bevel.frontends.models import is_tflite, read_model
 from bevel.frontends.onnx import OnnxModel
-from bevel.frontends.onnx.importer import declared_shape
+from bevel.frontends.onnx.boundary import declared_shape
 from bevel.frontends.onnx.reader import data_files
 from bevel.frontends.onnx.types import element_type
 from bevel.frontends.signature import input_shapes

@@ -12,14 +12,31 @@ class Form:
 
     - "strings": the tensor of this name holds positions in `labels`.
     - "maps": it has a row for each map, and a column for each key in `labels`.
-    - "sequence": a list of `length` tensors, which are named by `item_name`.
-    - "none": an optional that is empty, and has no tensor.
+    - "map": it holds the values of one map, and its part `KEYS` the keys, which ascend.
+    - "sequence": a list of `length` tensors, which are the parts named by their positions.
+    - "ragged": a list of any length. The tensor holds the elements of all items, and its part
+      `TABLE` has a row for each item: its start among those, and then its shape, padded
+      with -1.
+    - "tensor": just that tensor.
+
+    An optional also has the part `PRESENT`. Where that is false, its other tensors mean nothing.
     """
 
-    kind: Literal["strings", "maps", "sequence", "none"]
+    kind: Literal["strings", "maps", "map", "sequence", "ragged", "tensor"]
     labels: tuple[int | str, ...] = ()
     length: int = 0
+    item_shape: tuple[int | None, ...] = ()  # Of a ragged input. It is empty if any rank will do.
+    is_optional: bool = False
+
+    def tensor_names(self, name: str) -> list[str]:
+        if self.kind == "sequence":
+            return [part_name(name, position) for position in range(self.length)]
+        parts = [KEYS] * (self.kind == "map") + [TABLE] * (self.kind == "ragged")
+        return [name, *(part_name(name, one) for one in parts + [PRESENT] * self.is_optional)]
 
 
-def item_name(sequence: str, position: int) -> str:
-    return f"{sequence}.{position}"
+KEYS, PRESENT, TABLE = "keys", "present", "table"
+
+
+def part_name(whole: str, part: int | str) -> str:
+    return f"{whole}.{part}"

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from bevel.errors import UnsupportedError
 from bevel.ir import index
 from bevel.ir.arithmetic import cast, reduce, select
-from bevel.ir.expression import ZERO, Expression, Reduction
-from bevel.ir.graph import Compute, Tensor, axes_for
+from bevel.ir.expression import ZERO, Expression, Reduction, constant
+from bevel.ir.graph import Compute, Indices, Tensor, axes_for
 from bevel.ir.types import INDEX, INT64, DataType
 from bevel.ops import branches, control, movement
 from bevel.ops.builder import Builder
 from bevel.ops.sizes import replaced
 
-# For each axis, the size that all items have, or None.
+MISSING = constant(-1)  # In a table, an axis that the item lacks; in a template, that some may.
+# For each axis, the size that all items have, None, or MISSING.
 Template = tuple[Expression | None, ...]
 # A tensor in pieces, which are joined along the first axis only where it is read.
 Pieces = tuple[Tensor, ...]
@@ -38,13 +39,41 @@ def template_of(builder: Builder, x: Tensor) -> Template:
     return tuple(size if builder.graph.is_planned(size) else None for size in x.shape)
 
 
-def common(first: Template, *others: Template) -> Template:
-    if ranks := {len(one) for one in others} - {len(first)}:
-        raise UnsupportedError(
-            f"a sequence that changes at run time has items of rank {len(first)} and {min(ranks)}"
-        )
-    sizes = zip(first, *others, strict=True)
-    return tuple(each[0] if len(set(each)) == 1 else None for each in sizes)
+def common(*templates: Template) -> Template:
+    sizes = itertools.zip_longest(*templates, fillvalue=MISSING)
+    return tuple(
+        each[0] if len(set(each)) == 1 else MISSING if MISSING in set(each) else None
+        for each in sizes
+    )
+
+
+def lowest_rank(template: Template) -> int:
+    return sum(size is not MISSING for size in template)
+
+
+def widened(builder: Builder, items: Ragged, template: Template) -> Ragged:
+    """With a column for each axis of `template` too."""
+    template = common(items.template, template)
+    more = constant(len(template) - len(items.template))
+    table = (movement.pad(builder, one, (ZERO, ZERO), (ZERO, more), -1) for one in items.table)
+    return Ragged(items.pool, tuple(table), template)
+
+
+def of_rank(builder: Builder, items: Ragged, rank: int) -> Ragged:
+    """Through it, only the items that have this rank may be read."""
+    table = movement.narrow(builder, whole(builder, items.table), 1, 0, constant(1 + rank))
+    template = tuple(None if size is MISSING else size for size in items.template[:rank])
+    return Ragged(items.pool, (table,), template)
+
+
+def ranks_of(builder: Builder, items: Ragged) -> Tensor:
+    """Of each item."""
+    table, columns = whole(builder, items.table), range(1, 1 + len(items.template))
+
+    def rank(at: Indices) -> Expression:
+        return sum((cast(table[at[0], one] >= 0, INT64) for one in columns), constant(0, INT64))
+
+    return builder.compute([items.length], rank)
 
 
 def of(builder: Builder, items: Sequence[Tensor], dtype: DataType, template: Template) -> Ragged:
@@ -57,13 +86,14 @@ def of(builder: Builder, items: Sequence[Tensor], dtype: DataType, template: Tem
 
 
 def appended(builder: Builder, items: Ragged, x: Tensor) -> Ragged:
-    template = common(items.template, template_of(builder, x))
-    sizes = [cast(size, INT64) for size in (_length(items.pool), *x.shape)]
+    items = widened(builder, items, template_of(builder, x))
+    lacking = (MISSING,) * (len(items.template) - x.rank)
+    sizes = [cast(size, INT64) for size in (_length(items.pool), *x.shape, *lacking)]
     row, flat = (
         builder.from_elements(sizes, [1, len(sizes)]),
         movement.reshape(builder, x, [x.size]),
     )
-    return Ragged((*items.pool, flat), (*items.table, row), template)
+    return Ragged((*items.pool, flat), (*items.table, row), items.template)
 
 
 def inserted(builder: Builder, items: Ragged, x: Tensor, position: Expression) -> Ragged:
@@ -89,7 +119,7 @@ def _rearranged(
 
 
 def item_at(builder: Builder, items: Ragged, position: Expression) -> Tensor:
-    """The caller knows that it exists."""
+    """The caller knows that it exists, and all items have one rank."""
     pool, table = whole(builder, items.pool), whole(builder, items.table)
     start, *shape = (
         builder.dimension(cast(table[position, column], INDEX)) if size is None else size
@@ -182,6 +212,7 @@ def merged(builder: Builder, condition: Expression, first: Ragged, second: Ragge
         return *one[:shared], *rest
 
     template = common(first.template, second.template)
+    first, second = (widened(builder, one, template) for one in (first, second))
     return Ragged(merge(first.pool, second.pool), merge(first.table, second.table), template)
 
 

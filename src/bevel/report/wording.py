@@ -298,12 +298,15 @@ def type_of(tensor: Record) -> str:
 def form(record: Record) -> str:
     labels = record["labels"]
     listed = ", ".join(map(repr, labels[:_LABELS_SHOWN])) + ", ..." * (len(labels) > _LABELS_SHOWN)
-    return {
+    text = {
         "strings": f"strings, by their positions in {listed}",
         "maps": f"a map for each row, with the keys {listed}",
+        "map": "a map, with its keys in .keys",
         "sequence": f"a list of {show_count(record['length'], 'array')}",
-        "none": "an empty optional",
+        "ragged": "a list of arrays, with the start and the shape of each in .table",
+        "tensor": "an array",
     }[record["kind"]]
+    return text + ", or None where .present is false" * bool(record["is_optional"])
 
 
 def share(error: float) -> str:

@@ -15,6 +15,7 @@ from bevel.artifact.aliases import without_aliases
 from bevel.artifact.shapes import Shapes, sizes_by_dimension
 from bevel.errors import InputError
 from bevel.ir.types import Array
+from bevel.runtime import presentation
 from bevel.targets.host import require_memory
 from bevel.text import show_shape
 
@@ -183,6 +184,7 @@ def made_up_inputs(
 
     Open dimensions take their size from `given`, from `shapes`, or else their typical one.
     """
+    given = presentation.flattened(manifest, given, omitted_is_empty=False)
     inputs = dict(
         by_name({} if given is None else given, manifest.inputs, "input", manifest.fingerprints)
     )
@@ -194,7 +196,7 @@ def made_up_inputs(
             _match_shape(_as_array(inputs[info.name], info).shape, info, seen)
     sizes = {dimension.name: dimension.typical for dimension in manifest.dimensions}
     sizes |= {name: size for name, (size, _) in seen.items()}
-    generator = np.random.default_rng(_MADE_UP_SEED)
+    generator, kept = np.random.default_rng(_MADE_UP_SEED), set(inputs)
     for info in manifest.inputs:
         if info.name not in inputs:
             shape = [sizes[size] if isinstance(size, str) else size for size in info.shape]
@@ -204,7 +206,8 @@ def made_up_inputs(
             inputs[info.name] = _made_up(
                 generator, info, shape, manifest.index_limits.get(info.name)
             )
-    return inputs
+    forms = {name: form for name, form in manifest.input_forms.items() if name not in kept}
+    return inputs | presentation.made_up_structure(forms, inputs)
 
 
 def _made_up(

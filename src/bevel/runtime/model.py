@@ -115,13 +115,14 @@ class Model:
         """Runs the model on a dict of arrays by name, or on a bare array if it has one input.
 
         `out` names, in the same way, arrays to write outputs into in place of new ones.
-        Strings, maps and sequences come as ONNX Runtime gives them.
+        Strings, maps, sequences and optionals are as in ONNX Runtime.
         """
         results, forms = self._run_tensors(inputs, out), self._manifest.output_forms
         return presentation.presented(forms, results) if forms else results
 
     def _run_tensors(self, inputs: Any, out: Any = None) -> dict[str, Array]:
         """Gives the outputs as the module has them."""
+        inputs = presentation.flattened(self._manifest, inputs)
         if self._state is None and self._binding is None:
             results = self._session.run(inputs, out, None)
         else:

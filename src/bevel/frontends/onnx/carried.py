@@ -141,9 +141,9 @@ class _Placeholder(_Plain):
 
 
 def as_ragged(builder: Builder, sequence: Tensor, template: ragged.Template) -> ragged.Ragged:
-    """`template` tells an empty one the rank of its items."""
+    """With room for items that fit `template`."""
     if isinstance(sequence, RaggedSequence):
-        return sequence.items
+        return ragged.widened(builder, sequence.items, template)
     if not isinstance(sequence, TensorSequence):
         raise UnsupportedError("a value is a sequence in one round, and not in another")
     return ragged.of(builder, sequence.items, sequence.dtype, template)

@@ -12,7 +12,7 @@ from bevel import limits
 from bevel.artifact.manifest import fingerprint
 from bevel.artifact.shapes import Shapes
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.onnx import alternatives, functions, structure
+from bevel.frontends.onnx import alternatives, boundary, functions, structure
 from bevel.frontends.onnx import operators as operators  # Importing them registers them.
 from bevel.frontends.onnx.call import CONVERTERS, Call
 from bevel.frontends.onnx.integers import Integers
@@ -20,16 +20,14 @@ from bevel.frontends.onnx.labels import without_labels
 from bevel.frontends.onnx.operators import ml as ml
 from bevel.frontends.onnx.reader import OnnxModel
 from bevel.frontends.onnx.selection import dataflow_of
-from bevel.frontends.onnx.types import Alternative, Types, element_type, require_tensors
+from bevel.frontends.onnx.types import Types
 from bevel.frontends.refusals import blaming, suggesting_a_cut
-from bevel.frontends.signature import Declared, Observer, input_shapes
+from bevel.frontends.signature import Observer
 from bevel.ir.graph import Graph, Origin, Tensor
 from bevel.ir.types import Array
 from bevel.ops.builder import Builder
 from bevel.ops.narrow import Narrow
 
-# Exporters write these for any dimension that they cannot name, so two need not be equal.
-_NAMELESS = ("", "?", "None")
 _KEEPING_SCALE = ("Flatten", "MaxPool", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -65,36 +63,33 @@ class Importer:
         result = self.builder.graph
         constants = {tensor.name for tensor in graph.initializer}
         inputs = {value.name: value.type for value in graph.input if value.name not in constants}
-        _require_text([*inputs, *(value.name for value in graph.output)])
-        declared = {name: declared_shape(name, kind) for name, kind in inputs.items()}
-        for name, shape in input_shapes(self.builder, declared, fixed, typical).items():
-            with blaming(f"the input {name!r}"):
-                kind = element_type(inputs[name].tensor_type.elem_type)
-                stored = kind.stored if isinstance(kind, Narrow) else kind
-                result.inputs[name] = self.builder.tensor(stored, shape)
-                self._define(name, self.types.from_bits(result.inputs[name], kind))
-        given = {name: self._values[name] for name in inputs}
+        boundary.require_text([*inputs, *(value.name for value in graph.output)])
+        values, given = boundary.take_inputs(self, inputs, fixed, typical)
+        for name, tensor in values.items():
+            self._define(name, tensor)
+        given |= {name: self._values[name] for name in inputs if name not in result.input_forms}
         if not graph.output:
             raise ModelError("the model has no outputs.")
-        for value, tensor in zip(graph.output, self._convert_graph(graph), strict=True):
-            if isinstance(tensor, Alternative):
-                tensor = alternatives.as_tensor(self, tensor)
-            require_tensors([tensor], f"the output {value.name!r}")
-            result.outputs[value.name] = self.builder.materialise(self.types.as_bits(tensor))
-            self._describe(result.outputs[value.name], tensor)
+        names = (value.name for value in graph.output)
+        outputs = dict(zip(names, self._convert_graph(graph), strict=True))
+        parts = [boundary.output_tensors(self, *pair) for pair in outputs.items()]
+        boundary.require_distinct([name for one in parts for name in one])
+        for name, tensor in (pair for one in parts for pair in one.items()):
+            result.outputs[name] = self.builder.materialise(self.types.as_bits(tensor))
+            self._describe(result.outputs[name], tensor)
         for name, tensor in given.items():
             self._describe(result.inputs[name], tensor)
         return result
 
-    def _describe(self, boundary: Tensor, value: Tensor) -> None:
+    def _describe(self, stored: Tensor, value: Tensor) -> None:
         """Gives it a scale and a zero point, if the model has exactly one of each for it."""
         if isinstance(kind := self.types.of(value), Narrow):
-            self.builder.graph.narrow_types[boundary] = kind.name
+            self.builder.graph.narrow_types[stored] = kind.name
             return
         pairs = self.integers.parameters.get(value, set())
         for scale, zero_point in pairs if len(pairs) == 1 else ():
             if scale is not None and zero_point is not None:
-                self.builder.graph.quantisation[boundary] = scale, int(zero_point)
+                self.builder.graph.quantisation[stored] = scale, int(zero_point)
 
     def _define(self, name: str, tensor: Tensor) -> None:
         is_plain = self.types.of(tensor) is tensor.dtype and alternatives.is_plain(tensor)
@@ -212,25 +207,3 @@ class Importer:
         if name not in self._values:
             raise ModelError(f"the tensor {name!r} is used, but nothing in the model gives it")
         return self._values[name]
-
-
-def _require_text(names: Sequence[object]) -> None:
-    for name in names:
-        if not isinstance(name, str):
-            raise ModelError(f"the name {name!r} is not UTF-8 text, so the model is damaged.")
-
-
-def declared_shape(name: str, kind: onnx.TypeProto) -> Declared | None:
-    if not kind.HasField("tensor_type"):
-        raise UnsupportedError(
-            f"the input {name!r} is not a tensor, and only tensors are supported."
-        )
-    if not kind.tensor_type.HasField("shape"):
-        return None
-    _require_text([dimension.dim_param for dimension in kind.tensor_type.shape.dim])
-    return [
-        dimension.dim_value
-        if dimension.HasField("dim_value") and dimension.dim_value >= 0
-        else (None if dimension.dim_param in _NAMELESS else dimension.dim_param)
-        for dimension in kind.tensor_type.shape.dim
-    ]

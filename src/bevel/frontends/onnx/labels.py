@@ -31,7 +31,7 @@ _MOVING = {
     "ai.onnx.ml.ArrayFeatureExtractor",
 }
 _MEASURING = {"Equal", "Shape", "Size"}
-_ZIP_MAP = "ai.onnx.ml.ZipMap"
+_ZIP_MAP, _CATEGORY_MAPPER = "ai.onnx.ml.ZipMap", "ai.onnx.ml.CategoryMapper"
 
 
 def without_labels(graph: onnx.GraphProto) -> tuple[onnx.GraphProto, dict[str, Form]]:
@@ -46,7 +46,7 @@ def without_labels(graph: onnx.GraphProto) -> tuple[onnx.GraphProto, dict[str, F
 
 def _has_labels(node: onnx.NodeProto) -> bool:
     operator = structure.operator_of(node)
-    return operator == _ZIP_MAP or (
+    return operator in (_ZIP_MAP, _CATEGORY_MAPPER) or (
         operator in _AS_INTEGERS and any(_lists_strings(operator, one) for one in node.attribute)
     )
 
@@ -54,6 +54,15 @@ def _has_labels(node: onnx.NodeProto) -> bool:
 def _lists_strings(operator: str, attribute: onnx.AttributeProto) -> bool:
     is_listed = attribute.name in _AS_INTEGERS[operator] and bool(attribute.strings)
     return is_listed or attribute.t.data_type == TensorProto.STRING
+
+
+def _as_label_encoder(node: onnx.NodeProto, reads_strings: bool) -> None:
+    """A CategoryMapper goes whichever way its input's type says."""
+    keys, values = ("strings", "int64s") if reads_strings else ("int64s", "strings")
+    names = {f"cats_{keys}": f"keys_{keys}", f"cats_{values}": f"values_{values}"}
+    node.op_type = "LabelEncoder"
+    for one in node.attribute:
+        one.name = names.get(one.name, one.name)
 
 
 class _Numbering:
@@ -84,6 +93,9 @@ class _Numbering:
             keys: list[int | str] = [key for one in node.attribute for key in one.ints]
             keys += [key for one in node.attribute for key in _texts(one.strings)]
             self._maps |= dict.fromkeys(node.output, Form("maps", tuple(keys)))
+        elif operator == _CATEGORY_MAPPER:
+            _as_label_encoder(node, reads_strings=not used.isdisjoint(self._strings))
+            self._visit(node)
         elif self._gives_strings(node, operator, not used.isdisjoint(self._strings)):
             self._strings.update(node.output if operator in _MOVING else node.output[:1])
 

@@ -16,6 +16,9 @@ from bevel.ir.graph import Tensor
 from bevel.ir.types import FLOAT32
 from bevel.ops.narrow import HALF_TYPES
 
+# ONNX Runtime runs these at earlier opsets too, and its optimizer writes them there.
+_STANDARD_SINCE = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+
 Inputs = Sequence[Tensor | None]
 
 
@@ -92,7 +95,7 @@ class _StandardSchema(Schema):
             name, group, allowed, is_uniform = _at(self._inputs, position)
             kind, spelling = types.of(tensor), types.spelling_of(tensor)
             if spelling not in allowed and f"optional({spelling})" not in allowed:
-                forms = {"seq": "a sequence", "optional": "an empty optional"}
+                forms = {"seq": "a sequence", "optional": "an empty optional", "map": "a map"}
                 shown = forms.get(spelling.partition("(")[0], kind)
                 raise ModelError(f"its input {name!r} cannot be {shown} at this opset")
             if is_uniform and bound.setdefault(group, kind) is not kind:
@@ -110,9 +113,9 @@ def schema_for(name: str, opset: int) -> Schema:
     domain, _, short = name.rpartition(".")
     if domain == ML_DOMAIN and onnx.defs.has(short, domain):  # Its versions only add attributes.
         return _StandardSchema(onnx.defs.get_schema(short, domain))
-    if not onnx.defs.has(name):
+    if not onnx.defs.has(name) or (name == "MeanVarianceNormalization" and opset < 9):
         return Schema()
-    return _StandardSchema(specification_of(name, opset))
+    return _StandardSchema(specification_of(name, max(opset, _STANDARD_SINCE.get(name, 0))))
 
 
 def specification_of(name: str, opset: int) -> OpSchema:

@@ -35,7 +35,8 @@ def densified(model: onnx.ModelProto, read: Reader) -> onnx.ModelProto:
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for body in model.graph, *model.functions:
+    yield from structure.all_nodes(model.graph)
+    for body in model.functions:
         yield from structure.all_nodes(body)
 
 

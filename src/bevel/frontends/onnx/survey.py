@@ -13,7 +13,8 @@ from bevel import limits
 from bevel.artifact.shapes import Shapes
 from bevel.errors import UnsupportedError
 from bevel.frontends.onnx import alternatives, structure
-from bevel.frontends.onnx.importer import Importer, declared_shape, is_supported
+from bevel.frontends.onnx.boundary import declared_shape
+from bevel.frontends.onnx.importer import Importer, is_supported
 from bevel.frontends.onnx.reader import OnnxModel
 from bevel.frontends.onnx.types import Alternative, bits_in, element_type
 from bevel.frontends.signature import Declared, input_shapes, unobserved

@@ -65,6 +65,14 @@ class RaggedSequence(AnySequence):
     items: Ragged
 
 
+@dataclass(eq=False, kw_only=True)
+class Map(Composite):
+    """Its keys are int64, and ascend."""
+
+    keys: Tensor
+    values: Tensor
+
+
 class Absent(Composite):
     """An optional that is empty."""
 
@@ -112,6 +120,8 @@ class Types:
     def spelling_of(self, tensor: Tensor) -> str:
         """As the specification lists types."""
         text = f"tensor({onnx.TensorProto.DataType.Name(_CODES[self.of(tensor)]).lower()})"
+        if isinstance(tensor, Map):
+            return f"map(int64,{text})"
         if isinstance(tensor, Absent):
             return f"optional({text})"
         return f"seq({text})" if isinstance(tensor, AnySequence) else text

@@ -6,6 +6,7 @@ compiling, and costs nothing. Otherwise it is ragged.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import onnx
@@ -16,24 +17,23 @@ from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.frontends.onnx.carried import as_ragged
 from bevel.frontends.onnx.types import (
     Absent,
+    Alternative,
     AnySequence,
     RaggedSequence,
     TensorSequence,
     element_type,
 )
 from bevel.ir import index
-from bevel.ir.arithmetic import cast, minimum, select
-from bevel.ir.expression import ONE, Expression, Reduction, constant
+from bevel.ir.arithmetic import cast, load, minimum, select
+from bevel.ir.expression import ONE, ZERO, Expression, Reduction, constant
 from bevel.ir.graph import Tensor
 from bevel.ir.types import BOOL, INDEX, INT64
 from bevel.ops import indexing, movement, ragged
 from bevel.ops.builder import MOST_TRACKED_ELEMENTS
-from bevel.ops.sizes import as_index, clamp_size, normal_axis
+from bevel.ops.reduction import reduce_all
+from bevel.ops.sizes import as_condition, as_index, clamp_size, normal_axis
 
-refuses(
-    "Items of different ranks, if the length or a position comes from data.",
-    *("SequenceAt", "SequenceErase", "SequenceInsert"),
-)
+refuses("Items of different ranks, if their number comes from data.", "SequenceMap")
 
 _MOST_LISTED = 1024  # Each item of a list has kernels of its own.
 
@@ -55,8 +55,38 @@ def _listed(call: Call, position: Expression = ONE) -> list[Tensor] | None:
 
 def _ragged(call: Call, sequence: Tensor, *newcomers: Tensor) -> ragged.Ragged:
     known = [*(sequence.items if isinstance(sequence, TensorSequence) else ()), *newcomers]
-    template = ragged.template_of(call.builder, known[0]) if known else ()
+    own = sequence.items.template if isinstance(sequence, RaggedSequence) else ()
+    template = ragged.template_of(call.builder, known[0]) if known else own
     return as_ragged(call.builder, sequence, template)
+
+
+def _by_rank(call: Call, sequence: Tensor, position: Expression) -> Tensor:
+    """The sequence as if all its items had the rank of that one, which a run decides."""
+    builder, items, kind = call.builder, _ragged(call, sequence), call.types.of(sequence)
+    *lower, highest = range(ragged.lowest_rank(items.template), len(items.template) + 1)
+    if not lower:
+        return call.types.ragged(items, kind)
+    ranks = ragged.ranks_of(builder, items)
+    found = builder.compute([], lambda _: load(ranks, (position,), position < items.length))
+    value = call.types.ragged(ragged.of_rank(builder, items, highest), kind)
+    for rank in reversed(lower):
+        view = call.types.ragged(ragged.of_rank(builder, items, rank), kind)
+        value = Alternative.of(found[()].equals(rank), view, value)
+    return value
+
+
+def _of_one_rank(call: Call, value: Tensor) -> Tensor:
+    """For an operator that treats all items alike."""
+    if not isinstance(value, RaggedSequence):
+        return value
+    builder, items = call.builder, value.items
+    if ragged.lowest_rank(items.template) == len(items.template):
+        return value
+    ranks, ends = ragged.ranks_of(builder, items), (Reduction.MINIMUM, Reduction.MAXIMUM)
+    least, most = (reduce_all(builder, ranks, one)[()] for one in ends)
+    builder.require(least >= most, "its sequence has items of rank {} and {}", least, most)
+    empty = call.types.sequence([], call.types.of(value))
+    return Alternative.of(as_condition(items.length.equals(0)), empty, _by_rank(call, value, ZERO))
 
 
 def _like_first(call: Call, items: Sequence[Tensor] | ragged.Ragged) -> Tensor:
@@ -112,8 +142,12 @@ def _item(call: Call) -> Tensor:
     position = _position(call, 1)
     if items := _listed(call, position):
         return items[int(position)]
-    item = ragged.item_at(call.builder, _ragged(call, call[0]), position)
-    return call.types.declare(item, call.types.of(call[0]))
+
+    def item_of(given: list[Tensor]) -> list[Tensor]:
+        item = ragged.item_at(call.builder, _ragged(call, given[0]), position)
+        return [call.types.declare(item, call.types.of(call[0]))]
+
+    return alternatives.for_each_form(call.scope, [_by_rank(call, call[0], position)], item_of)[0]
 
 
 @operator("SequenceLength")
@@ -122,8 +156,13 @@ def _length(call: Call) -> Tensor:
 
 
 @operator("SequenceMap")
-def _map(call: Call) -> list[Tensor]:
-    builder, body, given = call.builder, call.attribute("body"), call.inputs()
+def _map(call: Call) -> Sequence[Tensor]:
+    given = [_of_one_rank(call, one) for one in call.inputs()]
+    return alternatives.for_each_form(call.scope, given, functools.partial(_mapped, call))
+
+
+def _mapped(call: Call, given: list[Tensor]) -> list[Tensor]:
+    builder, body = call.builder, call.attribute("body")
     count = _length_of(given[0])
     for length in (_length_of(one) for one in given if isinstance(one, AnySequence)):
         builder.require(length.equals(count), "its sequences have {} and {} items", count, length)
@@ -134,7 +173,7 @@ def _map(call: Call) -> list[Tensor]:
         results[:] = (alternatives.as_tensor(call.scope, one) for one in values)
         return list(results)
 
-    if not any(isinstance(one, RaggedSequence) for one in given):
+    if count is ZERO or not any(isinstance(one, RaggedSequence) for one in given):
         rows = [
             mapped([one.items[at] if isinstance(one, TensorSequence) else one for one in given])
             for at in range(int(count))
@@ -193,21 +232,26 @@ def _split_by_sizes(call: Call, x: Tensor, axis: int, split: Tensor) -> Tensor:
 
 
 @operator("ConcatFromSequence")
-def _join(call: Call) -> Tensor:
+def _join(call: Call) -> Sequence[Tensor]:
+    given = [_of_one_rank(call, call[0])]
+    return alternatives.for_each_form(call.scope, given, lambda one: [_joined(call, one[0])])
+
+
+def _joined(call: Call, sequence: Tensor) -> Tensor:
     builder, axis, stacks = call.builder, call.attribute("axis"), call.attribute("new_axis")
-    builder.require(_length_of(call[0]) > 0, "an empty sequence cannot be joined")
-    if items := _listed(call):
+    builder.require(_length_of(sequence) > 0, "an empty sequence cannot be joined")
+    if isinstance(sequence, TensorSequence) and (items := sequence.items):
         items = [movement.insert_axes(builder, one, [axis]) for one in items] if stacks else items
         joined = movement.concatenate(builder, items, call.axis(items[0].rank))
     elif stacks:
-        stack = ragged.stacked(builder, _ragged(call, call[0]))
+        stack = ragged.stacked(builder, _ragged(call, sequence))
         order = list(range(1, stack.rank))
         order.insert(normal_axis(axis, stack.rank), 0)
         joined = movement.transpose(builder, stack, order)
     else:
-        parts = _ragged(call, call[0])
+        parts = _ragged(call, sequence)
         joined = ragged.concatenated(builder, parts, call.axis(len(parts.template)))
-    return call.types.declare(joined, call.types.of(call[0]))
+    return call.types.declare(joined, call.types.of(sequence))
 
 
 @operator("Optional")

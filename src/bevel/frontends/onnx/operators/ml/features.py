@@ -6,17 +6,20 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bevel.errors import ModelError
-from bevel.frontends.onnx.call import Call, operator
+from bevel.errors import ModelError, UnsupportedError
+from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.frontends.onnx.operators.ml import operands
+from bevel.frontends.onnx.types import Map
 from bevel.ir import index
-from bevel.ir.arithmetic import absolute, cast, is_nan, load, select
+from bevel.ir.arithmetic import absolute, cast, is_nan, load, minimum, select
 from bevel.ir.expression import Expression, Reduction, constant
 from bevel.ir.graph import Tensor
 from bevel.ir.types import FLOAT32, FLOAT64, INT64, Array
 from bevel.ops import indexing, movement, reduction
 from bevel.ops.elementwise import map_elements, square_root
 from bevel.ops.ordered_keys import look_up
+
+refuses("Maps with strings as keys or values.", "ai.onnx.ml.CastMap", "ai.onnx.ml.DictVectorizer")
 
 Function = Callable[[Expression], Expression]
 
@@ -143,6 +146,46 @@ def _encode_labels(call: Call) -> Tensor:
     if call.attribute("default_tensor"):
         (default,) = operands.array(call, "default_tensor", values.dtype, 1)
     return look_up(call.builder, x, keys, values, default)
+
+
+@operator("ai.onnx.ml.CategoryMapper")
+def _map_categories(call: Call) -> Tensor:
+    """`bevel.frontends.onnx.labels` has made a LabelEncoder of each one in the main graph."""
+    raise UnsupportedError("it works on strings, which are supported only in the main graph")
+
+
+def _map_of(call: Call) -> Map:
+    given = call[0]
+    assert isinstance(given, Map)  # The specification allows nothing else.
+    return given
+
+
+@operator("ai.onnx.ml.DictVectorizer")
+def _vectorize_map(call: Call) -> Tensor:
+    given, words = _map_of(call), operands.class_labels(call, "int64_vocabulary")
+    distinct, places = np.unique(words, return_inverse=True)
+    found = look_up(call.builder, given.keys, distinct, np.arange(len(distinct)), len(distinct))
+    row = _placed(call, given.values, found, len(distinct))
+    return indexing.gather(call.builder, row, call.builder.constant(places[None]), 0)
+
+
+@operator("ai.onnx.ml.CastMap")
+def _cast_map(call: Call) -> Tensor:
+    builder, given, width = call.builder, _map_of(call), call.attribute("max_map")
+    dtype = call.choice("cast_to", {"TO_FLOAT": FLOAT32, "TO_INT64": INT64})
+    row = operands.converted(call, given.values, dtype)
+    if call.choice("map_form", {"DENSE": False, "SPARSE": True}):
+        least = reduction.reduce_all(builder, given.keys, Reduction.MINIMUM)[()]
+        builder.require(least >= 0, "a key of {} is negative", least)
+        places = map_elements(builder, lambda key: minimum(key, width), given.keys)
+        row = movement.narrow(builder, _placed(call, row, places, width), 0, 0, constant(width))
+    return movement.insert_axes(builder, row, [0])
+
+
+def _placed(call: Call, values: Tensor, places: Tensor, width: int) -> Tensor:
+    """Among zeros. One more place, at `width`, takes the values that are not wanted."""
+    zeros = call.builder.compute([width + 1], lambda _: constant(0, values.dtype))
+    return indexing.scatter_elements(call.builder, zeros, places, values, 0, lambda _, new: new)
 
 
 @operator("ai.onnx.ml.ZipMap")
