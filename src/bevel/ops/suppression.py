@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from bevel.ir.arithmetic import cast, maximum, minimum, select
-from bevel.ir.expression import ZERO, Expression, Reduction
+from bevel.ir.expression import ZERO, Expression, Reduction, constant
 from bevel.ir.graph import Indices, Tensor
-from bevel.ir.types import INDEX, INT64
+from bevel.ir.types import INDEX, INT32, INT64, DataType
 from bevel.ops import compaction, control, movement, reduction, sorting
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
@@ -78,6 +78,86 @@ def _best_of_class(builder: Builder, edges: Tensor, scores: Tensor, limits: Limi
     everyone = map_elements(builder, lambda one: one >= 0, candidates)
     _, (kept,) = control.loop(builder, [everyone, _any(builder, everyone)], goes_on, keep_next)
     return kept
+
+
+class Chosen(NamedTuple):
+    """From the best down. Past those `found`, the elements are 0."""
+
+    boxes: Tensor
+    classes: Tensor
+    scores: Tensor
+    found: Tensor
+
+
+def best_in_turn(
+    builder: Builder,
+    edges: Tensor,
+    scores: Tensor,
+    most: Expression,
+    rescored: Callable[[Expression, Expression], Expression],
+    per_class: int | None = None,
+) -> Chosen:
+    """With no size that depends on data. `edges` is (4, box), and `scores` (class, box).
+
+    A box takes no part if its score is minus infinity. Each choice gives the others of its class
+    the score `rescored(score, overlap)`. Of equal scores, the earlier comes first.
+    """
+    edges = builder.materialise(edges)
+
+    def choose(turn: Expression, carried: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        left, top, tallies, *lists, count = carried
+        kind, box = _first_place_of(builder, left, top[()])
+        tallies = builder.compute(
+            tallies.shape, lambda at: tallies[at] + cast(cast(at[0], INT32).equals(kind), INT32)
+        )
+        overlaps = builder.compute(
+            edges.shape[1:], lambda at: _overlap(edges, cast(box, INDEX), at[0])
+        )
+
+        def still(at: Indices) -> Expression:
+            is_out = cast(at[1], INT32).equals(box) | left[at].equals(-math.inf)
+            is_out |= tallies[at[0]] >= (INT32.highest if per_class is None else per_class)
+            score = select(is_out, -math.inf, rescored(left[at], overlaps[at[1]]))
+            return select(cast(at[0], INT32).equals(kind), score, left[at])
+
+        def extended(old: Tensor, new: Expression) -> Tensor:
+            return builder.compute([most], lambda at: select(at[0].equals(turn), new, old[at]))
+
+        following = builder.compute(left.shape, still)
+        longer = map(extended, lists, (box, kind, top[()]))
+        counted = map_elements(builder, lambda one: one + 1, count)
+        return [following, peak(following), tallies, *longer, counted], []
+
+    def peak(left: Tensor) -> Tensor:
+        return reduction.reduce_all(builder, left, Reduction.PEAK)
+
+    def zeros(shape: Sequence[Expression], dtype: DataType = INT32) -> Tensor:
+        return builder.compute(shape, lambda _: constant(0, dtype))
+
+    lists = zeros([most]), zeros([most]), zeros([most], scores.dtype)
+    final, _ = control.loop(
+        builder,
+        [scores, peak(scores), zeros(scores.shape[:1]), *lists, zeros([])],
+        lambda turn, carried: (turn < most) & (carried[1][()] > -math.inf),
+        choose,
+    )
+    return Chosen(*final[3:])
+
+
+def _first_place_of(
+    builder: Builder, matrix: Tensor, value: Expression
+) -> tuple[Expression, Expression]:
+    """The row and the column of an element that is there."""
+    width = matrix.shape[1]
+    places = builder.compute(
+        matrix.shape,
+        lambda at: select(
+            matrix[at].equals(value), cast(at[0] * width + at[1], INT32), INT32.highest
+        ),
+    )
+    place = reduction.reduce_all(builder, places, Reduction.MINIMUM)[()]
+    row = place / cast(width, INT32)
+    return row, place - row * cast(width, INT32)
 
 
 def _any(builder: Builder, flags: Tensor) -> Tensor:
