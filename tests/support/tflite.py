@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import interpreter as litert
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
 
 import bevel
 from tests.support import assert_close
@@ -56,6 +57,12 @@ def run_litert(interpreter, inputs, count):
 REFERENCES = {
     "micro": (micro, run_micro),
     "litert": (reference_kernels, run_litert),
+    "without XNNPACK": (
+        functools.partial(
+            reference_kernels, kernels=litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        ),
+        run_litert,
+    ),
     "optimised": (
         functools.partial(reference_kernels, kernels=litert.OpResolverType.BUILTIN),
         run_litert,
@@ -117,7 +124,7 @@ class Flat:
         return np.float32(self.graph.tensors[tensor].quantization.scale)
 
     def values(self, shape, kind, low=None, high=None):
-        if kind == "float32":
+        if kind.startswith("float"):
             return self.random.uniform(-4 if low is None else low, high or 4, shape).astype(kind)
         if kind == "bool":
             return self.random.random(shape) < 0.5
@@ -157,8 +164,12 @@ class Flat:
         return self.constant(values / scales, kind, (scales, 0))
 
     def add(self, name, inputs, outputs, options=None, **fields):
-        """`options` is the table's name, without "Options"."""
+        """`options` is the table's name without "Options", or a custom operator's own."""
         code, operator = schema.OperatorCodeT(), schema.OperatorT()
+        if isinstance(options, bytes | dict):
+            packed = flexbuffers.Dumps(options) if isinstance(options, dict) else options
+            code.customCode, operator.customOptions = name, list(packed)
+            name, options = "CUSTOM", None
         code.builtinCode = getattr(schema.BuiltinOperator, name)
         code.deprecatedBuiltinCode = min(code.builtinCode, 127)
         operator.opcodeIndex, operator.inputs, operator.outputs = (
@@ -167,11 +178,10 @@ class Flat:
             outputs,
         )
         if options:
-            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
-            operator.builtinOptions = getattr(schema, f"{options}OptionsT")()
-            for field, value in fields.items():
-                assert hasattr(operator.builtinOptions, field), field
-                setattr(operator.builtinOptions, field, value)
+            union = "Options" if hasattr(schema.BuiltinOptions, f"{options}Options") else "Options2"
+            number = getattr(getattr(schema, f"Builtin{union}"), f"{options}Options")
+            setattr(operator, f"builtin{union}Type", number)
+            setattr(operator, f"builtin{union}", getattr(schema, f"{options}OptionsT")(**fields))
         self.model.operatorCodes.append(code)
         self.graph.operators.append(operator)
 
@@ -183,6 +193,13 @@ class Flat:
         self.add(name, inputs, [result], options, **fields)
         self.graph.outputs += [] if inner else [result]
         return result
+
+    def several(self, name, inputs, results, options=None, **fields):
+        """Each of `results` is a shape and a type, and becomes an output."""
+        outputs = [self.tensor(shape, kind) for shape, kind in results]
+        self.add(name, inputs, outputs, options, **fields)
+        self.graph.outputs += outputs
+        return outputs
 
     def move(self, name, inputs, shape, options=None, **fields):
         return self(name, inputs, shape, options, to=self.like(inputs[0]), **fields)

@@ -13,8 +13,7 @@ import xxhash
 from bevel.artifact.shapes import Shapes
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.tflite.reader import parse
-from bevel.frontends.tflite.records import OperatorRecord, TfliteModel
-from bevel.frontends.tflite.storage import HALF_TYPES
+from bevel.frontends.tflite.records import HALVES, OperatorRecord, TfliteModel
 from bevel.frontends.tflite.survey import Survey
 from bevel.ir.expression import symbols_in
 from bevel.ir.rewrite import estimate
@@ -82,7 +81,7 @@ class TfliteGraph(HostGraph):
         if self._has_type(node, "complex64"):
             raise UnsupportedError("complex numbers cannot be handed over")
         records = (self._tensors[name] for name in (*node.inputs, *node.outputs))
-        if any(one.data is None and (one.bits or one.type in HALF_TYPES) for one in records):
+        if any(one.data is None and (one.bits or one.type in HALVES) for one in records):
             raise UnsupportedError("tensors of so narrow a type cannot be handed over")
         if self._unplanned.intersection(node.inputs):
             raise UnsupportedError("the size of its input may depend on data")

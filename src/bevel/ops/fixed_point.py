@@ -25,9 +25,9 @@ class Multiplier(NamedTuple):
 
     @classmethod
     def of(cls, real: float) -> Multiplier:
-        if not 0 <= real < 2**31 - 0.5:
+        if not 0 <= real < math.inf:
             raise ModelError(f"its scales give a factor of {real:g}, which no integer can hold")
-        fraction, shift = math.frexp(real)
+        fraction, shift = math.frexp(min(real, _ONE))  # Any larger one saturates just the same.
         significand = math.floor(fraction * 2**31 + 0.5)
         if significand == 2**31:
             significand, shift = 2**30, shift + 1
@@ -71,7 +71,9 @@ def scaled(x: Expression, significand: Operand, shift: Operand) -> Expression:
     shift = coerce(shift, INT32)
     if shift.known is not None and shift.known < 0:
         return shift_product_right(product(x, significand), -shift.known - 1, is_signed=True)
-    return shift_right(product(x << maximum(shift, 0), significand), maximum(-shift, 0))
+    if shift.known != 0:
+        x = shift_left(x, maximum(shift, 0))
+    return shift_right(product(x, significand), maximum(-shift, 0))
 
 
 def times(x: Expression, real: float) -> Expression:

@@ -8,8 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from flatbuffers import flexbuffers
+
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.tflite.records import OperatorRecord, TensorRecord
+from bevel.frontends.tflite.records import CUSTOM, OperatorRecord, TensorRecord
 from bevel.ir.expression import Expression
 from bevel.ir.graph import Tensor
 from bevel.ops import quantised
@@ -31,6 +33,10 @@ def operator(*names: str) -> Callable[[Converter], Converter]:
         return converter
 
     return register
+
+
+def custom_operator(name: str) -> Callable[[Converter], Converter]:
+    return operator(f"{name}{CUSTOM}")
 
 
 class Value(NamedTuple):
@@ -57,10 +63,12 @@ class Call:
         record: OperatorRecord,
         inputs: Sequence[Value | None],
         outputs: Sequence[TensorRecord],
+        intermediates: Sequence[TensorRecord],
         scope: Scope,
     ) -> None:
         self.scope, self.builder, self.operator = scope, scope.builder, record.kind
         self.outputs, self.count = outputs, len(inputs)
+        self.custom_options, self.intermediates = record.custom_options, intermediates
         self._inputs, self._options = inputs, record.options
         self._unread: set[str | int] = {at for at, one in enumerate(inputs) if one is not None}
         self._unread.update(record.options)
@@ -108,15 +116,16 @@ class Call:
         if record.type != output.type:
             raise ModelError(f"it cannot turn {record.type} into {output.type}")
         if not (record.is_quantised and output.is_quantised):
-            stored = self.stored(position)
-            return (
-                quantised.centre(self.builder, stored, output.zero_point)
-                if output.is_quantised
-                else stored
-            )
+            return self.as_output(self.stored(position))
         if change := record.zero_point - output.zero_point:
             return map_elements(self.builder, lambda x: x + change, tensor)
         return tensor
+
+    def as_output(self, stored: Tensor) -> Tensor:
+        """From the output's own numbers, in its own type."""
+        if not self.output.is_quantised:
+            return stored
+        return quantised.centre(self.builder, stored, self.output.zero_point)
 
     def map(self, function: Callable[..., Expression], *tensors: Tensor) -> Tensor:
         return map_elements(self.builder, function, *tensors)
@@ -125,6 +134,14 @@ class Call:
         """`default` has to be the schema's."""
         self._unread.discard(name)
         return self._options.get(name, default)
+
+    def field(self, name: str, default: float = 0) -> float:
+        """A number among a custom operator's options, which are a FlexBuffers map."""
+        try:
+            value = flexbuffers.GetRoot(self.custom_options).AsMap[name]
+        except KeyError:
+            return default
+        return float(value.AsFloat)
 
     def choice(self, name: str, options: Mapping[Any, Choice]) -> Choice:
         value = self.option(name)

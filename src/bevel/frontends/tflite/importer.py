@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -16,29 +17,34 @@ from bevel.frontends.refusals import blaming, refuse_operators, suggesting_a_cut
 from bevel.frontends.signature import Observer, input_shapes
 from bevel.frontends.tflite import operators as operators  # Importing them registers them.
 from bevel.frontends.tflite.call import CONVERTERS, Call, Value
-from bevel.frontends.tflite.records import OperatorRecord, Port, Subgraph, TensorRecord, TfliteModel
+from bevel.frontends.tflite.records import (
+    HALVES,
+    OperatorRecord,
+    Port,
+    Subgraph,
+    TensorRecord,
+    TfliteModel,
+)
 from bevel.frontends.tflite.selection import dataflow_of
-from bevel.frontends.tflite.storage import HALF_TYPES
 from bevel.ir.graph import Graph, Origin, Shape, Tensor
 from bevel.ir.printer import show_shape
 from bevel.ir.types import INT32
 from bevel.ops import quantised
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
-from bevel.ops.narrow import NARROW_TYPES
 from bevel.targets.host import require_memory
 
-_HALVES = {one.name: one for one in NARROW_TYPES if one.name in HALF_TYPES}
-_MOVING_COMPLEX = ("RESHAPE", "SQUEEZE", "COMPLEX_ABS", "REAL", "IMAG")
-_KEEPING_STATE = ("UNIDIRECTIONAL_SEQUENCE_LSTM", "SVDF")
+_TAKING_COMPLEX = ("CAST", "COMPLEX_ABS", "IMAG", "REAL", "RESHAPE", "SQUEEZE")
+_TAKING_BLOCKS = ("DEQUANTIZE", "EMBEDDING_LOOKUP", "FULLY_CONNECTED", "STABLEHLO_COMPOSITE")
+_KEEPING_STATE = ("LSTM", "RNN", "SVDF")  # The endings of their names.
 
 
 def import_model(model: TfliteModel, fixed: Shapes, typical: Shapes, observer: Observer) -> Graph:
     missing: dict[str, list[str]] = defaultdict(list)
     reached = [model.main, *(model.subgraphs[number] for number in sorted(model.called()))]
     for one in (one for subgraph in reached for one in subgraph.operators):
-        if one.is_custom or one.kind not in CONVERTERS:
-            missing[f"{one.kind} (custom)" if one.is_custom else one.kind].append(one.name)
+        if one.label not in CONVERTERS:
+            missing[one.label].append(one.name)
     importer, lacking = Importer(model, observer), set().union(*missing.values())
 
     def refused() -> list[str]:
@@ -48,6 +54,17 @@ def import_model(model: TfliteModel, fixed: Shapes, typical: Shapes, observer: O
     with suggesting_a_cut(lambda: dataflow_of(model.main), refused):
         refuse_operators(missing)
         return importer.run(fixed, typical)
+
+
+def _require_suitable(kind: str, inputs: Sequence[TensorRecord]) -> None:
+    """Some kinds of tensor are for a few operators only."""
+    for record in inputs:
+        if record.is_variable and not kind.endswith(_KEEPING_STATE):
+            raise UnsupportedError("it is not supported on another operator's state")
+        if record.type == "complex64" and kind not in _TAKING_COMPLEX:
+            raise UnsupportedError("it is not supported for complex numbers")
+        if record.blocks and kind not in _TAKING_BLOCKS:
+            raise UnsupportedError(f"it does not take weights in blocks, as {record.name!r} are")
 
 
 class Importer:
@@ -80,21 +97,23 @@ class Importer:
 
     def _input(self, port: Port, shape: Shape) -> Tensor:
         record = self._model.main.tensors[port.tensor]
-        half = _HALVES.get(record.type)
+        half = HALVES.get(record.type)
         stored = self.builder.tensor(half.stored if half else record.dtype, shape)
         self.builder.graph.inputs[port.name] = self._described(stored, record)
         return map_elements(self.builder, half.decode, stored) if half else stored
 
     def _add_output(self, port: Port, result: Tensor) -> None:
         record = self._model.main.tensors[port.tensor]
-        if half := _HALVES.get(record.type):
+        if half := HALVES.get(record.type):
             result = map_elements(self.builder, lambda x: half.encode(half.rounded(x)), result)
         stored = self.builder.materialise(result)
         self.builder.graph.outputs[port.name] = self._described(stored, record)
 
     def _described(self, boundary: Tensor, record: TensorRecord) -> Tensor:
         graph = self.builder.graph
-        if record.type in _HALVES:
+        if record.bits:
+            raise UnsupportedError(f"integers of {record.bits} bits are only for inner tensors")
+        if record.type in HALVES:
             graph.narrow_types[boundary] = record.type
         if record.scales is not None and record.scales.size == 1:
             graph.quantisation[boundary] = float(record.scales[0]), record.zero_point
@@ -161,21 +180,16 @@ class Importer:
         self, record: OperatorRecord, subgraph: Subgraph, values: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         inputs = [self._find(subgraph, values, name) if name else None for name in record.inputs]
-        if record.kind not in _KEEPING_STATE and any(
-            one.record.is_variable for one in inputs if one
-        ):
-            raise UnsupportedError("it is not supported on another operator's state")
-        is_complex = any(one.record.type == "complex64" for one in inputs if one)
-        if is_complex and record.kind not in _MOVING_COMPLEX:
-            raise UnsupportedError("it is not supported for complex numbers")
+        _require_suitable(record.kind, [one.record for one in inputs if one])
         outputs = [subgraph.tensors[name] for name in record.outputs]
-        call = Call(record, inputs, outputs, self)
+        inner = [subgraph.tensors[name] for name in record.intermediates]
+        call = Call(record, inputs, outputs, inner, self)
         try:
             with np.errstate(all="ignore"):  # A factor that overflows is refused where it is used.
-                result = CONVERTERS[record.kind](call)
+                result = CONVERTERS[record.label](call)
             results = [result] if isinstance(result, Tensor) else result
             pairs = list(zip(outputs, results, strict=True))
-        except (ValueError, IndexError, TypeError, KeyError, ArithmeticError) as error:
+        except (ValueError, LookupError, TypeError, ArithmeticError, struct.error) as error:
             raise ModelError(f"its operands and options do not fit together ({error})") from error
         call.refuse_unread()
         for output, tensor in pairs:
@@ -199,8 +213,8 @@ class Importer:
 
     def _find(self, subgraph: Subgraph, values: dict[str, Tensor], name: str) -> Value:
         record = subgraph.tensors[name]
-        if record.refusal or record.blocks:
-            raise UnsupportedError(f"the tensor {name!r} {record.refusal or 'is in blocks'}")
+        if record.refusal:
+            raise UnsupportedError(f"the tensor {name!r} {record.refusal}")
         if name not in values:
             values[name] = self._observed(record, self._constant(record))
         return Value(values[name], record)

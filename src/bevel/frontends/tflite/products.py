@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator as python
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,13 +11,13 @@ import numpy as np
 
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.tflite.call import Call, Value
-from bevel.frontends.tflite.records import TensorRecord
-from bevel.frontends.tflite.scaling import Limits, activated, limits_of, rescaled
-from bevel.ir.arithmetic import cast, clamp, maximum, select
-from bevel.ir.expression import Expression, constant
+from bevel.frontends.tflite.records import Blocks, TensorRecord
+from bevel.frontends.tflite.scaling import Limits, activated, limits_of, rescaled, rounded_once
+from bevel.ir.arithmetic import cast, maximum, select
+from bevel.ir.expression import Expression
 from bevel.ir.graph import Tensor
-from bevel.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array
-from bevel.ops import quantised
+from bevel.ir.types import FLOAT32, FLOAT64, INT8, INT32, INT64, Array
+from bevel.ops import packed, quantised
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
 from bevel.ops.movement import reshape
@@ -36,7 +37,6 @@ class Layer:
     dynamic_axes: Collection[int]
     is_asymmetric: bool
     has_wide_sums: bool = True  # For 16 bits, where no bias says so.
-    rounds_scales_first: bool = False  # Whether the two scales are multiplied in float32.
     rounds_once: bool = False  # In float64, as LiteRT does where TFLite Micro has no kernel.
 
     def result(self, call: Call) -> Tensor:
@@ -47,12 +47,14 @@ class Layer:
         return activated(call, self.in_floats(call.builder))
 
     def in_floats(self, builder: Builder) -> Tensor:
+        if self.weights.record.blocks:
+            return self._with_bias(builder, self._by_blocks(builder, self.weights.record.blocks))
         if not self.weights.record.is_quantised:
             return self._with_bias(builder, self.multiply(self.x.tensor, self.weights.tensor))
         quantise = _asymmetric if self.is_asymmetric else _symmetric
         integers, scale = quantise(builder, self.x.tensor, self.dynamic_axes)
         sums, scales = (
-            self.multiply(integers, self.weights.tensor),
+            self.multiply(integers, signed_weights(builder, self.weights)),
             builder.constant(self._scales()),
         )
         real = map_elements(
@@ -76,10 +78,30 @@ class Layer:
             factor = (
                 float(self.x.record.scale) * float(self.weights.record.scale) / float(output.scale)
             )
-            return map_elements(builder, lambda one: _rounded_once(one, factor, limits), sums)
-        exact = np.float32 if self.rounds_scales_first and scales.size == 1 else np.float64
-        factors = np.multiply(scales, self.x.record.scale, dtype=exact) / np.float64(output.scale)
+            return map_elements(builder, lambda one: rounded_once(one, factor, limits), sums)
+        factors = scales.astype(np.float64) * float(self.x.record.scale) / float(output.scale)
         return rescaled(builder, sums, factors, limits)
+
+    def _by_blocks(self, builder: Builder, blocks: Blocks) -> Tensor:
+        """The weights stay packed. LiteRT quantizes the input too, and always with a zero point."""
+        data, bits = self.weights.tensor.data, self.weights.record.bits or 8
+        if data is None or data.itemsize > 1 or blocks.size * bits % 8:
+            raise UnsupportedError("weights in blocks must be constant, and fill whole bytes")
+        offset = 2 ** (bits - 1) * (data.dtype.kind == "i")
+        fields = (data.view(np.uint8) + np.uint8(offset)).reshape(
+            *blocks.scales.shape, -1, 8 // bits
+        )
+        stored = functools.reduce(
+            python.or_, (fields[..., n] << n * bits for n in range(8 // bits))
+        )
+        zero_points = np.full(blocks.scales.shape, offset, np.uint8)
+        if blocks.zero_points is not None:
+            zero_points = blocks.zero_points.astype(np.float32) + offset
+        weights = packed.Weights.of(builder, stored, blocks.scales, zero_points, bits)
+        builder.require_same_shape(self.x.tensor.shape[-1:], self.weights.tensor.shape[1:])
+        integers, scale = _asymmetric(builder, self.x.tensor, self.dynamic_axes)
+        whole = map_elements(builder, lambda one: cast(one, FLOAT32), integers)
+        return map_elements(builder, python.mul, packed.multiply(builder, whole, weights), scale)
 
     def _scales(self) -> Array:
         if not self.weights.record.is_quantised:
@@ -96,13 +118,16 @@ class Layer:
         return map_elements(builder, python.add, sums, flat)
 
 
+def signed_weights(builder: Builder, weights: Value) -> Tensor:
+    """For a float input. Early converters called such weights uint8, though they are signed."""
+    tensor, record = weights
+    if record.type != "uint8" or record.zero_point or record.bits:
+        return tensor
+    return map_elements(builder, lambda one: cast(cast(one, INT8), INT32), tensor)
+
+
 def _widened(x: Expression) -> Expression:
     return cast(x, INT64)
-
-
-def _rounded_once(total: Expression, factor: float, limits: Limits) -> Expression:
-    real = clamp(cast(total, FLOAT64) * factor, *limits)
-    return clamp(cast(real + select(real < 0, constant(-0.5, FLOAT64), 0.5), INT32), *limits)
 
 
 def _symmetric(builder: Builder, x: Tensor, axes: Collection[int]) -> tuple[Tensor, Tensor]:

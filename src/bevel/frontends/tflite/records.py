@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.tflite.storage import HALF_TYPES
 from bevel.ir.types import FLOAT32, Array, DataType
+from bevel.ops.narrow import HALF_TYPES
 from bevel.ops.quantised import centred_range
 
+CUSTOM = " (custom)"
+HALVES = {one.name: one for one in HALF_TYPES}
 _QUANTISED_TYPES = ("int8", "uint8", "int16")
 # The options that name the subgraphs which an operator calls.
 _CALLEES = {
@@ -54,7 +56,7 @@ class TensorRecord:
     def dtype(self) -> DataType:
         """What it is computed in."""
         try:
-            return FLOAT32 if self.type in HALF_TYPES else DataType(self.type)
+            return FLOAT32 if self.type in HALVES else DataType(self.type)
         except ValueError:
             raise UnsupportedError(
                 f"the type {self.type} of {self.name!r} is not supported"
@@ -98,6 +100,11 @@ class OperatorRecord:
     is_custom: bool = False
     custom_options: bytes = b""
     intermediates: tuple[str, ...] = ()  # Tensors that only carry the scales of inner results.
+
+    @property
+    def label(self) -> str:
+        """Its kind, which a custom operator may share with a builtin one."""
+        return self.kind + CUSTOM * self.is_custom
 
     @property
     def callees(self) -> list[int]:

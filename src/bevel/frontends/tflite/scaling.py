@@ -8,10 +8,10 @@ import numpy as np
 
 from bevel.frontends.tflite.call import Call
 from bevel.frontends.tflite.records import TensorRecord
-from bevel.ir.arithmetic import clamp, maximum, minimum
-from bevel.ir.expression import Expression
+from bevel.ir.arithmetic import cast, clamp, maximum, minimum, select
+from bevel.ir.expression import Expression, Operand, coerce, constant
 from bevel.ir.graph import Tensor
-from bevel.ir.types import INT64, Array
+from bevel.ir.types import FLOAT64, INT32, INT64, Array
 from bevel.ops import fixed_point
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
@@ -45,6 +45,34 @@ def limits_within(record: TensorRecord, span: Span) -> Limits:
     steps = round_half_away(np.array(span, np.float32) / record.scale)
     low, high = np.clip(steps, *record.limits)
     return int(low), int(high)
+
+
+def rounded_once(total: Expression, factor: float, limits: Limits) -> Expression:
+    real = clamp(cast(total, FLOAT64) * factor, *limits)
+    return clamp(cast(real + select(real < 0, constant(-0.5, FLOAT64), 0.5), INT32), *limits)
+
+
+def widened_for_sum(builder: Builder, x: Tensor, record: TensorRecord, terms: Expression) -> Tensor:
+    """As int64, if a sum of that many of its elements might not fit in int32."""
+    fits = terms.known is not None and terms.known * 2 ** (8 * record.dtype.size) < 2**31
+    return x if fits else map_elements(builder, lambda one: cast(one, INT64), x)
+
+
+def scaled_sum(
+    total: Expression, significand: Operand, shift: Operand, limits: Limits
+) -> Expression:
+    """With TFLite's roundings where it fits in int32. Beyond that, TFLite's own sum wraps."""
+
+    def scaled(x: Expression, by: Expression) -> Expression:
+        return clamp(fixed_point.scaled(x, significand, by), *limits)
+
+    narrow, shift = cast(total, INT32), coerce(shift, INT32)
+    if total.dtype is INT32:
+        return scaled(narrow, shift)
+    spare = maximum(-shift - 12, 0)  # Bits that lie far below a step of the result.
+    coarse = cast(clamp(total >> cast(spare, INT64), INT32.lowest, INT32.highest), INT32)
+    fits = cast(narrow, INT64).equals(total)
+    return select(fits, scaled(narrow, shift), scaled(coarse, shift + spare))
 
 
 def rescaled(builder: Builder, sums: Tensor, factors: Array, limits: Limits) -> Tensor:

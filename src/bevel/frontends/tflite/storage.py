@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bevel.frontends.tflite.records import HALVES
 from bevel.ir.types import Array
 from bevel.targets.host import require_memory
 
 # Of the integers that share a byte: the type that they widen to, and their bits.
 PACKED_TYPES = {"int2": ("int8", 2), "int4": ("int8", 4), "uint4": ("uint8", 4)}
-HALF_TYPES = ("float16", "bfloat16")
 
 
 class Compressed(NamedTuple):
@@ -30,26 +30,24 @@ class Sparsity(NamedTuple):
 
 
 def is_numeric(kind: str) -> bool:
-    return kind in (*PACKED_TYPES, *HALF_TYPES) or kind in np.sctypeDict
+    return kind in (*PACKED_TYPES, *HALVES) or kind in np.sctypeDict
 
 
 def bytes_for(kind: str, count: int) -> int:
     if kind in PACKED_TYPES:
         return -(-count * PACKED_TYPES[kind][1] // 8)
-    return count * (2 if kind in HALF_TYPES else np.dtype(kind).itemsize)
+    return count * (2 if kind in HALVES else np.dtype(kind).itemsize)
 
 
 def decoded(stored: Array, kind: str, count: int) -> Array:
     """A vector. Half types become float32, and packed integers bytes."""
-    if kind not in (*PACKED_TYPES, *HALF_TYPES, "bool"):
+    if kind not in (*PACKED_TYPES, *HALVES, "bool"):
         return np.asarray(stored.view(kind))
     require_memory(4 * count, "widening the model's weights")
     if kind == "bool":
         return np.asarray(stored != 0)
-    if kind == "float16":
-        return stored.view(np.float16).astype(np.float32)
-    if kind == "bfloat16":
-        return (stored.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if kind in HALVES:
+        return stored.view(HALVES[kind].numpy).astype(np.float32)
     wide, bits = PACKED_TYPES[kind]
     highest_first = np.stack([stored << shift for shift in range(8 - bits, -1, -bits)], axis=1)
     return np.asarray(highest_first.view(wide).reshape(-1)[:count] >> 8 - bits)

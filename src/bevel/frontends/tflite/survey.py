@@ -29,7 +29,7 @@ class Survey(Importer):
 
     def visit(self, operator: OperatorRecord) -> Sequence[Node]:
         """Returns what it has added to the graph, or raises a `ModelError`."""
-        if operator.is_custom or operator.kind not in CONVERTERS:
+        if operator.label not in CONVERTERS:
             raise UnsupportedError(f"Bevel does not support the operator {operator.kind}")
         for record in (self._main.tensors[name] for name in operator.inputs if name):
             if record.name not in self._values and record.data is None:

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 import tflite
-from flatbuffers import number_types  # type: ignore[import-untyped]
-from flatbuffers.table import Table  # type: ignore[import-untyped]
+from flatbuffers import number_types
+from flatbuffers.table import Table
 
 from bevel import limits
 from bevel.errors import UnsupportedError

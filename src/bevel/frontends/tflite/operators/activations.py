@@ -48,7 +48,7 @@ _PLAIN: dict[str, Function] = {
     "TANH": elementwise.tanh,
 }
 _FOR_ANY_TYPE = ("ABS", "NEG", "SIGN", "SQUARE", "LOGICAL_NOT", *_RECTIFIERS)
-_BY_FLOAT_TABLE = ("ELU", "EXP", "GELU", "LOG", "LOGISTIC", "SQRT", "TANH")
+_BY_FLOAT_TABLE = ("ELU", "EXP", "GELU", "LOG", "LOGISTIC", "TANH")
 
 
 def _plain(call: Call) -> Function:
@@ -114,9 +114,6 @@ def _rescaling(call: Call, record: TensorRecord) -> Function:
 
 def _rectifier(call: Call, record: TensorRecord) -> Function:
     span, output = _RECTIFIERS[call.operator], call.output
-    if call.operator == "RELU6" and record.type != "uint8":  # TFLite Micro keeps the input's scale.
-        limits, change = limits_within(record, span), record.zero_point - output.zero_point
-        return lambda x: shifted(clamp(x, *limits), change)
     rescale = _rescaling(call, record)
     return lambda x: clamp(rescale(x), *limits_within(output, span))
 
@@ -149,6 +146,14 @@ def _inverse_root(call: Call, record: TensorRecord) -> Function:
         return select(x > 0, result, call.output.limits[1])
 
     return function
+
+
+def _root(call: Call, record: TensorRecord) -> Function:
+    """It rounds down."""
+    scale, step = float(record.scale), float(call.output.scale)
+    return lambda x: elementwise.convert(
+        elementwise.square_root(cast(x, FLOAT32) * scale) / step, INT32
+    )
 
 
 def _squashing(call: Call, record: TensorRecord) -> Function:
@@ -191,5 +196,6 @@ _IN_INTEGERS: dict[str, Callable[[Call, TensorRecord], Function]] = {
     "LEAKY_RELU": _leaky_relu,
     "LOGISTIC": _squashing,
     "RSQRT": _inverse_root,
+    "SQRT": _root,
     "TANH": _squashing,
 }

@@ -6,15 +6,13 @@ import functools
 import operator as python
 from collections.abc import Callable
 
-import numpy as np
-
 from bevel.frontends.tflite.call import Call, Value, operator
-from bevel.frontends.tflite.scaling import activated, limits_of, rescaled
+from bevel.frontends.tflite.scaling import activated, limits_of, scaled_sum
 from bevel.ir.arithmetic import absolute, cast, clamp, maximum, minimum, select
 from bevel.ir.expression import ONE, Expression
 from bevel.ir.graph import Tensor
-from bevel.ir.types import FLOAT32, INT32
-from bevel.ops import elementwise, fixed_point, quantised
+from bevel.ir.types import FLOAT32, INT64
+from bevel.ops import elementwise, fixed_point
 from bevel.ops.affine import Binary, shortened
 from bevel.ops.fixed_point import Multiplier, times
 from bevel.ops.movement import reshape
@@ -79,13 +77,13 @@ def _squared_difference(call: Call, left: Value, right: Value) -> Binary:
 
 
 def _product(call: Call, left: Value, right: Value) -> Binary:
-    real = np.float32 if call.output.type == "uint8" else np.float64
-    factor = real(left.record.scale) * real(right.record.scale) / real(call.output.scale)
-    return lambda x, y: times(x * y, float(factor))
+    factor = float(left.record.scale) * float(right.record.scale) / float(call.output.scale)
+    return lambda x, y: times(x * y, factor)
 
 
 def _quotient(call: Call, left: Value, right: Value) -> Binary:
-    factor = Multiplier.of(float(left.record.scale / (right.record.scale * call.output.scale)))
+    first, second, output = (float(one.scale) for one in (left.record, right.record, call.output))
+    factor = Multiplier.of(first / (second * output))
 
     def divide(x: Expression, y: Expression) -> Expression:
         x = select(y < 0, -x, x)
@@ -140,11 +138,11 @@ _COMPARISONS: dict[str, Binary] = {
 def _compare(call: Call) -> Tensor:
     def side(position: int) -> Tensor:
         tensor, record = call.value(position)
-        return (
-            call.map(lambda x: times(x << 8, float(record.scale)), tensor)
-            if record.is_quantised
-            else tensor
-        )
+        if not record.is_quantised:
+            return tensor
+        if record.type == "int16":  # Steps of 1/256, as for bytes, would be far too coarse.
+            return call.map(lambda x: cast(x, FLOAT32) * float(record.scale), tensor)
+        return call.map(lambda x: times(x << 8, float(record.scale)), tensor)
 
     return call.map(_COMPARISONS[call.operator], side(0), side(1))
 
@@ -175,48 +173,5 @@ def summed_as_tflite(call: Call, sums: Tensor) -> Tensor:
     """ADD_N and CUMSUM count the zero point once too often, and their users' results have that."""
     record = call.centred(0).record
     factor = 2 * float(record.scale) / (2**20 * float(call.output.scale))
-    fine = call.map(lambda x: x - record.zero_point << 19, sums)
-    return rescaled(call.builder, fine, np.array(factor), call.output.limits)
-
-
-@operator("CAST")
-def _cast(call: Call) -> Tensor:
-    call.ignore("InDataType", "OutDataType")
-    output = call.output
-    result = call.map(lambda x: elementwise.convert(x, output.dtype), call.stored(0))
-    return (
-        quantised.centre(call.builder, result, output.zero_point) if output.is_quantised else result
-    )
-
-
-@operator("QUANTIZE")
-def _quantise(call: Call) -> Tensor:
-    (x, record), output = call.value(0), call.output
-    if x.dtype is FLOAT32:
-        scale = float(output.scale)
-        return call.map(lambda one: quantised.round_away_within(one / scale, *output.limits), x)
-    if x.dtype is not INT32:
-        raise ValueError(f"{record.type} has no scale")
-    if not record.is_quantised:  # An int32, which is not centred.
-        x = quantised.centre(call.builder, x, record.zero_point)
-    factor = float(record.scale) / float(output.scale)
-    if output.is_quantised:
-        return rescaled(call.builder, x, np.array(factor), output.limits)
-    return call.map(lambda one: times(one, factor) + output.zero_point, x)
-
-
-@operator("DEQUANTIZE")
-def _dequantise(call: Call) -> Tensor:
-    x, record = call.value(0)
-    if x.dtype is FLOAT32:  # Weights of float16, which the reader has widened.
-        return x
-    if not record.is_quantised or record.scales is None:
-        raise ValueError(f"{record.name!r} has no scale")
-    after = 0 if record.scales.size == 1 else x.rank - record.axis - 1
-    scales = (
-        record.scales_for(x.shape[record.axis].known or 1)
-        if record.scales.size > 1
-        else record.scales
-    )
-    factors = call.builder.constant(scales.reshape([-1, *[1] * after] if x.rank else []))
-    return call.map(lambda one, factor: cast(one, FLOAT32) * factor, x, factors)
+    fine = call.map(lambda x: cast(x, INT64) - record.zero_point << 19, sums)
+    return call.map(lambda x: scaled_sum(x, *Multiplier.of(factor), call.output.limits), fine)

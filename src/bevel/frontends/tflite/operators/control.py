@@ -47,6 +47,36 @@ def _branch(call: Call) -> list[Tensor]:
     return _results(call, results)
 
 
+@operator("STABLEHLO_CASE")
+def _case(call: Call) -> list[Tensor]:
+    """An index that is out of range chooses the last branch."""
+    inputs, index = [call.stored(at) for at in range(1, call.count)], call.scalar(call[0])
+    bodies = call.option("BranchSubgraphIndices", [])
+
+    def among(first: int, stop: int) -> Sequence[Tensor]:
+        """Halving keeps the nesting shallow."""
+        if stop - first <= 1:
+            return call.scope.run_subgraph(bodies[first], inputs)
+        middle = (first + stop) // 2
+        return branches.branch(
+            call.builder,
+            (index >= 0) & (index < middle),
+            lambda: among(first, middle),
+            lambda: among(middle, stop),
+        )
+
+    return _results(call, among(0, len(bodies)))
+
+
+@operator("STABLEHLO_COMPOSITE")
+def _composite(call: Call) -> list[Tensor]:
+    """Its name is only a hint. Fusion finds the likes of attention in the decomposition."""
+    call.ignore("Name", "Version", "CompositeAttributes", "CompositeAttributesFormat")
+    inputs = [call.stored(at) for at in range(call.count)]
+    body = call.option("DecompositionSubgraphIndex")
+    return _results(call, call.scope.run_subgraph(body, inputs))
+
+
 @operator("WHILE")
 def _loop(call: Call) -> list[Tensor]:
     """Whether to go on is carried too, as the first value."""

@@ -6,6 +6,8 @@ import numpy as np
 
 from bevel.errors import UnsupportedError
 from bevel.frontends.tflite.call import Call, operator
+from bevel.frontends.tflite.operators.conversion import from_blocks
+from bevel.frontends.tflite.products import signed_weights
 from bevel.ir import index
 from bevel.ir.arithmetic import all_of, cast, clamp, load, maximum, select
 from bevel.ir.expression import Expression, constant
@@ -37,12 +39,20 @@ def _gather_tuples(call: Call) -> Tensor:
 @operator("EMBEDDING_LOOKUP")
 def _embedding(call: Call) -> Tensor:
     builder, positions, (table, record) = call.builder, _positions(call, 0), call.value(1)
+
+    def rows(tensor: Tensor) -> Tensor:
+        return indexing.gather(builder, tensor, positions, 0)
+
     if record.type == call.output.type:
-        return indexing.gather(builder, call.moved(1), positions, 0)
+        return rows(call.moved(1))
+    if blocks := record.blocks:
+        offsets = None if blocks.zero_points is None else rows(builder.constant(blocks.zero_points))
+        factors = rows(builder.constant(blocks.scales))
+        return from_blocks(call, rows(table), factors, offsets, blocks.size)
     scales = np.broadcast_to(record.scales_for(int(table.shape[0])), int(table.shape[0]))
     by_row = builder.constant(scales.reshape(-1, *[1] * (table.rank - 1)))
-    picked = (indexing.gather(builder, one, positions, 0) for one in (table, by_row))
-    return call.map(lambda one, scale: cast(one, FLOAT32) * scale, *picked)
+    integers = rows(signed_weights(builder, call.value(1)))
+    return call.map(lambda one, scale: cast(one, FLOAT32) * scale, integers, rows(by_row))
 
 
 @operator("DYNAMIC_UPDATE_SLICE")

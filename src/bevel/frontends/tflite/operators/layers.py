@@ -37,7 +37,7 @@ def windows_of(call: Call, sizes: Sequence[int], space: Sequence[Expression]) ->
     return [one.padded_to_same(extent, extra_before=False) for one, extent in pairs]
 
 
-def _fixed(sizes: Sequence[Expression]) -> list[int]:
+def fixed_sizes(sizes: Sequence[Expression]) -> list[int]:
     if not all(size.is_constant for size in sizes):
         raise UnsupportedError("the size of its kernel must be fixed")
     return [int(size) for size in sizes]
@@ -52,9 +52,9 @@ def _convolution(call: Call) -> Tensor:
         "DEPTHWISE_CONV_2D": [3, 0, 1, 2],
     }
     order, is_depthwise = orders[call.operator], call.operator.startswith("DEPTHWISE")
-    _, depth, *sizes = _fixed([weights.tensor.shape[axis] for axis in order])
+    _, depth, *sizes = fixed_sizes([weights.tensor.shape[axis] for axis in order])
     windows = windows_of(call, sizes, x.tensor.shape[1:-1])
-    groups = _fixed(x.tensor.shape[-1:])[0] // depth
+    groups = fixed_sizes(x.tensor.shape[-1:])[0] // depth
     call.ignore("DepthMultiplier")  # The shapes say it, and some converters leave it 0.
 
     def multiply(left: Tensor, right: Tensor) -> Tensor:
@@ -71,31 +71,41 @@ def _convolution(call: Call) -> Tensor:
         dynamic_axes=range(1, x.tensor.rank),
         is_asymmetric=is_depthwise or (scales is not None and scales.min() != scales.max()),
         has_wide_sums=call.option("QuantizedBiasType") != _INT32,
-        rounds_scales_first=x.record.type == "uint8",
     ).result(call)
 
 
-@operator("TRANSPOSE_CONV")
+@operator("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
 def _transposed_convolution(call: Call) -> Tensor:
-    builder, weights, x = call.builder, call.value(1), call.value(2)
-    space = [builder.dimension(size) for size in call.sizes(0)[1:3]]
-    windows = [
+    weights, x = call.value(1), call.value(2)
+    if call.operator == "CONV_3D_TRANSPOSE":
+        weights = weights._replace(tensor=transpose(call.builder, weights.tensor, [3, 0, 1, 2, 4]))
+    space = [call.builder.dimension(size) for size in call.sizes(0)[1:-1]]
+    windows = windows_of(call, fixed_sizes(weights.tensor.shape[1:-1]), space)
+    call.ignore("QuantizedBiasType")
+    return transposed_layer(call, x, weights, call.optional(3), windows, space).result(call)
+
+
+def transposed_layer(
+    call: Call,
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    windows: Sequence[Window],
+    space: Sequence[Expression],
+) -> Layer:
+    """`windows` are those of the convolution from a result of the size `space` back to `x`."""
+    builder, inner = call.builder, range(1, x.tensor.rank)
+    cutting = [
         replace(one, after=(extent - 1) * one.stride + one.span - one.before - size)
-        for one, extent, size in zip(
-            windows_of(call, _fixed(weights.tensor.shape[1:3]), space),
-            x.tensor.shape[1:3],
-            space,
-            strict=True,
-        )
+        for one, extent, size in zip(windows, x.tensor.shape[1:-1], space, strict=True)
     ]
 
     def multiply(left: Tensor, right: Tensor) -> Tensor:
-        operands = channels_second(builder, left), transpose(builder, right, [3, 0, 1, 2])
-        return channels_last(builder, window.transposed_convolution(builder, *operands, windows, 1))
+        order = [right.rank - 1, *range(right.rank - 1)]
+        operands = channels_second(builder, left), transpose(builder, right, order)
+        return channels_last(builder, window.transposed_convolution(builder, *operands, cutting, 1))
 
-    call.ignore("QuantizedBiasType")
-    layer = Layer(x, weights, call.optional(3), multiply, weights.tensor.shape[0], (1, 2, 3), True)
-    return replace(layer, rounds_scales_first=x.record.type == "uint8").result(call)
+    return Layer(x, weights, bias, multiply, weights.tensor.shape[0], inner, is_asymmetric=True)
 
 
 def dense(call: Call, x: Value, weights: Value, bias: Value | None) -> Layer:

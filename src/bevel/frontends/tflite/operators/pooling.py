@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from bevel.frontends.tflite.call import Call, operator
 from bevel.frontends.tflite.operators.layers import channels_last, channels_second, windows_of
-from bevel.frontends.tflite.scaling import activated
-from bevel.ir.arithmetic import select
+from bevel.frontends.tflite.scaling import activated, widened_for_sum
+from bevel.ir.arithmetic import cast, select
 from bevel.ir.expression import Expression, Reduction, constant
 from bevel.ir.graph import Tensor
-from bevel.ir.types import FLOAT32
+from bevel.ir.types import FLOAT32, INT32
 from bevel.ops import window
 from bevel.ops.elementwise import power, square_root
 from bevel.ops.movement import reshape
@@ -39,8 +39,10 @@ def _rounded_average(call: Call, x: Tensor, windows: list[Window]) -> Tensor:
 
     def average(total: Expression, count: Expression) -> Expression:
         total += count * zero_point
-        return (total + select(total > 0, count >> 1, -(count >> 1))) / count - zero_point
+        stored = (total + select(total > 0, count >> 1, -(count >> 1))) / count
+        return cast(stored, INT32) - zero_point
 
+    x = widened_for_sum(call.builder, x, call.output, constant(windows[0].size * windows[1].size))
     totals = window.pool(call.builder, x, windows, Reduction.SUM)
     return call.map(average, totals, window.counts(call.builder, x, windows, counts_padding=False))
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
-
-from bevel.errors import UnsupportedError
 from bevel.frontends.tflite.call import Call, operator
 from bevel.frontends.tflite.operators.arithmetic import summed_as_tflite
 from bevel.frontends.tflite.operators.movement import reversed_along
-from bevel.ir.arithmetic import cast, clamp
-from bevel.ir.expression import ZERO, Reduction
+from bevel.frontends.tflite.scaling import scaled_sum, widened_for_sum
+from bevel.ir import index
+from bevel.ir.arithmetic import cast, clamp, minimum
+from bevel.ir.expression import ZERO, Reduction, constant
 from bevel.ir.graph import Tensor
+from bevel.ir.types import INT32, INT64
 from bevel.ops import fixed_point, indexing, movement, reduction
 from bevel.ops.fixed_point import Multiplier
 from bevel.ops.sizes import normal_axis, replaced
@@ -42,18 +42,19 @@ def _reduce(call: Call) -> Tensor:
 
 
 def _rescaled_sum(call: Call, axes: list[int]) -> Tensor:
-    x, record = call.centred(0)
-    significand, shift = Multiplier.of(float(record.scale) / float(call.output.scale))
-    if call.operator == "MEAN":
-        if not all(x.shape[axis].is_constant for axis in axes):
-            raise UnsupportedError("in integers, the axes that it reduces must have fixed sizes")
-        count = max(math.prod(int(x.shape[axis]) for axis in axes), 1)
-        more = min(count.bit_length() - 1, 32, 31 + shift)
-        significand, shift = (significand << more) // count, shift - more
+    (x, record), limits = call.centred(0), call.output.limits
+    real = float(record.scale) / float(call.output.scale)
+    terms, factor = index.product(x.shape[axis] for axis in axes), Multiplier.of(real)
+    x = widened_for_sum(call.builder, x, record, terms)
     total = reduction.reduce_axes(call.builder, x, axes, Reduction.SUM)
-    return call.map(
-        lambda one: clamp(fixed_point.scaled(one, significand, shift), *call.output.limits), total
-    )
+    if call.operator == "SUM":
+        return call.map(lambda one: scaled_sum(one, *factor, limits), total)
+    # The division goes into the factor, which keeps as many bits as it can.
+    count = cast(clamp(terms, 1, INT32.highest), INT32)
+    more = minimum(31 - fixed_point.leading_zeros(count), 31 + factor.shift)
+    finer = constant(factor.significand, INT64) << cast(more, INT64)
+    significand = cast(finer / cast(count, INT64), INT32)
+    return call.map(lambda one: scaled_sum(one, significand, factor.shift - more, limits), total)
 
 
 @operator("ARG_MAX", "ARG_MIN")

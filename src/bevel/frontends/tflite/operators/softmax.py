@@ -23,6 +23,14 @@ def _total(call: Call, x: Tensor, kind: Reduction = Reduction.SUM) -> Tensor:
     return reduction.reduce_axes(call.builder, x, [x.rank - 1], kind)
 
 
+def _saturated_total(call: Call, x: Tensor, largest: int) -> Tensor:
+    """Of numbers from 0 to `largest`."""
+    if (x.shape[-1].known or 2**31) * largest < 2**31:
+        return _total(call, x)
+    wide = _total(call, call.map(lambda one: cast(one, INT64), x))
+    return call.map(lambda one: cast(minimum(one, INT32.highest), INT32), wide)
+
+
 def _below_largest(call: Call) -> Tensor:
     x = call.centred(0).tensor
     return call.map(lambda one, top: one - top, x, _total(call, x, Reduction.MAXIMUM))
@@ -39,11 +47,7 @@ class _Exponentials:
         table = tables.tabulated(call.builder, self._exponential, -255, 0)
         self.weights = call.map(table, self.differences)
         shares = call.map(lambda one: shift_right(one, _SUM_BITS), self.weights)
-        if (shares.shape[-1].known or 0) >= 2**_SUM_BITS:  # The sum could then overflow.
-            wide = _total(call, call.map(lambda one: cast(one, INT64), shares))
-            self.total = call.map(lambda one: cast(minimum(one, INT32.highest), INT32), wide)
-        else:
-            self.total = _total(call, shares)
+        self.total = _saturated_total(call, shares, 2 ** (31 - _SUM_BITS))
 
     def _exponential(self, difference: Expression) -> Expression:
         fine = fixed_point.scaled(difference, *self.factor)
@@ -98,7 +102,7 @@ def _softmax_of_16_bits(call: Call, beta: float) -> Tensor:
     weights = call.map(
         lambda x: exp(as_int16(fixed_point.times(x, factor) + 32767)), _below_largest(call)
     )
-    total = _total(call, weights)
+    total = _saturated_total(call, weights, 2**15)
     spare = call.map(fixed_point.leading_zeros, total)
     return call.map(share, weights, call.map(inverse_of, total, spare), spare)
 
@@ -126,7 +130,8 @@ def _log_softmax(call: Call) -> Tensor:
 @operator("L2_NORMALIZATION")
 def _normalise(call: Call) -> Tensor:
     x, output = call.value(0).tensor, call.output
-    total = _total(call, call.map(lambda one: one * one, x))
+    squares = call.map(lambda one: one * one, x)
+    total = _saturated_total(call, squares, 2**16) if output.is_quantised else _total(call, squares)
     if not output.is_quantised:
         return call.map(lambda one, whole: one / maximum(square_root(whole), 1e-6), call[0], total)
     if call.centred(0).record.type == "int16":
