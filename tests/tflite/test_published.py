@@ -1,5 +1,7 @@
 """Published models, layer by layer, since several give few distinct outputs on noise."""
 
+import os
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -33,6 +35,22 @@ def test_every_layer_equals_tflite_micro(name):
         for results in whole.run(feed), exposed.run(feed):
             tensors = {one: reference.GetTensor(numbers.index(one), 0) for one in results}
             assert_close(results, {one: each["tensor_data"] for one, each in tensors.items()}, 1e-4)
+
+
+# Each takes from several seconds to a minute.
+LARGE = """coral_deeplabv3_mnv2_dm05_pascal_quant coral_movenet_single_pose_lightning_ptq
+coral_traffic_model dtln_model_quant_1 mp_face_detection_full_range_sparse mp_face_landmark
+mp_hand_landmark_lite mp_selfie_segmentation mww_v2_okay_nabu""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["named", "nms", "postprocess", "two_signatures", "uint8_conv", "mp_two_signatures"]
+    + LARGE * ("BEVEL_LARGE_MODELS" in os.environ),
+)
+def test_files_agree_with_their_reference(name):
+    signature = "model_two" if name == "mp_two_signatures" else None
+    assert bevel.check(published(f"{name}.tflite"), signature=signature).passed
 
 
 def test_int8_weights_with_float_activations():

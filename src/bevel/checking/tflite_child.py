@@ -50,6 +50,8 @@ def _litert(
     interpreter.allocate_tensors()
     for one in interpreter.get_input_details():
         interpreter.set_tensor(one["index"], inputs.get(one["index"], _unneeded(one)))
+    for number in np.load(path.with_name("blanks.npy")).tolist():
+        interpreter.tensor(number)().fill(0)
     interpreter.invoke()
     return [interpreter.get_tensor(number) for number in wanted]
 

@@ -19,7 +19,7 @@ import numpy as np
 import tflite
 
 from bevel.errors import ModelError
-from bevel.frontends.tflite.records import TfliteModel
+from bevel.frontends.tflite.records import TensorRecord, TfliteModel
 from bevel.frontends.tflite.tables import slot
 from bevel.ir.types import Array
 from bevel.text import how_to_install
@@ -52,6 +52,7 @@ def run_reference(model: TfliteModel, feed: Mapping[str, Array]) -> tuple[str, d
         _write_with_main_first(model, Path(folder, "model.tflite"))
         inputs: dict[str, Any] = {numbers[port.tensor]: feed[port.name] for port in model.inputs}
         np.savez(Path(folder, "inputs.npz"), **inputs)
+        np.save(Path(folder, "blanks.npy"), [int(numbers[name]) for name in _partly_written(model)])
         for kernels in _kernels_for(model):
             package, label, remark = _REFERENCES[kernels]
             if importlib.util.find_spec(package) is None:
@@ -74,10 +75,29 @@ def run_reference(model: TfliteModel, feed: Mapping[str, Array]) -> tuple[str, d
     )
 
 
+def _partly_written(model: TfliteModel) -> list[str]:
+    """LiteRT leaves the rows past the last detection as they were, so they are cleared first."""
+    operators = (one for one in model.main.operators if one.kind == "TFLite_Detection_PostProcess")
+    return [name for one in operators for name in one.outputs]
+
+
 def _kernels_for(model: TfliteModel) -> list[str]:
-    """The plainest first. Those two would take blockwise weights for ones with a scale of 0."""
-    has_blocks = any(one.blocks for graph in model.subgraphs for one in graph.tensors.values())
-    return list(_REFERENCES)[2 * has_blocks :]
+    """The plainest first, of those that would not be wrong without a word."""
+    if any(one.blocks for graph in model.subgraphs for one in graph.tensors.values()):
+        return list(_REFERENCES)[2:]  # The others take the weights' scale for 0.
+    tensors = model.main.tensors
+    written = (
+        tensors[name] for one in model.main.operators if one.is_custom for name in one.outputs
+    )
+    misleads_micro = any(not one.shape for one in written) or any(
+        one.kind == "RELU6" and _grid(tensors[one.inputs[0] or ""]) != _grid(tensors[one.name])
+        for one in model.main.operators
+    )
+    return list(_REFERENCES)[misleads_micro:]
+
+
+def _grid(record: TensorRecord) -> tuple[float, int] | None:
+    return (float(record.scale), record.zero_point) if record.is_quantised else None
 
 
 def _write_with_main_first(model: TfliteModel, path: Path) -> None:
