@@ -96,3 +96,26 @@ def test_the_side_lobes_of_a_level_signal_are_not_lost_in_rounding():
     (actual,) = g.output(g.STFT(signal, np.int64(5), window)).run()
     expected = levels[:, None, None] * np.fft.rfft(window.astype(np.float64))
     np.testing.assert_allclose(as_complex(actual), expected, rtol=2e-7)
+
+
+def test_operands_whose_open_length_the_operator_implies():
+    g = Graph(opset=19)
+    x, signal = g.input((1, 2, 4, 3)), g.input((1, 16, 1), [1, 16, "parts"])
+    tuples = g.input(np.int64([[0, 1]]), [1, "depth"])
+
+    def listed(values):
+        return g.input(values, [None])
+
+    crop = {"coordinate_transformation_mode": "tf_crop_and_resize"}
+    region = listed(np.float32([0, 0, 0.2, 0, 1, 1, 0.9, 1]))
+    g.output(g.Resize(x, listed(np.float32([])), listed(np.float32([1, 1, 2, 1]))))
+    g.output(g.Resize(x, region, None, np.int64([1, 2, 7, 3]), **crop))
+    g.output(g.Pad(x, listed([0, 0, 1, 2, 0, 1, 0, 0])), g.Tile(x, listed([2, 1, 1, 2])))
+    g.output(g.STFT(signal, np.int64(4), None, np.int64(8), onesided=0))
+    g.output(g.Reshape(g.GatherND(x, tuples), [-1]))
+    g.output(g.ScatterND(x, g.input(np.int64([[0, 1, 2]]), [1, None]), g.normal(1, 3)))
+    model = g.load()
+    for feed in g.feed, g.feed | {signal: g.normal(1, 16, 2), tuples: np.int64([[0, 1, 3, 2]])}:
+        assert_close(model.run(feed), g.expected(feed))
+    with pytest.raises(bevel.InputError, match="last axis is 3, not 1 or 2"):
+        model.run(g.feed | {signal: g.normal(1, 16, 3)})

@@ -106,8 +106,11 @@ class Call:
         return source if source and source.operator == name else None
 
     def with_first_input(self, tensor: Tensor) -> Call:
+        return self.with_input(0, tensor)
+
+    def with_input(self, position: int, tensor: Tensor) -> Call:
         other = copy.copy(self)
-        other._inputs = [tensor, *self._inputs[1:]]
+        other._inputs = [*self._inputs[:position], tensor, *self._inputs[position + 1 :]]
         return other
 
     def inputs(self, start: int = 0) -> list[Tensor]:

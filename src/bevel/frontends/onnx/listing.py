@@ -39,7 +39,7 @@ Every other domain, and:
 {missing}
 
 Axes, steps, sizes, bounds and indices may come from data, though constant ones give faster code.
-The number of axes or sizes in an operand must be fixed, and positions in sequences constant.
+An operand that lists axes or sizes must have a fixed length, unless its operator implies one.
 Within the operators above, these are refused too:
 
 | Operator | Refused |

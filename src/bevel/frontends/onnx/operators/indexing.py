@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from bevel.errors import ModelError
 from bevel.frontends.onnx.call import Call, operator
+from bevel.frontends.onnx.open_lengths import with_length_among
 from bevel.ir.arithmetic import cast, identity, load, maximum, minimum, select
 from bevel.ir.expression import ONE, ZERO, Expression, Reduction, constant
 from bevel.ir.graph import Indices, Tensor
@@ -39,6 +40,7 @@ def _gather_elements(call: Call) -> Tensor:
 
 
 @operator("GatherND")
+@with_length_among(1, lambda call: range(1, call[0].rank - call.attribute("batch_dims", 0) + 1))
 def _gather_tuples(call: Call) -> Tensor:
     return indexing.gather_tuples(call.builder, call[0], call[1], call.attribute("batch_dims", 0))
 
@@ -52,6 +54,7 @@ def _scatter_elements(call: Call) -> Tensor:
 
 
 @operator("ScatterND")
+@with_length_among(1, lambda call: [call[0].rank + call[1].rank - 1 - call[2].rank])
 def _scatter_tuples(call: Call) -> Tensor:
     return _scattered(
         call, lambda x, new, merge: indexing.scatter_tuples(call.builder, x, call[1], new, merge)

@@ -8,6 +8,7 @@ from bevel import limits
 from bevel.errors import ModelError
 from bevel.frontends.onnx import alternatives
 from bevel.frontends.onnx.call import Call, operator, refuses
+from bevel.frontends.onnx.open_lengths import with_length_among
 from bevel.ir import index
 from bevel.ir.arithmetic import capped_product, maximum, select
 from bevel.ir.expression import FALSE, ONE, ZERO, Expression, constant, symbols_in
@@ -116,6 +117,7 @@ def _expand(call: Call) -> Tensor:
 
 
 @operator("Tile")
+@with_length_among(1, lambda call: [call[0].rank])
 def _tile(call: Call) -> Tensor:
     return movement.tile(call.builder, call[0], call.builder.indices(call[1]))
 
@@ -150,14 +152,19 @@ def _concatenate(call: Call) -> Tensor:
     return movement.concatenate(call.builder, call.inputs(), call.axis(call[0].rank))
 
 
+def _padded_axes(call: Call) -> Axes:
+    return call.axes(3, call[0].rank, () if call.optional(3) else range(call[0].rank))
+
+
 @operator("Pad")
+@with_length_among(1, lambda call: [2 * len(_padded_axes(call))])
 def _pad(call: Call) -> Tensor:
     x, amounts = call[0], [clamp_size(one) for one in call.sizes(1, "pads") or []]
     for amount in amounts:
         call.builder.require(
             maximum(amount, -amount) <= limits.TENSOR_BYTES, "a pad is past the limit"
         )
-    axes = call.axes(3, x.rank, () if call.optional(3) else range(x.rank))
+    axes = _padded_axes(call)
     if len(amounts) != 2 * len(axes):
         raise ModelError(f"{len(amounts)} pads do not fit {len(axes)} axes")
     before, after = (

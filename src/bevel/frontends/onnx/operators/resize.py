@@ -10,6 +10,7 @@ import numpy as np
 
 from bevel.errors import ModelError
 from bevel.frontends.onnx.call import Call, operator
+from bevel.frontends.onnx.open_lengths import with_length_among
 from bevel.ir.arithmetic import absolute, cast, maximum, minimum, select
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Tensor
@@ -58,7 +59,30 @@ _ROUNDINGS: dict[str, Callable[[Expression], Expression]] = {
 }
 
 
+def _axis_count(call: Call) -> int:
+    return len(call.attribute("axes") or call[0].shape)
+
+
+def _lengths_of_second_input(call: Call) -> list[int]:
+    """It is the scales before opset 11, and then a region, which only a crop reads."""
+    if call.opset < 11:
+        return [_axis_count(call)]
+    crops = call.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+    return [2 * _axis_count(call)] if crops else []
+
+
+def _lengths_beside(call: Call, other: int) -> list[int]:
+    """Of the scales or the sizes, exactly one of which has elements."""
+    given = call.optional(other)
+    if given is None or given.size.known == 0:
+        return [_axis_count(call)]
+    return [0] if given.size.known else [0, _axis_count(call)]
+
+
 @operator("Resize", "Upsample")
+@with_length_among(1, _lengths_of_second_input)
+@with_length_among(2, lambda call: _lengths_beside(call, 3))
+@with_length_among(3, lambda call: _lengths_beside(call, 2))
 def _resize(call: Call) -> Tensor:
     builder, x, fill = call.builder, call[0], call.attribute("extrapolation_value", 0)
     coordinate = call.choice("coordinate_transformation_mode", _COORDINATES, "asymmetric")

@@ -6,6 +6,7 @@ import math
 
 from bevel.errors import ModelError
 from bevel.frontends.onnx.call import Call, operator
+from bevel.frontends.onnx.open_lengths import with_length_among
 from bevel.frontends.onnx.types import element_type
 from bevel.ir.arithmetic import cast, maximum, minimum, select
 from bevel.ir.expression import ONE, ZERO, Expression, constant
@@ -31,6 +32,7 @@ def _require_parts(x: Tensor) -> None:
 
 
 @operator("DFT")
+@with_length_among(0, lambda _: (1, 2))
 def _transform(call: Call) -> Tensor:
     builder, x = call.builder, call[0]
     _require_parts(x)
@@ -76,6 +78,7 @@ def _mirrored(call: Call, half: Tensor, length: Expression) -> Tensor:
 
 
 @operator("STFT")
+@with_length_among(0, lambda call: (1, 2) if call[0].rank > 2 else ())
 def _short_time_transform(call: Call) -> Tensor:
     """PyTorch exports a real signal without its last axis of 1."""
     builder, window = call.builder, call.optional(2)
