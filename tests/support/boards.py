@@ -30,11 +30,12 @@ def emulated(core="cortex-m4", **options):
     return bevel.connect(f"qemu://{core}", **options)
 
 
-def integer_layers(rows=20, seed=0):
+def integer_layers(rows=20, seed=0, columns=8):
     """Exact on every core. Its input and its output each take several frames."""
     g = Graph(seed=seed)
     x = g.input(g.random.integers(-128, 128, (rows, 32), np.int8))
-    product = g.MatMulInteger(x, g.random.integers(-128, 128, (32, 8), np.int8), name="product")
+    weights = g.random.integers(-128, 128, (32, columns), np.int8)
+    product = g.MatMulInteger(x, weights, name="product")
     return g.output(product, g.ReduceMax(product, np.array([0]), name="largest"))
 
 

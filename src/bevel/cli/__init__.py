@@ -5,6 +5,7 @@ import signal
 import sys
 
 from bevel.cli.commands import app
+from bevel.devices.leased.credentials import withhold_token
 
 
 def main() -> None:
@@ -12,4 +13,5 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names are any text.
+    withhold_token()
     app(prog_name="bevel")

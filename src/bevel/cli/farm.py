@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -74,10 +73,10 @@ def serve(
 ) -> None:
     """Offer devices to a tracker."""
     from bevel.devices.leased.messages import LONGEST_NAME, WORD, WORD_RULE
-    from bevel.devices.leased.trackers import TOKEN_VARIABLE, Tracker
+    from bevel.devices.leased.trackers import Tracker
+    from bevel.farm import worker
     from bevel.farm.offers import names_for, source_for
     from bevel.farm.service import run_until_stopped
-    from bevel.farm.worker import Worker
 
     urls = [url.strip() for url in device or ["local"]]
     if not WORD.fullmatch(key):
@@ -88,10 +87,8 @@ def serve(
         raise typer.BadParameter(f"a name is 1 to {LONGEST_NAME} characters that can be printed.")
     with working(as_json):
         place = Tracker.at(address)
-        os.environ.pop(TOKEN_VARIABLE, None)  # Clients' code runs in this process's children.
         names, sources = name or names_for(urls), [source_for(url) for url in urls]
-        workers = [Worker(place, key, *one) for one in zip(names, sources, strict=True)]
-        run_until_stopped(*(worker.run() for worker in workers))
+        run_until_stopped(worker.serve(place, key, dict(zip(names, sources, strict=True))))
     if as_json:
         print(json.dumps({"key": key, "devices": names}))
 

@@ -7,7 +7,7 @@ import select
 import subprocess
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,6 +32,7 @@ class Pipe(Stream):
         is_guarded: bool = False,  # For a process that does not end with its input.
         folder: Path | None = None,
         files: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(Path(command[0]).name)
         self._errors = bytearray()
@@ -43,6 +44,7 @@ class Pipe(Stream):
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=folder,
+            env=environment,
             pass_fds=files,
             # ssh needs the terminal, to ask for a password. An agent is best out of Ctrl-C's reach.
             start_new_session=not is_remote,

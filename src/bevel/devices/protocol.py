@@ -35,6 +35,7 @@ class Kind(IntEnum):
     OPEN_COUNTERS = 8
     CLOSE_COUNTERS = 9
     RUN_BOUND = 10
+    CLEAR_STORE = 11
 
     OPEN = 32
     PUT = 33

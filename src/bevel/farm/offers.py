@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import errno
 import itertools
+import logging
 import socket
 from collections.abc import Sequence
 
+from bevel.devices import sandbox
 from bevel.devices.boards.device import reach
 from bevel.devices.leased.messages import LONGEST_NAME
+from bevel.devices.transports.local import Local
 from bevel.devices.urls import address_of, is_board, transport_for
 from bevel.errors import InputError
-from bevel.farm.sources import AgentSource, BoardSource, Source, digest
+from bevel.farm.boards import BoardSource
+from bevel.farm.sources import AgentSource, Source, digest
 
 _SUFFIX_LENGTH = 8
+
+_log = logging.getLogger(__name__)
 
 
 def source_for(url: str) -> Source:
@@ -24,8 +30,21 @@ def source_for(url: str) -> Source:
     if is_board(address):
         reach(address)
         return BoardSource(url)
-    transport_for(address)
-    return AgentSource(url)
+    transport = transport_for(address)
+    if isinstance(transport, Local):
+        _confine(transport)
+    return AgentSource(transport)
+
+
+def _confine(transport: Local) -> None:
+    """Its store is shared neither with the account's own use nor with another device."""
+    transport.confine(_first_unused("bevel-store"))
+    if not sandbox.landlock_version():
+        _log.warning(
+            "This kernel has no Landlock, so leased code on %s can read this account's files. "
+            "Give the worker an account of its own.",
+            transport.url,
+        )
 
 
 def names_for(urls: Sequence[str]) -> list[str]:

@@ -28,6 +28,7 @@ class Relays:
             else:
                 channel.abort()
             self._by_channel.pop(channel)
+        self._scheduler.forget_holder(name)
 
     def close(self) -> None:
         for channel in self._by_channel:
@@ -103,6 +104,9 @@ class Relays:
                 self._scheduler.fail(device, item.text)
             elif isinstance(item, messages.Ready):
                 self._scheduler.ready(device, item)
+            elif isinstance(item, messages.Clearing):
+                if device.claim and device.claim.began is None:
+                    device.claim.stop_timer()  # The worker has its own limits for that.
             elif device.claim and isinstance(item, bytes | messages.Started | messages.Stopped):
                 await self._pass_to_client(device, device.claim, item)
 

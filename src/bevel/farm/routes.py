@@ -14,7 +14,8 @@ from aiohttp.typedefs import Handler
 
 from bevel import limits
 from bevel.devices.leased.channel import Channel
-from bevel.devices.leased.trackers import REASON_HEADER, TOKEN_VARIABLE
+from bevel.devices.leased.credentials import TOKEN_VARIABLE
+from bevel.devices.leased.trackers import REASON_HEADER
 from bevel.errors import InputError
 from bevel.farm.database import Database
 from bevel.farm.door import Door
@@ -61,7 +62,9 @@ class Routes:
             if not (bearer := self._tokens.bearer_of(token)):
                 cause = "the token is wrong, or revoked" if token else "no token was given"
                 return _refusal(401, f"{cause}. Check {TOKEN_VARIABLE}.")
-            if right and right not in RIGHTS[bearer.role]:
+            # Such as `bevel serve` does with the token that it made, when it stops.
+            is_resigning = bearer == (request.match_info.get("name"), "worker")
+            if right and right not in RIGHTS[bearer.role] and not is_resigning:
                 return _refusal(
                     403, f"the token {bearer.name}, a {bearer.role}'s, may not {right}."
                 )

@@ -64,6 +64,8 @@ class Scheduler:
                 "is another device, give it another --name."
             )
         self.lose(device, "made a new connection")
+        if device.instance != offer.instance:
+            device.last_holder = None
         device.key, device.worker, device.instance = offer.key, worker, offer.instance
         device.channel, device.is_expected = channel, False
         return device
@@ -87,6 +89,7 @@ class Scheduler:
         """The time for holding counts from here."""
         assert claim.device
         claim.began, seconds = time.monotonic(), claim.ask.lease
+        claim.device.last_holder = claim.holder
         claim.stop_timer()
         if seconds:
             text = f"it reached its limit of {seconds:g} s. Ask for longer, with ?lease=SECONDS."
@@ -196,6 +199,12 @@ class Scheduler:
         device.claim, device.is_expected = None, True
         self._disconnect(device)
 
+    def forget_holder(self, holder: str) -> None:
+        """The name of a revoked token may be given to somebody else."""
+        for device in self.devices.values():
+            if device.last_holder == holder:
+                device.last_holder = None
+
     def _dequeue(self, claim: Claim) -> None:
         queue = self.queues.get(claim.ask.key, [])
         if claim in queue:
@@ -220,7 +229,9 @@ class Scheduler:
         self._dequeue(claim)
         claim.stop_timer()
         claim.device, device.claim = device, claim
-        device.channel.post(Start())
+        if device.last_holder != claim.holder:
+            device.last_holder = None  # Until the worker has cleared it.
+        device.channel.post(Start(is_same_holder=device.last_holder is not None))
         claim.timer = asyncio.get_running_loop().call_later(
             2 * limits.FARM_SECONDS_OF_SILENCE, self.fail, device, "its worker took up no lease."
         )

@@ -9,11 +9,13 @@ import signal
 from collections.abc import Coroutine
 from typing import Any
 
+from bevel.devices import sandbox
 from bevel.devices.leased.channel import race
 
 
 def run_until_stopped(*jobs: Coroutine[Any, Any, object]) -> None:
     """By Ctrl-C or SIGTERM, or by the failure of one."""
+    sandbox.hide_this_process()  # Its memory holds tokens, and leased code may run beside it.
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("bevel").setLevel(logging.INFO)
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

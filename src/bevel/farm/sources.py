@@ -1,4 +1,4 @@
-"""A worker's own device, as an event loop uses it: an agent's bytes, or a board's."""
+"""A worker's own device, as an event loop uses it: an agent's bytes. `boards.py` has a board's."""
 
 from __future__ import annotations
 
@@ -6,27 +6,30 @@ import asyncio
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from bevel.devices import connect, protocol
-from bevel.devices.boards.connections import Attached, Cut
-from bevel.devices.boards.device import BoardDevice
-from bevel.devices.boards.wire import Faulted
+from bevel.devices import protocol
+from bevel.devices.description import read_files
 from bevel.devices.device import Agent
 from bevel.devices.direct import DirectDevice
-from bevel.devices.failures import ending_of, last_words
+from bevel.devices.failures import Activity, ending_of, last_words
 from bevel.devices.leased.channel import PIECE_BYTES
-from bevel.devices.leased.facts import AgentFacts, BoardFacts, PortFacts
+from bevel.devices.leased.facts import AgentFacts
 from bevel.devices.leased.messages import Ready, Stopped
-from bevel.devices.link import death_within
+from bevel.devices.link import Refused, death_within
 from bevel.devices.pipe import Pipe
-from bevel.devices.protocol import Damaged
+from bevel.devices.protocol import Kind
 from bevel.devices.stream import Ended
+from bevel.devices.transports import Transport
+from bevel.devices.transports.local import Local
+from bevel.devices.urls import DEFAULT_TIMEOUT
 from bevel.errors import DeviceError
+from bevel.targets import resources
 
 _TAIL_BYTES = 256  # Of an agent's stream: enough for the supervisor's last report.
 _SECONDS_BETWEEN_DRAININGS = 0.5
@@ -74,11 +77,14 @@ class Source(ABC):
     async def stop(self) -> tuple[bytes, Stopped]:
         """With the agent's last words."""
 
+    async def clear(self) -> None:  # noqa: B027, as a device may keep nothing.
+        """Before a lease, between two calls of `start`: removes what earlier holders have left."""
+
     async def flash(self, files: Files) -> None:
         raise DeviceError("this device takes no firmware.")
 
 
-class _Threaded(Source):
+class ThreadedSource(Source):
     """All that blocks takes its turn on one thread, even a call whose caller has been cancelled."""
 
     def __init__(self, url: str) -> None:
@@ -88,9 +94,10 @@ class _Threaded(Source):
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)
 
 
-class AgentSource(_Threaded):
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+class AgentSource(ThreadedSource):
+    def __init__(self, transport: Transport) -> None:
+        super().__init__(transport.url)
+        self._transport = transport
         self._device: DirectDevice | None = None
         self._tail, self._has_ended = bytearray(), False
 
@@ -108,13 +115,52 @@ class AgentSource(_Threaded):
 
     def _start(self) -> Ready:
         if not self._device:
-            self._device = cast(DirectDevice, connect(self._url))
+            self._device = DirectDevice(self._transport, DEFAULT_TIMEOUT)
         elif not (self._device._agent and self._pipe.is_open):
             self._device._start()
+        if isinstance(self._transport, Local):
+            self._offer_for_memory_kills()
         self._tail, self._has_ended = bytearray(), False
         target, info = self._device.target, self._device.info
         alike = target, sorted(info.cache_bytes.items()), info.threads, info.api_level
         return Ready(target=target, kind=digest(*alike, info.is_emulated))
+
+    def _offer_for_memory_kills(self) -> None:
+        """A confined agent cannot do that itself, since it may not write in /proc."""
+        assert self._device
+        with self._device._using(Activity("starting")) as agent:
+            status = resources.fields(*read_files(agent.link, ["/proc/self/status"]))
+        with suppress(OSError, KeyError):
+            Path(f"/proc/{status['Pid']}/oom_score_adj").write_text("1000")
+
+    async def clear(self) -> None:
+        await self._call(self._clear)
+
+    def _clear(self) -> None:
+        if not isinstance(self._transport, Local):
+            self._ask_agent_to_clear()
+            return
+        self._stop()
+        try:
+            self._transport.remove_own_store()
+        except OSError as error:
+            raise self._not_cleared(str(error)) from None
+
+    def _ask_agent_to_clear(self) -> None:
+        assert self._device
+        with self._device._using(Activity("clearing its store")) as agent:
+            agent.link.send(Kind.CLEAR_STORE)
+            try:
+                agent.link.receive(Kind.DONE)
+            except Refused as refusal:
+                raise self._not_cleared(refusal.text) from None
+            agent.link.end()
+
+    def _not_cleared(self, cause: str) -> DeviceError:
+        return DeviceError(
+            f"cannot remove the last holder's model from {self._url}: {cause}. "
+            "Empty its store by hand, and check that the agent may write there."
+        )
 
     def facts(self) -> dict[str, Any]:
         device = self._device
@@ -141,7 +187,7 @@ class AgentSource(_Threaded):
                 # What it prints is taken too, only not as promptly.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_SECONDS_BETWEEN_DRAININGS):
-                        await _readable(pipe.descriptors[1])
+                        await readable(pipe.descriptors[1])
         except Ended:
             self._has_ended = True
             return b""
@@ -170,106 +216,11 @@ class AgentSource(_Threaded):
         return bytes(pipe.received[-PIECE_BYTES:]), stopped
 
 
-class BoardSource(_Threaded):
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
-        self._device: BoardDevice | None = None
-        self._port: PortFacts | None = None
-        self._is_open, self._cut = False, ""
-
-    @property
-    def _connection(self) -> Attached:
-        assert self._device
-        return cast(Attached, self._device._connection)
-
-    async def start(self) -> Ready:
-        return await self._call(self._start)
-
-    def _start(self) -> Ready:
-        if not self._device:
-            device = cast(BoardDevice, connect(self._url))
-            if (port := device._board.port) and (code := device._port_code()):
-                self._port = PortFacts(code=code, stack=port.stack, vectors=port.vectors)
-            self._device = device
-        self._is_open, self._cut = self._connection.open(), ""
-        facts = self.facts() | {"may_have_firmware": None}
-        return Ready(target=self._device.target, kind=digest(facts))
-
-    def facts(self) -> dict[str, Any]:
-        assert self._device
-        board, connection = self._device._board, self._connection
-        fields = {
-            "target": self._device.target,
-            "clock_hz": board.clock_hz,
-            "flash": board.flash,
-            "ram": board.ram,
-            "port": self._port,
-            "is_emulated": connection.is_emulated,
-            "seconds_for_a_byte": connection.seconds_for_a_byte,
-            "can_flash": connection.can_flash,
-            "file_kinds": connection.file_kinds,
-            "may_have_firmware": self._is_open,
-        }
-        return BoardFacts.model_validate(fields).model_dump(mode="json")
-
-    async def check(self) -> None:
-        """It may hold no firmware that would answer, so only its port is looked at."""
-        if self._is_open:
-            await self._call(self._read)
-        if self._cut:
-            raise DeviceError(f"the link to {self._url} was cut: {self._cut}")
-
-    async def read(self) -> bytes:
-        if not self._is_open:
-            await asyncio.Event().wait()  # An emulator starts only with its firmware.
-        descriptor, data = self._connection.descriptor, b""
-        while not (data or self._cut):
-            await _readable(descriptor)
-            data = await self._call(self._read)
-        return data
-
-    def _read(self) -> bytes:
-        with self._noting_cuts():
-            return self._connection.read()
-        return b""
-
-    async def write(self, data: bytes) -> None:
-        await self._call(lambda: self._write(data))
-
-    def _write(self, data: bytes) -> None:
-        with self._noting_cuts():
-            if self._is_open:
-                self._connection.write(data)
-
-    @contextmanager
-    def _noting_cuts(self) -> Iterator[None]:
-        try:
-            yield
-        except Cut as cut:
-            self._cut = str(cut)
-
-    async def stop(self) -> tuple[bytes, Stopped]:
-        if self._device:
-            await self._call(self._device._drop)
-        self._is_open, cut, self._cut = False, self._cut, ""
-        return b"", Stopped(errors=cut, cut=cut and f"the link to it was cut: {cut}")
-
-    async def flash(self, files: Files) -> None:
-        device = self._device
-        assert device
-        try:
-            await self._call(lambda: device._install(files))
-        except (Cut, Damaged, Faulted) as cause:
-            reason = cause if isinstance(cause, Cut) else "it had a fault."
-            raise DeviceError(f"{self._url} did not start after flashing: {reason}") from None
-        self._is_open = True
-
-
 def digest(*facts: object) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-async def _readable(descriptor: int) -> None:
+async def readable(descriptor: int) -> None:
     loop = asyncio.get_running_loop()
     await _until(descriptor, loop.add_reader, loop.remove_reader)
 

@@ -33,6 +33,7 @@ class Offered:
     is_ready: bool = False
     is_expected: bool = False  # Its worker was cut off to end a lease, and is ending the agent.
     claim: Claim | None = None
+    last_holder: str | None = None  # Known only if nobody else can have had it since.
     idle_since: float = field(default_factory=time.monotonic)
 
     @property

@@ -8,8 +8,8 @@ import secrets
 from pathlib import Path
 from typing import NamedTuple
 
+from bevel.devices.leased.credentials import TOKEN_VARIABLE
 from bevel.devices.leased.messages import WORD, WORD_RULE
-from bevel.devices.leased.trackers import TOKEN_VARIABLE
 from bevel.errors import InputError
 from bevel.farm.database import Database, Row
 

@@ -18,7 +18,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from bevel import limits
-from bevel.devices.leased.trackers import TOKEN_VARIABLE, is_loopback, token_from_environment
+from bevel.devices.leased.credentials import TOKEN_VARIABLE, token_from_environment
+from bevel.devices.leased.trackers import is_loopback
 from bevel.errors import InputError
 from bevel.farm.database import Database, Row
 from bevel.farm.door import Door

@@ -6,28 +6,83 @@ import asyncio
 import logging
 import random
 import secrets
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
+from urllib.parse import quote
 
 from bevel import limits
 from bevel.devices.leased import messages
 from bevel.devices.leased.channel import Channel, Item, Lost, race
-from bevel.devices.leased.trackers import Tracker, Unreachable
+from bevel.devices.leased.trackers import Forbidden, Tracker, Unreachable
 from bevel.errors import BevelError, DeviceError
 from bevel.farm.sources import Files, Source
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # In seconds, before trying again.
 _SECONDS_BETWEEN_CHECKS = 5.0
 _SECONDS_TO_LEAVE = 0.5
+_KEY_LENGTH_IN_NAME = 40
 
 _log = logging.getLogger(__name__)
+
+
+async def serve(tracker: Tracker, key: str, sources: Mapping[str, Source]) -> None:
+    """With a worker's token. Given an admin's, it makes one, and revokes that when it stops."""
+    name = f"worker-{key[:_KEY_LENGTH_IN_NAME]}-{secrets.token_hex(4)}"
+    made = await _make_token(tracker, name)
+    tracker = replace(tracker, token=made or tracker.token)
+    try:
+        await race(*(Worker(tracker, key, *one).run() for one in sources.items()))
+    finally:
+        if made:
+            with suppress(BevelError, TimeoutError):
+                async with asyncio.timeout(2 * _SECONDS_TO_LEAVE):
+                    await tracker.call("DELETE", f"/v1/tokens/{quote(name, safe='')}")
+
+
+async def _make_token(tracker: Tracker, name: str) -> str | None:
+    """None if the one at hand is not an admin's."""
+    retries = _Retries(name)
+    while True:
+        try:
+            await tracker.call("GET", "/v1/tokens")
+            made = await tracker.call("POST", "/v1/tokens", {"name": name, "role": "worker"})
+        except Forbidden:
+            return None
+        except Unreachable as error:
+            await retries.wait_after(str(error))
+        else:
+            retries.say("made this worker's token, to use in place of the admin's.")
+            return str(made["token"])
+
+
+class _Retries:
+    """Pauses that grow, and a log that does not repeat itself."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject, self._pause, self._said = subject, _FIRST_PAUSE, ""
+
+    async def wait_after(self, trouble: str) -> None:
+        self.say(f"{trouble} Trying again.")
+        await asyncio.sleep(self._pause * random.uniform(0.5, 1))  # Not all at once.
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    def settle(self, text: str) -> None:
+        self._pause = _FIRST_PAUSE
+        self.say(text)
+
+    def say(self, text: str) -> None:
+        if text != self._said:
+            self._said = text
+            _log.info("%s: %s", self._subject, text)
 
 
 class Worker:
     def __init__(self, tracker: Tracker, key: str, name: str, source: Source) -> None:
         self._tracker, self._source = tracker, source
         self._offer = messages.Offer(key=key, name=name, instance=secrets.token_hex(8))
-        self._pause, self._said = _FIRST_PAUSE, ""
+        self._retries = _Retries(name)
         self._is_listed = False  # Whether the tracker has the device as this worker's.
 
     async def run(self) -> NoReturn:
@@ -59,9 +114,7 @@ class Worker:
             finally:
                 await self._source.stop()
             if trouble:
-                self._say(f"{trouble} Trying again.")
-                await asyncio.sleep(self._pause * random.uniform(0.5, 1))  # Not all at once.
-                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+                await self._retries.wait_after(trouble)
 
     async def _serve(self, channel: Channel) -> str:
         """Returns what went wrong, unless it ended as a lease does."""
@@ -85,21 +138,17 @@ class Worker:
         self._is_listed = True
         ready = await self._source.start()
         await lease.channel.send(ready)
-        while not isinstance(await _within(_SECONDS_BETWEEN_CHECKS, inbox), messages.Start):
+        while not isinstance(item := await _within(_SECONDS_BETWEEN_CHECKS, inbox), messages.Start):
             await self._source.check()
             self._settle(ready)
         self._settle(ready)
+        if not item.is_same_holder:
+            await lease.channel.send(messages.Clearing())
+            await self._source.clear()
         await lease.run(inbox)
 
     def _settle(self, ready: messages.Ready) -> None:
-        self._pause = _FIRST_PAUSE
-        self._say(f"serving {ready.target} as {self._offer.key}, at {self._tracker}.")
-
-    def _say(self, text: str) -> None:
-        """Only when it is news."""
-        if text != self._said:
-            self._said = text
-            _log.info("%s: %s", self._offer.name, text)
+        self._retries.settle(f"serving {ready.target} as {self._offer.key}, at {self._tracker}.")
 
 
 class _Lease:

@@ -36,6 +36,12 @@ static char memory[{memory_bytes}] __attribute__((aligned(BEVEL_STATIC_ALIGNMENT
 const bevel_image bevel_this_image = {{
     {{{identity}}}, weights, memory, sizeof memory, {state_offset}, {guard}}};
 """
+_NO_MODEL = """#include "bevel_static.h"
+int32_t bevel_run_static(const char *weights, char *arena, char *state, bevel_watch *watch) {
+    return BEVEL_OK;
+}
+"""
+BLANK_IDENTITY = b"a blank firmware"
 
 
 class Usage(NamedTuple):
@@ -142,20 +148,55 @@ class _Builder:
     def _with_image(
         self, identity: bytes, weights: Array, state_offset: int, memory_bytes: int
     ) -> dict[str, bytes]:
-        source = _IMAGE.format(
-            weights=_ESCAPES[weights].tobytes().decode(),
-            memory_bytes=memory_bytes,
-            identity=", ".join(f"{word}u" for word in np.frombuffer(identity, "<u4")),
-            state_offset=state_offset,
-            guard="bevel_stack_bottom" if self._board.port else "0",
-        )
-        unit = Unit("image", source, native.firmware_flags())
-        return self._objects | {"image.o": bare_metal.build_object([unit], self._target)}
+        image = _image(self._board, self._target, identity, weights, state_offset, memory_bytes)
+        return self._objects | {"image.o": image}
 
     def _script(self) -> str | None:
         if not self._board.port:
             return None
         return linker_script(self._board, self._objects["port.o"], self._stack_bytes)
+
+
+def blank_firmware(
+    board: Board, port_code: bytes | None, target: Target, flash_bytes: int
+) -> Firmware:
+    """The agent with no model. It puts zeros over that much flash, and over a model's RAM."""
+    objects = {
+        "agent.o": native.build_board_agent(target),
+        "model.o": bare_metal.build_object([Unit("blank", _NO_MODEL)], target),
+    }
+    script, overhead = None, Usage(AGENT_FLASH_BYTES, AGENT_RAM_BYTES + USUAL_STACK_BYTES)
+    stack_bytes = _aligned(USUAL_STACK_BYTES + (board.port.stack if board.port else 0))
+
+    def with_zeros(flash: int, ram: int) -> dict[str, bytes]:
+        zeros = np.zeros(flash, np.uint8)
+        return objects | {"image.o": _image(board, target, BLANK_IDENTITY, zeros, 0, ram)}
+
+    if port_code:
+        objects["port.o"], script = port_code, linker_script(board, port_code, stack_bytes)
+        program = bare_metal.link_program(with_zeros(0, _ALIGNMENT), target, (), script)
+        overhead = Usage(*(count + _ALIGNMENT for count in _usage(program, board)))
+    flash = max(min(flash_bytes, board.flash.size - overhead.flash), 0)
+    filled = with_zeros(flash, max(board.ram.size - overhead.ram, 1))
+    return Firmware(BLANK_IDENTITY, filled, target, script, 0, None, stack_bytes, overhead)
+
+
+def _image(
+    board: Board,
+    target: Target,
+    identity: bytes,
+    weights: Array,
+    state_offset: int,
+    memory_bytes: int,
+) -> bytes:
+    source = _IMAGE.format(
+        weights=_ESCAPES[weights].tobytes().decode(),
+        memory_bytes=memory_bytes,
+        identity=", ".join(f"{word}u" for word in np.frombuffer(identity, "<u4")),
+        state_offset=state_offset,
+        guard="bevel_stack_bottom" if board.port else "0",
+    )
+    return bare_metal.build_object([Unit("image", source, native.firmware_flags())], target)
 
 
 def _as_stored(program: bytes) -> bytes:

@@ -21,7 +21,7 @@ from bevel.errors import CompileError
 from bevel.toolchain import native
 
 _BLOCK_BYTES = 0x1000  # Flash begins at a multiple of this, whatever part a boot loader takes.
-_FIELD_OFFSET, _FIELD_BYTES, _CODE_OFFSET = 0x400, 16, 0x440
+_FIELD_OFFSET, _FIELD_BYTES, CODE_OFFSET = 0x400, 16, 0x440
 _VECTORS_BYTES = 64
 _FIELD_SECTION = ".FlashConfig"  # As in NXP's start-up files.
 # No backdoor key, nothing protected, and an FSEC of 0xFE: unsecured, with mass erase allowed.
@@ -40,7 +40,7 @@ def linker_script(board: Board, port_code: bytes, stack_bytes: int) -> str:
         "VECTORS_START": vectors,
         "FIELD_START": field,
         "FIELD_CONTENTS": _field_contents(port_code) if has_field else "",
-        "CODE_START": max(start + _VECTORS_BYTES * (vectors == start), block + _CODE_OFFSET),
+        "CODE_START": max(start + _VECTORS_BYTES * (vectors == start), block + CODE_OFFSET),
         "RAM_START": board.ram.start,
         "STACK_BYTES": stack_bytes,
     }

@@ -95,6 +95,13 @@ class Start(pydantic.BaseModel):
     """To a worker: a lease begins, or its holder wants another agent."""
 
     type: Literal["start"] = "start"
+    is_same_holder: bool = False  # As in the device's last lease. Only the tracker's word counts.
+
+
+class Clearing(pydantic.BaseModel):
+    """The last holder's model is being removed, which on a board takes a while."""
+
+    type: Literal["clearing"] = "clearing"
 
 
 class Flash(pydantic.BaseModel):
@@ -133,7 +140,7 @@ class Beat(pydantic.BaseModel):
 
 Message = (
     Ask | Queued | Leased | Wanted | Over | Offer | Welcome | Ready | Failure
-    | Start | Flash | Started | Stop | Stopped | Leave | Beat
+    | Start | Clearing | Flash | Started | Stop | Stopped | Leave | Beat
 )  # fmt: skip
 
 _ADAPTER = pydantic.TypeAdapter[Message](Annotated[Message, Field(discriminator="type")])

@@ -22,12 +22,12 @@ import aiohttp
 
 from bevel import limits
 from bevel.devices.leased.channel import Channel, Result
+from bevel.devices.leased.credentials import TOKEN_VARIABLE, token_from_environment
 from bevel.devices.transports.base import Address
 from bevel.errors import DeviceError, InputError
 from bevel.text import printable
 
 DEFAULT_PORT = 9190
-TOKEN_VARIABLE = "BEVEL_TOKEN"
 REASON_HEADER = "Bevel-Reason"  # A refused WebSocket has no body to read.
 
 _HOST = re.compile(r"(?P<host>\w[\w.-]*|\[[0-9A-Fa-f:.]+\])(?::(?P<port>[0-9]{1,5}))?")
@@ -39,11 +39,8 @@ class Unreachable(DeviceError):
     """Another try may succeed."""
 
 
-def token_from_environment() -> str | None:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if not re.fullmatch(r"[!-~]{0,256}", token):
-        raise InputError(f"{TOKEN_VARIABLE} must be one word of up to 256 ASCII characters.")
-    return token or None
+class Forbidden(DeviceError):
+    """The token is good, but its role may not do that."""
 
 
 def refuse_token_in(url: str) -> None:
@@ -115,9 +112,10 @@ class Tracker:
 
     def request(self, method: str, route: str, body: object = None) -> Any:
         """The answer's JSON."""
-        return in_background(self._request(method, route, body)).result()
+        return in_background(self.call(method, route, body)).result()
 
-    async def _request(self, method: str, route: str, body: object) -> Any:
+    async def call(self, method: str, route: str, body: object = None) -> Any:
+        """As `request`, for a coroutine."""
         try:
             async with (
                 asyncio.timeout(_SECONDS_TO_ANSWER),
@@ -168,6 +166,8 @@ class Tracker:
 def _refusal(status: int, message: str) -> DeviceError | InputError:
     if status == HTTPStatus.BAD_REQUEST:
         return InputError(message)
+    if status == HTTPStatus.FORBIDDEN:
+        return Forbidden(message)
     return Unreachable(message) if status >= 500 else DeviceError(message)
 
 

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from bevel.devices import sandbox
 from bevel.devices.pipe import Pipe
 from bevel.devices.transports.base import Address, Transport
 from bevel.errors import DeviceError
@@ -21,6 +26,7 @@ WITHOUT_STORE = "local?store=0"
 class Local(Transport):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
+        self._own_store: str | None = None
         if self.url == WITHOUT_STORE:
             self.url = "local"
         if address.place and address.scheme == "local":
@@ -34,16 +40,46 @@ class Local(Transport):
         self._platform, folder = present[0], self._make_folder()
         with _in_memory(build_agent(self._platform)) as agent:
             command = [f"/proc/self/fd/{agent.fileno()}", str(self.store_bytes if folder else 0)]
-            pipe = Pipe(command, folder=folder, files=[agent.fileno()])
+            pipe = self._spawn(command, folder, [Path(self._platform.loader)], [agent.fileno()])
         pipe.program = "the agent"
         return pipe
 
     def advice(self, printed: str) -> str:
         return "Check that this system lets you start programs and processes."
 
+    def confine(self, store_name: str) -> None:
+        """For a worker, whose agents run other people's code. They get a store of their own."""
+        self._own_store = store_name
+
+    def remove_own_store(self) -> None:
+        """With its folder, so a process that has outlived its lease has no right to the next."""
+        assert self._own_store
+        with suppress(FileNotFoundError, NotADirectoryError):
+            shutil.rmtree(self._store_path())
+
+    def _spawn(
+        self,
+        command: Sequence[str],
+        folder: Path | None,
+        programs: Sequence[Path],
+        files: Sequence[int] = (),
+    ) -> Pipe:
+        """`programs` are the files and folders that it needs, beyond the system's libraries."""
+        start = functools.partial(Pipe, command, folder=folder, files=files)
+        if not self._own_store:
+            return start()
+        environment = sandbox.plain_environment()
+        return sandbox.confined(lambda: start(environment=environment), folder, programs)
+
+    def _store_path(self) -> Path:
+        given = Path(self.folder).expanduser() if self.folder else None
+        if self._own_store:
+            return (given or farm_folder()) / self._own_store
+        return given or cache_root() / "store"
+
     def _make_folder(self) -> Path | None:
         """Without one there is no store, which only makes loading slower."""
-        folder = Path(self.folder).expanduser() if self.folder else cache_root() / "store"
+        folder = self._store_path()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError:
@@ -51,6 +87,10 @@ class Local(Transport):
                 raise
             return None
         return folder
+
+
+def farm_folder() -> Path:
+    return cache_root() / "farm"
 
 
 def _in_memory(program: bytes) -> BinaryIO:

@@ -49,7 +49,9 @@ class Qemu(Local):
         (folder / name).write_bytes(build_agent(self._platform))
         (folder / name).chmod(0o700)
         machine = ["-cpu", self._cpu or emulated_cpu(self._target), "-L", str(root)]
-        pipe = Pipe([emulator, *machine, f"./{name}", str(self.store_bytes)], folder=folder)
+        command, program = [emulator, *machine, f"./{name}"], Path(emulator).resolve()
+        needed = [program, program.parent.parent / "lib", *([root] if root != Path("/") else [])]
+        pipe = self._spawn([*command, str(self.store_bytes)], folder, needed)
         pipe.leftover = folder / name
         return pipe
 

@@ -27,6 +27,7 @@ typedef enum {
     REQUEST_OPEN_COUNTERS = 8,
     REQUEST_CLOSE_COUNTERS = 9,
     REQUEST_RUN_BOUND = 10,
+    REQUEST_CLEAR_STORE = 11,
     /* From the host to a microcontroller: see ../firmware/agent.c. */
     REQUEST_OPEN = 32,
     REQUEST_PUT = 33,

@@ -61,6 +61,7 @@ extern int64_t store_limit;
 bool store_has(const blob_key *key);
 bool store_read(const blob_key *key, void *destination);
 void store_write(const blob_key *key, const void *source);
+void answer_clear_store(channel *link);
 
 /* describe.c and counters.c */
 void answer_describe(channel *link);

@@ -5,6 +5,7 @@
  */
 #include <asm/stat.h>
 #include <asm/statfs.h>
+#include <linux/errno.h>
 #include <linux/fcntl.h>
 
 #include "agent.h"
@@ -41,6 +42,7 @@ typedef struct {
     entry *entries;
     size_t count, capacity;
     int64_t bytes;
+    int error; /* Of what kept it from being whole. */
 } listing;
 
 int64_t store_limit;
@@ -79,7 +81,10 @@ static void add_if_ours(listing *found, const char *name) {
         return;
     if (found->count == found->capacity) {
         entry *more = realloc(found->entries, (2 * found->count + 16) * sizeof *more);
-        if (!more) return;
+        if (!more) {
+            found->error = ENOMEM;
+            return;
+        }
         found->entries = more, found->capacity = 2 * found->count + 16;
     }
     entry *added = &found->entries[found->count++];
@@ -92,10 +97,12 @@ static listing list_entries(void) {
     _Alignas(folder_record) char records[4096];
     listing found = {0};
     int folder = open_file(".", O_RDONLY);
-    for (long size; (size = syscall(__NR_getdents64, folder, records, sizeof records)) > 0;) {
+    long size = -1;
+    while (folder >= 0 && (size = syscall(__NR_getdents64, folder, records, sizeof records)) > 0) {
         for (char *next = records; next < records + size; next += ((folder_record *)next)->length)
             add_if_ours(&found, ((folder_record *)next)->name);
     }
+    if (size < 0) found.error = errno;
     close_file(folder);
     return found;
 }
@@ -134,4 +141,31 @@ void store_write(const blob_key *key, const void *source) {
     bool is_whole = file >= 0 && write_fully(file, source, key->bytes) == (size_t)key->bytes;
     close_file(file);
     if (!is_whole || syscall(RENAME_CALL, AT_FDCWD, partial, AT_FDCWD, name, 0)) remove_file(partial);
+}
+
+static bool has_prefix(const char *name, const char *prefix) {
+    return !strncmp(name, prefix, strlen(prefix));
+}
+
+/* An entry, or what a killed agent has left of one. An agent that is on its way here is neither. */
+static bool holds_a_model(const char *name) {
+    const char *rest = name + sizeof FILE_PREFIX - 1, *end = rest;
+    while ((*end >= '0' && *end <= '9') || (*end >= 'a' && *end <= 'f')) ++end;
+    bool is_hash = !*end && (size_t)(end - rest) == 2 * sizeof(blob_key){0}.hash;
+    return is_hash || has_prefix(rest, "partial-") || has_prefix(rest, "code-");
+}
+
+void answer_clear_store(channel *link) {
+    if (!take_end(link)) return refuse(link, FAILURE_BAD_REQUEST, NULL, NULL);
+    listing found = list_entries();
+    int error = found.error;
+    for (size_t at = 0; at < found.count; ++at) {
+        const char *name = found.entries[at].name;
+        if (holds_a_model(name) && syscall(__NR_unlinkat, AT_FDCWD, name, 0) && errno != ENOENT)
+            error = errno;
+    }
+    free(found.entries);
+    if (error) return refuse(link, FAILURE_SYSTEM, NULL, strerror(error));
+    begin_reply(link, REPLY_DONE);
+    end_reply(link);
 }

@@ -92,6 +92,7 @@ bool port_answer(channel *link, int kind) {
         [REQUEST_UNLOAD] = answer_unload,
         [REQUEST_OPEN_COUNTERS] = answer_open_counters,
         [REQUEST_CLOSE_COUNTERS] = answer_close_counters,
+        [REQUEST_CLEAR_STORE] = answer_clear_store,
     };
     if ((size_t)kind >= sizeof answers / sizeof *answers || !answers[kind]) return false;
     answers[kind](link);
