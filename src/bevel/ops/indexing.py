@@ -9,7 +9,7 @@ from bevel.ir.arithmetic import cast, select
 from bevel.ir.expression import ONE, TRUE, Expression, Opcode, Reduction
 from bevel.ir.graph import Indices, Scan, Scatter, Tensor, axes_for, points_in
 from bevel.ir.patterns import is_long_sum
-from bevel.ir.types import FLOAT32, FLOAT64, DataType
+from bevel.ir.types import FLOAT32, FLOAT64, INDEX, DataType
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
 from bevel.ops.movement import narrow
@@ -135,6 +135,18 @@ def _scatter(
 
 def _converted(builder: Builder, x: Tensor, dtype: DataType) -> Tensor:
     return x if x.dtype is dtype else map_elements(builder, lambda one: cast(one, dtype), x)
+
+
+def reverse_each(builder: Builder, x: Tensor, lengths: Tensor, batch: int, time: int) -> Tensor:
+    """Along `time`, each item's first `lengths` elements change places."""
+    builder.require_same_shape(lengths.shape, (x.shape[batch],))
+    require_lengths(builder, lengths, x.shape[time])
+
+    def element(at: Indices) -> Expression:
+        length = cast(lengths[at[batch]], INDEX)
+        return x[replaced(at, time, select(at[time] < length, length - 1 - at[time], at[time]))]
+
+    return builder.compute(x.shape, element)
 
 
 def running(builder: Builder, x: Tensor, axis: int, kind: Reduction) -> Tensor:

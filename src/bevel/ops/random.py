@@ -9,13 +9,15 @@ import math
 from collections.abc import Callable
 
 from bevel.ir import index
-from bevel.ir.arithmetic import cast
+from bevel.ir.arithmetic import cast, reduce
 from bevel.ir.elementary import polynomial
-from bevel.ir.expression import Expression, constant
-from bevel.ir.graph import Copy, Shape, Tensor
-from bevel.ir.types import FLOAT32, INT64, UINT64, DataType
+from bevel.ir.expression import Expression, Reduction, constant
+from bevel.ir.graph import Copy, Indices, Shape, Tensor
+from bevel.ir.types import FLOAT32, FLOAT64, INT32, INT64, UINT64, DataType
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import log, map_elements, square_root
+from bevel.ops.indexing import running
+from bevel.ops.reduction import softmax
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
@@ -62,3 +64,17 @@ def normal(bits: Expression, dtype: DataType) -> Expression:
     angle = (_top_bits(bits << 40, 24, dtype) - (2.0**23 - 0.5)) * (math.pi * 2.0**-24)
     series = [(-1) ** term / math.factorial(2 * term + 1) for term in range(8)]
     return radius * angle * polynomial(angle * angle, series)
+
+
+def classes_for(builder: Builder, logits: Tensor, draws: Tensor) -> Tensor:
+    """A uniform draw's class is the number of classes whose running weight it has passed."""
+    _, classes = logits.shape
+    builder.require(classes > 0, "there is no class to draw")
+    weights = softmax(builder, map_elements(builder, lambda one: cast(one, FLOAT64), logits), [1])
+    totals, each = running(builder, weights, 1, Reduction.SUM), builder.axis(classes - 1)
+
+    def chosen(at: Indices) -> Expression:
+        is_passed = totals[at[0], each] <= draws[at] * totals[at[0], classes - 1]
+        return reduce(Reduction.SUM, cast(is_passed, INT32), [each])
+
+    return builder.compute(draws.shape, chosen)

@@ -7,12 +7,12 @@ import numpy as np
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator
 from bevel.frontends.onnx.types import computed_in, element_type
-from bevel.ir import index
-from bevel.ir.arithmetic import absolute, cast, maximum, minimum, select
+from bevel.ir.arithmetic import cast, select
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Indices, Tensor
-from bevel.ir.types import INDEX, INT64, UINT64
-from bevel.ops.elementwise import ceiling, convert
+from bevel.ir.types import INT64
+from bevel.ops.elementwise import convert
+from bevel.ops.progressions import progression
 from bevel.ops.sizes import as_index, clamp_size, replaced
 
 
@@ -52,29 +52,7 @@ def _size(call: Call) -> Tensor:
 @operator("Range")
 def _range(call: Call) -> Tensor:
     call.ignore("stash_type")  # Narrow floats are always worked out in float32.
-    start, limit, step = (call.scalar(position) for position in range(3))
-    call.builder.require(~step.equals(0), "its step is 0")
-    count = _range_length(start, limit, step)
-    return call.builder.compute(
-        [call.builder.dimension(maximum(count, 0))],
-        lambda at: start + cast(at[0], step.dtype) * step,
-    )
-
-
-def _range_length(start: Expression, limit: Expression, step: Expression) -> Expression:
-    if step.dtype.is_float:
-        return clamp_size(cast(convert(ceiling((limit - start) / step), INT64), INDEX))
-    if not any(one.sources for one in (start, limit, step)):  # Sizes, which should simplify.
-        distance, stride = as_index(limit) - as_index(start), as_index(step)
-        if max(map(abs, index.bounds(distance))) < 2**62 or distance.is_constant:
-            return index.ceiling_divide(
-                select(stride < 0, -distance, distance), maximum(stride, -stride)
-            )
-    # Unsigned, the distance between any two values fits.
-    low, high = select(step < 0, limit, start), select(step < 0, start, limit)
-    span, pace = cast(high, UINT64) - cast(low, UINT64), cast(absolute(cast(step, INT64)), UINT64)
-    count = select(low < high, minimum((span - 1) / pace, 2**60) + 1, 0)
-    return cast(count, INDEX)
+    return progression(call.builder, *(call.scalar(position) for position in range(3)))
 
 
 @operator("EyeLike")

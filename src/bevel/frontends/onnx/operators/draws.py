@@ -11,11 +11,11 @@ from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx import structure
 from bevel.frontends.onnx.call import Call, operator
 from bevel.frontends.onnx.types import ElementType, computed_in, element_type
-from bevel.ir.arithmetic import cast, multiply_add, reduce
-from bevel.ir.expression import Expression, Reduction, constant
-from bevel.ir.graph import Indices, Shape, Tensor
-from bevel.ir.types import FLOAT64, INT32
-from bevel.ops import indexing, random, reduction
+from bevel.ir.arithmetic import multiply_add
+from bevel.ir.expression import Expression, constant
+from bevel.ir.graph import Shape, Tensor
+from bevel.ir.types import FLOAT64
+from bevel.ops import random
 from bevel.ops.elementwise import map_elements
 
 _OF_REALS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
@@ -67,15 +67,7 @@ def _bernoulli(call: Call) -> Tensor:
 
 @operator("Multinomial")
 def _multinomial(call: Call) -> Tensor:
-    """A draw's class is the number of classes whose running weight it has passed."""
-    builder, (batch, classes), samples = call.builder, call[0].shape, call.attribute("sample_size")
-    builder.require(classes > 0, "there is no class to draw")
-    weights = reduction.softmax(builder, call.types.converted(call[0], FLOAT64), [1])
-    totals, each = indexing.running(builder, weights, 1, Reduction.SUM), builder.axis(classes - 1)
-    draws = _draw(call, (batch, constant(samples)), lambda bits: random.uniform(bits, FLOAT64))
-
-    def chosen(at: Indices) -> Expression:
-        is_passed = totals[at[0], each] <= draws[at] * totals[at[0], classes - 1]
-        return reduce(Reduction.SUM, cast(is_passed, INT32), [each])
-
-    return call.types.converted(builder.compute(draws.shape, chosen), _result_type(call))
+    (batch, _), samples = call[0].shape, constant(call.attribute("sample_size"))
+    draws = _draw(call, (batch, samples), lambda bits: random.uniform(bits, FLOAT64))
+    classes = random.classes_for(call.builder, call[0], draws)
+    return call.types.converted(classes, _result_type(call))

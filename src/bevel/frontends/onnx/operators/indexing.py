@@ -130,18 +130,10 @@ def _running_along(call: Call, x: Tensor, axis: int) -> Tensor:
 
 @operator("ReverseSequence")
 def _reverse_each(call: Call) -> Tensor:
-    builder, x, lengths = call.builder, call[0], call[1]
     batch, time = call.attribute("batch_axis"), call.attribute("time_axis")
     if {batch, time} != {0, 1}:
         raise ModelError("its axes of batch and of time must be 0 and 1")
-    builder.require_same_shape(lengths.shape, (x.shape[batch],))
-    indexing.require_lengths(builder, lengths, x.shape[time])
-
-    def element(at: Indices) -> Expression:
-        length = cast(lengths[at[batch]], INDEX)
-        return x[replaced(at, time, select(at[time] < length, length - 1 - at[time], at[time]))]
-
-    return builder.compute(x.shape, element)
+    return indexing.reverse_each(call.builder, call[0], call[1], batch, time)
 
 
 @operator("TensorScatter")
