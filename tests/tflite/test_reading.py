@@ -88,8 +88,8 @@ def test_what_is_not_handled_is_refused():
     with pytest.raises(bevel.UnsupportedError, match="option WeightsFormat"):
         bevel.compile(f.contents())
     f = Flat()
-    f("UNIQUE", [f.input((4,))], (4,))
-    with pytest.raises(bevel.UnsupportedError, match="UNIQUE: 't1'"):
+    f("SKIP_GRAM", [f.input((4,))], (4,))
+    with pytest.raises(bevel.UnsupportedError, match="SKIP_GRAM: 't1'"):
         bevel.compile(f.contents())
     f = Flat()
     f("ABS", [f.input((4,))], (5,))

@@ -99,3 +99,14 @@ def test_the_mean_along_an_open_axis():
     f.graph.tensors[x].shapeSignature, feed = [1, -1, 9], f.feed()
     model = bevel.load(bevel.compile(f.contents(), typical_shapes={"t0[1]": 5}))
     np.testing.assert_array_equal(*model.run(feed).values(), *f.reference()(feed).values())
+
+
+@pytest.mark.parametrize("kind", ["int8", "int16"])
+def test_products_along_axes(kind):
+    f = Flat(kind)
+    x = f.input((2, 9, 3))
+    f("REDUCE_PROD", [x, f.constant([2])], (2, 9), "Reducer", to=f.quantisation(30))
+    f("REDUCE_PROD", [x, f.constant([2, 0])], (9,), "Reducer", to=f.quantisation(500))
+    options = {"tolerance": 5.0, "log_if_failed": False}
+    f("NumericVerify", [x, f.input((2, 9, 3), "float32")], (2, 9, 3), options, kind="float32")
+    f.check("litert")

@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 import tflite
 
-from bevel.errors import ModelError
+from bevel.errors import ModelError, UnsupportedError
+from bevel.frontends.tflite.operators.draws import is_unseeded
 from bevel.frontends.tflite.records import TensorRecord, TfliteModel
 from bevel.frontends.tflite.tables import slot
 from bevel.ir.types import Array
@@ -45,6 +46,7 @@ def producers_in(model: TfliteModel) -> dict[str, tuple[str, str]]:
 
 
 def run_reference(model: TfliteModel, feed: Mapping[str, Array]) -> tuple[str, dict[str, Array]]:
+    _refuse_draws(model)
     numbers = {name: str(at) for at, name in enumerate(model.main.tensors)}
     wanted = [numbers[port.tensor] for port in model.outputs]
     reasons, missing = [], dict[str, None]()
@@ -73,6 +75,15 @@ def run_reference(model: TfliteModel, feed: Mapping[str, Array]) -> tuple[str, d
     raise ModelError(
         f"Bevel ran the model, but there is nothing to compare with. {' '.join(reasons)}"
     )
+
+
+def _refuse_draws(model: TfliteModel) -> None:
+    for graph in model.reached():
+        for one in filter(is_unseeded, graph.operators):
+            raise UnsupportedError(
+                f"the {one.kind} node {one.name!r} has no seed, so no two runs draw the same. "
+                "Give it one, or make its result an input of the model, to check it."
+            )
 
 
 def _partly_written(model: TfliteModel) -> list[str]:

@@ -12,6 +12,7 @@ import xxhash
 
 from bevel.artifact.shapes import Shapes
 from bevel.errors import ModelError, UnsupportedError
+from bevel.frontends.tflite.operators.draws import DRAWING
 from bevel.frontends.tflite.reader import parse
 from bevel.frontends.tflite.records import HALVES, OperatorRecord, TfliteModel
 from bevel.frontends.tflite.survey import Survey
@@ -24,7 +25,6 @@ _CALLING = (
     "CALL_ONCE", "IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE", "STABLEHLO_REDUCE_WINDOW",
     "STABLEHLO_SCATTER",
 )  # fmt: skip
-_RANDOM = ("MULTINOMIAL", "RANDOM_STANDARD_NORMAL", "RANDOM_UNIFORM")
 _COUNTING = ("WHERE", "UNIQUE", "RANGE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
 # With these, LiteRT may find a tensor's size only when it runs.
 _SIZING = (*_CALLING, *_COUNTING, "SHAPE")
@@ -76,7 +76,7 @@ class TfliteGraph(HostGraph):
         if node.operator in _CALLING:
             raise UnsupportedError("LiteRT runs the model's inner graphs itself")
         has_variables = any(self._tensors[name].is_variable for name in node.inputs)
-        if has_variables or node.operator in _RANDOM or self._has_type(node, "resource"):
+        if has_variables or node.operator in DRAWING or self._has_type(node, "resource"):
             raise UnsupportedError(KEEPS_STATE)
         if self._has_type(node, "complex64"):
             raise UnsupportedError("complex numbers cannot be handed over")

@@ -1,10 +1,12 @@
 """Fixed-point arithmetic in int32, rounded at each step exactly as TFLite's integer kernels do.
 
 A number with `n` whole bits has `31 - n` bits of fraction. Without a count, it has none.
+With `bits` of 16, it is an int16 that is held in an int32, and has `15 - n`.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -34,13 +36,19 @@ class Multiplier(NamedTuple):
         return cls(significand, shift) if shift >= -31 else cls(0, 0)
 
 
-def fixed(real: float, whole_bits: int = 0) -> Expression:
-    return constant(round(real * 2 ** (31 - whole_bits)), INT32)
+def fixed(real: float, whole_bits: int = 0, bits: int = 32) -> Expression:
+    return constant(round(real * 2 ** (bits - 1 - whole_bits)), INT32)
 
 
-def product(left: Expression, right: Operand) -> Expression:
+def _one(bits: int) -> int:
+    return _ONE >> 32 - bits
+
+
+def product(left: Expression, right: Operand, bits: int = 32) -> Expression:
     """Its whole bits are the sum of the operands'."""
     right = coerce(right, INT32)
+    if bits == 16:
+        return left * right + 2**14 >> 15
     if right.known == 2**30:
         return (left >> 1) + (left & 1)
     return apply(Opcode.MULTIPLY_HIGH, left, right)
@@ -60,10 +68,10 @@ def shift_product_right(x: Expression, count_less_one: Operand, *, is_signed: bo
     return ((x + (x >> 31) if is_signed else x) >> count_less_one) + 1 >> 1
 
 
-def shift_left(x: Expression, count: Operand) -> Expression:
+def shift_left(x: Expression, count: Operand, bits: int = 32) -> Expression:
     """It saturates."""
-    limit = constant(_ONE, INT32) >> count
-    return select(x > limit, _ONE, select(x < -limit, -_ONE - 1, x << count))
+    limit = constant(_one(bits), INT32) >> count
+    return select(x > limit, _one(bits), select(x < -limit, -_one(bits) - 1, x << count))
 
 
 def scaled(x: Expression, significand: Operand, shift: Operand) -> Expression:
@@ -100,33 +108,36 @@ def _mean_of(left: Expression, right: Operand) -> Expression:
     return cast(shift_right(total, 1), INT32)
 
 
-def exp_of_nonpositive(x: Expression, whole_bits: int) -> Expression:
+def exp_of_nonpositive(x: Expression, whole_bits: int, bits: int = 32) -> Expression:
     """A series for the part within a quarter, times a factor for each bit of the rest."""
-    quarter = 1 << 29 - whole_bits
+    by, number = functools.partial(product, bits=bits), functools.partial(fixed, bits=bits)
+    quarter = 1 << bits - 3 - whole_bits
     near = (x & quarter - 1) - quarter
-    offset = (near << whole_bits) + fixed(1 / 8)
-    square = product(offset, offset)
-    higher = shift_right(product(square, square), 2) + product(square, offset)
-    series = offset + shift_right(product(higher, fixed(1 / 3)) + square, 1)
-    centre = fixed(math.exp(-1 / 8))
-    result = centre + product(centre, series)
+    offset = (near << whole_bits) + number(1 / 8)
+    square = by(offset, offset)
+    higher = shift_right(by(square, square), 2) + by(square, offset)
+    series = offset + shift_right(by(higher, number(1 / 3)) + square, 1)
+    centre = number(math.exp(-1 / 8))
+    result = centre + by(centre, series)
+    result = minimum(result, _one(bits)) if bits == 16 else result
     for bit in range(whole_bits + 2):
         is_clear = (near - x & quarter << bit).equals(0)
-        result = select(is_clear, result, product(result, fixed(math.exp(-(2**bit) / 4))))
-    return select(x.equals(0), _ONE, result)
+        result = select(is_clear, result, by(result, number(math.exp(-(2**bit) / 4))))
+    return select(x.equals(0), _one(bits), result)
 
 
-def _two_over_one_plus(x: Expression) -> Expression:
+def _two_over_one_plus(x: Expression, bits: int) -> Expression:
     """By Newton's method, with two whole bits."""
-    half = _mean_of(x, _ONE)
-    guess = fixed(48 / 17, 2) + product(half, fixed(-32 / 17, 2))
+    half = _mean_of(x, _one(bits))
+    guess = fixed(48 / 17, 2, bits) + product(half, fixed(-32 / 17, 2, bits), bits)
     for _ in range(3):
-        guess += shift_left(product(guess, fixed(1, 2) - product(half, guess)), 2)
+        error = fixed(1, 2, bits) - product(half, guess, bits)
+        guess += shift_left(product(guess, error, bits), 2, bits)
     return guess
 
 
-def _one_over_one_plus(x: Expression) -> Expression:
-    return shift_left(_two_over_one_plus(x), 1)
+def _one_over_one_plus(x: Expression, bits: int = 32) -> Expression:
+    return shift_left(_two_over_one_plus(x, bits), 1, bits)
 
 
 def reciprocal(x: Expression, whole_bits: int) -> tuple[Expression, Expression]:
@@ -135,14 +146,14 @@ def reciprocal(x: Expression, whole_bits: int) -> tuple[Expression, Expression]:
     return _one_over_one_plus(x << spare & _ONE), whole_bits - spare
 
 
-def sigmoid(x: Expression, whole_bits: int) -> Expression:
-    above = _one_over_one_plus(exp_of_nonpositive(-absolute(x), whole_bits))
-    return select(x.equals(0), fixed(0.5), select(x > 0, above, _ONE - above))
+def sigmoid(x: Expression, whole_bits: int, bits: int = 32) -> Expression:
+    above = _one_over_one_plus(exp_of_nonpositive(-absolute(x), whole_bits, bits), bits)
+    return select(x.equals(0), fixed(0.5, 0, bits), select(x > 0, above, _one(bits) - above))
 
 
-def tanh(x: Expression, whole_bits: int) -> Expression:
-    decay = exp_of_nonpositive(-absolute(x), whole_bits + 1)
-    size = shift_left(_two_over_one_plus(decay) - fixed(1, 2), 2)
+def tanh(x: Expression, whole_bits: int, bits: int = 32) -> Expression:
+    decay = exp_of_nonpositive(-absolute(x), whole_bits + 1, bits)
+    size = shift_left(_two_over_one_plus(decay, bits) - fixed(1, 2, bits), 2, bits)
     return select(x.equals(0), 0, select(x < 0, -size, size))
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from bevel.ir.arithmetic import absolute, apply, select
+from bevel.ir.arithmetic import absolute, apply, cast, select
 from bevel.ir.elementary import polynomial, with_sign_of
-from bevel.ir.expression import Expression, Opcode
+from bevel.ir.expression import Expression, Opcode, constant
 from bevel.ir.types import FLOAT32
 from bevel.ops.elementwise import cosine, exp, log, sine, square_root
 
@@ -36,6 +36,14 @@ def arc_tangent(x: Expression) -> Expression:
     angle = rest * polynomial(rest * rest, [(-1) ** at / (2 * at + 1) for at in range(terms)])
     angle = select(is_steep, angle + math.pi / 2, select(is_sloped, angle + math.pi / 4, angle))
     return with_sign_of(x, angle)
+
+
+def angle_of(y: Expression, x: Expression) -> Expression:
+    """As C's `atan2`, with its signed zeros and infinities."""
+    rise, run = absolute(y), absolute(x)
+    acute = arc_tangent(select(rise.equals(run), cast(rise > 0, y.dtype), rise / run))
+    is_left = with_sign_of(x, constant(1, x.dtype)) < 0
+    return with_sign_of(y, select(is_left, math.pi - acute, acute))
 
 
 def arc_sine(x: Expression) -> Expression:

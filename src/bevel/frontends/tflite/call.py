@@ -5,19 +5,20 @@ A function returns plain tensors or, for a quantised output, centred ones; see `
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from flatbuffers import flexbuffers
 
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.tflite.records import CUSTOM, OperatorRecord, TensorRecord
-from bevel.ir.expression import Expression
+from bevel.frontends.tflite.records import CUSTOM, OperatorRecord, Subgraph, TensorRecord
+from bevel.ir.arithmetic import maximum
+from bevel.ir.expression import Expression, Index, coerce
 from bevel.ir.graph import Tensor
 from bevel.ops import quantised
+from bevel.ops.axes import Axes
 from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
-from bevel.ops.sizes import normal_axis
 
 Choice = TypeVar("Choice")
 Converter = Callable[["Call"], Tensor | Sequence[Tensor]]
@@ -50,6 +51,8 @@ class Scope(Protocol):
     builder: Builder
     resources: dict[Tensor, Hashable]  # What each handle stands for.
     states: dict[Hashable, Tensor]
+
+    def subgraph(self, number: int) -> Subgraph: ...
 
     def run_subgraph(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Both sides are as stored, and not centred."""
@@ -158,16 +161,22 @@ class Call:
             raise ModelError(f"its input number {position + 1} must hold integers")
         return self.builder.indices(self[position])
 
-    def integers(self, position: int) -> list[int]:
-        """For what has to be known when compiling, such as axes."""
-        values = self.sizes(position)
-        if not all(value.is_constant for value in values):
-            raise UnsupportedError(f"its input number {position + 1} must be constant")
-        return [int(value) for value in values]
+    def axes(self, position: int, rank: int) -> Axes:
+        """A constant one may be named twice."""
+        given = [
+            one % rank if one.known in range(-rank, 0) else one for one in self.sizes(position)
+        ]
+        return Axes(self.builder, list(dict.fromkeys(given)), rank)
 
-    def axis(self, position: int, rank: int) -> int:
-        (axis,) = self.integers(position)
-        return normal_axis(axis, rank)
+    def axis(self, position: int, rank: int) -> Axes:
+        (axis,) = self.sizes(position)
+        return Axes(self.builder, [axis], rank)
+
+    def positive(self, values: Iterable[Index], what: str) -> list[Expression]:
+        sizes = [self.builder.resolve(coerce(one)) for one in values]
+        for size in sizes:
+            self.builder.require(size > 0, f"{what} is {{}}", size)
+        return [maximum(self.builder.dimension(size), 1) for size in sizes]
 
     def scalar(self, tensor: Tensor) -> Expression:
         self.builder.require(tensor.size.equals(1), "a scalar has {} elements", tensor.size)

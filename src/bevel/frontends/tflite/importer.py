@@ -34,15 +34,14 @@ from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
 from bevel.targets.host import require_memory
 
-_TAKING_COMPLEX = ("CAST", "COMPLEX_ABS", "IMAG", "REAL", "RESHAPE", "SQUEEZE")
+_TAKING_COMPLEX = ("CAST", "COMPLEX_ABS", "IMAG", "MUL", "REAL", "RESHAPE", "SQUEEZE")
 _TAKING_BLOCKS = ("DEQUANTIZE", "EMBEDDING_LOOKUP", "FULLY_CONNECTED", "STABLEHLO_COMPOSITE")
 _KEEPING_STATE = ("LSTM", "RNN", "SVDF")  # The endings of their names.
 
 
 def import_model(model: TfliteModel, fixed: Shapes, typical: Shapes, observer: Observer) -> Graph:
     missing: dict[str, list[str]] = defaultdict(list)
-    reached = [model.main, *(model.subgraphs[number] for number in sorted(model.called()))]
-    for one in (one for subgraph in reached for one in subgraph.operators):
+    for one in (one for subgraph in model.reached() for one in subgraph.operators):
         if one.label not in CONVERTERS:
             missing[one.label].append(one.name)
     importer, lacking = Importer(model, observer), set().union(*missing.values())
@@ -142,15 +141,18 @@ class Importer:
         found = input_shapes(self.builder, shapes, fixed, typical)
         return {port.tensor: found[port.name] for port in ports}
 
-    def run_subgraph(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def subgraph(self, number: int) -> Subgraph:
         if not 0 <= number < len(self._model.subgraphs):
             raise ModelError(f"there is no subgraph number {number}")
+        return self._model.subgraphs[number]
+
+    def run_subgraph(self, number: int, inputs: Sequence[Tensor]) -> list[Tensor]:
         if self._depth >= limits.NESTING:
             raise UnsupportedError(
                 f"subgraphs are nested more than {limits.NESTING} deep, the limit"
             )
         self._depth, outer = self._depth + 1, self.builder.origin
-        results = self._convert(self._model.subgraphs[number], inputs)
+        results = self._convert(self.subgraph(number), inputs)
         self._depth, self.builder.origin = self._depth - 1, outer
         return results
 
@@ -220,6 +222,8 @@ class Importer:
         return Value(values[name], record)
 
     def _constant(self, record: TensorRecord) -> Tensor:
+        if record.type == "complex64" and record.data is not None:
+            return self.builder.constant(np.stack([record.data.real, record.data.imag], -1))
         dtype = record.dtype
         if record.is_variable:  # Only the operator that owns it reads it, through `states`.
             return self.builder.tensor(INT32 if record.is_quantised else dtype, record.shape)

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tflite
 
 from bevel.errors import ModelError
@@ -89,12 +90,18 @@ class _Reader:
                 named(one, "Outputs"),
                 self._options(one, kind),
                 is_custom,
-                self._file.vector(one, "CustomOptions").tobytes() if is_custom else b"",
+                self._custom_options(one) if is_custom else b"",
                 named(one, "Intermediates") if "LSTM" in kind else (),
             )
 
         operators = tuple(map(operator, self._file.tables(table, "Operators")))
         return Subgraph(tensors, named(table, "Inputs"), named(table, "Outputs"), operators)
+
+    def _custom_options(self, operator: Any) -> bytes:
+        if (start := operator.LargeCustomOptionsOffset()) <= 1:
+            return self._file.vector(operator, "CustomOptions").tobytes()
+        self._file.spend(size := operator.LargeCustomOptionsSize())  # After the flatbuffer.
+        return np.frombuffer(self._file.contents, np.uint8, size, start).tobytes()
 
     def _options(self, operator: Any, kind: str) -> dict[str, Any]:
         options: dict[str, Any] = {}

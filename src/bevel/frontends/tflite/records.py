@@ -177,6 +177,9 @@ class TfliteModel:
             pending += [self.subgraphs[number] for number in new]
         return found
 
+    def reached(self) -> list[Subgraph]:
+        return [self.main, *(self.subgraphs[number] for number in sorted(self.called()))]
+
     def with_main(self, **changes: Any) -> TfliteModel:
         subgraphs = list(self.subgraphs)
         subgraphs[self.signature.subgraph] = replace(self.main, **changes)

@@ -9,19 +9,25 @@ from collections.abc import Callable
 from bevel.frontends.tflite.call import Call, Value, operator
 from bevel.frontends.tflite.scaling import activated, limits_of, scaled_sum
 from bevel.ir.arithmetic import absolute, cast, clamp, maximum, minimum, select
-from bevel.ir.expression import ONE, Expression
+from bevel.ir.expression import ONE, ZERO, Expression
 from bevel.ir.graph import Tensor
-from bevel.ir.types import FLOAT32, INT64
+from bevel.ir.types import BOOL, FLOAT32, INT64
 from bevel.ops import elementwise, fixed_point
 from bevel.ops.affine import Binary, shortened
 from bevel.ops.fixed_point import Multiplier, times
-from bevel.ops.movement import reshape
+from bevel.ops.movement import narrow, reshape
+from bevel.ops.trigonometry import angle_of
 
 
 def _floor_divide(x: Expression, y: Expression) -> Expression:
     if x.dtype.is_float:
         return elementwise.floor(x / y)
     return (x - elementwise.remainder(x, y, sign_of_divisor=True)) / y
+
+
+def _shift_left(x: Expression, count: Expression) -> Expression:
+    last = 8 * x.dtype.size - 1
+    return select((count >= 0) & (count <= last), x << (count & last), 0)
 
 
 _PLAIN: dict[str, Binary] = {
@@ -36,17 +42,40 @@ _PLAIN: dict[str, Binary] = {
     "PRELU": lambda x, slope: select(x >= 0, x, x * slope),
     "LOGICAL_AND": python.and_,
     "LOGICAL_OR": python.or_,
+    "ATAN2": angle_of,
+    "BITWISE_XOR": python.xor,
+    "RIGHT_SHIFT": lambda x, count: x >> clamp(count, 0, 8 * x.dtype.size - 1),
+    "STABLEHLO_ADD": lambda x, y: x | y if x.dtype is BOOL else x + y,
+    "STABLEHLO_AND": python.and_,
+    "STABLEHLO_MAXIMUM": maximum,
+    "STABLEHLO_MINIMUM": minimum,
+    "STABLEHLO_MULTIPLY": lambda x, y: x & y if x.dtype is BOOL else x * y,
+    "STABLEHLO_OR": python.or_,
+    "STABLEHLO_SHIFT_LEFT": _shift_left,
 }
 
 
 @operator(*_PLAIN)
 def _binary(call: Call) -> Tensor:
     call.ignore("PotScaleInt16")
+    if call.output.type == "complex64" and call.operator == "MUL":
+        return _complex_product(call)
     if call.output.is_quantised and call.operator in _IN_INTEGERS:
         left, right = call.centred(0), call.centred(1)
         function, limits = _IN_INTEGERS[call.operator](call, left, right), limits_of(call)
         return call.map(lambda x, y: clamp(function(x, y), *limits), left.tensor, right.tensor)
     return activated(call, call.map(_PLAIN[call.operator], call[0], call[1]))
+
+
+def _complex_product(call: Call) -> Tensor:
+    if any(call.value(at).record.type != "complex64" for at in (0, 1)):
+        raise ValueError("only one of its inputs is complex")
+    builder, left, right = call.builder, call[0], call[1]
+    real, imaginary = (narrow(builder, left, left.rank - 1, part, ONE) for part in (0, 1))
+    turned = builder.compute(
+        right.shape, lambda at: select(at[-1] < 1, -right[(*at[:-1], ONE)], right[(*at[:-1], ZERO)])
+    )
+    return call.map(lambda a, b, c, d: a * c + b * d, real, imaginary, right, turned)
 
 
 def _sum(call: Call, left: Value, right: Value) -> Binary:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.tflite.call import Call, Value, operator
+from bevel.frontends.tflite.call import Call, Value, custom_operator, operator
 from bevel.frontends.tflite.records import HALVES
 from bevel.frontends.tflite.scaling import rescaled
-from bevel.ir.arithmetic import cast, clamp, reinterpret, select
-from bevel.ir.expression import Expression, constant
+from bevel.ir.arithmetic import absolute, cast, clamp, reinterpret, select
+from bevel.ir.expression import Expression, Reduction, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import BOOL, FLOAT32, INT32, UINT64
 from bevel.ops import elementwise, movement, quantised
 from bevel.ops.fixed_point import times
+from bevel.ops.reduction import reduce_all
 from bevel.ops.tables import round_half_away
 
 
@@ -132,6 +133,17 @@ def _scales_along_axis(call: Call, value: Value) -> Tensor:
         return call.builder.constant(record.scales.reshape(()))
     scales = record.scales_for(x.shape[record.axis].known or 1)
     return call.builder.constant(scales.reshape([-1, *[1] * (x.rank - record.axis - 1)]))
+
+
+@custom_operator("NumericVerify")
+def _verify(call: Call) -> Tensor:
+    """The quantization debugger's error of a layer. Tolerances below 0.1 steps check nothing."""
+    errors = call.map(Expression.__sub__, dequantized(call, call.value(0)), call[1])
+    if call.field("log_if_failed") and (steps := call.field("tolerance")) >= 0.1:
+        worst = reduce_all(call.builder, call.map(absolute, errors), Reduction.MAXIMUM)[()]
+        most = steps * float(call.value(0).record.scale)
+        call.builder.require(~(worst > most), "a quantized value is outside its tolerance")
+    return errors
 
 
 @operator("DENSIFY")

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import numpy as np
 
-from bevel.errors import UnsupportedError
 from bevel.frontends.tflite.call import Call, operator
 from bevel.frontends.tflite.operators.conversion import from_blocks
 from bevel.frontends.tflite.products import signed_weights
 from bevel.ir import index
-from bevel.ir.arithmetic import all_of, cast, clamp, load, maximum, select
+from bevel.ir.arithmetic import all_of, cast, clamp, load, select
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Indices, Tensor
-from bevel.ir.types import FLOAT32, INT32, INT64
-from bevel.ops import compaction, indexing, movement, ranking
+from bevel.ir.types import FLOAT32, INDEX, INT32, INT64, UINT8
+from bevel.ops import compaction, indexing, movement, ranking, sorting
 from bevel.ops.elementwise import Broadcast
+from bevel.ops.progressions import progression
 from bevel.ops.sizes import normal_axis, replaced
 
 
-def _positions(call: Call, position: int) -> Tensor:
+def positions_at(call: Call, position: int) -> Tensor:
     if not call[position].dtype.is_integer:
         raise ValueError("its indices are not integers")
     return call[position]
@@ -26,19 +26,19 @@ def _positions(call: Call, position: int) -> Tensor:
 
 @operator("GATHER")
 def _gather(call: Call) -> Tensor:
-    x, positions = call.moved(0), _positions(call, 1)
+    x, positions = call.moved(0), positions_at(call, 1)
     axis, batch = normal_axis(call.option("Axis"), x.rank), call.option("BatchDims")
     return indexing.gather(call.builder, x, positions, axis, batch + positions.rank * (batch < 0))
 
 
 @operator("GATHER_ND")
 def _gather_tuples(call: Call) -> Tensor:
-    return indexing.gather_tuples(call.builder, call.moved(0), _positions(call, 1), 0)
+    return indexing.gather_tuples(call.builder, call.moved(0), positions_at(call, 1), 0)
 
 
 @operator("EMBEDDING_LOOKUP")
 def _embedding(call: Call) -> Tensor:
-    builder, positions, (table, record) = call.builder, _positions(call, 0), call.value(1)
+    builder, positions, (table, record) = call.builder, positions_at(call, 0), call.value(1)
 
     def rows(tensor: Tensor) -> Tensor:
         return indexing.gather(builder, tensor, positions, 0)
@@ -75,7 +75,7 @@ def _update_slice(call: Call) -> Tensor:
 
 @operator("ONE_HOT")
 def _one_hot(call: Call) -> Tensor:
-    positions, (depth,) = _positions(call, 0), call.sizes(1)
+    positions, (depth,) = positions_at(call, 0), call.sizes(1)
     axis, chosen, other = normal_axis(call.option("Axis"), positions.rank + 1), call[2], call[3]
 
     def element(at: Indices) -> Expression:
@@ -138,11 +138,63 @@ def _zeros(call: Call) -> Tensor:
 
 @operator("RANGE")
 def _range(call: Call) -> Tensor:
-    if call[0].dtype.is_float:
-        raise UnsupportedError("it is supported for integers")
-    (start,), (stop,), (step,) = call.sizes(0), call.sizes(1), call.integers(2)
-    if not step:
-        raise ValueError("its step is 0")
-    count = index.ceiling_divide(stop - start if step > 0 else start - stop, abs(step))
-    size = call.builder.dimension(maximum(count, 0))
-    return call.builder.compute([size], lambda at: cast(start + at[0] * step, call[0].dtype))
+    return progression(call.builder, *(call.scalar(call[position]) for position in range(3)))
+
+
+@operator("UNIQUE")
+def _unique(call: Call) -> list[Tensor]:
+    builder, x = call.builder, call.moved(0)
+    call.ignore("IdxOutType")
+    (count,) = x.shape
+    found = sorting.distinct_rows(
+        builder, movement.reshape(builder, x, [count, 1]), is_sorted=False
+    )
+    numbers = call.map(lambda one: cast(one, call.outputs[1].dtype), found.groups)
+    return [sorting.taken(builder, x, 0, found.firsts), numbers]
+
+
+def _count_passed(call: Call, x: Tensor, ordered: Tensor) -> Tensor:
+    """How many of an ascending vector are not above each element, by binary search."""
+    (extent,) = ordered.shape
+    counts = call.map(lambda _: constant(0, INT32), x)
+    for bit in reversed(range(int(min(index.bounds(extent)[1], INT32.highest)).bit_length())):
+
+        def further(one: Expression, count: Expression, step: int = 1 << bit) -> Expression:
+            last = cast(count, INDEX) + step - 1
+            is_passed = (last < extent) & ~(
+                one < cast(load(ordered, [last], last < extent), one.dtype)
+            )
+            return select(is_passed, count + step, count)
+
+        counts = call.map(further, x, counts)
+    return counts
+
+
+@operator("BUCKETIZE")
+def _bucketize(call: Call) -> Tensor:
+    boundaries = np.array(call.option("Boundaries", None) or (), np.float32)
+    if np.any(np.diff(boundaries) < 0):
+        raise ValueError("its boundaries do not ascend")
+    x = call[0] if call[0].dtype.is_float else call.map(lambda one: cast(one, FLOAT32), call[0])
+    return _count_passed(call, x, call.builder.constant(boundaries))
+
+
+@operator("HASHTABLE_LOOKUP")
+def _look_up(call: Call) -> list[Tensor]:
+    """The keys ascend. One that is missing gives a row of zeros."""
+    wanted, keys, table = positions_at(call, 0), positions_at(call, 1), call.stored(2)
+    call.builder.require_same_shape(keys.shape, table.shape[:1])
+    counts = _count_passed(call, wanted, keys)
+
+    def find(item: Expression) -> tuple[Expression, Expression]:
+        row = cast(counts[item], INDEX) - 1
+        return row, (row >= 0) & load(keys, [row], row >= 0).equals(wanted[item])
+
+    def element(at: Indices) -> Expression:
+        row, is_hit = find(at[0])
+        return load(table, [row, *at[1:]], is_hit)
+
+    return [
+        call.as_output(call.builder.compute((*wanted.shape, *table.shape[1:]), element)),
+        call.builder.compute(wanted.shape, lambda at: cast(find(at[0])[1], UINT8)),
+    ]

@@ -13,7 +13,8 @@ from bevel.ir.arithmetic import cast, maximum, minimum, select
 from bevel.ir.expression import ONE, ZERO, Expression, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import FLOAT32
-from bevel.ops import movement
+from bevel.ops import indexing, movement
+from bevel.ops.axes import Axes
 from bevel.ops.builder import Builder
 from bevel.ops.quantised import round_away_within
 from bevel.ops.sizes import normal_axes, normal_axis
@@ -52,13 +53,28 @@ def _squeeze(call: Call) -> Tensor:
 
 @operator("EXPAND_DIMS")
 def _expand_dimensions(call: Call) -> Tensor:
-    return movement.insert_axes(call.builder, call.moved(0), call.integers(1))
+    x = call.moved(0)
+    return movement.reshape(call.builder, x, call.axis(1, x.rank + 1).inserted_into(x.shape))
 
 
 @operator("TRANSPOSE")
 def _transpose(call: Call) -> Tensor:
     x = call.moved(0)
-    return movement.transpose(call.builder, x, normal_axes(call.integers(1), x.rank))
+    order, axes = Axes(call.builder, call.sizes(1), x.rank), range(x.rank)
+    if order.known is not None:
+        return movement.transpose(call.builder, x, order.known)
+    places = [order.value_at(axis, axes, -1) for axis in axes]
+    sizes = (
+        sum(
+            (select(one.equals(place), size, 0) for one, size in zip(places, x.shape, strict=True)),
+            ZERO,
+        )
+        for place in axes
+    )
+    return call.builder.compute(
+        map(call.builder.dimension, sizes),
+        lambda at: x[(order.value_at(one, at, 0) for one in axes)],
+    )
 
 
 @operator("BROADCAST_TO")
@@ -81,7 +97,19 @@ def reversed_along(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor
 @operator("REVERSE_V2")
 def _reverse(call: Call) -> Tensor:
     x = call.moved(0)
-    return reversed_along(call.builder, x, normal_axes(call.integers(1), x.rank))
+    axes = call.axes(1, x.rank)
+
+    def place(axis: int, own: Expression) -> Expression:
+        return axes.value_at(axis, [x.shape[axis] - 1 - own] * len(axes), own)
+
+    return call.builder.compute(x.shape, lambda at: x[map(place, range(x.rank), at)])
+
+
+@operator("REVERSE_SEQUENCE")
+def _reverse_each(call: Call) -> Tensor:
+    x = call.moved(0)
+    batch, time = normal_axes([call.option("BatchDim"), call.option("SeqDim")], x.rank)
+    return indexing.reverse_each(call.builder, x, call[1], batch, time)
 
 
 @operator("SLICE")
@@ -100,7 +128,7 @@ def _slice(call: Call) -> Tensor:
 @operator("STRIDED_SLICE")
 def _strided_slice(call: Call) -> Tensor:
     x, builder, axis = call.moved(0), call.builder, 0
-    entries = list(zip(call.sizes(1), call.sizes(2), call.integers(3), strict=True))
+    entries = list(zip(call.sizes(1), call.sizes(2), call.sizes(3), strict=True))
     begins, ends, ellipses, added, shrunk = (
         [bool(call.option(f"{name}Mask") >> at & 1) for at in range(len(entries))]
         for name in ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis")
@@ -116,7 +144,7 @@ def _strided_slice(call: Call) -> Tensor:
         else:
             if is_relative:
                 stop += select(start < 0, start + x.shape[axis], start)
-            far = constant(_FAR if step > 0 else -_FAR)
+            far = select(step > 0, constant(_FAR), -_FAR)
             span = -far if begins[at] else start, far if ends[at] else stop
             x, axis = movement.slice_axis(builder, x, axis, *span, step), axis + 1
     return x
@@ -133,21 +161,23 @@ def _split(call: Call) -> list[Tensor]:
     is_even, count = call.operator == "SPLIT", len(call.outputs)
     call.ignore("NumSplits")
     x = call.moved(1 if is_even else 0)
-    axis = call.axis(0 if is_even else 2, x.rank)
+    chosen, shape = call.axis(0 if is_even else 2, x.rank), x.shape
+    x, axis = along_one_axis(call.builder, x, chosen)
     extent = x.shape[axis]
     sizes = [extent // count] * count if is_even else call.sizes(1)
     sizes = _with_rest(call, sizes, extent - sum(sizes, ONE))
-    starts = [sum(sizes[:at], ZERO) for at in range(len(sizes) + 1)]
-    call.builder.require(
-        starts[-1].equals(extent), "parts of {} in all do not make {}", starts[-1], extent
-    )
+    parts = zip(movement.split(call.builder, x, axis, sizes), sizes, strict=True)
     return _alike(
         call,
-        [
-            movement.narrow(call.builder, x, axis, *span)
-            for span in zip(starts, sizes, strict=False)
-        ],
+        [movement.reshape(call.builder, one, chosen.resized(shape, size)) for one, size in parts],
     )
+
+
+def along_one_axis(builder: Builder, x: Tensor, axis: Axes) -> tuple[Tensor, int]:
+    """If the axis comes from data, `x` is reshaped to have it in the middle of three."""
+    if axis.known is not None:
+        return x, axis.known[0]
+    return movement.reshape(builder, x, axis.around(x.shape)), 1
 
 
 @operator("UNPACK")
@@ -245,15 +275,9 @@ def _rearranged(
     return movement.reshape(builder, blocks, shape)
 
 
-def _block_sides(sides: Sequence[int]) -> list[Expression]:
-    if min(sides) < 1:
-        raise ModelError(f"its block size is {list(sides)}")
-    return [constant(side) for side in sides]
-
-
 @operator("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
 def _rearrange_depth(call: Call) -> Tensor:
-    x, (side,) = call.moved(0), _block_sides([call.option("BlockSize")])
+    x, (side,) = call.moved(0), call.positive([call.option("BlockSize")], "its block size")
     batch, height, width, channels = x.shape
     if call.operator == "DEPTH_TO_SPACE":
         split = [batch, height, width, side, side, channels // (side * side)]
@@ -266,7 +290,7 @@ def _rearrange_depth(call: Call) -> Tensor:
 
 @operator("SPACE_TO_BATCH_ND")
 def _space_to_batch(call: Call) -> Tensor:
-    x, sides = call.moved(0), _block_sides(call.integers(1))
+    x, sides = call.moved(0), call.positive(call.sizes(1), "its block size")
     count = len(sides)
     before, after = ([ZERO, *one, *[ZERO] * (x.rank - count - 1)] for one in _amounts(call, 2))
     x = movement.pad(call.builder, x, before, after)
@@ -286,7 +310,7 @@ def _space_to_batch(call: Call) -> Tensor:
 
 @operator("BATCH_TO_SPACE_ND")
 def _batch_to_space(call: Call) -> Tensor:
-    x, sides = call.moved(0), _block_sides(call.integers(1))
+    x, sides = call.moved(0), call.positive(call.sizes(1), "its block size")
     count = len(sides)
     batch, blocks, rest = (
         x.shape[0] // index.product(sides),
