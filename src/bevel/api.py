@@ -23,7 +23,7 @@ from bevel.progress import progress_bar
 from bevel.quantised import Quantization
 from bevel.records import read_records
 from bevel.report import wording
-from bevel.targets import TargetName, resolve, with_budgets
+from bevel.targets import Target, TargetName, resolve, with_budgets, with_precision
 from bevel.tuned import Tuning
 
 
@@ -59,12 +59,14 @@ def compile(
 
     _refuse_without_data(compile, calibrate, calibration)
     model = Selection.of(signature, outputs).within(model)
+    target = _budgeted(target, ram, flash)
     if calibrate is not None:
         sizes = {"shapes": shapes, "typical_shapes": typical_shapes}
-        model = _calibrated(model, calibrate, sizes, threads, **calibration)
+        machine = with_precision(resolve(target), precision)
+        model = _calibrated(model, calibrate, sizes, threads, machine, False, **calibration)
     artifact = compile_or_reuse(
         model,
-        target=_budgeted(target, ram, flash),
+        target=target,
         shapes=shapes,
         typical_shapes=typical_shapes,
         threads=threads,
@@ -106,7 +108,7 @@ def export(
     order = Order.of(folder, prefix, target, precision, ram, flash)
     sizes = {"shapes": shapes, "typical_shapes": typical_shapes}
     if calibrate is not None:
-        model = _calibrated(model, calibrate, sizes, threads, **calibration)
+        model = _calibrated(model, calibrate, sizes, threads, order.targets[0], True, **calibration)
     result = export_model(model, order, sizes, records, threads)
     for variant in result.variants:
         _warn_of_unused(variant.manifest.records)
@@ -138,6 +140,9 @@ def _calibrated(
     data: object,
     sizes: dict[str, Any],
     threads: int | None,
+    target: Target,
+    is_exported: bool,
+    /,
     *,
     mean: object = None,
     std: object = None,
@@ -149,7 +154,7 @@ def _calibrated(
 
     request = Request(data, Normalisation.of(mean, std), **choices)
     with progress_bar(progress) as bar:
-        result, record = quantize_model(model, request, sizes, threads, bar)
+        result, record = quantize_model(model, request, sizes, threads, bar, target, is_exported)
     if record["skipped"]:
         warnings.warn(wording.skipped_files(record), stacklevel=3)
     return result

@@ -12,7 +12,6 @@ from bevel.artifact.memory import allocate
 from bevel.artifact.shapes import Shapes, checked
 from bevel.codegen import static
 from bevel.dump import Dump
-from bevel.errors import UnsupportedError
 from bevel.frontends.models import import_model
 from bevel.ir.graph import Graph
 from bevel.ir.loops import Module
@@ -20,7 +19,7 @@ from bevel.ir.types import Array
 from bevel.ir.verify import verify_graph, verify_module
 from bevel.kernels import by_cost
 from bevel.kernels.generator import Context
-from bevel.lowering import Lowered
+from bevel.lowering import Lowered, refusals
 from bevel.lowering.description import describe
 from bevel.lowering.fitting import lower_to_fit
 from bevel.lowering.recorded import RecordedChoices
@@ -83,28 +82,37 @@ def optimised_graph(
     typical_shapes: Shapes | None,
     dumps: Dump,
     progress: Progress,
+    is_exported: bool = False,
 ) -> Graph:
     progress("reading", 0, 1)
     graph = import_model(model, checked(shapes), checked(typical_shapes))
     dumps.graph("imported", graph)
     verify_graph(graph)
+    if is_exported and not target.is_bare_metal:
+        refusals.require_planned_outputs(graph)
+    _optimise(graph, target, dumps, progress)
+    return graph
+
+
+def require_compilable(graph: Graph, target: targets.Target, is_exported: bool = False) -> None:
+    """The refusals of `optimised_graph`, for long work that precedes it. It changes the graph."""
     if target.is_bare_metal:
-        require_fixed_shapes(graph, "a microcontroller has one arena of a fixed size")
+        _optimise(graph, target, Dump(None), silent)
+    elif is_exported:
+        refusals.require_planned_outputs(graph)
+
+
+def _optimise(graph: Graph, target: targets.Target, dumps: Dump, progress: Progress) -> None:
+    if target.is_bare_metal:
+        refusals.require_fixed_shapes(graph)
     passes = list(passes_for(target))
     for done, run_pass in enumerate(passes):
         progress("optimising", done, len(passes))
         run_pass(graph)
         dumps.graph(run_pass.__name__, graph)
         verify_graph(graph)
-    return graph
-
-
-def require_fixed_shapes(graph: Graph, reason: str) -> None:
-    if names := [str(size) for size in graph.dimensions]:
-        raise UnsupportedError(
-            f"the model leaves {', '.join(names)} open, and {reason}. "
-            f"Fix each one, as with --shape {names[0]}=1."
-        )
+    if target.is_bare_metal:
+        refusals.require_static(graph)
 
 
 def build_artifact(

@@ -24,7 +24,7 @@ from bevel.report import Record, wording
 from bevel.runtime import Model
 from bevel.runtime.arrays import made_up_inputs
 from bevel.runtime.model import load_model
-from bevel.targets import TargetName, resolve, with_budgets
+from bevel.targets import TargetName, resolve, with_budgets, with_precision
 
 if TYPE_CHECKING:
     from bevel.quantization.session import Request
@@ -74,9 +74,10 @@ class Build:
         """What is compiled from now on is the quantised model."""
         from bevel.quantization.session import quantize_model
 
-        self.keywords()  # A slip in those should not wait for all the work.
+        chosen = self.keywords()
+        target = with_precision(resolve(chosen["target"]), chosen["precision"])
         self.model, errors = quantize_model(
-            self.model, request, self.shapes(), threads, self.progress
+            self.model, request, self.shapes(), threads, self.progress, target
         )
         return errors
 

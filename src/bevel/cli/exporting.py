@@ -78,7 +78,15 @@ def export(
             flags.refuse_without_data(report)
         else:
             request = flags.request(calibrate)
-            source, errors = quantize_model(source, request, build.shapes(), threads, progress)
+            source, errors = quantize_model(
+                source,
+                request,
+                build.shapes(),
+                threads,
+                progress,
+                order.targets[0],
+                is_exported=True,
+            )
         result = export_model(source, order, build.shapes(), records, threads, progress)
         if page and errors:
             save_report(errors, page)

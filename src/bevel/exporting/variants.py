@@ -10,7 +10,6 @@ from typing import Any
 from bevel import compiler
 from bevel.artifact import Manifest
 from bevel.dump import Dump
-from bevel.errors import UnsupportedError
 from bevel.ir.loops import Module
 from bevel.ir.verify import verify_module
 from bevel.kernels import by_cost
@@ -58,7 +57,9 @@ def _variant(
     progress: Progress,
 ) -> Variant:
     dumps = Dump(None)
-    graph = compiler.optimised_graph(model, target, **sizes, dumps=dumps, progress=progress)
+    graph = compiler.optimised_graph(
+        model, target, **sizes, dumps=dumps, progress=progress, is_exported=True
+    )
     recorded = RecordedChoices(records, graph, target, threads) if records else None
     if target.is_bare_metal:  # Only machine code shows whether it keeps its budget for flash.
         lowered, artifact = compiler.lowered_model(graph, target, recorded, dumps, progress)
@@ -67,15 +68,4 @@ def _variant(
     lowered = lower_to_fit(graph, Context(target, graph.dimensions), recorded or by_cost)
     verify_module(lowered.module)
     manifest = describe(graph, lowered, target, records=recorded.use() if recorded else None)
-    _require_planned_outputs(manifest)
     return Variant(target, lowered.module, manifest, compiler.packed_weights(lowered).tobytes())
-
-
-def _require_planned_outputs(manifest: Manifest) -> None:
-    for output in manifest.outputs:
-        if "?" in output.shape:
-            raise UnsupportedError(
-                f"the size of the output {output.name!r} depends on data, and an exported model "
-                "writes into the caller's buffers. Cut the model before the node that decides "
-                "that size, or run it with bevel.load."
-            )

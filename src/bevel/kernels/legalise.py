@@ -82,18 +82,27 @@ def _narrow_index(conversion: Expression) -> Expression:
     return cast(cast(clamp(value, least, _LARGEST_INDEX), INT32), INDEX)
 
 
-def _narrow_constants(node: Expression) -> Expression:
-    """A bound that is past every index may come nearer. Any other number has to fit as it is."""
-    numbers = [one.known or 0 for one in node.operands if one.dtype is INDEX]
-    numbers += node.attribute if node.opcode is Opcode.SUM else ()
-    largest = max(numbers, key=abs, default=0)
-    if abs(largest) <= _LARGEST_INDEX:
-        return node
-    if node.opcode not in (Opcode.MINIMUM, Opcode.MAXIMUM):
+def require_narrow_position(node: Expression) -> None:
+    """On a microcontroller, any number in an index but a bound has to fit as it is."""
+    is_bound = node.opcode in (Opcode.MINIMUM, Opcode.MAXIMUM)
+    if node.dtype is INDEX and not is_bound and abs(largest := _largest_in(node)) > _LARGEST_INDEX:
         raise UnsupportedError(
             f"the model works out a position with {largest}, and a microcontroller's positions "
             "have 32 bits. Give slices and ranges their real ends."
         )
+
+
+def _largest_in(node: Expression) -> int:
+    numbers = [one.known or 0 for one in node.operands if one.dtype is INDEX]
+    numbers += node.attribute if node.opcode is Opcode.SUM else ()
+    return max(numbers, key=abs, default=0)
+
+
+def _narrow_constants(node: Expression) -> Expression:
+    """A bound that is past every index may come nearer."""
+    if abs(_largest_in(node)) <= _LARGEST_INDEX:
+        return node
+    require_narrow_position(node)
     ends = -_LARGEST_INDEX, _LARGEST_INDEX
     return rebuild(node, [clamp(one, *ends) if one.is_constant else one for one in node.operands])
 

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from bevel.errors import UnsupportedError
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Graph, Loop, Tensor
 from bevel.ir.loops import Address, Area
 from bevel.kernels.emitter import Emitter
 from bevel.kernels.generator import Context
 from bevel.lowering.accesses import overlap_of
+from bevel.lowering.refusals import refuse_unfixed, require_arena
 from bevel.lowering.steps import BlockEnd, Call, Step
 from bevel.lowering.storage import Storage, lifetimes_of
 from bevel.passes.memory import Lifetime
 from bevel.passes.overlap import Overlap, Sharing, plan_overlapping
-
-_LARGEST_ARENA = 2**29  # Indices have 32 bits.
 
 
 class StaticStorage(Storage):
@@ -39,8 +37,7 @@ class StaticStorage(Storage):
         self._sharings = dict(self._find_sharings(steps, spans, numbers))
         layout = plan_overlapping(self._lifetimes, self._sharings, self._alignment)
         self.typical_arena_bytes, self._offsets = layout.size, layout.offsets
-        if layout.size > _LARGEST_ARENA:
-            raise UnsupportedError(f"{layout.size:,} bytes of tensors fit no microcontroller.")
+        require_arena(layout.size)
         places = [Address(Area.ARENA, offset=constant(offset)) for offset in layout.offsets]
         self._addresses |= {tensor: places[numbers[tensor]] for tensor in spans}
         self._scratch = {call: places[numbers[call]] for call in self._calls.values()}
@@ -72,13 +69,10 @@ class StaticStorage(Storage):
         return -(-int(call.kernel.scratch_bytes) // self._alignment) * self._alignment
 
     def _refuse_unfixed(self) -> None:
+        """The graph does not show the copies and the tasks that a generator chooses."""
         for call in self._calls.values():
             if call.output.size.known is None or call.kernel.tasks.known is None:
-                nodes = (f"the {one.operator} node {one.name!r}" for one in sorted(call.origins))
-                raise UnsupportedError(
-                    f"the size of the result of {next(nodes, 'a node')} depends on data, and a "
-                    "microcontroller has no heap. Cut the model before that node."
-                )
+                refuse_unfixed(call.origins)
 
     def _find_sharings(
         self,

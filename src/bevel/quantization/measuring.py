@@ -24,6 +24,13 @@ def loaded(model: object, shapes: Mapping[str, Any], threads: int | None) -> Mod
     return load_model(compile_model(model, **shapes), threads, None)
 
 
+def empty_statistics(layers: Sequence[Layer]) -> dict[str, Statistics]:
+    axes: dict[str, set[int]] = defaultdict(set)
+    for layer in layers:
+        axes[layer.inputs[0]].update([layer.weights.input_axis] if layer.weights else [])
+    return {name: Statistics(axes[name]) for one in layers for name in one.tensors}
+
+
 def gather_statistics(
     exposed: Model,
     layers: Sequence[Layer],
@@ -31,10 +38,7 @@ def gather_statistics(
     numbers: Sequence[int],
     progress: Progress,
 ) -> dict[str, Statistics]:
-    axes: dict[str, set[int]] = defaultdict(set)
-    for layer in layers:
-        axes[layer.inputs[0]].update([layer.weights.input_axis] if layer.weights else [])
-    statistics = {name: Statistics(axes[name]) for one in layers for name in one.tensors}
+    statistics = empty_statistics(layers)
     for done, number in enumerate(numbers):
         progress("calibrating", done, len(numbers))
         feed = samples[number]

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bevel.artifact.shapes import checked
+from bevel.compiler import require_compilable
 from bevel.datafiles.pictures import Normalisation
 from bevel.datafiles.samples import Samples
 from bevel.errors import InputError, ModelError, UnsupportedError
@@ -22,13 +23,14 @@ from bevel.frontends.onnx import OnnxModel
 from bevel.progress import Progress
 from bevel.quantised import LayerError, Quantization
 from bevel.quantization.layers import FLOAT, Layer, Model, Rewriter, Scheme, Settings
-from bevel.quantization.measuring import Errors, gather_statistics, loaded
+from bevel.quantization.measuring import Errors, empty_statistics, gather_statistics, loaded
 from bevel.quantization.onnx_rewriter import OnnxRewriter
 from bevel.quantization.ranges import METHODS
 from bevel.quantization.sensitivity import Step, steps_by_gain
 from bevel.quantization.tflite_rewriter import TfliteRewriter
 from bevel.report import Record
 from bevel.runtime import Model as Loaded
+from bevel.targets import Target
 
 _SET_ASIDE_EVERY = 4
 _MOST_FOR_ERRORS = 64
@@ -64,6 +66,10 @@ class Request:
                 f"the largest error must be a share above 0, such as 0.02, not {error!r}."
             )
 
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.method, self.percentile, self.bias_correction, self.integer_io)
+
 
 def quantize_onnx(
     source: object,
@@ -93,13 +99,13 @@ def quantize_model(
     shapes: Mapping[str, Any],
     threads: int | None,
     progress: Progress,
+    target: Target | None = None,
+    is_exported: bool = False,
 ) -> tuple[Model, Record]:
-    """`shapes` are the compiler's two keywords."""
+    """`shapes` are the compiler's two keywords. What `target` would refuse is refused first."""
     progress("compiling the float model", 0, 1)
     model, load = read_model(source), functools.partial(loaded, shapes=shapes, threads=threads)
-    import_model(
-        model, checked(shapes["shapes"]), checked(shapes["typical_shapes"])
-    )  # It names any fault.
+    _require_sound(model, shapes, target, is_exported)
     rewriter: Rewriter = (
         OnnxRewriter(model)
         if isinstance(model, OnnxModel)
@@ -113,12 +119,27 @@ def quantize_model(
     if all(layer in kept for layer in rewriter.layers if layer.weights):
         raise InputError("every layer is kept in float, so there is nothing to quantise.")
     bits = {layer: FLOAT if layer in kept else request.bits for layer in rewriter.layers}
+    _rehearse(rewriter, bits, request)
     inner = [name for layer in rewriter.layers for name in layer.tensors]
     with (
         load(rewriter.model.with_outputs(list(dict.fromkeys(inner)))) as exposed,
         closing(Samples(request.data, exposed._manifest, request.normalisation)) as samples,
     ):
         return _Session(rewriter, request, exposed, samples, load, progress).run(bits)
+
+
+def _require_sound(
+    model: Model, shapes: Mapping[str, Any], target: Target | None, is_exported: bool
+) -> None:
+    graph = import_model(model, checked(shapes["shapes"]), checked(shapes["typical_shapes"]))
+    if target:
+        require_compilable(graph, target, is_exported)
+
+
+def _rehearse(rewriter: Rewriter, bits: Mapping[Layer, int], request: Request) -> None:
+    """Integer ends and 16 bits are refused whatever the ranges, so empty ones show that."""
+    if request.integer_io or request.bits == 16:
+        rewriter.write(Scheme(bits, empty_statistics(rewriter.layers), request.settings))
 
 
 def _kept_in_float(rewriter: Rewriter, patterns: str | Iterable[str]) -> set[Layer]:
@@ -185,13 +206,10 @@ class _Session:
         }
 
     def _scheme(self, bits: Mapping[Layer, int], steps: Sequence[Step]) -> Scheme:
-        raised, request = dict(bits), self._request
+        raised = dict(bits)
         for step in steps:
             raised[step.layer] = max(raised[step.layer], step.bits)
-        settings = Settings(
-            request.method, request.percentile, request.bias_correction, request.integer_io
-        )
-        return Scheme(raised, self._statistics, settings)
+        return Scheme(raised, self._statistics, self._request.settings)
 
     def _measure(self, scheme: Scheme) -> Errors:
         self._progress("compiling the quantised model", 0, 1)
