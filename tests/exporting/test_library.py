@@ -172,6 +172,24 @@ def test_open_dimensions_and_inner_sizes_that_depend_on_data(tmp_path):
         assert instance.call("resize", np.int64([-1, 4])) == BAD_ARGUMENT
 
 
+def test_axes_of_one_name_are_resized_together_or_by_input(tmp_path):
+    g = Graph()
+    x, y = g.input((2, 2), ["n", "n"]), g.input((2, 2), ["n", "n"])
+    bevel.export(g.output(g.MatMul(x, y)).model(), tmp_path)
+
+    def resize(instance, *shapes):
+        arrays = [np.int64(shape) for shape in shapes]
+        return instance.call("resize_inputs", np.uintp([one.ctypes.data for one in arrays]))
+
+    with Instance(tmp_path / "libmodel.so") as instance:
+        assert instance.call("resize", np.int64([2])) == 0
+        assert_close(instance.run(g.feed, g.expected()), g.expected())
+        feed = {x: g.normal(1, 5), y: g.normal(5, 3)}
+        assert resize(instance, (1, 5), (5, 3)) == 0
+        assert_close(instance.run(feed, g.expected(feed)), g.expected(feed))
+        assert resize(instance, (1, 5), (4, 3)) == BAD_ARGUMENT
+
+
 def test_an_output_whose_size_depends_on_data_is_refused(tmp_path):
     g = Graph()
     with pytest.raises(bevel.UnsupportedError, match="'NonZero2' depends on data"):

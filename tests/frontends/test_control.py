@@ -69,6 +69,15 @@ def test_branches_of_different_ranks_are_followed_until_they_agree():
     assert "?" not in model.outputs[0].shape
 
 
+def test_an_output_has_the_rank_that_its_branch_gives():
+    g = Graph()
+    x, flag = g.input((2, 1, 5), ["batch", "channels", 5]), g.input(np.array(True))
+    unrelated = branch(g, flag, lambda b: b.ReduceSum(x, keepdims=0), lambda b: b.Flatten(x))
+    g.output(g.Relu(squeezed_if_single(g, x, 1)), g.Squeeze(x), unrelated)
+    model = agrees_at(g, [(2, 1, 5), True], [(2, 4, 5), False], [(1, 1, 5), False])
+    assert [one.shape for one in model.outputs[:2]] == [("batch", "channels", 5), (3,)]
+
+
 @pytest.mark.parametrize("shapes", [None, {"x": (2, 4, 1)}])
 def test_a_side_that_cannot_fit_fails_only_if_it_is_taken(shapes):
     g = Graph()

@@ -29,6 +29,16 @@ def odd(g, x, name="odd"):
     return g.SampleOp(x, domain="com.microsoft", name=name)
 
 
+def test_axes_of_one_name_may_differ(folder):
+    g = Graph()
+    queries, keys = (g.input((4, 8), ["sequence", 8]) for _ in range(2))
+    g.output(g.Softmax(g.Gemm(queries, keys, transB=1, name="scores"), name="weights"))
+    session = session_of(g.model(), folder)
+    assert assignment(session) == ([{"scores", "weights"}], set())
+    for feed in g.feed, {queries: g.normal(1, 8), keys: g.normal(13, 8)}:
+        assert_close(outputs_of(session, feed), g.expected(feed))
+
+
 def test_an_unsupported_operator_in_the_middle(split, folder, tmp_path):
     from playwright.sync_api import sync_playwright
 

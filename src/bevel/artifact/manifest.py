@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +12,7 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
+from bevel.artifact.shapes import Place, open_axes
 from bevel.ir.forms import Form
 from bevel.ir.types import Array
 from bevel.targets import Target
@@ -48,6 +51,7 @@ class TensorInfo:
 class Dimension(_Record):
     name: str
     typical: NonNegativeInt
+    places: tuple[Place, ...] = ()  # The axes that have this size. By default, all of its name.
 
 
 class SourceNode(_Record):
@@ -138,6 +142,28 @@ class Manifest(_Record):
     fingerprints: dict[str, str] = {}  # Of the source model's weights, by name.
     input_forms: dict[str, Form] = {}  # By name, where they are not just the tensors above.
     output_forms: dict[str, Form] = {}
+
+    @functools.cached_property
+    def open_axes(self) -> dict[Place, int]:
+        """Which of the dimensions each open axis of the inputs is."""
+        labels = open_axes({info.name: info.shape for info in self.inputs})
+        return {
+            place: position
+            for position, one in enumerate(self.dimensions)
+            for place in one.places or [place for place in labels if labels[place] == one.name]
+        }
+
+    @property
+    def open_dimensions(self) -> dict[str, int]:
+        """The typical size for each name."""
+        return self.by_name([one.typical for one in self.dimensions])
+
+    def by_name(self, sizes: Sequence[int]) -> dict[str, int]:
+        """Of the dimensions' sizes, the first for each name."""
+        named: dict[str, int] = {}
+        for dimension, size in zip(self.dimensions, sizes, strict=True):
+            named.setdefault(dimension.name, size)
+        return named
 
 
 INTERFACE_VERSION = 1

@@ -88,7 +88,8 @@ def error_for(
     failure, what = manifest.failures[number], "these inputs"
     if dimensions is not None:
         pairs = zip(manifest.dimensions, dimensions, strict=True)
-        what = f"the sizes {', '.join(f'{dimension.name}={size}' for dimension, size in pairs)}"
+        sizes = dict.fromkeys(f"{dimension.name}={size}" for dimension, size in pairs)
+        what = f"the sizes {', '.join(sizes)}"
     node = failure.node
     subject = f"the {node.operator} node {node.name!r}" if node else "the model"
     return InputError(f"{subject} cannot take {what}: {failure.message.format(*values)}.")

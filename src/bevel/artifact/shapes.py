@@ -11,6 +11,8 @@ from bevel.errors import InputError
 
 Shapes = Mapping[str, int | Sequence[int]]
 GivenShapes = Shapes | Sequence[int]  # A bare shape is that of a model's only input.
+Labelled = Mapping[str, Sequence[int | str]]  # Inputs' shapes, with names where they are open.
+Place = tuple[str, int]  # An axis of an input.
 ONLY_INPUT = ""  # Its name, until the model is known.
 
 
@@ -38,17 +40,35 @@ def with_names(given: Shapes, inputs: Collection[str]) -> dict[str, list[int]]:
     return shapes
 
 
-def sizes_by_dimension(inputs: Mapping[str, Sequence[int | str]], given: Shapes) -> dict[str, int]:
-    """The size that `given` sets for each named dimension of `inputs`."""
-    labels = dict.fromkeys(
-        one for shape in inputs.values() for one in shape if isinstance(one, str)
-    )
-    sizes: dict[str, int] = {}
+def open_axes(inputs: Labelled) -> dict[Place, str]:
+    return {
+        (name, axis): size
+        for name, shape in inputs.items()
+        for axis, size in enumerate(shape)
+        if isinstance(size, str)
+    }
+
+
+def sizes_by_dimension(inputs: Labelled, given: Shapes) -> dict[str, int]:
+    """For a model in which each name stands for one size."""
+    axes, sizes = open_axes(inputs), dict[str, int]()
+    for place, size in sizes_by_axis(inputs, given).items():
+        _require_same(axes[place], sizes.setdefault(axes[place], size), size)
+    return sizes
+
+
+def sizes_by_axis(inputs: Labelled, given: Shapes) -> dict[Place, int]:
+    """An input's shape also settles its namesakes, where nothing else does."""
+    axes = open_axes(inputs)
+    labels, sizes, by_label = dict.fromkeys(axes.values()), dict[Place, int](), dict[str, int]()
     for name, wanted in with_names(given, inputs).items():
         if name in labels and len(wanted) == 1:
-            shape: list[int | str] = [name]
+            by_label[name] = wanted[0]
         elif name in inputs:
-            shape = list(inputs[name])
+            _require_fit(name, list(inputs[name]), wanted)
+            sizes |= {
+                (name, axis): size for axis, size in enumerate(wanted) if (name, axis) in axes
+            }
         else:
             rest = f"its open dimensions, which take one size, are {list(labels)}."
             rest = rest if labels else "it has no open dimensions. Leave that shape out."
@@ -56,14 +76,24 @@ def sizes_by_dimension(inputs: Mapping[str, Sequence[int | str]], given: Shapes)
                 f"a shape of {wanted} was given for {name!r}, but the model's inputs are "
                 f"{list(inputs)}, and {rest}"
             )
-        if len(shape) != len(wanted) or any(
-            isinstance(one, int) and one != size for one, size in zip(shape, wanted, strict=True)
-        ):
-            raise InputError(f"the input {name!r} has the shape {shape}, so it cannot be {wanted}.")
-        for one, size in zip(shape, wanted, strict=True):
-            if isinstance(one, str) and sizes.setdefault(one, size) != size:
-                raise InputError(f"the dimension {one!r} cannot be both {sizes[one]} and {size}.")
-    return sizes
+    for place, size in sizes.items():
+        _require_same(axes[place], size, by_label.get(axes[place], size))
+    for label in labels.keys() - by_label.keys():
+        if len(found := {size for place, size in sizes.items() if axes[place] == label}) == 1:
+            by_label[label] = found.pop()
+    return {place: by_label[label] for place, label in axes.items() if label in by_label} | sizes
+
+
+def _require_same(label: str, first: int, second: int) -> None:
+    if first != second:
+        raise InputError(f"the dimension {label!r} cannot be both {first} and {second}.")
+
+
+def _require_fit(name: str, shape: list[int | str], wanted: Sequence[int]) -> None:
+    if len(shape) != len(wanted) or any(
+        isinstance(one, int) and one != size for one, size in zip(shape, wanted, strict=True)
+    ):
+        raise InputError(f"the input {name!r} has the shape {shape}, so it cannot be {wanted}.")
 
 
 def as_sizes(name: str, value: Any) -> list[int]:

@@ -102,7 +102,7 @@ def _record(result: Exported) -> Record:
         "targets": [one.system.target for one in manifests],
         "inputs": [asdict(info) for info in first.inputs],
         "outputs": [asdict(info) for info in first.outputs],
-        "open_dimensions": {one.name: one.typical for one in first.dimensions},
+        "open_dimensions": first.open_dimensions,
         "arena_bytes": max(one.typical_arena_bytes for one in manifests),
         "weights_bytes": sum(map(len, {variant.weights for variant in result.variants})),
         "ram_bytes": layout and ram_bytes(first),

@@ -30,7 +30,7 @@ def of_artifact(artifact: Artifact) -> Record:
             name: asdict(form)
             for name, form in (manifest.input_forms | manifest.output_forms).items()
         },
-        "open_dimensions": {one.name: one.typical for one in manifest.dimensions},
+        "open_dimensions": manifest.open_dimensions,
         "operators": dict(Counter(node.operator for node in manifest.nodes).most_common()),
         "operations": sum(call.typical_operations for call in manifest.kernels),
         "kernel_calls": len(manifest.kernels),

@@ -90,7 +90,7 @@ class FileReader:
             if contents.startswith(_NUMPY_MAGIC):
                 return _read_numpy(contents, path)
             self.has_read_a_picture = True
-            typical = {one.name: one.typical for one in self.manifest.dimensions}
+            typical = self.manifest.open_dimensions
             return {"": read_picture(path, info, typical, self.normalisation)}
         except BevelError:
             raise

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from bevel import limits
-from bevel.artifact.shapes import Shapes, as_sizes, sizes_by_dimension, with_names
+from bevel.artifact.shapes import Shapes, as_sizes, sizes_by_axis, with_names
 from bevel.errors import UnsupportedError
 from bevel.ir.expression import Expression, constant
-from bevel.ir.graph import Shape, Tensor
+from bevel.ir.graph import Graph, Shape, Tensor
 from bevel.ops.builder import Builder
+from bevel.ops.dimensions import Dimensions
 
 Declared = Sequence[int | str | None]  # A size, a dimension's name, or None for a nameless one.
 # Sees each named tensor of the main graph as it is made, and may put another in its place.
@@ -20,22 +20,41 @@ def unobserved(builder: Builder, name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
+def with_needed_ties(attempt: Callable[[Dimensions, Observer], Graph], observer: Observer) -> Graph:
+    """Imports a model again for as long as that ties more dimensions. The observer sees it once."""
+    dimensions = Dimensions(ties_names=False)
+    while True:
+        known = len(dimensions.ties)
+        try:
+            graph = attempt(dimensions, unobserved)
+        except UnsupportedError:  # Such as an operand whose length is fixed only between equals.
+            if all(size is first for size, first in dimensions.namesakes.items()):
+                raise
+            if len(dimensions.ties) == known:
+                return attempt(Dimensions(), observer)
+        if len(dimensions.ties) == known:
+            return graph if observer is unobserved else attempt(dimensions, observer)
+
+
 def input_shapes(
     builder: Builder, declared: Mapping[str, Declared | None], fixed: Shapes, typical: Shapes
 ) -> dict[str, Shape]:
     """Dimensions that stay open become symbols, and are listed in the builder's graph."""
     fixed = with_names(fixed, declared)
     named = {name: _labelled(name, shape, fixed) for name, shape in declared.items()}
-    sizes, hints = sizes_by_dimension(named, fixed), sizes_by_dimension(named, typical)
-    values: dict[str, Expression] = {name: constant(size) for name, size in sizes.items()}
-    for shape in named.values():
-        for axis, label in enumerate(shape):
-            if isinstance(label, str) and label not in values:
-                values[label] = builder.symbol(label, limits.OPEN_DIMENSION)
-                guess = _usual_size(label, axis, len(shape))
-                builder.graph.dimensions[values[label]] = hints.get(label, guess)
+    sizes, hints = sizes_by_axis(named, fixed), sizes_by_axis(named, typical)
+    guesses: dict[str, int] = {}
+
+    def dimension(name: str, axis: int) -> Expression:
+        label = sizes.get((name, axis), named[name][axis])
+        if isinstance(label, int):
+            return constant(label)
+        guess = guesses.setdefault(label, _usual_size(label, axis, len(named[name])))
+        return builder.dimensions.of_axis((name, axis), label, hints.get((name, axis), guess))
+
+    builder.check_ties(builder.dimensions.tied_in_module)
     return {
-        name: tuple(values[one] if isinstance(one, str) else constant(one) for one in shape)
+        name: tuple(dimension(name, axis) for axis in range(len(shape)))
         for name, shape in named.items()
     }
 

@@ -17,12 +17,14 @@ class Form:
     - "ragged": a list of any length. The tensor holds the elements of all items, and its part
       `TABLE` has a row for each item: its start among those, and then its shape, padded
       with -1.
+    - "squeezed": a tensor whose rank varies. It has the highest rank, and its part `AXES` is
+      false for each axis, of size 1, that this run's value lacks.
     - "tensor": just that tensor.
 
     An optional also has the part `PRESENT`. Where that is false, its other tensors mean nothing.
     """
 
-    kind: Literal["strings", "maps", "map", "sequence", "ragged", "tensor"]
+    kind: Literal["strings", "maps", "map", "sequence", "ragged", "squeezed", "tensor"]
     labels: tuple[int | str, ...] = ()
     length: int = 0
     item_shape: tuple[int | None, ...] = ()  # Of a ragged input. It is empty if any rank will do.
@@ -31,11 +33,12 @@ class Form:
     def tensor_names(self, name: str) -> list[str]:
         if self.kind == "sequence":
             return [part_name(name, position) for position in range(self.length)]
-        parts = [KEYS] * (self.kind == "map") + [TABLE] * (self.kind == "ragged")
+        parts = [_SECOND_PARTS[self.kind]] if self.kind in _SECOND_PARTS else []
         return [name, *(part_name(name, one) for one in parts + [PRESENT] * self.is_optional)]
 
 
-KEYS, PRESENT, TABLE = "keys", "present", "table"
+AXES, KEYS, PRESENT, TABLE = "axes", "keys", "present", "table"
+_SECOND_PARTS = {"map": KEYS, "ragged": TABLE, "squeezed": AXES}
 
 
 def part_name(whole: str, part: int | str) -> str:

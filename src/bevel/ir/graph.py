@@ -309,8 +309,12 @@ class Graph:
     outputs: dict[str, Tensor] = field(default_factory=dict)
     state: list[Tensor] = field(default_factory=list)  # Zero at first, and kept between runs.
     nodes: list[Node] = field(default_factory=list)
-    # The open dimensions of the inputs, each with the size to choose schedules for.
+    # The sizes that are known before a run, each with the value to choose schedules for.
     dimensions: dict[Expression, int] = field(default_factory=dict)
+    # Those of them that follow from earlier ones. The rest are the inputs' open dimensions.
+    derived: dict[Expression, Expression] = field(default_factory=dict)
+    # What each would be if all dimensions of one name were equal; see `ops.dimensions`.
+    namesakes: dict[Expression, Expression] = field(default_factory=dict)
     # Tensors that serve as indices, each with the size of the shortest axis that it indexes.
     index_limits: dict[Tensor, int] = field(default_factory=dict)
     # The scale and the zero point of quantised inputs and outputs.
@@ -330,6 +334,12 @@ class Graph:
     def entropy(self) -> Tensor:
         """Any state starts with a uint64 that the host may set at random."""
         return self.state[0]
+
+    @property
+    def open_dimensions(self) -> list[Expression]:
+        """In the order that the module takes them."""
+        sizes = {size for tensor in self.inputs.values() for size in tensor.shape}
+        return [size for size in self.dimensions if size in sizes]
 
     def is_planned(self, *sizes: Expression) -> bool:
         """Whether these follow from the inputs' dimensions, and so are known before a run."""

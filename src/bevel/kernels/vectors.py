@@ -7,7 +7,18 @@ from dataclasses import dataclass
 
 from bevel.ir import index
 from bevel.ir.arithmetic import all_of, broadcast, cast, conjuncts, lane, minimum, select, vector_of
-from bevel.ir.expression import TRUE, ZERO, Expression, Opcode, constant, find, make, variable, walk
+from bevel.ir.expression import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expression,
+    Opcode,
+    constant,
+    find,
+    make,
+    variable,
+    walk,
+)
 from bevel.ir.loops import Buffer
 from bevel.ir.rewrite import bind, rebuild, substitute
 from bevel.ir.types import INDEX, INT32
@@ -90,10 +101,25 @@ class Lanes:
     def _load(self, node: Expression) -> Expression:
         guard, offset = node.operands
         start = self._start_if_contiguous(offset)
-        if start is None or self.position in guard.variables:
+        if self.position in guard.variables:
             return self._lane_by_lane(node)
+        if start is not None:
+            return self._vector_load(node, guard, start)
+        stride = index.stride_along(offset, self.position)
+        if (
+            stride is None
+            or stride.opcode is not Opcode.SELECT
+            or stride.operands[1:] != (ZERO, ONE)
+        ):
+            return self._lane_by_lane(node)
+        # An axis that may turn out to be broadcast.
+        is_still, start = stride.operands[0], self._at(offset, ZERO)
+        single = broadcast(rebuild(node, (guard & is_still, start)), self.width)
+        return select(is_still, single, self._vector_load(node, guard & ~is_still, start))
+
+    def _vector_load(self, load: Expression, guard: Expression, start: Expression) -> Expression:
         operands = (guard, start, self.count)
-        return make(Opcode.VECTOR_LOAD, node.dtype, operands, node.attribute, self.width)
+        return make(Opcode.VECTOR_LOAD, load.dtype, operands, load.attribute, self.width)
 
     def _lane_by_lane(self, node: Expression) -> Expression:
         last = self.count - 1

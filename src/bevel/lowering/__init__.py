@@ -10,6 +10,7 @@ from bevel.ir.loops import Kernel, Module
 from bevel.kernels import Chooser
 from bevel.kernels.generator import Context
 from bevel.lowering.entry import EntryWriter
+from bevel.lowering.stand_ins import StandIns
 from bevel.lowering.static import StaticStorage
 from bevel.lowering.steps import Call, Step, StepWriter
 from bevel.lowering.storage import Storage
@@ -27,7 +28,7 @@ class Lowered:
 
 
 def lower(graph: Graph, context: Context, choose: Chooser) -> Lowered:
-    writer = StepWriter(context, choose)
+    writer = StepWriter(context, choose, StandIns(graph))
     steps = list(writer.steps(graph.nodes))
     return _assemble(graph, context, steps, writer.kernels)
 
@@ -43,5 +44,5 @@ def _assemble(
     storage = (StaticStorage if context.target.is_bare_metal else Storage)(graph, steps, context)
     entry = EntryWriter(graph, steps, storage, context.target)
     plan, run = entry.plan(), entry.run()
-    module = Module(list(graph.dimensions), kernels, plan, run, storage.heap_blocks)
+    module = Module(graph.open_dimensions, kernels, plan, run, storage.heap_blocks)
     return Lowered(graph, context, module, storage, entry.calls, entry.failures, steps)

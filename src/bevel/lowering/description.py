@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, cast
 from bevel.artifact import manifest
 from bevel.ir.expression import Expression, symbols_in
 from bevel.ir.graph import Graph, Origin, Shape, Tensor
-from bevel.ir.rewrite import estimate
+from bevel.ir.rewrite import estimate, substitute
 from bevel.lowering.static import StaticStorage
 from bevel.lowering.steps import Call
 from bevel.lowering.storage import size_in_bytes
@@ -37,10 +37,7 @@ def describe(
         compiler_version=VERSION,
         interface_version=manifest.INTERFACE_VERSION,
         system=manifest.System.of(target),
-        dimensions=tuple(
-            manifest.Dimension(name=str(size), typical=typical)
-            for size, typical in graph.dimensions.items()
-        ),
+        dimensions=tuple(_dimensions(graph)),
         inputs=tuple(_tensors(graph, graph.inputs, graph.input_aliases)),
         outputs=tuple(_tensors(graph, graph.outputs, graph.output_aliases)),
         index_limits={
@@ -66,6 +63,16 @@ def describe(
             for check in lowered.failures
         ),
     )
+
+
+def _dimensions(graph: Graph) -> Iterator[manifest.Dimension]:
+    places = defaultdict(list)
+    for name, tensor in graph.inputs.items():
+        for axis, size in enumerate(tensor.shape):
+            places[size].append((name, axis))
+    for size in graph.open_dimensions:
+        typical = graph.dimensions[size]
+        yield manifest.Dimension(name=str(size), typical=typical, places=tuple(places[size]))
 
 
 def _static_layout(graph: Graph, lowered: Lowered, footprint: Footprint) -> manifest.StaticLayout:
@@ -132,6 +139,9 @@ def _shape(graph: Graph, shape: Shape) -> tuple[int | str, ...]:
     def dimension(size: Expression) -> int | str:
         if size.known is not None:
             return size.known
-        return str(size) if all(one in graph.dimensions for one in symbols_in(size)) else "?"
+        if not all(one in graph.dimensions for one in symbols_in(size)):
+            return "?"
+        by_name = substitute(size, graph.namesakes)
+        return str(size if by_name.is_constant else by_name)
 
     return tuple(map(dimension, shape))

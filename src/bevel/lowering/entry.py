@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from bevel.ir import index, loops
 from bevel.ir.arithmetic import all_of, maximum, select
-from bevel.ir.expression import ZERO, Expression, constant
+from bevel.ir.expression import ZERO, Expression, constant, symbols_in
 from bevel.ir.graph import Graph, If, Loop, Measure, Require
 from bevel.ir.loops import Buffer, Result, Statement
 from bevel.kernels.emitter import Emitter
@@ -58,7 +58,7 @@ class EntryWriter:
         for position, size in enumerate(self._output_dimensions()):
             known = emitter.lower(size) if storage.is_planned(size) else constant(-1)
             emitter.add(loops.Report(Result.OUTPUT_DIMENSION, known, position))
-        return emitter.statements
+        return self._with_derived_sizes(emitter.statements)
 
     def run(self) -> list[Statement]:
         emitter = Emitter(self._target)
@@ -70,7 +70,17 @@ class EntryWriter:
         self._run_block(emitter, iter(enumerate(self._steps)))
         for position, size in enumerate(self._output_dimensions()):
             emitter.add(loops.Report(Result.OUTPUT_DIMENSION, emitter.lower(size), position))
-        return emitter.statements
+        return self._with_derived_sizes(emitter.statements)
+
+    def _with_derived_sizes(self, body: list[Statement]) -> list[Statement]:
+        """Defines those that `body` needs. Each depends only on earlier dimensions."""
+        derived, definitions = self._graph.derived, list[Statement]()
+        needed = set(loops.free_names(body)[1] if derived else ())
+        for size in reversed(self._graph.dimensions):
+            if size in derived and size in needed:
+                definitions.append(loops.Let(size, derived[size]))
+                needed.update(symbols_in(derived[size]))
+        return [*reversed(definitions), *body]
 
     def _output_dimensions(self) -> list[Expression]:
         outputs = () if self._is_static else self._graph.outputs.values()

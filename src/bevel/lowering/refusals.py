@@ -14,7 +14,7 @@ _LARGEST_ARENA = 2**29  # Indices have 32 bits.
 
 
 def require_fixed_shapes(graph: Graph) -> None:
-    if names := [str(size) for size in graph.dimensions]:
+    if names := list(dict.fromkeys(map(str, graph.open_dimensions))):
         raise UnsupportedError(
             f"the model leaves {', '.join(names)} open, and a microcontroller has one arena of a "
             f"fixed size. Fix each one, as with --shape {names[0]}=1."

@@ -25,11 +25,13 @@ from bevel.ir.graph import (
 )
 from bevel.ir.loops import Buffer, Kernel
 from bevel.ir.patterns import as_product, reductions_in
+from bevel.ir.rewrite import substitute
 from bevel.kernels import Chooser, by_cost, generate
 from bevel.kernels.generator import Context, Plan
 from bevel.kernels.nest import BuiltNest, ChainNest, Nest
 from bevel.kernels.workloads import Workload
 from bevel.lowering.nests import buffer_for, canonical, chain_of, nest_of
+from bevel.lowering.stand_ins import Renaming, StandIns, with_own_sizes
 from bevel.lowering.weights import Packed
 
 Operand = Tensor | Packed
@@ -59,8 +61,8 @@ Step = Call | Require | Measure | Control | BlockEnd  # A control node stands fo
 
 
 class StepWriter:
-    def __init__(self, context: Context, choose: Chooser) -> None:
-        self._context, self._choose = context, choose
+    def __init__(self, context: Context, choose: Chooser, stand_ins: StandIns) -> None:
+        self._context, self._choose, self._stand_ins = context, choose, stand_ins
         self._plans: dict[Nest, tuple[Plan, Workload | None]] = {}
         self._names: set[str] = set()
         self._numbers = itertools.count()
@@ -102,7 +104,8 @@ class StepWriter:
             yield from (call for node in nodes for call in self._calls_for(node))
             return
         output, origins = nodes[-1].output, set().union(*(node.origins for node in nodes))
-        yield from self._calls(chain, _inverted(buffers), output, output.shape, origins)
+        shared, sizes = self._stand_ins.for_nest(chain)
+        yield from self._calls(shared, sizes, _inverted(buffers), output, output.shape, origins)
 
     def _calls_for(self, node: Node) -> Iterator[Call]:
         shape = node.writes[0].shape
@@ -115,32 +118,38 @@ class StepWriter:
             node = Compute(node.output, axes, node.source[axes], corner, origins=node.origins)
         assert isinstance(node, Elementwise)
         buffers = {node.output: buffer_for(node.output, "output")}
-        nest = nest_of(node, buffers)
-        yield from self._calls(nest, _inverted(buffers), node.output, shape, node.origins)
+        nest, sizes = self._stand_ins.for_nest(nest_of(node, buffers))
+        yield from self._calls(nest, sizes, _inverted(buffers), node.output, shape, node.origins)
 
     def _calls(
         self,
         nest: Nest,
+        sizes: Renaming,
         given: Mapping[Buffer, Operand],
         output: Tensor,
         shape: Shape,
         origins: set[Origin],
         choose: Chooser | None = None,
     ) -> Iterator[Call]:
+        """`sizes` says what the symbols in `nest` stand for in this call."""
         plan, workload = self._plan_for(nest, choose or self._choose)
         operands = {**given, nest.output: output}
         for preparation in plan.preparations:
-            operands[preparation.output], calls = self._prepare(preparation, given, origins)
+            operands[preparation.output], calls = self._prepare(preparation, sizes, given, origins)
             yield from (replace(call, workload=workload, is_last=False) for call in calls)
         by_name = {buffer.name: buffer for buffer in operands}
         used = [by_name[raw.name] for raw in plan.kernel.buffers]
         arguments = [operands[buffer] for buffer in used]
-        traffic = index.combine((_bytes_touched(nest, one, operands[one]), 1) for one in used)
-        figures = _operations_in(nest), traffic
-        yield Call(plan.kernel, arguments, output, shape, origins, *figures, workload)
+        touched = (_bytes_touched(nest, sizes, one, operands[one]) for one in used)
+        figures = (
+            substitute(_operations_in(nest), sizes),
+            index.combine((one, 1) for one in touched),
+        )
+        kernel = with_own_sizes(plan.kernel, sizes)
+        yield Call(kernel, arguments, output, shape, origins, *figures, workload)
 
     def _prepare(
-        self, nest: Nest, given: Mapping[Buffer, Operand], origins: set[Origin]
+        self, nest: Nest, sizes: Renaming, given: Mapping[Buffer, Operand], origins: set[Origin]
     ) -> tuple[Operand, list[Call]]:
         """When compiling if it can be, and otherwise by calls."""
         sources = {buffer: given[buffer] for buffer in nest.value.sources}
@@ -148,10 +157,10 @@ class StepWriter:
             if packed := Packed.if_constant(nest, sources):
                 return packed, []
             nest = canonical(nest)
-        extents = tuple(axis.extent for axis in nest.axes)
+        extents = tuple(substitute(axis.extent, sizes) for axis in nest.axes)
         name, output = f"staged{next(self._numbers)}", nest.output
         staged = Tensor(name, output.dtype, extents, encoding=output.encoding)
-        return staged, list(self._calls(nest, sources, staged, extents, origins, by_cost))
+        return staged, list(self._calls(nest, sizes, sources, staged, extents, origins, by_cost))
 
     def _plan_for(self, nest: Nest, choose: Chooser) -> tuple[Plan, Workload | None]:
         if nest not in self._plans:
@@ -181,7 +190,7 @@ def _operations_in(nest: Nest) -> Expression:
     )
 
 
-def _bytes_touched(nest: Nest, buffer: Buffer, operand: Operand) -> Expression:
+def _bytes_touched(nest: Nest, sizes: Renaming, buffer: Buffer, operand: Operand) -> Expression:
     """Less than the whole where a kernel picks from a table, or fills one piece of a tensor."""
     if isinstance(operand, Packed):
         return constant(operand.size_in_bytes)
@@ -190,5 +199,5 @@ def _bytes_touched(nest: Nest, buffer: Buffer, operand: Operand) -> Expression:
     elements = capped_product(operand.shape)
     if len(reaches) == 1:
         extents = sorted((axis.extent for axis in reaches[0]), key=lambda extent: extent.rank)
-        elements = minimum(elements, capped_product(extents))
+        elements = minimum(elements, substitute(capped_product(extents), sizes))
     return elements * operand.stored.size

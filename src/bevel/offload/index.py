@@ -62,13 +62,13 @@ def _variant(variant: Variant) -> bytes:
 def write_subgraph(folder: Path, graph: HostGraph, cut: Cut, artifact: Artifact) -> bytes:
     """Returns its entry in the index."""
     manifest = artifact._manifest
-    labels = [one.name for one in manifest.dimensions]
+    labels, axes = [one.name for one in manifest.dimensions], manifest.open_axes
 
     def port(info: TensorInfo, is_input: bool) -> bytes:
         kind, is_the_hosts = np.dtype(info.type), is_input or info.name in cut.outputs
         sizes = (
-            size if isinstance(size, int) else -1 - labels.index(size) if is_input else 0
-            for size in info.shape
+            size if isinstance(size, int) else -1 - axes[info.name, axis] if is_input else 0
+            for axis, size in enumerate(info.shape)
         )
         place = number(graph.number_of(info.name) if is_the_hosts else -1)
         descriptor = text(kind.str if kind.isbuiltin == 1 else f"|V{kind.itemsize}")

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from bevel.errors import ModelError, UnsupportedError
 from bevel.ir.arithmetic import select
 from bevel.ir.expression import TRUE, ZERO, Expression
 from bevel.ir.graph import Compute, Measure, Node, Tensor, axes_for
-from bevel.ops.builder import Builder
+from bevel.ops.builder import Builder, Result
 from bevel.ops.sizes import as_condition
-
-Result = TypeVar("Result")
 
 
 def branch(
@@ -45,8 +42,7 @@ def fork(
     errors: list[ModelError] = []
     for test, side in (condition, chosen), (~condition, otherwise):
         try:
-            with builder.block(assuming=test) as nodes:
-                sides[test] = nodes, side()
+            sides[test] = builder.settled_block(test, side)
         except ModelError as error:
             if isinstance(error, UnsupportedError) and not defers_refusals:
                 raise

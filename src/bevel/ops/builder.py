@@ -10,6 +10,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -51,8 +53,11 @@ from bevel.ir.graph import (
 from bevel.ir.printer import show_shape
 from bevel.ir.rewrite import bind, rewrite, rewrite_loads, unroll
 from bevel.ir.types import UINT64, Array, DataType
+from bevel.ops.dimensions import Dimensions
 from bevel.ops.sizes import as_index, products_in
 from bevel.targets.host import require_memory
+
+Result = TypeVar("Result")
 
 # Tensors this small, made from constants and sizes alone, are followed element by element.
 MOST_TRACKED_ELEMENTS = 64
@@ -63,8 +68,11 @@ _MOST_FOLDED_TERMS = 2**22
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.graph = Graph()
+    def __init__(self, dimensions: Dimensions | None = None) -> None:
+        self.dimensions = sizes = dimensions or Dimensions()
+        self.graph = Graph(
+            dimensions=sizes.typical, derived=sizes.derived, namesakes=sizes.namesakes
+        )
         self.origin: Origin | None = None  # Given to each new node.
         self._block = self.graph.nodes
         self._numbers = itertools.count()
@@ -73,6 +81,7 @@ class Builder:
         self._assumed: set[Expression] = set()  # The conditions of branches that hold here.
         self._is_in_loop = False
         self._copied_from: dict[Tensor, Tensor] = {}
+        self._tying = self._block  # The block whose checks tie dimensions.
 
     def tensor(self, dtype: DataType, shape: Iterable[Index]) -> Tensor:
         """A tensor that nothing writes yet."""
@@ -117,6 +126,32 @@ class Builder:
             yield self._block
         finally:
             self._block, self._required, self._assumed, self._is_in_loop = outer
+
+    def settled_block(
+        self, assuming: Expression, build: Callable[[], Result]
+    ) -> tuple[list[Node], Result]:
+        """A branch's nodes, built again for as long as that ties more dimensions."""
+        outer, ties = (self._tying, self.dimensions.ties), dict(self.dimensions.ties)
+        inherited, self.dimensions.ties = len(ties), ties
+        try:
+            while True:
+                known = len(ties)
+                with self.block(assuming) as self._tying:
+                    self.check_ties(list(ties)[inherited:])
+                    result = build()
+                if len(ties) == known:
+                    return self._tying, result
+        finally:
+            self._tying, self.dimensions.ties = outer
+
+    def check_ties(self, sizes: Iterable[Expression]) -> None:
+        """Moves the checks that tied these to the start of a block that relies on them."""
+        self._block += [replace(self.dimensions.ties[size].check) for size in sizes]
+
+    def settled(self, tensor: Tensor) -> Tensor:
+        """A view of a tensor from before the current ties, or else the tensor itself."""
+        shape = tuple(map(self.dimensions.settled, tensor.shape))
+        return tensor if shape == tensor.shape else self.compute(shape, tensor.__getitem__)
 
     def decide(self, condition: Expression) -> Expression:
         """TRUE or FALSE, where the branches that lead here settle it."""
@@ -220,7 +255,9 @@ class Builder:
                 if size in self.graph.dimensions and only.is_constant:  # Such as the channels.
                     self.graph.dimensions[size] = int(only)
         if condition is not TRUE:
-            self.add(Require(condition, message, details))
+            self.add(check := Require(condition, message, details))
+            if self._block is self._tying and self.graph.is_planned(*check.expressions):
+                self.dimensions.learn(check)
 
     def require_same_shape(self, actual: Shape, expected: Shape) -> None:
         if len(actual) != len(expected):
@@ -284,7 +321,8 @@ class Builder:
             return load
         if tensor.data is not None:
             return select(guard, constant(tensor.data[tuple(map(int, positions))], load.dtype), 0)
-        return select(guard, self._elements[tensor][int(tensor.offset(tuple(positions)))], 0)
+        element = self._elements[tensor][int(tensor.offset(tuple(positions)))]
+        return select(guard, self.dimensions.settled(element), 0)
 
     def _track(self, output: Tensor, axes: Indices, value: Expression) -> None:
         """Remembers the elements of shape arithmetic, as functions of the open dimensions."""

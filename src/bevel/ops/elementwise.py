@@ -38,7 +38,7 @@ class Broadcast:
 
     def __init__(self, builder: Builder, shapes: Sequence[Shape]) -> None:
         self._builder = builder
-        self._matched: set[tuple[Expression, Expression]] = set()
+        self._unclipped: dict[Expression, Expression] = {}
         rank = max(map(len, shapes))
         result = [ONE] * rank
         for shape in shapes:
@@ -52,39 +52,44 @@ class Broadcast:
         return tuple(map(self._index, shape, self.shape[skipped:], at[skipped:]))
 
     def _index(self, extent: Expression, whole: Expression, position: Expression) -> Expression:
-        is_matched = (extent, whole) in self._matched
-        return position if is_matched else stretched_index(extent, whole, position)
+        return stretched_index(self._unclipped.get(extent, extent), whole, position)
 
     def _join(self, first: Expression, second: Expression) -> Expression:
         if first is second or second is ONE:
             return first
         if first is ONE:
             return second
-        for clipped, whole in (first, second), (second, first):
-            if _is_clipped(clipped, whole):
+        dimensions = self._builder.dimensions
+        for clipped, other in (first, second), (second, first):
+            if (whole := _unclipped(clipped)) is not None and (
+                dimensions.by_name(whole) is dimensions.by_name(other)
+            ):
                 message = "a dimension of {} is longer than the {} that the model allows"
                 self._builder.require(clipped.equals(whole), message, whole, clipped)
-                self._matched.add((clipped, whole))
-                return whole
+                self._unclipped[clipped] = whole
+                return self._join(whole, other)
         fits = first.equals(second) | first.equals(1) | second.equals(1)
         self._builder.require(fits, _MISMATCH, first, second)
         if second.is_constant:
             return second
+        if dimensions.are_namesakes(first, second) and self._builder.graph.is_planned(
+            first, second
+        ):
+            return dimensions.broadcast(first, second)
         return self._builder.dimension(select(first.equals(1), second, first))
 
 
 def stretched_index(extent: Expression, whole: Expression, position: Expression) -> Expression:
     """Where an axis of `extent` is read for a position in `whole`, which it broadcasts to."""
-    return position if extent is whole else position * select(extent.equals(1), ZERO, ONE)
+    # Unlike a test for 1, this shows a stride of 1 to cost models where both are typically 1.
+    is_one = extent.equals(1)
+    return position * select(is_one if is_one.is_constant else extent < whole, ZERO, ONE)
 
 
-def _is_clipped(clipped: Expression, whole: Expression) -> bool:
-    """`min(n, 512)` against `n`, from slicing a table of positions: it is 1 only if `n` is."""
-    return (
-        clipped.opcode is Opcode.MINIMUM
-        and clipped.operands[0] is whole
-        and (clipped.operands[1].known or 0) > 1
-    )
+def _unclipped(size: Expression) -> Expression | None:
+    """The `n` of `min(n, 512)`, from slicing a table of positions. That is 1 only if `n` is."""
+    is_clipped = size.opcode is Opcode.MINIMUM and (size.operands[1].known or 0) > 1
+    return size.operands[0] if is_clipped else None
 
 
 def map_elements(builder: Builder, function: Callable[..., Expression], *tensors: Tensor) -> Tensor:

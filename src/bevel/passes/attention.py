@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
+from bevel.ir.arithmetic import load
+from bevel.ir.expression import Expression, Opcode, find, variable
 from bevel.ir.graph import Compute, Graph, Node, Tensor
 from bevel.ir.patterns import as_product, reductions_in
+from bevel.ir.rewrite import bind, rewrite_loads
 from bevel.ir.uses import private_tensors
+from bevel.ops.elementwise import stretched_index
 
 
 def chain_attention(graph: Graph) -> None:
@@ -25,11 +31,49 @@ def _chained(block: list[Node], private: set[Tensor], changing: set[Tensor]) -> 
             and changing.isdisjoint(earlier[0].reads + earlier[1].reads)
         ):
             leading[node] = earlier
+            _repeat_for(earlier[1], node)
+            _repeat_for(*earlier)
     moved = {one for earlier in leading.values() for one in earlier}
     for one in moved:
         one.is_chained, one.output.order = True, None
     kept = (node for node in block if node not in moved)
     return [one for node in kept for one in (*leading.get(node, ()), node)]
+
+
+def _repeat_for(producer: Compute, consumer: Node) -> None:
+    """Where the consumer may broadcast an open axis, the producer takes on the consumer's size.
+
+    A block of rows then stays in step through both, as with a batch that only the values have.
+    """
+    tensor = producer.output
+    for axis, extent in enumerate(tensor.shape):
+        loads = (one for one in find(Opcode.LOAD, *consumer.expressions) if one.attribute is tensor)
+        read_at, *others = {one.operands[1 + axis] for one in loads}
+        if others or len(read_at.variables) != 1:
+            continue
+        (position,) = read_at.variables
+        whole = position.extent
+        if whole is not extent and read_at is stretched_index(extent, whole, position):
+            _stretch(producer, axis, whole)
+            consumer.rewrite(functools.partial(_reading_at, tensor, axis, position))
+
+
+def _stretch(node: Compute, axis: int, whole: Expression) -> None:
+    shape, old = node.output.shape, node.axes[axis]
+    new = variable(old.attribute.name, whole)
+    node.value = bind(node.value, {old: stretched_index(shape[axis], whole, new)})
+    node.axes = (*node.axes[:axis], new, *node.axes[axis + 1 :])
+    node.output.shape = (*shape[:axis], whole, *shape[axis + 1 :])
+
+
+def _reading_at(tensor: Tensor, axis: int, position: Expression, root: Expression) -> Expression:
+    def moved(one: Expression) -> Expression:
+        guard, *indices = one.operands
+        if one.attribute is not tensor:
+            return one
+        return load(tensor, [*indices[:axis], position, *indices[axis + 1 :]], guard)
+
+    return rewrite_loads(root, moved)
 
 
 def _leading_to(node: Node, sole: dict[Tensor, Node]) -> list[Compute]:
@@ -52,9 +96,9 @@ def _products_in(node: Compute) -> set[bool]:
 def _is_attention(scores: Compute, weights: Compute, mixing: Node) -> bool:
     """Between layers with weights, a block of rows would fetch all those weights for itself."""
     factors = [
-        load.attribute
+        factor.attribute
         for node in (scores, mixing)
-        for load in reductions_in(*node.expressions)[0].operands[0].operands
+        for factor in reductions_in(*node.expressions)[0].operands[0].operands
     ]
     is_alike = (scores.output.shape, scores.output.dtype) == (
         weights.output.shape,

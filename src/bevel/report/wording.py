@@ -304,6 +304,7 @@ def form(record: Record) -> str:
         "map": "a map, with its keys in .keys",
         "sequence": f"a list of {show_count(record['length'], 'array')}",
         "ragged": "a list of arrays, with the start and the shape of each in .table",
+        "squeezed": "an array, without the axes for which .axes is false",
         "tensor": "an array",
     }[record["kind"]]
     return text + ", or None where .present is false" * bool(record["is_optional"])

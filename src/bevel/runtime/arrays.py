@@ -12,12 +12,14 @@ import numpy as np
 from bevel import limits
 from bevel.artifact import Manifest, TensorInfo
 from bevel.artifact.aliases import without_aliases
-from bevel.artifact.shapes import Shapes, sizes_by_dimension
+from bevel.artifact.shapes import Place, Shapes, sizes_by_axis
 from bevel.errors import InputError
 from bevel.ir.types import Array
 from bevel.runtime import presentation
 from bevel.targets.host import require_memory
 from bevel.text import show_shape
+
+_Sizes = dict[int, tuple[int, str]]  # For each dimension so far, its size and where that came from.
 
 _MADE_UP_SEED = 0
 
@@ -56,26 +58,44 @@ def prepare_inputs(
     if len(named) < len(manifest.inputs):
         missing = ", ".join(describe(info) for info in manifest.inputs if info.name not in named)
         raise InputError(f"the model needs inputs that were not given: {missing}.")
-    sizes: dict[str, tuple[int, str]] = {}
+    sizes: _Sizes = {}
     arrays = []
     for info in manifest.inputs:
         if elsewhere and info.name in elsewhere:
-            _match_shape(elsewhere[info.name], info, sizes)
+            _match_shape(manifest, elsewhere[info.name], info, sizes)
             continue
         array = _as_array(named[info.name], info)
         if array.shape != info.shape:
-            _match_shape(array.shape, info, sizes)
+            _match_shape(manifest, array.shape, info, sizes)
         arrays.append(_dense(array, info))
-    return arrays, tuple([sizes[dimension.name][0] for dimension in manifest.dimensions])
+    return arrays, tuple([sizes[position][0] for position in range(len(sizes))])
 
 
-def sizes_in(manifest: Manifest, named: Mapping[str, Any]) -> dict[str, int]:
-    """Of the open dimensions that some of the inputs have."""
-    sizes: dict[str, tuple[int, str]] = {}
+def sizes_in(
+    manifest: Manifest, named: Mapping[str, Any], asked: Mapping[Place, int] | None = None
+) -> dict[Place, int]:
+    """Of the open axes that some inputs, or what is `asked`, settle. The rest follow namesakes."""
+    axes, sizes = manifest.open_axes, _Sizes()
+    for place, size in (asked or {}).items():
+        _note_size(manifest, sizes, place, size, "the shape that was asked for")
     for info in manifest.inputs:
         if info.name in named:
-            _match_shape(_as_array(named[info.name], info).shape, info, sizes)
-    return {name: size for name, (size, _) in sizes.items()}
+            _match_shape(manifest, _as_array(named[info.name], info).shape, info, sizes)
+    names = [one.name for one in manifest.dimensions]
+    firsts = {names[position]: size for position, (size, _) in reversed(sizes.items())}
+    return {
+        place: sizes[position][0] if position in sizes else firsts[names[position]]
+        for place, position in axes.items()
+        if names[position] in firsts
+    }
+
+
+def shape_of(info: TensorInfo, sizes: Mapping[Place, int]) -> list[int]:
+    """Of an input. An open axis with no size is empty."""
+    return [
+        sizes.get((info.name, axis), 0) if isinstance(size, str) else size
+        for axis, size in enumerate(info.shape)
+    ]
 
 
 def describe(info: TensorInfo) -> str:
@@ -98,7 +118,7 @@ def _as_array(value: Any, info: TensorInfo) -> Array:
 
 
 def _match_shape(
-    shape: tuple[int, ...], info: TensorInfo, sizes: dict[str, tuple[int, str]]
+    manifest: Manifest, shape: tuple[int, ...], info: TensorInfo, sizes: _Sizes
 ) -> None:
     if len(shape) != len(info.shape) or any(
         isinstance(wanted, int) and wanted != size
@@ -109,18 +129,22 @@ def _match_shape(
             f"the input {info.name!r} must have the shape {show_shape(info.shape)}, "
             f"but has {show_shape(shape)}{ranks}."
         )
-    for wanted, size in zip(info.shape, shape, strict=True):
+    for axis, wanted in enumerate(info.shape):
         if isinstance(wanted, str):
-            first_size, first_place = sizes.setdefault(wanted, (size, f"the input {info.name!r}"))
-            if size != first_size:
-                raise InputError(
-                    f"the dimension {wanted!r} is {first_size} in {first_place} "
-                    f"but {size} in {info.name!r}, and must be the same in both."
-                )
-            if size > limits.OPEN_DIMENSION:
-                raise InputError(
-                    f"{wanted!r} is {size}, past the limit of {limits.OPEN_DIMENSION}."
-                )
+            _note_size(manifest, sizes, (info.name, axis), shape[axis], f"the input {info.name!r}")
+
+
+def _note_size(manifest: Manifest, sizes: _Sizes, place: Place, size: int, source: str) -> None:
+    position = manifest.open_axes[place]
+    first_size, first_source = sizes.setdefault(position, (size, source))
+    if size != first_size:
+        raise InputError(
+            f"the dimension {manifest.dimensions[position].name!r} is {first_size} in "
+            f"{first_source} but {size} in {place[0]!r}, and must be the same in both."
+        )
+    if size > limits.OPEN_DIMENSION:
+        name = manifest.dimensions[position].name
+        raise InputError(f"{name!r} is {size}, past the limit of {limits.OPEN_DIMENSION}.")
 
 
 def _dense(array: Array, info: TensorInfo) -> Array:
@@ -189,17 +213,13 @@ def made_up_inputs(
         by_name({} if given is None else given, manifest.inputs, "input", manifest.fingerprints)
     )
     shapes = without_aliases(shapes or {}, manifest.inputs)
-    asked = sizes_by_dimension({info.name: info.shape for info in manifest.inputs}, shapes)
-    seen = {name: (size, "the shape that was asked for") for name, size in asked.items()}
-    for info in manifest.inputs:
-        if info.name in inputs:
-            _match_shape(_as_array(inputs[info.name], info).shape, info, seen)
-    sizes = {dimension.name: dimension.typical for dimension in manifest.dimensions}
-    sizes |= {name: size for name, (size, _) in seen.items()}
+    asked = sizes_by_axis({info.name: info.shape for info in manifest.inputs}, shapes)
+    sizes = {place: manifest.dimensions[at].typical for place, at in manifest.open_axes.items()}
+    sizes |= sizes_in(manifest, inputs, asked)
     generator, kept = np.random.default_rng(_MADE_UP_SEED), set(inputs)
     for info in manifest.inputs:
         if info.name not in inputs:
-            shape = [sizes[size] if isinstance(size, str) else size for size in info.shape]
+            shape = shape_of(info, sizes)
             require_memory(
                 math.prod(shape) * np.dtype(info.type).itemsize, f"making up {describe(info)}"
             )

@@ -56,11 +56,7 @@ class Binding:
         """Zeros. An open dimension that no given input has, such as the cache's length, is 0."""
         sizes = arrays.sizes_in(self._session.manifest, given)
         return {
-            info.name: np.full(
-                [sizes.get(size, 0) if isinstance(size, str) else size for size in info.shape],
-                info.zero_point or 0,
-                info.type,
-            )
+            info.name: np.full(arrays.shape_of(info, sizes), info.zero_point or 0, info.type)
             for info in self._inputs.values()
         }
 

@@ -94,10 +94,7 @@ class Measurement(ABC):
             tuple(sample.seconds for sample in samples),
             {one.name: array.shape for one, array in zip(manifest.inputs, job.inputs, strict=True)},
             number=samples[-1].number,
-            open_dimensions={
-                dimension.name: size
-                for dimension, size in zip(manifest.dimensions, job.plan.dimensions, strict=True)
-            },
+            open_dimensions=manifest.by_name(job.plan.dimensions),
             device=device.url,
             target=manifest.system.target,
             threads=threads,

@@ -44,6 +44,8 @@ def _value(form: Form, parts: list[Array]) -> Any:
         case "ragged":
             rows = ([one for one in row if one >= 0] for row in parts[1].tolist())
             return [first[at : at + math.prod(shape)].reshape(shape) for at, *shape in rows]
+        case "squeezed":
+            return first.squeeze(tuple(np.flatnonzero(~parts[1])))
     return parts if form.kind == "sequence" else first
 
 

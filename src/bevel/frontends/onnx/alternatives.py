@@ -14,6 +14,7 @@ from bevel.frontends.onnx.types import Alternative, Composite
 from bevel.ir.expression import TRUE, Expression
 from bevel.ir.graph import Tensor
 from bevel.ops import branches
+from bevel.ops.builder import Result
 from bevel.ops.sizes import as_condition
 
 Side = Callable[[], Sequence[Tensor]]
@@ -89,15 +90,15 @@ def as_tensor(scope: Scope, value: Tensor, rank: int | None = None) -> Tensor:
 def folded(
     scope: Scope,
     value: Tensor,
-    convert: Callable[[Tensor], branches.Result],
-    merge: Callable[[Expression, branches.Result, branches.Result], branches.Result],
-) -> branches.Result:
+    convert: Callable[[Tensor], Result],
+    merge: Callable[[Expression, Result, Result], Result],
+) -> Result:
     """Converts each form on its own side, and merges the results."""
     value = decided(scope, value)
     if not isinstance(value, Alternative):
         return convert(value)
 
-    def side() -> branches.Result:
+    def side() -> Result:
         return folded(scope, value, convert, merge)
 
     first, *second = branches.fork(scope.builder, value.condition, side, side, True)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
 from bevel.artifact.shapes import Shapes, with_names
@@ -25,9 +26,9 @@ from bevel.frontends.onnx.types import (
 from bevel.frontends.refusals import blaming
 from bevel.frontends.signature import Declared, input_shapes
 from bevel.ir.arithmetic import absolute, all_of, cast
-from bevel.ir.expression import FALSE, Expression, Reduction, constant
+from bevel.ir.expression import FALSE, ONE, TRUE, Expression, Reduction, constant
 from bevel.ir.forms import Form
-from bevel.ir.graph import Indices, Tensor
+from bevel.ir.graph import Indices, Shape, Tensor
 from bevel.ir.types import BOOL, FLOAT64, INT32, INT64
 from bevel.ops import branches, ragged
 from bevel.ops.builder import Builder
@@ -147,7 +148,7 @@ def output_tensors(scope: Scope, name: str, value: Tensor) -> dict[str, Tensor]:
     """The tensors that stand for an output. It notes the output's form in the graph."""
     value = alternatives.decided(scope, value)
     forms = list(alternatives.forms_of(value))
-    if all(map(alternatives.is_plain, forms)):
+    if all(map(alternatives.is_plain, forms)) and len({one.rank for one in forms}) == 1:
         return {name: alternatives.as_tensor(scope, value)}
     if isinstance(value, TensorSequence) and value.items:
         form, parts = Form("sequence", length=len(value.items)), list(value.items)
@@ -160,20 +161,25 @@ def output_tensors(scope: Scope, name: str, value: Tensor) -> dict[str, Tensor]:
 
 
 def _varying(scope: Scope, value: Tensor, forms: Sequence[Tensor]) -> tuple[Form, list[Tensor]]:
-    """For a value whose length, or whose presence, is known only at run time."""
+    """For a value whose length, rank or presence is known only at run time."""
     builder, kind = scope.builder, scope.types.of(forms[0])
     present = [one for one in forms if not isinstance(one, Absent)]
     is_list = any(isinstance(one, AnySequence) for one in present)
-    form = Form("ragged" if is_list else "tensor", is_optional=len(present) < len(forms))
-    rank = max((one.rank for one in present), default=0)
+    fullest = max((one.shape for one in present), key=len, default=())
+    is_squeezed = any(one.rank < len(fullest) for one in present)
+    form = Form(
+        "ragged" if is_list else "squeezed" if is_squeezed else "tensor",
+        is_optional=len(present) < len(forms),
+    )
 
     def parts_of(one: Tensor) -> list[Tensor]:
         flag = [builder.scalar(not isinstance(one, Absent), BOOL)] * form.is_optional
-        if not isinstance(one, Absent):
-            return [*(_pooled(builder, one) if is_list else [one]), *flag]
         if is_list:
-            return [*_pooled(builder, scope.types.sequence([], kind)), *flag]
-        return [builder.compute([0] * rank, lambda _: constant(0, one.dtype)), *flag]
+            items = scope.types.sequence([], kind) if isinstance(one, Absent) else one
+            return [*_pooled(builder, items), *flag]
+        if isinstance(one, Absent):
+            one = builder.compute([0] * len(fullest), lambda _: constant(0, forms[0].dtype))
+        return [*(_unsqueezed(builder, one, fullest) if is_squeezed else [one]), *flag]
 
     def merge(condition: Expression, first: list[Tensor], second: list[Tensor]) -> list[Tensor]:
         pairs = zip(first, second, strict=True)
@@ -181,6 +187,20 @@ def _varying(scope: Scope, value: Tensor, forms: Sequence[Tensor]) -> tuple[Form
 
     elements, *others = alternatives.folded(scope, value, parts_of, merge)
     return form, [scope.types.declare(elements, kind), *others]
+
+
+def _unsqueezed(builder: Builder, x: Tensor, fullest: Shape) -> list[Tensor]:
+    """With the rank of `fullest`, and which axes are its own. Sizes stay where they are there."""
+    own, shape = list[int](), list[Expression]()
+    for axis, size in enumerate(fullest):
+        rest = x.shape[len(own) :]
+        if rest and (rest[0] is size or len(rest) == len(fullest) - axis):
+            own.append(axis)
+            shape.append(rest[0])
+        else:
+            shape.append(size if builder.decide(size.equals(1)) is TRUE else ONE)
+    padded = builder.compute(shape, lambda at: x[[at[axis] for axis in own]])
+    return [padded, builder.constant(np.isin(range(len(fullest)), own))]
 
 
 def _pooled(builder: Builder, sequence: Tensor) -> list[Tensor]:

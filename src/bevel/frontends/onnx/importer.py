@@ -22,10 +22,11 @@ from bevel.frontends.onnx.reader import OnnxModel
 from bevel.frontends.onnx.selection import dataflow_of
 from bevel.frontends.onnx.types import Types
 from bevel.frontends.refusals import blaming, suggesting_a_cut
-from bevel.frontends.signature import Observer
+from bevel.frontends.signature import Observer, with_needed_ties
 from bevel.ir.graph import Graph, Origin, Tensor
 from bevel.ir.types import Array
 from bevel.ops.builder import Builder
+from bevel.ops.dimensions import Dimensions
 from bevel.ops.narrow import Narrow
 
 _KEEPING_SCALE = ("Flatten", "MaxPool", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -33,16 +34,22 @@ _KEEPING_SCALE = ("Flatten", "MaxPool", "Relu", "Reshape", "Squeeze", "Transpose
 
 def import_model(model: OnnxModel, fixed: Shapes, typical: Shapes, observer: Observer) -> Graph:
     proto = structure.without_functions(model.proto)
-    importer = Importer(model, structure.opset_of(proto), observer)
+    latest: list[Importer] = []
 
     def refused() -> list[str]:
         lacking = (one for one in proto.graph.node if not structure.is_wholly(one, is_supported))
-        return [*importer.converting, *(name for one in lacking for name in one.output)]
+        converting = (name for one in latest for name in one.converting)
+        return [*converting, *(name for one in lacking for name in one.output)]
+
+    def attempt(dimensions: Dimensions, observer: Observer) -> Graph:
+        latest[:] = [Importer(model, structure.opset_of(proto), observer, dimensions)]
+        latest[0].builder.graph.output_forms = dict(forms)
+        return latest[0].run(numeric, fixed, typical)
 
     with suggesting_a_cut(lambda: dataflow_of(proto.graph), refused):
         structure.refuse_unsupported(proto.graph, is_supported)
-        numeric, importer.builder.graph.output_forms = without_labels(proto.graph)
-        return importer.run(numeric, fixed, typical)
+        numeric, forms = without_labels(proto.graph)
+        return with_needed_ties(attempt, observer)
 
 
 def is_supported(operator: str) -> bool:
@@ -50,8 +57,10 @@ def is_supported(operator: str) -> bool:
 
 
 class Importer:
-    def __init__(self, model: OnnxModel, opset: int, observer: Observer) -> None:
-        self.builder, self.opset = Builder(), opset
+    def __init__(
+        self, model: OnnxModel, opset: int, observer: Observer, dimensions: Dimensions | None = None
+    ) -> None:
+        self.builder, self.opset = Builder(dimensions), opset
         self.integers, self.types = Integers(self.builder), Types(self.builder)
         self.producers: dict[Tensor, Call] = {}
         self.converting: Sequence[str] = ()  # The outputs of the main graph's current node.
@@ -145,7 +154,7 @@ class Importer:
 
     def _convert_node(self, node: onnx.NodeProto) -> None:
         def convert(given: Sequence[Tensor]) -> list[Tensor]:
-            remaining = iter(given)
+            remaining = map(self._settled, given)
             call = Call(node, [next(remaining) if name else None for name in node.input], self)
             is_native = call.operator in CONVERTERS
             outputs = self._native(call) if is_native else self._expand(node, call)
@@ -155,6 +164,11 @@ class Importer:
         results = alternatives.for_each_form(self, inputs, convert)
         for name, tensor in zip(filter(None, node.output), results, strict=True):
             self._define(name, tensor)
+
+    def _settled(self, value: Tensor) -> Tensor:
+        if not alternatives.is_plain(value):
+            return value
+        return self.types.declare(self.builder.settled(value), self.types.of(value))
 
     def _native(self, call: Call) -> Sequence[Tensor]:
         try:

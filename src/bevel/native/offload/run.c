@@ -132,8 +132,8 @@ static bool bind_inputs(const subgraph *part, workspace *space, message *error) 
         describe_shape(error, given->shape, given->rank, NULL);
         append(error, ", and was compiled as ");
         describe_shape(error, input->shape.values, input->shape.count, &part->dimensions);
-        append(error, ", where dimensions of one name are equal. Leave that dimension open in the "
-                      "model, under a name of its own, or change the option shapes.");
+        append(error, ". Either its nodes need it to match another tensor, or the model or the "
+                      "option shapes fixes a dimension that should be open.");
         return false;
     }
     return true;

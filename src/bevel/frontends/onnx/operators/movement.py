@@ -11,10 +11,11 @@ from bevel.frontends.onnx.call import Call, operator, refuses
 from bevel.frontends.onnx.open_lengths import with_length_among
 from bevel.ir import index
 from bevel.ir.arithmetic import capped_product, maximum, select
-from bevel.ir.expression import FALSE, ONE, ZERO, Expression, constant, symbols_in
+from bevel.ir.expression import FALSE, ONE, TRUE, ZERO, Expression, constant, symbols_in
 from bevel.ir.graph import Indices, Tensor
 from bevel.ops import movement
 from bevel.ops.axes import Axes
+from bevel.ops.builder import Builder
 from bevel.ops.sizes import as_index, clamp_size, normal_axes
 
 refuses(
@@ -39,11 +40,25 @@ def _reshape(call: Call) -> Tensor:
     ]
     rest = index.product(given)
     inferred = x.size // (rest if x.size % rest is ZERO else capped_product(given))
+    if any(one is TRUE for one in is_inferred) and x.size % rest is not ZERO:
+        inferred = _as_namesake(builder, inferred, x.size, rest)
     shape = [
         size if one is FALSE else builder.dimension(select(one, inferred, size))
         for one, size in zip(is_inferred, given, strict=True)
     ]
     return movement.reshape(builder, x, shape)
+
+
+def _as_namesake(
+    builder: Builder, quotient: Expression, size: Expression, divisor: Expression
+) -> Expression:
+    """A symbol for a quotient that would be exact if namesakes were equal."""
+    named, divisor = map(builder.dimensions.by_name, (size, divisor))
+    if not builder.graph.is_planned(quotient) or named % divisor is not ZERO:
+        return quotient
+    result = builder.dimensions.derive(builder.dimension(quotient), named // divisor)
+    builder.require(quotient <= index.bounds(result)[1], "a size of {} is past the limit", quotient)
+    return builder.dimensions.settled(result)
 
 
 def _with_zero_copied(call: Call, axis: int, size: Expression) -> Expression:
@@ -52,7 +67,7 @@ def _with_zero_copied(call: Call, axis: int, size: Expression) -> Expression:
         call.builder.require(~size.equals(0), "a 0 has no dimension to copy")
         return size
     own = call[0].shape[axis]
-    if size.is_constant or size.sources or size is own or not _is_own_size(size, call[0]):
+    if size.is_constant or size.sources or size is own or not _is_own_size(size, call):
         return select(size.equals(0), own, size)
     # Keeping this size as it is keeps shapes simple. It is 0 only if the input is all but empty.
     message = "a size is 0, which stands for the input's own size of {} here; that is not supported"
@@ -60,9 +75,10 @@ def _with_zero_copied(call: Call, axis: int, size: Expression) -> Expression:
     return size
 
 
-def _is_own_size(size: Expression, x: Tensor) -> bool:
-    """Whether it depends on no open dimension that `x` lacks."""
-    return set(symbols_in(size)) <= set(symbols_in(*x.shape))
+def _is_own_size(size: Expression, call: Call) -> bool:
+    """Whether it depends on no name of a dimension that the input lacks."""
+    size, *shape = map(call.builder.dimensions.by_name, (size, *call[0].shape))
+    return set(symbols_in(size)) <= set(symbols_in(*shape))
 
 
 @operator("Flatten")
