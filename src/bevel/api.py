@@ -18,7 +18,7 @@ from bevel.comparison import DEFAULT_TOLERANCE, Comparison
 from bevel.devices import Device, connect
 from bevel.devices.transports.local import WITHOUT_STORE
 from bevel.files import as_path
-from bevel.frontends.selection import Selection
+from bevel.options import Selection
 from bevel.progress import progress_bar
 from bevel.quantised import Quantization
 from bevel.records import read_records

@@ -17,8 +17,8 @@ from bevel.artifact import Artifact, read_artifact
 from bevel.artifact.shapes import GivenShapes, checked
 from bevel.errors import ArtifactError
 from bevel.files import as_path
-from bevel.frontends.selection import Selected, Selection
 from bevel.frontends.sources import locate
+from bevel.options import Selected, Selection
 from bevel.progress import Progress, silent
 from bevel.records import read_records
 from bevel.targets.host import thread_count

@@ -62,10 +62,7 @@ def test_arrays_in_any_form(model, disguise):
         (VALUES, r"inputs are \['values', 'ids'\], so pass a dict"),
         ({"values": VALUES[0], "ids": INDICES}, r"\[batch, 3\], but has \[3\] \(rank 2, not 1\)"),
         ({"values": VALUES.T, "ids": INDICES}, r"\[batch, 3\], but has \[3, 2\]"),
-        (
-            {"values": VALUES, "ids": INDICES[:1]},
-            "'batch' is 2 in the input 'values' but 1 in 'ids'",
-        ),
+        ({"values": VALUES, "ids": [0, 1, 2]}, "'sum' cannot take .*2 and 3 do not broadcast"),
         ({"values": VALUES, "ids": np.float32([3, 0])}, "'ids' must be int64, but is float32"),
         ({"values": VALUES.astype("u1"), "ids": INDICES}, "must be float32, but is uint8"),
         ({"values": VALUES, "ids": np.uint64([2**63, 0])}, "holds 9223372036854775808"),

@@ -17,8 +17,8 @@ from bevel.cli.console import notice
 from bevel.datafiles.pictures import Normalisation
 from bevel.datafiles.tensors import read_inputs
 from bevel.devices import Device, connect
-from bevel.frontends.selection import Selection
 from bevel.ir.types import Array
+from bevel.options import Selection
 from bevel.progress import Progress
 from bevel.report import Record, wording
 from bevel.runtime import Model

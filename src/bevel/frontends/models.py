@@ -6,11 +6,11 @@ import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from bevel.artifact.shapes import Shapes
-from bevel.frontends.selection import Selected, Selection
 from bevel.frontends.signature import Observer, unobserved
 from bevel.frontends.sources import ModelFile, locate
 from bevel.frontends.tflite.records import TfliteModel
 from bevel.ir.graph import Graph
+from bevel.options import Selected, Selection
 
 if TYPE_CHECKING:
     from bevel.frontends.onnx import OnnxModel

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.selection import Dataflow
+from bevel.frontends.dataflow import Dataflow
 
 _NAMES_SHOWN = 5
 

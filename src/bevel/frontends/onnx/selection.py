@@ -8,9 +8,10 @@ from dataclasses import replace
 import onnx
 
 from bevel.errors import InputError
+from bevel.frontends.dataflow import Dataflow, Step
 from bevel.frontends.onnx import structure
 from bevel.frontends.onnx.reader import OnnxModel
-from bevel.frontends.selection import Dataflow, Selection, Step
+from bevel.options import Selection
 
 
 def select(model: OnnxModel, selection: Selection) -> OnnxModel:

@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from bevel.errors import InputError
-from bevel.frontends.selection import Dataflow, Selection, Step
+from bevel.frontends.dataflow import Dataflow, Step
 from bevel.frontends.tflite.records import OperatorRecord, Signature, Subgraph, TfliteModel
+from bevel.options import Selection
 
 _DEFAULT = "serving_default"
 
