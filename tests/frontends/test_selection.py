@@ -49,6 +49,14 @@ def test_a_refusal_of_one_use_of_an_operator_names_them_too():
     assert suggested_cuts(refusal) == ["--cut", before, "--cut", other]
 
 
+def test_no_cut_is_suggested_where_no_node_is_at_fault():
+    g = Graph()
+    g.output(g.Relu(g.input((3,)))).inputs[0].type.tensor_type.ClearField("shape")
+    with pytest.raises(bevel.UnsupportedError, match="shapes=") as refusal:
+        bevel.compile(g.model())
+    assert "--cut" not in str(refusal.value)
+
+
 def test_each_cut_of_a_file_has_its_own_place_in_the_cache(tmp_path):
     g, expected = detector()
     path = g.save(tmp_path / "model.onnx")

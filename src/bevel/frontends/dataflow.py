@@ -57,7 +57,7 @@ class Dataflow(NamedTuple):
         losers = (step for step in self.steps if not lost.isdisjoint(step.writes))
         ends = [*(name for step in losers for name in step.reads), *self.outputs]
         cuts = [f"--cut {shlex.quote(name)}" for name in dict.fromkeys(ends) if name in kept]
-        if not cuts:
+        if not (lost and cuts):
             return ""
         more = f" and {len(cuts) - _CUTS_SHOWN} more" if cuts[_CUTS_SHOWN:] else ""
         return (
