@@ -153,6 +153,46 @@ def test_sequences_whose_lengths_and_positions_come_from_data():
         model.run(g.feed | {"at": np.array(2)})
 
 
+def shape_and_elements(g, x):
+    return g.Shape(x), g.Reshape(x, [-1])
+
+
+def test_a_carried_value_whose_rank_changes_in_each_round():
+    g = Graph()
+
+    def step(b, _, x):
+        is_flat = b.Equal(b.Size(b.Shape(x)), np.int64(1))
+        return [
+            branch(
+                b,
+                is_flat,
+                lambda c: c.Reshape(x, [2, -1]),
+                lambda c: c.Reshape(c.Transpose(x), [-1]),
+            )
+        ]
+
+    rounds, first = g.input(np.array(0)), g.input((6,))
+    g.output(*shape_and_elements(g, *loop(g, rounds, [first], [FLOAT], step)))
+    agrees_at(g, *([count, (6,)] for count in range(5)))
+
+
+def test_a_map_over_items_of_several_ranks_that_a_loop_has_gathered():
+    g = Graph()
+    rounds, x = g.input(np.array(2)), g.input((2, 3))
+
+    def step(b, number, items):
+        is_odd = b.Cast(b.Mod(number, np.int64(2)), to=BOOL)
+        return [
+            b.SequenceInsert(items, branch(b, is_odd, lambda c: c.Gather(x, number), lambda c: x))
+        ]
+
+    body = inner(g, lambda b, item: b.Concat(item, b.Neg(item), axis=0), FLOAT)
+    body.output[0].type.tensor_type.elem_type = FLOAT
+    mapped = g.SequenceMap(*loop(g, rounds, [g.SequenceEmpty()], [[FLOAT]], step), body=body)
+    g.output(*shape_and_elements(g, g.SequenceAt(mapped, np.int64(-1))))
+    agrees_at(g, *([count, (2, 3)] for count in (1, 2, 3)))
+
+
 def test_an_optional_that_a_branch_may_leave_empty():
     g = Graph()
     x, flag = g.input((3,)), g.input(np.array(True))

@@ -96,6 +96,14 @@ def appended(builder: Builder, items: Ragged, x: Tensor) -> Ragged:
     return Ragged((*items.pool, flat), (*items.table, row), items.template)
 
 
+def extended(builder: Builder, items: Ragged, more: Ragged) -> Ragged:
+    template = common(items.template, more.template)
+    items, more = (widened(builder, one, template) for one in (items, more))
+    table, start = whole(builder, more.table), cast(_length(items.pool), INT64)
+    rows = builder.compute(table.shape, lambda at: table[at] + select(at[1].equals(0), start, 0))
+    return Ragged((*items.pool, *more.pool), (*items.table, rows), template)
+
+
 def inserted(builder: Builder, items: Ragged, x: Tensor, position: Expression) -> Ragged:
     last = items.length
 
@@ -158,18 +166,29 @@ def concatenated(builder: Builder, items: Ragged, axis: int) -> Tensor:
 
 
 def collected(
-    builder: Builder, count: Expression, items_at: Callable[[Expression], Sequence[Tensor]]
+    builder: Builder, count: Expression, items_at: Callable[[Expression], Sequence[Tensor | Ragged]]
 ) -> list[Ragged]:
-    """Several lists at once, of `count` items each."""
+    """Several lists at once. For each of `count` positions, each gets an item or a list of them."""
+
+    def form_of(one: Tensor | Ragged) -> tuple[DataType, Template]:
+        if isinstance(one, Tensor):
+            return one.dtype, template_of(builder, one)
+        return one.pool[0].dtype, one.template
+
+    def grow(before: Ragged, one: Tensor | Ragged) -> Ragged:
+        if isinstance(one, Tensor):
+            return appended(builder, before, one)
+        return extended(builder, before, one)
+
     with builder.block():  # Only to learn their types and shapes.
-        forms = [(one.dtype, template_of(builder, one)) for one in items_at(builder.symbol())]
+        forms = [form_of(one) for one in items_at(builder.symbol())]
 
     def lists(parts: Sequence[Tensor]) -> list[Ragged]:
         return [from_parts(parts[2 * at : 2 * at + 2], one) for at, (_, one) in enumerate(forms)]
 
     def append(at: Expression, parts: Sequence[Tensor]) -> tuple[control.Following, list[Tensor]]:
         pairs = zip(lists(parts), items_at(at), strict=True)
-        grown = [(before, appended(builder, before, item)) for before, item in pairs]
+        grown = [(before, grow(before, item)) for before, item in pairs]
         return [part for pair in grown for part in following(builder, *pair)], []
 
     empty = [part for form in forms for part in parts_of(builder, of(builder, [], *form))]

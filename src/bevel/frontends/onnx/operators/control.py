@@ -10,7 +10,7 @@ import onnx
 
 from bevel.errors import ModelError
 from bevel.frontends.onnx import alternatives
-from bevel.frontends.onnx.call import Call, operator, refuses
+from bevel.frontends.onnx.call import Call, operator
 from bevel.frontends.onnx.carried import Carrier, Outgrown, carrier_for
 from bevel.ir.arithmetic import cast
 from bevel.ir.expression import TRUE, ZERO, Expression
@@ -19,8 +19,6 @@ from bevel.ir.types import INDEX, INT64
 from bevel.ops import control
 from bevel.ops.movement import narrow, pad, pick, reshape, transpose
 from bevel.ops.sizes import normal_axis
-
-refuses("A carried value whose rank still changes after the first round.", "Loop")
 
 _Way = tuple[int, int]  # An axis, and whether it is scanned backwards.
 

@@ -13,18 +13,20 @@ import onnx
 
 from bevel.errors import ModelError
 from bevel.frontends.onnx import alternatives
-from bevel.frontends.onnx.call import Call, operator, refuses
-from bevel.frontends.onnx.carried import as_ragged
+from bevel.frontends.onnx.alternatives import is_plain
+from bevel.frontends.onnx.call import Call, operator
+from bevel.frontends.onnx.carried import as_only_item, as_ragged, by_rank, item_of
 from bevel.frontends.onnx.types import (
     Absent,
     Alternative,
     AnySequence,
+    ElementType,
     RaggedSequence,
     TensorSequence,
     element_type,
 )
 from bevel.ir import index
-from bevel.ir.arithmetic import cast, load, minimum, select
+from bevel.ir.arithmetic import cast, minimum, select
 from bevel.ir.expression import ONE, ZERO, Expression, Reduction, constant
 from bevel.ir.graph import Tensor
 from bevel.ir.types import BOOL, INDEX, INT64
@@ -32,8 +34,6 @@ from bevel.ops import indexing, movement, ragged
 from bevel.ops.builder import MOST_TRACKED_ELEMENTS
 from bevel.ops.reduction import reduce_all
 from bevel.ops.sizes import as_condition, as_index, clamp_size, normal_axis
-
-refuses("Items of different ranks, if their number comes from data.", "SequenceMap")
 
 _MOST_LISTED = 1024  # Each item of a list has kernels of its own.
 
@@ -60,21 +60,6 @@ def _ragged(call: Call, sequence: Tensor, *newcomers: Tensor) -> ragged.Ragged:
     return as_ragged(call.builder, sequence, template)
 
 
-def _by_rank(call: Call, sequence: Tensor, position: Expression) -> Tensor:
-    """The sequence as if all its items had the rank of that one, which a run decides."""
-    builder, items, kind = call.builder, _ragged(call, sequence), call.types.of(sequence)
-    *lower, highest = range(ragged.lowest_rank(items.template), len(items.template) + 1)
-    if not lower:
-        return call.types.ragged(items, kind)
-    ranks = ragged.ranks_of(builder, items)
-    found = builder.compute([], lambda _: load(ranks, (position,), position < items.length))
-    value = call.types.ragged(ragged.of_rank(builder, items, highest), kind)
-    for rank in reversed(lower):
-        view = call.types.ragged(ragged.of_rank(builder, items, rank), kind)
-        value = Alternative.of(found[()].equals(rank), view, value)
-    return value
-
-
 def _of_one_rank(call: Call, value: Tensor) -> Tensor:
     """For an operator that treats all items alike."""
     if not isinstance(value, RaggedSequence):
@@ -86,7 +71,8 @@ def _of_one_rank(call: Call, value: Tensor) -> Tensor:
     least, most = (reduce_all(builder, ranks, one)[()] for one in ends)
     builder.require(least >= most, "its sequence has items of rank {} and {}", least, most)
     empty = call.types.sequence([], call.types.of(value))
-    return Alternative.of(as_condition(items.length.equals(0)), empty, _by_rank(call, value, ZERO))
+    ranked = by_rank(call.scope, items, call.types.of(value), ZERO)
+    return Alternative.of(as_condition(items.length.equals(0)), empty, ranked)
 
 
 def _like_first(call: Call, items: Sequence[Tensor] | ragged.Ragged) -> Tensor:
@@ -142,12 +128,7 @@ def _item(call: Call) -> Tensor:
     position = _position(call, 1)
     if items := _listed(call, position):
         return items[int(position)]
-
-    def item_of(given: list[Tensor]) -> list[Tensor]:
-        item = ragged.item_at(call.builder, _ragged(call, given[0]), position)
-        return [call.types.declare(item, call.types.of(call[0]))]
-
-    return alternatives.for_each_form(call.scope, [_by_rank(call, call[0], position)], item_of)[0]
+    return item_of(call.scope, _ragged(call, call[0]), call.types.of(call[0]), position)
 
 
 @operator("SequenceLength")
@@ -156,43 +137,44 @@ def _length(call: Call) -> Tensor:
 
 
 @operator("SequenceMap")
-def _map(call: Call) -> Sequence[Tensor]:
-    given = [_of_one_rank(call, one) for one in call.inputs()]
-    return alternatives.for_each_form(call.scope, given, functools.partial(_mapped, call))
-
-
-def _mapped(call: Call, given: list[Tensor]) -> list[Tensor]:
+def _map(call: Call) -> list[Tensor]:
+    given = call.inputs()
     builder, body = call.builder, call.attribute("body")
     count = _length_of(given[0])
     for length in (_length_of(one) for one in given if isinstance(one, AnySequence)):
         builder.require(length.equals(count), "its sequences have {} and {} items", count, length)
-    results: list[Tensor] = []
+    kinds: list[ElementType] = []
 
     def mapped(items: Sequence[Tensor]) -> list[Tensor]:
-        values = call.scope.run_subgraph(body, call.types.declare_like(items, given))
-        results[:] = (alternatives.as_tensor(call.scope, one) for one in values)
-        return list(results)
+        values = call.scope.run_subgraph(body, items)
+        kinds[:] = (call.types.of(next(alternatives.forms_of(one))) for one in values)
+        return values
 
     if count is ZERO or not any(isinstance(one, RaggedSequence) for one in given):
         rows = [
             mapped([one.items[at] if isinstance(one, TensorSequence) else one for one in given])
             for at in range(int(count))
         ]
-        declared = (element_type(one.type.tensor_type.elem_type) for one in body.output)
-        kinds = map(call.types.of, results) if rows else declared
-        return [call.types.sequence([row[at] for row in rows], one) for at, one in enumerate(kinds)]
-    columns = [_ragged(call, one) if isinstance(one, AnySequence) else one for one in given]
+        if not rows:
+            kinds = [element_type(one.type.tensor_type.elem_type) for one in body.output]
+        return [_of_items(call, [row[at] for row in rows], one) for at, one in enumerate(kinds)]
+    lists = {one: _ragged(call, one) for one in given if isinstance(one, AnySequence)}
 
-    def items_at(at: Expression) -> list[Tensor]:
-        return mapped(
-            [
-                one if isinstance(one, Tensor) else ragged.item_at(builder, one, at)
-                for one in columns
-            ]
-        )
+    def items_at(at: Expression) -> list[Tensor | ragged.Ragged]:
+        items = {one: item_of(call.scope, lists[one], call.types.of(one), at) for one in lists}
+        values = mapped([items[one] if isinstance(one, AnySequence) else one for one in given])
+        return [one if is_plain(one) else as_only_item(call.scope, one) for one in values]
 
-    lists = ragged.collected(builder, count, items_at)
-    return list(map(call.types.ragged, lists, map(call.types.of, results)))
+    return list(map(call.types.ragged, ragged.collected(builder, count, items_at), kinds))
+
+
+def _of_items(call: Call, items: Sequence[Tensor], kind: ElementType) -> Tensor:
+    """A run may decide their ranks."""
+    if all(map(is_plain, items)):
+        return call.types.sequence(items, kind)
+    lists = (as_only_item(call.scope, one) for one in items)
+    joined = functools.reduce(functools.partial(ragged.extended, call.builder), lists)
+    return call.types.ragged(joined, kind)
 
 
 @operator("SplitToSequence")
