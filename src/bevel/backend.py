@@ -18,7 +18,7 @@ from bevel.errors import InputError, UnsupportedError
 from bevel.frontends.onnx import OnnxModel, read_model, structure
 from bevel.frontends.onnx.call import NotConstantError
 from bevel.frontends.onnx.importer import is_supported
-from bevel.frontends.onnx.operators.draws import refuse_draws
+from bevel.frontends.onnx.operators.draws import refuse_draws, refuse_dropping
 from bevel.ir.types import Array
 from bevel.runtime import Model, load
 
@@ -57,7 +57,8 @@ class _Prepared(BackendRep):
         return {name: _as_value(inputs[name], kind) for name, kind in self._inputs.items()}
 
     def _compile(self, feed: Mapping[str, Array]) -> Model:
-        # Only if its mode is known can a Dropout that would draw be refused, as other draws are.
+        refuse_dropping(self._model.proto.graph, feed)
+        # A Dropout's mode is compiled in, so that a run with another comes here again.
         dropouts = (one for one in self._model.proto.graph.node if one.op_type == "Dropout")
         modes = (name for one in dropouts for name in one.input[1:] if name in feed)
         self._settings = {name: feed[name].copy() for name in modes}

@@ -59,10 +59,36 @@ def test_windows_whose_sizes_are_open():
 
 def test_dropout_whose_mode_is_an_input():
     g = Graph()
-    mode = g.input(np.bool_(False))
-    model = check_with(g.output(g.Dropout(g.input((5,)), 0.5, mode)))
-    with pytest.raises(bevel.InputError, match="training mode"):
-        model.run(g.feed | {mode: np.array(True)})
+    x, ratio, mode = g.input((20_000,)), g.input(np.float32(0.25)), g.input(np.bool_(False))
+    model = check_with(g.output(*g.Dropout(x, ratio, mode, outputs=2)))
+    training = g.feed | {mode: np.array(True)}
+    (result, mask), (_, next_mask) = (model.run(training).values() for _ in range(2))
+    np.testing.assert_allclose(result, g.feed[x] * mask / 0.75, rtol=1e-6)
+    assert mask.mean() == pytest.approx(0.75, abs=0.02)
+    assert (mask & next_mask).mean() == pytest.approx(0.75**2, abs=0.03)
+    with pytest.raises(bevel.InputError, match="under 1"):
+        model.run(training | {ratio: np.float32(1)})
+    with pytest.raises(bevel.UnsupportedError, match="training mode"):
+        bevel.check(g.model(), training)
+
+
+def test_batch_normalisation_trains_by_its_outputs_before_opset_14():
+    g = Graph(opset=9)
+    operands = g.input((4, 3, 5)), *g.normal(3, 3), floats(1, 2, 3)
+    g.output(*g.BatchNormalization(*operands, momentum=0.8, outputs=5)).check()
+
+
+def test_lists_of_axes_and_sizes_whose_lengths_are_open():
+    g = Graph()
+    x = g.input((4, 6))
+    axes, ends, sizes, shape = (g.input(one, [None]) for one in ([1], [3], [2, 4], [2, 3, 4]))
+    g.output(g.Slice(x, axes, ends, axes), g.Log(g.ReduceSum(g.Exp(x), axes)))
+    g.output(*g.Split(x, sizes, axis=1, outputs=2))
+    for value in g.Reshape(x, shape), g.ReduceMax(x, axes, keepdims=0), g.Unsqueeze(x, axes):
+        g.output(g.Shape(value), g.Reshape(value, [-1]))
+    model = check_with(g, {axes: [1, 0], ends: [5, 2], sizes: [5, 1], shape: [-1]})
+    with pytest.raises(bevel.InputError, match="its lists have 1 and 2 items"):
+        model.run(g.feed | {ends: np.array([1, 2])})
 
 
 def as_complex(x):

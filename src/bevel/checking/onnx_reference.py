@@ -12,7 +12,7 @@ import onnx
 from bevel.checking.corrections import corrected
 from bevel.errors import ModelError
 from bevel.frontends.onnx import OnnxModel, structure
-from bevel.frontends.onnx.operators.draws import refuse_draws
+from bevel.frontends.onnx.operators.draws import refuse_draws, refuse_dropping
 from bevel.ir.types import Array
 from bevel.telemetry import import_onnxruntime
 
@@ -55,6 +55,7 @@ def cut_at(model: OnnxModel, given: Mapping[str, Array]) -> tuple[OnnxModel, dic
 
 def run_reference(model: OnnxModel, feed: Mapping[str, Array]) -> tuple[str, dict[str, Array]]:
     """ONNX Runtime or, for what it cannot load, such as the newest opset, onnx's own evaluator."""
+    refuse_dropping(model.proto.graph, feed)
     reasons = []
     for run in _run_onnx_runtime, _run_onnx_evaluator:
         try:

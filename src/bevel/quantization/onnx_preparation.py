@@ -92,7 +92,8 @@ def _without_batch_normalisation(graph: onnx.GraphProto) -> Iterator[onnx.NodePr
             continue
         arrays: list[Array] = [numpy_helper.to_array(weights[name]) for name in names]
         kernel, *bias, scale, shift, mean, variance = arrays
-        if scale.ndim != 1 or kernel.dtype != np.float32:
+        is_training = any(node.output[1:]) or attributes_of(node).get("training_mode")
+        if is_training or scale.ndim != 1 or kernel.dtype != np.float32:
             yield node
             continue
         factor = scale / np.sqrt(

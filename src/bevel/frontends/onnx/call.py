@@ -12,12 +12,13 @@ from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx import structure
 from bevel.frontends.onnx.integers import Integers
 from bevel.frontends.onnx.schemas import schema_for
-from bevel.frontends.onnx.types import ElementType, Types
+from bevel.frontends.onnx.types import Types
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Tensor
 from bevel.ir.types import Array
 from bevel.ops.axes import Axes
 from bevel.ops.builder import Builder
+from bevel.ops.narrow import Narrow
 from bevel.ops.sizes import normal_axis
 from bevel.text import show_shape
 
@@ -87,8 +88,12 @@ class Call:
         self._schema.check(inputs, self._attributes, self.types)
         self.misfits = self._schema.misfits
 
-    def output_type(self, position: int) -> ElementType | None:
-        return self._schema.output_type(position, self._inputs, self.types)
+    def typed(self, position: int, output: Tensor) -> Tensor:
+        """A narrow result is worked out in its wide type, and stays there."""
+        kind = self._schema.output_type(position, self._inputs, self.types)
+        if not isinstance(kind, Narrow) or self.types.of(output) is not kind.wide:
+            return output
+        return self.types.declare(output, kind)
 
     def __getitem__(self, position: int) -> Tensor:
         tensor = self.optional(position)

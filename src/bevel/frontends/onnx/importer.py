@@ -181,7 +181,7 @@ class Importer:
             raise UnsupportedError(
                 f"Bevel does not support its output number {call.outputs_wanted}"
             )
-        outputs = [self._typed(call, *pair) for pair in enumerate(outputs)]
+        outputs = [call.typed(*pair) for pair in enumerate(outputs)]
         for output in outputs:
             self.producers.setdefault(output, call)
         if call.operator in _KEEPING_SCALE:
@@ -192,13 +192,6 @@ class Importer:
 
             self.integers.follow(call[0], outputs[0], again)
         return outputs
-
-    def _typed(self, call: Call, position: int, output: Tensor) -> Tensor:
-        """A narrow result is worked out in its wide type, and stays there."""
-        kind = call.output_type(position)
-        if not isinstance(kind, Narrow) or self.types.of(output) is not kind.wide:
-            return output
-        return self.types.declare(output, kind)
 
     def _expand(self, node: onnx.NodeProto, call: Call) -> list[Tensor | None]:
         """All that the body makes counts as the work of the one node."""

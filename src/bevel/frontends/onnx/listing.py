@@ -9,6 +9,7 @@ import onnx
 
 from bevel.frontends.onnx.call import CONVERTERS, LIMITS
 from bevel.frontends.onnx.importer import is_supported
+from bevel.frontends.onnx.open_lengths import RANKS
 from bevel.frontends.onnx.structure import ML_DOMAIN, NEWEST_OPSET, OLDEST_OPSET
 
 _PAGE = """\
@@ -39,7 +40,8 @@ Every other domain, and:
 {missing}
 
 Axes, steps, sizes, bounds and indices may come from data, though constant ones give faster code.
-An operand that lists axes or sizes must have a fixed length, unless its operator implies one.
+So may the number of axes or sizes, at the cost of code for each number. One that decides a rank, as
+in Reshape, may make it up to {rank}.
 Within the operators above, these are refused too:
 
 | Operator | Refused |
@@ -55,6 +57,7 @@ def page() -> str:
     return _PAGE.format(
         oldest=OLDEST_OPSET,
         newest=NEWEST_OPSET,
+        rank=RANKS[-1],
         native=_listed(standard & CONVERTERS.keys()),
         expanded=_listed(filter(is_supported, standard - CONVERTERS.keys())),
         classical=_listed(map(_short, classical)),

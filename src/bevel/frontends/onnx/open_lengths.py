@@ -1,4 +1,4 @@
-"""Operands whose last axis is open, though their operator allows it only a few sizes."""
+"""Operands whose last axis is open, though their operator needs to know its size."""
 
 from __future__ import annotations
 
@@ -8,48 +8,77 @@ from collections.abc import Callable, Sequence
 
 from bevel.frontends.onnx import alternatives
 from bevel.frontends.onnx.call import Call, Converter
-from bevel.frontends.onnx.types import Alternative
 from bevel.ir.arithmetic import load
+from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Tensor
 from bevel.ops.sizes import as_condition
 
+# Where the length decides a rank, each node that reads the result is converted for each of these.
+RANKS = range(7)
+
 
 def with_length_among(
-    position: int, lengths_of: Callable[[Call], Sequence[int]]
+    positions: int | Sequence[int], lengths_of: Callable[[Call], Sequence[int]]
 ) -> Callable[[Converter], Converter]:
-    """Converts the node once for each length. Its one result has the type of its first input."""
+    """Converts the node once for each length, which the operands at several positions share."""
+    places = [positions] if isinstance(positions, int) else positions
 
     def decorate(converter: Converter) -> Converter:
         def convert(call: Call) -> Tensor | Sequence[Tensor]:
-            x = call.optional(position)
-            if not (x and x.rank and x.shape[-1].known is None and (lengths := lengths_of(call))):
+            given = {at: x for at in places if (x := call.optional(at)) and x.rank}
+            sizes = [x.shape[-1] for x in given.values()]
+            known = [size.known for size in sizes if size.known is not None]
+            if len(known) == len(sizes) or not (lengths := known[:1] or lengths_of(call)):
                 return converter(call)
-
-            def fixed(given: list[Tensor]) -> list[Tensor]:
-                result = converter(call.with_input(position, given[0]))
-                result = result if isinstance(result, Tensor) else result[0]
-                for one in alternatives.forms_of(result):
-                    call.types.declare(one, call.types.of(call[0]))
-                return [result]
-
-            return alternatives.for_each_form(call.scope, [_one_of(call, x, lengths)], fixed)
+            _require_among(call, sizes, lengths)
+            side = functools.partial(_with_length, converter, call, given)
+            return _for_each(call, sizes[0], lengths, side)
 
         return convert
 
     return decorate
 
 
-def _one_of(call: Call, x: Tensor, lengths: Sequence[int]) -> Tensor:
-    builder, length = call.builder, x.shape[-1]
+def up_to_rank(call: Call) -> range:
+    """For a list of some of the first input's axes."""
+    return range(call[0].rank + 1)
+
+
+def _require_among(call: Call, sizes: Sequence[Expression], lengths: Sequence[int]) -> None:
+    length, *others = sizes
+    for other in others:
+        call.builder.require(other.equals(length), "its lists have {} and {} items", length, other)
     tests = [as_condition(length.equals(one)) for one in lengths]
     message = f"an operand's last axis is {{}}, not {' or '.join(map(str, lengths))}"
-    builder.require(functools.reduce(operator.or_, tests), message, length)
+    call.builder.require(functools.reduce(operator.or_, tests), message, length)
 
-    def view(size: int) -> Tensor:
-        result = builder.compute([*x.shape[:-1], size], lambda at: load(x, at, at[-1] < length))
-        return call.types.declare(result, call.types.of(x))
 
-    value = view(lengths[-1])
-    for test, size in zip(tests, lengths[:-1], strict=False):
-        value = Alternative.of(test, view(size), value)
-    return value
+def _for_each(
+    call: Call, length: Expression, lengths: Sequence[int], side: Callable[[int], Sequence[Tensor]]
+) -> Sequence[Tensor]:
+    first, *rest = lengths
+    if not rest:
+        return side(first)
+    others = functools.partial(_for_each, call, length, rest, side)
+    return alternatives.choose(call.scope, length.equals(first), lambda: side(first), others)
+
+
+def _with_length(
+    converter: Converter, call: Call, given: dict[int, Tensor], length: int
+) -> Sequence[Tensor]:
+    for position, x in given.items():
+        call = call.with_input(position, _view(call, x, length))
+    result = converter(call)
+    results = [result] if isinstance(result, Tensor) else result
+    for position, value in enumerate(results):
+        for one in alternatives.forms_of(value):
+            call.typed(position, one)
+    return results
+
+
+def _view(call: Call, x: Tensor, length: int) -> Tensor:
+    if x.shape[-1].known is not None:
+        return x
+    shape = [*x.shape[:-1], constant(length)]
+    view = call.builder.compute(shape, lambda at: load(x, at, at[-1] < x.shape[-1]))
+    return call.types.declare(view, call.types.of(x))

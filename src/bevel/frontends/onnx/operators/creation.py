@@ -6,6 +6,7 @@ import numpy as np
 
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator
+from bevel.frontends.onnx.open_lengths import RANKS, with_length_among
 from bevel.frontends.onnx.types import computed_in, element_type
 from bevel.ir.arithmetic import cast, select
 from bevel.ir.expression import Expression, constant
@@ -28,6 +29,7 @@ def _constant(call: Call) -> Tensor:
 
 
 @operator("ConstantOfShape")
+@with_length_among(0, lambda _: RANKS)
 def _constant_of_shape(call: Call) -> Tensor:
     tensor = call.attribute("value")
     data = np.zeros(1, np.float32) if tensor is None else call.scope.array(tensor)

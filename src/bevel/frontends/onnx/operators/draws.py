@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NoReturn
 
 import onnx
 
@@ -11,10 +12,10 @@ from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx import structure
 from bevel.frontends.onnx.call import Call, operator
 from bevel.frontends.onnx.types import ElementType, computed_in, element_type
-from bevel.ir.arithmetic import multiply_add
-from bevel.ir.expression import Expression, constant
+from bevel.ir.arithmetic import cast, multiply_add, select
+from bevel.ir.expression import FALSE, Expression, constant
 from bevel.ir.graph import Shape, Tensor
-from bevel.ir.types import FLOAT64
+from bevel.ir.types import BOOL, FLOAT64, Array
 from bevel.ops import random
 from bevel.ops.elementwise import map_elements
 
@@ -26,10 +27,31 @@ def refuse_draws(graph: onnx.GraphProto, remedy: str) -> None:
     """Where results are to be compared with another runtime's."""
     for node in structure.all_nodes(graph):
         if node.op_type in DRAWING:
-            raise UnsupportedError(
-                f"the {node.op_type} node {structure.name_of(node)!r} draws random numbers, and no "
-                f"two runtimes draw the same. {remedy}"
-            )
+            _refuse(node, remedy)
+
+
+def refuse_dropping(graph: onnx.GraphProto, feed: Mapping[str, Array]) -> None:
+    """Likewise, for a Dropout that a weight, a Constant or an input puts in training mode."""
+    nodes = list(structure.all_nodes(graph))
+    stored = {one.name: one for one in graph.initializer}
+    constants = (one for one in nodes if one.op_type == "Constant" and one.attribute)
+    stored |= {one.output[0]: one.attribute[0].t for one in constants}
+
+    def is_set(name: str, otherwise: bool) -> bool:
+        if name in stored and stored[name].data_type and not stored[name].external_data:
+            return bool(onnx.numpy_helper.to_array(stored[name]).any())
+        return bool(feed[name].any()) if name in feed else otherwise
+
+    for node in (one for one in nodes if one.op_type == "Dropout" and one.input[2:]):
+        if is_set(node.input[2], False) and is_set(node.input[1], True):
+            _refuse(node, "Take it out of training mode.")
+
+
+def _refuse(node: onnx.NodeProto, remedy: str) -> NoReturn:
+    raise UnsupportedError(
+        f"the {node.op_type} node {structure.name_of(node)!r} draws random numbers, and no "
+        f"two runtimes draw the same. {remedy}"
+    )
 
 
 def _draw(call: Call, shape: Shape, convert: Callable[[Expression], Expression]) -> Tensor:
@@ -63,6 +85,23 @@ def _bernoulli(call: Call) -> Tensor:
     draws = _draw(call, call[0].shape, lambda bits: random.uniform(bits, call[0].dtype))
     hits = map_elements(call.builder, Expression.__lt__, draws, call[0])
     return call.types.converted(hits, _result_type(call))
+
+
+@operator("Dropout")
+def _dropout(call: Call) -> list[Tensor]:
+    """A mode that comes from data gives the model state, even in runs that drop nothing."""
+    call.ignore("ratio", "seed")
+    builder, x, is_training = call.builder, call[0], call.optional_scalar(2)
+    given = call.optional_scalar(1)
+    ratio = constant(0.5, x.dtype) if given is None else cast(given, x.dtype)
+    if is_training is None or (is_training & ~ratio.equals(0)) is FALSE:
+        kept = constant(1, BOOL if call.opset >= 10 else x.dtype)
+        return [x, builder.compute(x.shape, lambda _: kept)]
+    ratio = select(is_training, ratio, 0)
+    builder.require((ratio >= 0) & (ratio < 1), "its ratio must be at least 0 and under 1")
+    mask = _draw(call, x.shape, lambda bits: random.uniform(bits, x.dtype) >= ratio)
+    scale = 1 / (1 - ratio)
+    return [builder.compute(x.shape, lambda at: x[at] * select(mask[at], scale, 0)), mask]
 
 
 @operator("Multinomial")

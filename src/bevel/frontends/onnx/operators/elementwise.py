@@ -7,11 +7,11 @@ import math
 import operator as python
 from collections.abc import Callable
 
-from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.onnx.call import Call, operator, refuses
+from bevel.errors import ModelError
+from bevel.frontends.onnx.call import Call, operator
 from bevel.frontends.onnx.types import bits_in, element_type
 from bevel.ir.arithmetic import absolute, cast, is_nan, maximum, minimum, reinterpret, select
-from bevel.ir.expression import FALSE, TRUE, Expression, Reduction, constant
+from bevel.ir.expression import Expression, Reduction, constant
 from bevel.ir.graph import Tensor
 from bevel.ir.types import BOOL, FLOAT64, INT64
 from bevel.ops import elementwise as scalar
@@ -79,8 +79,6 @@ _FUNCTIONS: dict[str, Callable[..., Expression]] = {
     "Xor": python.xor,
 }
 _ATTRIBUTES = ("alpha", "beta", "gamma")
-
-refuses("A ratio above 0 in training mode.", "Dropout")
 
 
 @operator(*_FUNCTIONS)
@@ -229,16 +227,3 @@ def _reinterpret(call: Call) -> Tensor:
 @operator("Identity")
 def _identity(call: Call) -> Tensor:
     return call[0]
-
-
-@operator("Dropout")
-def _dropout(call: Call) -> list[Tensor]:
-    is_training = FALSE if call.optional(2) is None else call.scalar(2)
-    drops = is_training & ~call.scalar(1).equals(0) if call.optional(1) else is_training
-    message = "it is in training mode; export the model for inference"
-    if drops is TRUE:
-        raise UnsupportedError(message)
-    call.builder.require(~drops, message)
-    call.ignore("ratio", "seed")
-    kept = constant(1, BOOL if call.opset >= 10 else call[0].dtype)
-    return [call[0], call.builder.compute(call[0].shape, lambda _: kept)]

@@ -100,6 +100,7 @@ def _nonzero(call: Call) -> Tensor:
 
 
 @operator("CumSum", "CumProd")
+@with_length_among(1, lambda _: [1])
 def _running(call: Call) -> Tensor:
     builder, x, axes = call.builder, call[0], call.axes(1, call[0].rank)
     if axes.known is None:

@@ -8,7 +8,7 @@ from bevel import limits
 from bevel.errors import ModelError
 from bevel.frontends.onnx import alternatives
 from bevel.frontends.onnx.call import Call, operator, refuses
-from bevel.frontends.onnx.open_lengths import with_length_among
+from bevel.frontends.onnx.open_lengths import RANKS, up_to_rank, with_length_among
 from bevel.ir import index
 from bevel.ir.arithmetic import capped_product, maximum, select
 from bevel.ir.expression import FALSE, ONE, TRUE, ZERO, Expression, constant, symbols_in
@@ -26,6 +26,7 @@ refuses(
 
 
 @operator("Reshape")
+@with_length_among(1, lambda _: RANKS)
 def _reshape(call: Call) -> Tensor:
     builder, x = call.builder, call[0]
     wanted = builder.indices(call[1])
@@ -91,6 +92,7 @@ def _flatten(call: Call) -> Tensor:
 
 
 @operator("Squeeze")
+@with_length_among(1, up_to_rank)
 def _squeeze(call: Call) -> Tensor | Sequence[Tensor]:
     x, given = call[0], call.axes(1, call[0].rank)
     if (axes := given.known) is None:
@@ -114,6 +116,7 @@ def _without_ones(call: Call, removed: Sequence[int], axis: int) -> Sequence[Ten
 
 
 @operator("Unsqueeze")
+@with_length_among(1, lambda call: range(max(len(RANKS) - call[0].rank, 2)))
 def _unsqueeze(call: Call) -> Tensor:
     x, given = call[0], call.sizes(1, "axes") or []
     axes = Axes(call.builder, given, x.rank + len(given))
@@ -127,6 +130,7 @@ def _transpose(call: Call) -> Tensor:
 
 
 @operator("Expand")
+@with_length_among(1, lambda _: RANKS)
 def _expand(call: Call) -> Tensor:
     shape = tuple(map(call.builder.dimension, call.builder.indices(call[1])))
     return movement.expand(call.builder, call[0], shape)
@@ -139,6 +143,7 @@ def _tile(call: Call) -> Tensor:
 
 
 @operator("Slice", "DynamicSlice")
+@with_length_among((1, 2, 3, 4), up_to_rank)
 def _slice(call: Call) -> Tensor:
     x, starts, stops = call[0], call.sizes(1, "starts") or [], call.sizes(2, "ends") or []
     axes, steps = call.axes(3, x.rank, range(len(starts))), call.sizes(4) or [ONE] * len(starts)
@@ -151,6 +156,7 @@ def _slice(call: Call) -> Tensor:
 
 
 @operator("Split")
+@with_length_among(1, lambda call: [call.outputs_declared])
 def _split(call: Call) -> list[Tensor]:
     builder, x, count = call.builder, call[0], call.outputs_declared
     axis = call.axis(x.rank)
@@ -173,6 +179,7 @@ def _padded_axes(call: Call) -> Axes:
 
 
 @operator("Pad")
+@with_length_among(3, up_to_rank)
 @with_length_among(1, lambda call: [2 * len(_padded_axes(call))])
 def _pad(call: Call) -> Tensor:
     x, amounts = call[0], [clamp_size(one) for one in call.sizes(1, "pads") or []]
@@ -200,6 +207,7 @@ def _pad(call: Call) -> Tensor:
 
 
 @operator("CenterCropPad")
+@with_length_among(1, lambda call: [len(call.attribute("axes") or call[0].shape)])
 def _crop_or_pad(call: Call) -> Tensor:
     builder, x = call.builder, call[0]
     axes = normal_axes(call.attribute("axes") or range(x.rank), x.rank)

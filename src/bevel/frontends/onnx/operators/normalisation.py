@@ -7,7 +7,7 @@ import operator as python
 import onnx
 
 from bevel.errors import ModelError
-from bevel.frontends.onnx.call import Call, operator, refuses
+from bevel.frontends.onnx.call import Call, operator
 from bevel.frontends.onnx.types import ElementType, element_type
 from bevel.ir.arithmetic import absolute, cast, multiply_add, reduce, select
 from bevel.ir.expression import ONE, ZERO, Expression, Reduction, constant
@@ -16,8 +16,6 @@ from bevel.ops import reduction
 from bevel.ops.elementwise import map_elements, power, square_root
 from bevel.ops.movement import fitted, pad, reshape
 from bevel.ops.sizes import normal_axes, normal_axis, replaced
-
-refuses("The further outputs before opset 14, which are for training.", "BatchNormalization")
 
 
 def _as_type_of(call: Call, tensor: Tensor, like: Tensor) -> Tensor:
@@ -49,8 +47,8 @@ def _batch_normalisation(call: Call) -> list[Tensor]:
     shaped = _per_channel if call.attribute("spatial", 1) else _per_element
     scale, shift, mean, variance = (shaped(call, position, x) for position in range(1, 5))
     running = []
-    if call.attribute("training_mode"):
-        axes, before = [0, *range(2, x.rank)], (mean, variance)
+    if call.attribute("training_mode", call.outputs_wanted > 1):  # It is new in opset 14.
+        axes, before = [0, *range(2, x.rank)] if shaped is _per_channel else [0], (mean, variance)
         mean = reduction.mean(builder, x, axes)
         variance = reduction.mean(
             builder, map_elements(builder, lambda v, m: (v - m) * (v - m), x, mean), axes
@@ -58,6 +56,9 @@ def _batch_normalisation(call: Call) -> list[Tensor]:
         for old, new, given in zip(before, (mean, variance), (call[3], call[4]), strict=True):
             blend = map_elements(builder, lambda a, b: a * kept + b * (1 - kept), old, new)
             running.append(_as_type_of(call, reshape(builder, blend, given.shape), given))
+        if call.opset < 14:  # For the saved variance, ONNX Runtime gives the inverse deviation.
+            inverse = map_elements(builder, lambda v: 1 / square_root(v + epsilon), variance)
+            running += [reshape(builder, one, call[3].shape) for one in (mean, inverse)]
     factor = map_elements(builder, lambda s, v: s / square_root(v + epsilon), scale, variance)
     offset = map_elements(builder, lambda b, m, f: b - m * f, shift, mean, factor)
     return [map_elements(builder, multiply_add, x, factor, offset), *running]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from bevel.frontends.onnx.call import Call, operator
+from bevel.frontends.onnx.open_lengths import up_to_rank, with_length_among
 from bevel.ir.arithmetic import absolute, cast
 from bevel.ir.expression import Expression, Reduction
 from bevel.ir.graph import Tensor
@@ -52,16 +53,18 @@ _TYPES_FOR_INTEGERS = {
 
 
 @operator(*_REDUCERS)
+@with_length_among(1, up_to_rank)
 def _reduce(call: Call) -> Tensor:
     return _reduced(call, call[0], _REDUCERS[call.operator])
 
 
 @operator("Log")
-def _log(call: Call) -> Tensor:
+def _log(call: Call) -> Tensor | Sequence[Tensor]:
     """Step by step, `log(sum(exp(x)))` would overflow, underflow, and lose a result near 0."""
     total = call.producer(0, "ReduceSum")
     if total and (terms := total.producer(0, "Exp")):
-        return _reduced(total, terms[0], reduction.log_sum_exp)
+        over_axes = with_length_among(1, up_to_rank)
+        return over_axes(lambda one: _reduced(one, terms[0], reduction.log_sum_exp))(total)
     return map_elements(call.builder, log, call[0])
 
 

@@ -7,6 +7,7 @@ import math
 
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.onnx.call import Call, operator, refuses
+from bevel.frontends.onnx.open_lengths import with_length_among
 from bevel.frontends.onnx.operators.window import sliding_windows, with_bias
 from bevel.ir import index
 from bevel.ir.arithmetic import (
@@ -73,6 +74,7 @@ def _sample_grid(call: Call) -> Tensor:
 
 
 @operator("AffineGrid")
+@with_length_among(1, lambda _: (4, 5))
 def _affine_grid(call: Call) -> Tensor:
     builder, matrices, is_aligned = call.builder, call[0], call.attribute("align_corners")
     sizes = [builder.dimension(size) for size in builder.indices(call[1])]

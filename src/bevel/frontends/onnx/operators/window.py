@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from bevel.errors import ModelError
 from bevel.frontends.onnx.call import Call, operator
+from bevel.frontends.onnx.open_lengths import with_length_among
 from bevel.ir import index
 from bevel.ir.arithmetic import absolute, maximum
 from bevel.ir.expression import ONE, Index, Reduction, constant
@@ -133,6 +134,7 @@ def _max_pool(call: Call) -> list[Tensor]:
 
 
 @operator("MaxUnpool")
+@with_length_among(2, lambda call: [call[0].rank])
 def _unpool(call: Call) -> Tensor:
     builder, x, windows = (
         call.builder,
@@ -158,6 +160,7 @@ def _unpool(call: Call) -> Tensor:
 
 
 @operator("Col2Im")
+@with_length_among((1, 2), lambda _: (1, 2, 3))
 def _fold(call: Call) -> Tensor:
     builder = call.builder
     space, block = (tuple(map(builder.dimension, builder.indices(call[at]))) for at in (1, 2))
