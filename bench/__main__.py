@@ -14,6 +14,7 @@ import bevel
 from bench import (
     batches,
     chart,
+    commits,
     conformance,
     costs,
     decoding,
@@ -235,6 +236,13 @@ TABLES = {
     "chaos": lambda _: farm.of_chaos(),
     "crews": lambda _: farm.of_tuning(),
     "demo": demo,
+    "same-code": lambda given: commits.of_code(given.base),
+    "compile-time": lambda given: commits.of_compile_time(
+        given.base, given.models or commits.COMPILED, -(-given.rounds // 5)
+    ),
+    "same-speed": lambda given: commits.of_speed(
+        given.base, given.models or models.MAIN, given.threads, given.rounds
+    ),
 }
 
 
@@ -252,12 +260,8 @@ def show(rows: Iterable[Sequence[object]]) -> list[Sequence[object]]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("tables", nargs="+", choices=TABLES)
-    parser.add_argument(
-        "--models",
-        nargs="+",
-        choices=[*models.MAIN, *models.LIGHT, *models.QUANTISED, *models.FAMILIES],
-        metavar="NAME",
-    )
+    parser.add_argument("--models", nargs="+", metavar="NAME")
+    parser.add_argument("--base", default="HEAD", help="the commit to compare with")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=15, help="turns for each engine")
     parser.add_argument("--budgets", nargs="+", default=["5m", "30m", "5m!"], help="for tuning")

@@ -19,6 +19,13 @@ def bevel(path: Path, threads: int, **options: Any) -> Runner:
     return lambda feed: list(model.run(feed).values())
 
 
+def artifact(compiled: Path, _: Path, threads: int) -> Runner:
+    import bevel
+
+    model = bevel.load(compiled, threads=threads)
+    return lambda feed: list(model.run(feed).values())
+
+
 def onnx_runtime(path: Path, threads: int) -> Runner:
     import onnxruntime
 

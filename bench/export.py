@@ -1,7 +1,7 @@
 """Exports a benchmark model with PyTorch: python bench/export.py NAME FILE.
 
-It runs in an environment of its own, which `make bench` sets up. MobileNetV2 and VGG-16 get seeded
-random weights, and the others their publishers'.
+It runs in an environment of its own, which `make bench` sets up. MobileNetV2, VGG-16 and YOLO get
+seeded random weights, and the others their publishers'.
 """
 
 import sys
@@ -13,6 +13,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from yolo import Detector
 
 PICTURE = (1, 3, 224, 224)
 
@@ -179,5 +180,22 @@ def export_decoding_step(_: str, path: str) -> None:
     program.save(path, external_data=False)
 
 
+def export_detector(name: str, path: str) -> None:
+    """By tracing, as YOLO's own tools do."""
+    torch.manual_seed(0)
+    axes = {"input": {0: "batch", 2: "height", 3: "width"}, "output": {0: "batch", 2: "anchors"}}
+    torch.onnx.export(
+        with_random_weights(Detector()).eval(),
+        (torch.zeros(1, 3, 640, 640),),
+        path,
+        input_names=["input"],
+        output_names=["output"],
+        dynamic_axes=axes if name.endswith("_open") else None,
+        opset_version=17,
+        dynamo=False,
+    )
+
+
 if __name__ == "__main__":
-    (export_decoding_step if sys.argv[1] == "smollm2_step" else export)(*sys.argv[1:])
+    special = {"smollm2": export_decoding_step, "yolo": export_detector}
+    special.get(sys.argv[1].split("_")[0], export)(*sys.argv[1:])

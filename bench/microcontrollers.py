@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 import bevel
-from bench.quantised import tflite_path
+from bench import models
 from bevel.cli.records import of_artifact
 from tests.support import Graph
 
@@ -34,8 +34,8 @@ def of_layers() -> Rows:
 def of_models() -> Rows:
     yield "model", "core", "instructions", "RAM", "stack", "flash"
     for name in TINY:
-        if not (path := tflite_path(name)):
-            yield name, "not in $BEVEL_TFLITE_MODELS", "", "", "", ""
+        if not (path := models.published_file(name)):
+            yield name, "not in $BEVEL_PUBLISHED_MODELS", "", "", "", ""
             continue
         builds = [(core, None) for core in CORES]
         for core, ram in builds + [("cortex-m4", _BUDGETS.get(name))] * (name in _BUDGETS):

@@ -29,14 +29,36 @@ _LIGHT_FOLDER = Path(onnx.__file__).parent / "backend/test/data/light"
 LIGHT = tuple(sorted(path.stem for path in _LIGHT_FOLDER.glob("light_*.onnx")))
 
 
+USUAL_SIZES = {
+    "batch": 1,
+    "batch_size": 1,
+    "sequence_length": 128,
+    "past": 256,
+    "height": 640,
+    "width": 640,
+}
+
+
+def folder() -> Path:
+    path = Path(os.environ.get("BEVEL_MODELS", "~/.cache/bevel-models")).expanduser()
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def published_file(name: str) -> Path | None:
+    """One of the files that others have published, which are kept outside the repository."""
+    found = Path(os.environ.get("BEVEL_PUBLISHED_MODELS", "../shared/models")).glob(f"*/{name}.*")
+    return next((path.resolve() for path in found if path.suffix in (".onnx", ".tflite")), None)
+
+
 def path_of(name: str) -> Path:
     """`minilm_open` is the file as published, and `resnet18_open` has an open batch."""
     if name == "minilm_open":
         return _published("minilm")
-    folder = Path(os.environ.get("BEVEL_MODELS", "~/.cache/bevel-models")).expanduser()
-    path, partial = folder / f"{name}.onnx", folder / f"{name}.partial.onnx"
+    if path := published_file(name):
+        return path
+    path, partial = folder() / f"{name}.onnx", folder() / f"{name}.partial.onnx"
     if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
         if name in _MINILM:
             onnx.save(_with_sizes(_published(name), batch_size=1, sequence_length=128), partial)
         elif name.endswith("_qdq"):

@@ -1,7 +1,6 @@
 """Integer models beside their peers, and the accuracy of Bevel's own calibration."""
 
 import math
-import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -41,17 +40,12 @@ def of_onnx(names: Sequence[str], threads: Sequence[int], rounds: int) -> Rows:
             yield name, count, *times, f"{max(map(ours.over, peers)):.2f}"
 
 
-def tflite_path(name: str) -> Path | None:
-    folder = Path(os.environ.get("BEVEL_TFLITE_MODELS", "../shared/models"))
-    return next(folder.glob(f"**/{name}.tflite"), None)
-
-
 def of_tflite(rounds: int) -> Rows:
     yield "model", "Bevel, µs", "LiteRT, µs", "ratio", "bytes equal to TFLite Micro's"
     for name in TFLITE:
-        path = tflite_path(name)
+        path = models.published_file(name)
         if path is None:
-            yield name, "not in $BEVEL_TFLITE_MODELS", "", "", ""
+            yield name, "not in $BEVEL_PUBLISHED_MODELS", "", "", ""
             continue
         feed, pair = (
             made_up_inputs(bevel.compile(path)._manifest),
