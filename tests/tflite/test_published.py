@@ -29,11 +29,13 @@ def test_every_layer_equals_tflite_micro(name):
     )
     layers = [one.name for one in model.main.operators]
     whole, exposed = (bevel.load(compile_model(one)) for one in (model, model.with_outputs(layers)))
-    feed, numbers = made_up_inputs(whole._manifest), list(model.main.tensors)
+    feed = made_up_inputs(whole._manifest)
+    numbers = {one: at for at, one in enumerate(model.main.tensors)}
+    numbers |= {port.name: numbers[port.tensor] for port in model.outputs}
     for _ in range(2):  # The second run starts from the first one's state.
         run_micro(reference, list(feed.values()), 0)
         for results in whole.run(feed), exposed.run(feed):
-            tensors = {one: reference.GetTensor(numbers.index(one), 0) for one in results}
+            tensors = {one: reference.GetTensor(numbers[one], 0) for one in results}
             assert_close(results, {one: each["tensor_data"] for one, each in tensors.items()}, 1e-4)
 
 
@@ -51,6 +53,12 @@ mp_hand_landmark_lite mp_selfie_segmentation mww_v2_okay_nabu""".split()  # noqa
 def test_files_agree_with_their_reference(name):
     signature = "model_two" if name == "mp_two_signatures" else None
     assert bevel.check(published(f"{name}.tflite"), signature=signature).passed
+
+
+def test_uint8_scales_are_multiplied_in_float64():
+    model = bevel.load(bevel.compile(published("uint8_conv.tflite")))
+    (result,) = model.run(np.uint8([59, 60, 61]).reshape(model.inputs[0].shape)).values()
+    assert result.ravel().tolist() == [81, 81, 82]
 
 
 def test_int8_weights_with_float_activations():
