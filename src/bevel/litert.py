@@ -30,7 +30,7 @@ def delegate(
     It compiles now, unless `artifacts_folder` is right already. Options are a dict or keywords.
     """
     load_delegate, path = _loader(), plugin.library_path("LiteRT")
-    contents = bytes(model) if isinstance(model, bytes | bytearray) else locate(model).contents
+    contents = bytes(model) if isinstance(model, bytes | bytearray) else locate(model).view()
     if contents[4:8] != b"TFL3":
         raise ModelError("this is not a TFLite model. For ONNX, use bevel.onnxruntime.")
     given = {name: _as_text(value) for name, value in {**(options or {}), **keywords}.items()}

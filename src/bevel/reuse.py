@@ -54,7 +54,7 @@ def compile_or_reuse(
         return compile_anew(model)
     progress("reading", 0, 1)
     file, cache = locate(address), Cache()
-    digest = hashlib.sha256(file.contents).hexdigest()
+    digest = hashlib.sha256(file.view()).hexdigest()
     key = key_of([_compiler_identity(), digest, repr((choices, selection))])
     with suppress(ArtifactError):
         return read_artifact(cache.path_to_read(key))

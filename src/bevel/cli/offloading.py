@@ -16,13 +16,13 @@ from bevel.artifact.shapes import Shapes
 from bevel.datafiles.pictures import Normalisation
 from bevel.datafiles.samples import Feed, Samples
 from bevel.errors import BevelError, InputError, ModelError
-from bevel.frontends.models import is_tflite, read_model
+from bevel.frontends.models import read_model
 from bevel.frontends.onnx import OnnxModel
 from bevel.frontends.onnx.boundary import declared_shape
 from bevel.frontends.onnx.reader import data_files
 from bevel.frontends.onnx.types import element_type
 from bevel.frontends.signature import input_shapes
-from bevel.frontends.sources import locate
+from bevel.frontends.sources import is_tflite, locate
 from bevel.frontends.tflite.reader import parse
 from bevel.frontends.tflite.records import Port, TensorRecord, TfliteModel
 from bevel.frontends.tflite.selection import first_graph
@@ -52,8 +52,8 @@ class Order:
 def make_folder(source: str, order: Order) -> Record:
     """The folder is made anew, since nothing tells whether the samples are those of last time."""
     file, options = locate(source), {**order.options, "bevel:remake": "1"}
-    is_litert, folder = is_tflite(file.contents), Path(options["artifacts_folder"])
-    model = first_graph(parse(file.contents, file.name)) if is_litert else read_model(file)
+    is_litert, folder = is_tflite(file.view()), Path(options["artifacts_folder"])
+    model = first_graph(parse(file.view(), file.name)) if is_litert else read_model(file)
     for location in sorted(data_files(model.proto)) if isinstance(model, OnnxModel) else ():
         file.sibling(location)  # ONNX Runtime reads it, but would not fetch it from the Hub.
     signature = _signature(model, order.sizes)

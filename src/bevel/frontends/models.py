@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from bevel.artifact.shapes import Shapes
 from bevel.frontends.signature import Observer, unobserved
-from bevel.frontends.sources import ModelFile, locate
+from bevel.frontends.sources import ModelFile, is_tflite, locate
 from bevel.frontends.tflite.records import TfliteModel
 from bevel.ir.graph import Graph
 from bevel.options import Selected, Selection
@@ -21,10 +22,6 @@ class Observed(NamedTuple):
     observer: Observer
 
 
-def is_tflite(contents: bytes | bytearray | memoryview) -> bool:
-    return contents[4:8] == b"TFL3"
-
-
 def read_model(source: object) -> OnnxModel | TfliteModel:
     """Each reader is imported only for its own kind, since both take long."""
     if isinstance(source, TfliteModel):
@@ -32,13 +29,14 @@ def read_model(source: object) -> OnnxModel | TfliteModel:
     source, selection = source if isinstance(source, Selected) else (source, Selection())
     if isinstance(source, str | os.PathLike):
         source = locate(source)
-    contents = source.contents if isinstance(source, ModelFile) else source
-    if isinstance(contents, bytes | bytearray | memoryview) and is_tflite(contents):
+    contents = source.view() if isinstance(source, ModelFile) else source
+    if isinstance(contents, bytes | bytearray | memoryview | mmap.mmap) and is_tflite(contents):
         from bevel.frontends.tflite.reader import parse
         from bevel.frontends.tflite.selection import select
 
         name = source.name if isinstance(source, ModelFile) else "the model"
-        return select(parse(bytes(contents), name), selection)
+        steady = contents if isinstance(contents, mmap.mmap) else bytes(contents)
+        return select(parse(steady, name), selection)
     del contents  # The other reader lets go of it early.
     from bevel.frontends import onnx
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import mmap
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -19,6 +21,10 @@ from bevel.text import show_bytes
 _HUB_ADDRESS = re.compile(r"hf:(?P<repository>[^/@]+/[^/@]+)/(?P<file>[^@]+)(@(?P<revision>.+))?")
 _HUB_REPOSITORY = re.compile("(models|datasets|spaces)--")
 _SHARED_BLOBS_MARKER = ".huggingface-shared-blobs"
+
+
+def is_tflite(contents: bytes | bytearray | memoryview | mmap.mmap) -> bool:
+    return contents[4:8] == b"TFL3"
 
 
 @dataclass
@@ -50,6 +56,15 @@ class ModelFile:
                 return stream.read(size or limits.MODEL_FILE_BYTES)  # A pipe has no size.
         except OSError as error:
             raise ModelError(f"cannot read {self.name}: {error.strerror}.") from error
+
+    def view(self) -> bytes | mmap.mmap:
+        """Its contents. Only a TFLite file can pass 2 GiB, and that is mapped and not read."""
+        with suppress(OSError):  # Reading it then says what is wrong.
+            if self.path.stat().st_size > limits.MODEL_FILE_BYTES:
+                with self.path.open("rb") as stream:
+                    if is_tflite(stream.read(8)):
+                        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        return self.contents
 
     def sibling(self, location: str) -> Path:
         """A file that the model names. It must lie in the model's folder."""
