@@ -82,7 +82,18 @@ def test_searches():
     inputs = [numbers, f.constant([-1, 2, 3, 5, 8]), f.input((5, 2))]
     f.several("HASHTABLE_LOOKUP", inputs, [((20, 2), None), ((20,), "uint8")])
     inputs = [f.input((4, 2, 3)), f.input((3,), "int32", low=0, high=4)]
+    wide = [f.input((2, 9), "int64", low=-3, high=3), f.constant(4)]
+    f.several("TOPK_V2", wide, [((2, 4), "int64"), ((2, 4), "int32")])
     f("REVERSE_SEQUENCE", inputs, (4, 2, 3), "ReverseSequence", batchDim=2)
+    f.check("litert")
+
+
+def test_locality_sensitive_hashes():
+    f, fields = Flat(), {"options": "LSHProjection", "kind": "int32"}
+    seeds = f.weights((5, 7))
+    for width, kind in (3, "int8"), (1, "int32"), (3, "float32"), (3, "int64"):
+        f("LSH_PROJECTION", [seeds, f.input((6, width), kind)], (35,), type=2, **fields)
+    f("LSH_PROJECTION", [seeds, f.input((6,), "int32"), f.input((6,))], (5,), type=1, **fields)
     f.check("litert")
 
 

@@ -1,14 +1,17 @@
-"""Shapes, refusals and damaged files."""
+"""Shapes, cuts, refusals, and files that are large or damaged."""
 
+import json
 import os
 import tracemalloc
 from contextlib import suppress
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import bevel
 from bevel import targets
+from bevel.cli.commands import app
 from bevel.compiler import optimised_graph
 from bevel.dump import Dump
 from bevel.progress import silent
@@ -74,8 +77,8 @@ def test_a_resizable_batch(keyword):
 
 def test_what_is_not_handled_is_refused():
     f = Flat("int8")
-    f("NEG", [f.input((4,))], (4,))
-    with pytest.raises(bevel.UnsupportedError, match=r"NEG node 't1'.*quantised"):
+    f("SIN", [f.input((4,))], (4,))
+    with pytest.raises(bevel.UnsupportedError, match=r"SIN node 't1'.*quantised"):
         bevel.compile(f.contents())
     f = Flat()
     f(
@@ -83,9 +86,13 @@ def test_what_is_not_handled_is_refused():
         [f.input((1, 4)), f.weights((4, 4))],
         (1, 4),
         "FullyConnected",
-        weightsFormat=1,
+        weightsFormat=2,
     )
-    with pytest.raises(bevel.UnsupportedError, match="option WeightsFormat"):
+    with pytest.raises(bevel.UnsupportedError, match="option WeightsFormat=2"):
+        bevel.compile(f.contents())
+    f = Flat("int32")
+    f("SOFTMAX", [f.input((4,))], (4,), "Softmax", beta=1)
+    with pytest.raises(bevel.UnsupportedError, match="int32 with no scale"):
         bevel.compile(f.contents())
     f = Flat()
     f("SKIP_GRAM", [f.input((4,))], (4,))
@@ -95,6 +102,49 @@ def test_what_is_not_handled_is_refused():
     f("ABS", [f.input((4,))], (5,))
     with pytest.raises(bevel.ModelError, match=r"\[4\], and the file says \[5\]"):
         bevel.compile(f.contents())
+
+
+def test_a_cut_leaves_out_what_is_refused(tmp_path):
+    f, path = classifier(), tmp_path / "model.tflite"
+    pooled = f.graph.outputs = f.graph.operators[1].outputs
+    feed = f.feed()
+    ((name, expected),) = f.reference("litert")(feed).items()
+    f.graph.outputs = []
+    f("Decode", [*pooled, f.input((1,))], (4,), {})
+    path.write_bytes(f.contents())
+    with pytest.raises(bevel.UnsupportedError, match=f"--cut {name}"):
+        bevel.compile(path)
+    assert_close(bevel.load(bevel.compile(path, outputs=[name])).run(feed), {name: expected})
+    np.save(tmp_path / "x.npy", feed["t0"])
+    arguments = ["run", str(path), "--cut", name, "-i", str(tmp_path / "x.npy"), "--json"]
+    (output,) = json.loads(CliRunner().invoke(app, arguments).stdout)["outputs"]
+    assert output["first"] == expected.flat[: len(output["first"])].tolist()
+
+
+def write_with_offsets(f, path, start):
+    """The weights go after the flatbuffer, from `start` on. The gap takes no room on disk."""
+    with path.open("wb") as stream:
+        stream.seek(start)
+        for buffer in f.model.buffers[1:]:
+            buffer.offset, buffer.size = stream.seek(-stream.tell() % 16, 1), buffer.data.size
+            stream.write(buffer.data.tobytes())
+            buffer.data = None
+        stream.seek(0)
+        stream.write(f.contents())
+
+
+def test_weights_after_the_flatbuffer(tmp_path, monkeypatch):
+    f, path = classifier(), tmp_path / "model.tflite"
+    feed = f.feed()
+    expected = f.reference("litert")(feed)
+    write_with_offsets(f, path, 8192)
+    monkeypatch.setattr("bevel.limits.MODEL_FILE_BYTES", 8192)  # So it is read as a vast one is.
+    assert_close(bevel.load(bevel.compile(path)).run(feed), expected)
+    comparison = bevel.check(path)
+    assert (comparison.passed, comparison.reference[:6]) == (True, "LiteRT")
+    os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(bevel.ModelError, match="cut short or damaged"):
+        bevel.compile(path)
 
 
 def test_a_file_that_is_cut_short():

@@ -110,3 +110,34 @@ def test_products_along_axes(kind):
     options = {"tolerance": 5.0, "log_if_failed": False}
     f("NumericVerify", [x, f.input((2, 9, 3), "float32")], (2, 9, 3), options, kind="float32")
     f.check("litert")
+
+
+def test_operators_that_work_on_the_stored_integers():
+    f, grid = Flat("int8"), (0.1, 9)
+    x, y = f.input((4, 50), quantisation=grid), f.input((4, 50), quantisation=grid, low=1, high=7)
+    f("NEG", [x], (4, 50))
+    for name in "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT", "STABLEHLO_ADD":
+        f(name, [x, y], (4, 50))
+    f("WHERE", [f.input((9,), quantisation=grid, low=-1, high=1)], (), kind="int64")
+    f.move("MATRIX_DIAG", [x], (4, 50, 50))
+    f("SCATTER_ND", [f.constant([[0], [2], [2], [4]]), x, f.constant([5, 50])], (5, 50), to=grid)
+    f("BATCH_MATMUL", [x, y], (4, 4), "BatchMatMul", kind="int32", adjY=True)
+    fractions = [f.input((200,), "int16", (2**-15, 0)) for _ in range(2)]
+    f("MUL", fractions, (200,), "Mul", to=(2**-7, 0))
+    pixels = f.input((1, 5, 5, 2), "uint8")
+    f.graph.tensors[pixels].quantization = None
+    larger = f("RESIZE_BILINEAR", [pixels, f.constant([7, 8])], (1, 7, 8, 2), kind="uint8")
+    f.graph.tensors[larger].quantization = None
+    f.check("litert")
+
+
+def test_16_bit_results_of_bytes():
+    f = Flat("uint8")
+    x, data = f.input((4, 32), quantisation=(2**-7, 128)), f.values((8, 32), "uint8", 1)
+    for form, stored in (0, data), (1, data ^ 128):
+        weights = f.constant(stored, "uint8", (0.003, 128))
+        inputs, result = [x, weights, f.bias(x, weights, 8)], f.tensor((4, 8), "int16", (3e-4, 0))
+        scratch = [f.tensor((4, 32), "uint8")] * form
+        f.add("FULLY_CONNECTED", inputs, [result, *scratch], "FullyConnected", weightsFormat=form)
+        f.graph.outputs.append(result)
+    f.check("litert")

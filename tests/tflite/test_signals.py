@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bevel
+from tests.support import assert_close
 from tests.support.tflite import Flat
 
 
@@ -21,6 +22,28 @@ def test_fourier_and_hadamard_transforms():
         options = {"hadamard_size": size, "random_binary_vector": [1] * size}
         f("aeq.hadamard_rotation", [f.input((1, 3, 512))], (1, 3, 512), options)
     f.check("without XNNPACK")
+
+
+def test_complex_inputs_outputs_and_movement():
+    f = Flat("complex64")
+    x, wide, order = f.input((2, 3)), f.input((4,), "complex128"), f.input((2,), "int32")
+    turned = f("TRANSPOSE", [f("MUL", [x, x], (2, 3), "Mul"), order], ())
+    f("RESHAPE", [turned, f.constant([6])], (6,))
+    f("SLICE", [x, f.constant([0, 1]), f.constant([2, -1])], (2, 2))
+    f("SHAPE", [x], (2,), "Shape", kind="int32", outType=2)
+    f("COMPLEX_ABS", [wide], (4,), kind="float64")
+    pairs = {"t0": f.values((2, 3, 2), "float32"), "t1": f.values((4, 2), "float64")}
+    feed = {name: one[..., 0] + 1j * one[..., 1] for name, one in pairs.items()}
+    feed["t2"] = pairs["t2"] = np.int32([1, 0])
+    expected = {
+        name: np.stack([one.real, one.imag], -1) if np.iscomplexobj(one) else one
+        for name, one in f.reference("litert")(feed).items()
+    }
+    model = bevel.load(bevel.compile(f.contents()))
+    assert_close(model.run(pairs), expected)
+    with pytest.raises(bevel.InputError):
+        model.run(feed)
+    assert bevel.check(f.contents(), pairs).passed
 
 
 def test_spectrogram_and_cepstrum():

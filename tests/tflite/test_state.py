@@ -103,3 +103,21 @@ def test_loops_and_branches():
         elseSubgraphIndex=4,
     )
     f.check("litert", runs=8)
+
+
+def test_branches_differ_in_shape_and_one_that_cannot_fit_fails_when_taken():
+    f = Flat()
+    twice, same, unfit = (Flat(parent=f) for _ in range(3))
+    twice("TILE", [twice.input((4,)), twice.constant([2])], (8,))
+    same("NEG", [same.input((4,))], (4,))
+    unfit("GATHER", [unfit.input((4,)), unfit.constant([9])], (1,), "Gather")
+    first, second, x = f.input((1,), "bool"), f.input((1,), "bool"), f.input((4,))
+    either = f("IF", [first, x], (), "If", thenSubgraphIndex=1, elseSubgraphIndex=2)
+    f("SUM", [either, f.constant([0])], (), "Reducer")
+    f("IF", [second, x], (), "If", thenSubgraphIndex=3, elseSubgraphIndex=2)
+    model, expect = bevel.load(bevel.compile(f.contents())), f.reference("litert")
+    for is_long in True, False, True:
+        feed = f.feed() | {"t0": np.array([is_long]), "t1": np.array([False])}
+        assert_close(model.run(feed), expect(feed))
+    with pytest.raises(bevel.BevelError, match="GATHER"):
+        model.run(feed | {"t1": np.array([True])})

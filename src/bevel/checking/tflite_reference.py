@@ -41,7 +41,7 @@ def producers_in(model: TfliteModel) -> dict[str, tuple[str, str]]:
         name: (one.name, one.kind)
         for one in model.main.operators
         for name in one.outputs
-        if model.main.tensors[name].type not in ("resource", "complex64")
+        if model.main.tensors[name].type != "resource"
     }
 
 
@@ -52,7 +52,10 @@ def run_reference(model: TfliteModel, feed: Mapping[str, Array]) -> tuple[str, d
     reasons, missing = [], dict[str, None]()
     with tempfile.TemporaryDirectory(prefix="bevel-check-") as folder:
         _write_with_main_first(model, Path(folder, "model.tflite"))
-        inputs: dict[str, Any] = {numbers[port.tensor]: feed[port.name] for port in model.inputs}
+        inputs: dict[str, Any] = {
+            numbers[port.tensor]: _as_declared(feed[port.name], model.main.tensors[port.tensor])
+            for port in model.inputs
+        }
         np.savez(Path(folder, "inputs.npz"), **inputs)
         np.save(Path(folder, "blanks.npy"), [int(numbers[name]) for name in _partly_written(model)])
         for kernels in _kernels_for(model):
@@ -64,7 +67,9 @@ def run_reference(model: TfliteModel, feed: Mapping[str, Array]) -> tuple[str, d
             child = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if child.returncode == 0:
                 with np.load(Path(folder, "outputs.npz")) as arrays:
-                    results = dict(zip(model.output_names, arrays.values(), strict=True))
+                    results = dict(
+                        zip(model.output_names, map(_as_real, arrays.values()), strict=True)
+                    )
                 return f"{label} {importlib.metadata.version(package)}{remark}", results
             said = child.stderr.strip().splitlines()[-1:] or [
                 f"it ended with status {child.returncode}"
@@ -75,6 +80,14 @@ def run_reference(model: TfliteModel, feed: Mapping[str, Array]) -> tuple[str, d
     raise ModelError(
         f"Bevel ran the model, but there is nothing to compare with. {' '.join(reasons)}"
     )
+
+
+def _as_declared(array: Array, record: TensorRecord) -> Array:
+    return np.ascontiguousarray(array).view(record.type)[..., 0] if record.is_complex else array
+
+
+def _as_real(array: Array) -> Array:
+    return np.stack([array.real, array.imag], -1) if np.iscomplexobj(array) else array
 
 
 def _refuse_draws(model: TfliteModel) -> None:
@@ -104,7 +117,13 @@ def _kernels_for(model: TfliteModel) -> list[str]:
         one.kind == "RELU6" and _grid(tensors[one.inputs[0] or ""]) != _grid(tensors[one.name])
         for one in model.main.operators
     )
-    return list(_REFERENCES)[misleads_micro:]
+    return list(_REFERENCES)[misleads_micro or _has_appended_weights(model) :]
+
+
+def _has_appended_weights(model: TfliteModel) -> bool:
+    """TFLite Micro takes those that follow the flatbuffer for tensors with no data."""
+    root = tflite.Model.GetRootAs(model.contents)
+    return any(root.Buffers(at).Offset() > 1 for at in range(root.BuffersLength()))
 
 
 def _grid(record: TensorRecord) -> tuple[float, int] | None:

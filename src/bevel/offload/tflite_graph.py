@@ -14,7 +14,7 @@ from bevel.artifact.shapes import Shapes
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.tflite.operators.draws import DRAWING
 from bevel.frontends.tflite.reader import parse
-from bevel.frontends.tflite.records import HALVES, OperatorRecord, TfliteModel
+from bevel.frontends.tflite.records import COMPLEX, HALVES, OperatorRecord, TfliteModel
 from bevel.frontends.tflite.survey import Survey
 from bevel.ir.expression import symbols_in
 from bevel.ir.rewrite import estimate
@@ -78,7 +78,7 @@ class TfliteGraph(HostGraph):
         has_variables = any(self._tensors[name].is_variable for name in node.inputs)
         if has_variables or node.operator in DRAWING or self._has_type(node, "resource"):
             raise UnsupportedError(KEEPS_STATE)
-        if self._has_type(node, "complex64"):
+        if any(self._has_type(node, one) for one in COMPLEX):
             raise UnsupportedError("complex numbers cannot be handed over")
         records = (self._tensors[name] for name in (*node.inputs, *node.outputs))
         if any(one.data is None and (one.bits or one.type in HALVES) for one in records):

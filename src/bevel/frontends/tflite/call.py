@@ -5,6 +5,7 @@ A function returns plain tensors or, for a quantised output, centred ones; see `
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -38,6 +39,10 @@ def operator(*names: str) -> Callable[[Converter], Converter]:
 
 def custom_operator(name: str) -> Callable[[Converter], Converter]:
     return operator(f"{name}{CUSTOM}")
+
+
+def results_of(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return [result] if isinstance(result, Tensor) else result
 
 
 class Value(NamedTuple):
@@ -76,6 +81,12 @@ class Call:
         self._unread: set[str | int] = {at for at, one in enumerate(inputs) if one is not None}
         self._unread.update(record.options)
 
+    def altered(self, change: Callable[[Value], Value], outputs: Sequence[TensorRecord]) -> Call:
+        """The same call with other operands. What that reads counts as read here too."""
+        other = copy.copy(self)
+        other._inputs, other.outputs = [one and change(one) for one in self._inputs], outputs
+        return other
+
     @property
     def output(self) -> TensorRecord:
         return self.outputs[0]
@@ -98,6 +109,11 @@ class Call:
                 f"it is not supported with a quantised input, as {record.name!r} is"
             )
         return tensor
+
+    def floats(self, position: int) -> Tensor:
+        if not self[position].dtype.is_float:
+            raise UnsupportedError(f"it is not supported for {self[position].dtype} with no scale")
+        return self[position]
 
     def centred(self, position: int) -> Value:
         """An input that is quantised, with one scale."""

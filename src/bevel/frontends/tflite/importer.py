@@ -15,8 +15,9 @@ from bevel.artifact.shapes import Shapes, sizes_by_dimension
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.refusals import blaming, refuse_operators, suggesting_a_cut
 from bevel.frontends.signature import Observer, input_shapes
+from bevel.frontends.tflite import complex_numbers
 from bevel.frontends.tflite import operators as operators  # Importing them registers them.
-from bevel.frontends.tflite.call import CONVERTERS, Call, Value
+from bevel.frontends.tflite.call import CONVERTERS, Call, Value, results_of
 from bevel.frontends.tflite.records import (
     HALVES,
     OperatorRecord,
@@ -26,6 +27,7 @@ from bevel.frontends.tflite.records import (
     TfliteModel,
 )
 from bevel.frontends.tflite.selection import dataflow_of
+from bevel.ir.expression import constant
 from bevel.ir.graph import Graph, Origin, Shape, Tensor
 from bevel.ir.printer import show_shape
 from bevel.ir.types import INT32
@@ -34,7 +36,6 @@ from bevel.ops.builder import Builder
 from bevel.ops.elementwise import map_elements
 from bevel.targets.host import require_memory
 
-_TAKING_COMPLEX = ("CAST", "COMPLEX_ABS", "IMAG", "MUL", "REAL", "RESHAPE", "SQUEEZE")
 _TAKING_BLOCKS = ("DEQUANTIZE", "EMBEDDING_LOOKUP", "FULLY_CONNECTED", "STABLEHLO_COMPOSITE")
 _KEEPING_STATE = ("LSTM", "RNN", "SVDF")  # The endings of their names.
 
@@ -60,8 +61,6 @@ def _require_suitable(kind: str, inputs: Sequence[TensorRecord]) -> None:
     for record in inputs:
         if record.is_variable and not kind.endswith(_KEEPING_STATE):
             raise UnsupportedError("it is not supported on another operator's state")
-        if record.type == "complex64" and kind not in _TAKING_COMPLEX:
-            raise UnsupportedError("it is not supported for complex numbers")
         if record.blocks and kind not in _TAKING_BLOCKS:
             raise UnsupportedError(f"it does not take weights in blocks, as {record.name!r} are")
 
@@ -97,7 +96,8 @@ class Importer:
     def _input(self, port: Port, shape: Shape) -> Tensor:
         record = self._model.main.tensors[port.tensor]
         half = HALVES.get(record.type)
-        stored = self.builder.tensor(half.stored if half else record.dtype, shape)
+        sizes = shape + (constant(2),) * record.is_complex
+        stored = self.builder.tensor(half.stored if half else record.dtype, sizes)
         self.builder.graph.inputs[port.name] = self._described(stored, record)
         return map_elements(self.builder, half.decode, stored) if half else stored
 
@@ -185,11 +185,13 @@ class Importer:
         _require_suitable(record.kind, [one.record for one in inputs if one])
         outputs = [subgraph.tensors[name] for name in record.outputs]
         inner = [subgraph.tensors[name] for name in record.intermediates]
-        call = Call(record, inputs, outputs, inner, self)
+        call, converter = Call(record, inputs, outputs, inner, self), CONVERTERS[record.label]
         try:
             with np.errstate(all="ignore"):  # A factor that overflows is refused where it is used.
-                result = CONVERTERS[record.label](call)
-            results = [result] if isinstance(result, Tensor) else result
+                if any(one and one.record.is_complex for one in inputs):
+                    results = complex_numbers.convert(call, converter)
+                else:
+                    results = results_of(converter(call))
             pairs = list(zip(outputs, results, strict=True))
         except (ValueError, LookupError, TypeError, ArithmeticError, struct.error) as error:
             raise ModelError(f"its operands and options do not fit together ({error})") from error
@@ -199,13 +201,15 @@ class Importer:
         return {output.name: self._observed(output, tensor) for output, tensor in pairs}
 
     def _require_as_declared(self, record: TensorRecord, tensor: Tensor) -> None:
-        if record.type in ("resource", "complex64"):
+        if record.type == "resource":
             return
         if tensor.dtype is not (INT32 if record.is_quantised else record.dtype):
             raise UnsupportedError(
                 f"it is not supported with these inputs and an output of {record.type}"
             )
         sizes = [size.known for size in tensor.shape]
+        if record.is_complex and (not sizes or sizes.pop() != 2):
+            raise ModelError("its result is not complex, as the file says")
         # Converters leave the shape out, or make it up, where it depends on data.
         is_settled = record.shape and not (self._is_resized or self._depth or record.resizable)
         if is_settled and None not in sizes and tuple(sizes) != record.shape:
@@ -222,14 +226,15 @@ class Importer:
         return Value(values[name], record)
 
     def _constant(self, record: TensorRecord) -> Tensor:
-        if record.type == "complex64" and record.data is not None:
+        if record.is_complex and record.data is not None:
             return self.builder.constant(np.stack([record.data.real, record.data.imag], -1))
         dtype = record.dtype
         if record.is_variable:  # Only the operator that owns it reads it, through `states`.
             return self.builder.tensor(INT32 if record.is_quantised else dtype, record.shape)
         if record.data is None and 0 not in record.shape:
             raise ModelError(f"the tensor {record.name!r} is used, but nothing gives it")
-        data = np.empty(record.shape, dtype.numpy) if record.data is None else record.data
+        shape = *record.shape, *[2] * record.is_complex
+        data = np.empty(shape, dtype.numpy) if record.data is None else record.data
         if not self._depth:
             self.builder.graph.fingerprints[record.name] = fingerprint(data)
         if not record.is_quantised or record.zero_points is None:

@@ -16,6 +16,7 @@ from bevel.ops.quantised import centred_range
 
 CUSTOM = " (custom)"
 HALVES = {one.name: one for one in HALF_TYPES}
+COMPLEX = {"complex64": "float32", "complex128": "float64"}  # The types of their parts.
 _QUANTISED_TYPES = ("int8", "uint8", "int16")
 # The options that name the subgraphs which an operator calls.
 _CALLEES = {
@@ -56,11 +57,15 @@ class TensorRecord:
     def dtype(self) -> DataType:
         """What it is computed in."""
         try:
-            return FLOAT32 if self.type in HALVES else DataType(self.type)
+            return FLOAT32 if self.type in HALVES else DataType(COMPLEX.get(self.type, self.type))
         except ValueError:
             raise UnsupportedError(
                 f"the type {self.type} of {self.name!r} is not supported"
             ) from None
+
+    @property
+    def is_complex(self) -> bool:
+        return self.type in COMPLEX
 
     @property
     def is_quantised(self) -> bool:

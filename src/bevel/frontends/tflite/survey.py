@@ -39,6 +39,8 @@ class Survey(Importer):
         return self.builder.graph.nodes[count:]
 
     def _from_host(self, record: TensorRecord) -> Tensor:
+        if record.is_complex:
+            raise UnsupportedError("complex numbers cannot be handed over")
         if record.name in self._shapes:
             return self.builder.tensor(record.dtype, self._shapes[record.name])
         shape = list(map(constant, record.shape))

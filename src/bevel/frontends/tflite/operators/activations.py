@@ -47,7 +47,7 @@ _PLAIN: dict[str, Function] = {
     "SQUARE": lambda x: x * x,
     "TANH": elementwise.tanh,
 }
-_FOR_ANY_TYPE = ("ABS", "NEG", "SIGN", "SQUARE", "LOGICAL_NOT", *_RECTIFIERS)
+_FOR_ANY_TYPE = ("ABS", "SIGN", "SQUARE", "LOGICAL_NOT", *_RECTIFIERS)
 _BY_FLOAT_TABLE = ("ELU", "EXP", "GELU", "LOG", "LOGISTIC", "TANH")
 
 
@@ -64,6 +64,8 @@ def _plain(call: Call) -> Function:
 
 @operator(*_PLAIN, *_RECTIFIERS, "LEAKY_RELU", "GELU")
 def _unary(call: Call) -> Tensor:
+    if call.operator == "NEG":  # LiteRT negates the stored integers.
+        return call.as_output(call.map(_PLAIN["NEG"], call.stored(0)))
     if not call.output.is_quantised:
         if call[0].dtype is not FLOAT32 and call.operator not in _FOR_ANY_TYPE:
             raise UnsupportedError(f"it is not supported for {call[0].dtype}")

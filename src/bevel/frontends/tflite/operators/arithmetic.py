@@ -22,7 +22,8 @@ from bevel.ops.trigonometry import angle_of
 def _floor_divide(x: Expression, y: Expression) -> Expression:
     if x.dtype.is_float:
         return elementwise.floor(x / y)
-    return (x - elementwise.remainder(x, y, sign_of_divisor=True)) / y
+    is_short = ~(x / y * y).equals(x) & ~(x < 0).equals(y < 0)
+    return x / y - cast(is_short, x.dtype)
 
 
 def _shift_left(x: Expression, count: Expression) -> Expression:
@@ -42,7 +43,6 @@ _PLAIN: dict[str, Binary] = {
     "PRELU": lambda x, slope: select(x >= 0, x, x * slope),
     "LOGICAL_AND": python.and_,
     "LOGICAL_OR": python.or_,
-    "ATAN2": angle_of,
     "BITWISE_XOR": python.xor,
     "RIGHT_SHIFT": lambda x, count: x >> clamp(count, 0, 8 * x.dtype.size - 1),
     "STABLEHLO_ADD": lambda x, y: x | y if x.dtype is BOOL else x + y,
@@ -53,22 +53,31 @@ _PLAIN: dict[str, Binary] = {
     "STABLEHLO_OR": python.or_,
     "STABLEHLO_SHIFT_LEFT": _shift_left,
 }
+# The beginnings of their names. LiteRT applies them to the stored integers.
+_IGNORING_SCALES = ("BITWISE_", "FLOOR_", "RIGHT_SHIFT", "STABLEHLO_")
 
 
 @operator(*_PLAIN)
 def _binary(call: Call) -> Tensor:
     call.ignore("PotScaleInt16")
-    if call.output.type == "complex64" and call.operator == "MUL":
+    if call.output.is_complex and call.operator == "MUL":
         return _complex_product(call)
     if call.output.is_quantised and call.operator in _IN_INTEGERS:
         left, right = call.centred(0), call.centred(1)
         function, limits = _IN_INTEGERS[call.operator](call, left, right), limits_of(call)
         return call.map(lambda x, y: clamp(function(x, y), *limits), left.tensor, right.tensor)
+    if call.operator.startswith(_IGNORING_SCALES):
+        return call.as_output(call.map(_PLAIN[call.operator], call.stored(0), call.stored(1)))
     return activated(call, call.map(_PLAIN[call.operator], call[0], call[1]))
 
 
+@operator("ATAN2")
+def _angle(call: Call) -> Tensor:
+    return call.map(angle_of, call.floats(0), call.floats(1))
+
+
 def _complex_product(call: Call) -> Tensor:
-    if any(call.value(at).record.type != "complex64" for at in (0, 1)):
+    if any(call.value(at).record.type != call.output.type for at in (0, 1)):
         raise ValueError("only one of its inputs is complex")
     builder, left, right = call.builder, call[0], call[1]
     real, imaginary = (narrow(builder, left, left.rank - 1, part, ONE) for part in (0, 1))
@@ -106,6 +115,10 @@ def _squared_difference(call: Call, left: Value, right: Value) -> Binary:
 
 
 def _product(call: Call, left: Value, right: Value) -> Binary:
+    if left.record.type == "int16" != call.output.type:  # The operator fixes these scales.
+        return lambda x, y: fixed_point.shift_right(
+            minimum(fixed_point.product(x, y, 16), 32767), 8
+        )
     factor = float(left.record.scale) * float(right.record.scale) / float(call.output.scale)
     return lambda x, y: times(x * y, factor)
 

@@ -21,13 +21,12 @@ from bevel.ops.tables import round_half_away
 @operator("CAST")
 def _cast(call: Call) -> Tensor:
     call.ignore("InDataType", "OutDataType")
-    x, source, output = call.stored(0), call.value(0).record.type, call.output
-    if source == output.type == "complex64":
-        return x
-    x = movement.pick(call.builder, x, x.rank - 1, 0) if source == "complex64" else x
-    if output.type == "complex64":
+    x, source, output = call.stored(0), call.value(0).record, call.output
+    if source.is_complex and not output.is_complex:
+        x = movement.pick(call.builder, x, x.rank - 1, 0)
+    if output.is_complex and not source.is_complex:
         return call.builder.compute(
-            [*x.shape, 2], lambda at: select(at[-1] < 1, cast(x[at[:-1]], FLOAT32), 0)
+            [*x.shape, 2], lambda at: select(at[-1] < 1, cast(x[at[:-1]], output.dtype), 0)
         )
     if half := HALVES.get(output.type):
         return call.map(half.rounded, x)
@@ -167,4 +166,4 @@ def _fake_quantize(call: Call) -> Tensor:
         count = quantised.round_away_within((clamp(x, start, stop) - start) * inverse, 0, steps)
         return cast(count, FLOAT32) * float(step) + start
 
-    return call.map(on_grid, call[0])
+    return call.map(on_grid, call.floats(0))

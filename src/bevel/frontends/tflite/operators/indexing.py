@@ -12,7 +12,7 @@ from bevel.ir.arithmetic import all_of, cast, clamp, load, select
 from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import FLOAT32, INDEX, INT32, INT64, UINT8
-from bevel.ops import compaction, indexing, movement, ranking, sorting
+from bevel.ops import compaction, indexing, movement, sorting
 from bevel.ops.elementwise import Broadcast
 from bevel.ops.progressions import progression
 from bevel.ops.sizes import normal_axis, replaced
@@ -76,7 +76,8 @@ def _update_slice(call: Call) -> Tensor:
 @operator("ONE_HOT")
 def _one_hot(call: Call) -> Tensor:
     positions, (depth,) = positions_at(call, 0), call.sizes(1)
-    axis, chosen, other = normal_axis(call.option("Axis"), positions.rank + 1), call[2], call[3]
+    axis = normal_axis(call.option("Axis"), positions.rank + 1)
+    chosen, other = call.moved(2), call.moved(3)
 
     def element(at: Indices) -> Expression:
         is_hit = cast(positions[replaced(at, axis)], INT64).equals(cast(at[axis], INT64))
@@ -89,14 +90,16 @@ def _one_hot(call: Call) -> Tensor:
 @operator("TOPK_V2")
 def _largest(call: Call) -> list[Tensor]:
     x, (count,) = call.moved(0), call.sizes(1)
-    positions = ranking.positions_of_largest(call.builder, x, call.builder.dimension(count))
+    positions = sorting.positions_of_extremes(call.builder, x, call.builder.dimension(count), True)
     values = indexing.gather_elements(call.builder, x, positions, x.rank - 1)
     return [values, call.map(lambda one: cast(one, call.outputs[1].dtype), positions)]
 
 
 @operator("WHERE")
 def _where(call: Call) -> Tensor:
-    return movement.transpose(call.builder, compaction.nonzero(call.builder, call[0]), [1, 0])
+    return movement.transpose(
+        call.builder, compaction.nonzero(call.builder, call.stored(0)), [1, 0]
+    )
 
 
 def _from_sizes(call: Call, sizes: tuple[Expression, ...]) -> Tensor:

@@ -8,8 +8,11 @@ from dataclasses import replace
 from bevel.errors import ModelError, UnsupportedError
 from bevel.frontends.tflite.call import Call, Value, operator
 from bevel.frontends.tflite.products import Layer
-from bevel.ir.expression import Expression
+from bevel.frontends.tflite.records import TensorRecord
+from bevel.ir.arithmetic import cast
+from bevel.ir.expression import Expression, constant
 from bevel.ir.graph import Tensor
+from bevel.ir.types import INT32
 from bevel.ops import linear, window
 from bevel.ops.builder import Builder
 from bevel.ops.movement import reshape, transpose
@@ -121,16 +124,41 @@ def dense(call: Call, x: Value, weights: Value, bias: Value | None) -> Layer:
 
 
 @operator("FULLY_CONNECTED")
-def _fully_connected(call: Call) -> Tensor:
+def _fully_connected(call: Call) -> list[Tensor]:
     x, weights = call.value(0), call.value(1)
     _, depth = weights.tensor.shape
+    is_shuffled = call.choice("WeightsFormat", {0: False, 1: True})
+    weights = _unshuffled(call, weights) if is_shuffled else weights
     if not call.option("KeepNumDims"):
         x = x._replace(tensor=reshape(call.builder, x.tensor, [x.tensor.size // depth, depth]))
     layer, is_wide = (
         dense(call, x, weights, call.optional(2)),
         call.option("QuantizedBiasType") != _INT32,
     )
-    return replace(layer, has_wide_sums=is_wide, rounds_once=x.record.type == "uint8").result(call)
+    rounds_once = x.record.type == "uint8" and not is_shuffled
+    result = replace(layer, has_wide_sums=is_wide, rounds_once=rounds_once).result(call)
+    # The shuffled form has a second output, which is only scratch memory.
+    return [result, *(_blank(call, one) for one in call.outputs[1:] if is_shuffled)]
+
+
+def _unshuffled(call: Call, weights: Value) -> Value:
+    """Early converters stored uint8 in blocks of 4 by 16, with each top bit flipped."""
+    builder, (tensor, record), (rows, depth) = call.builder, weights, weights.tensor.shape
+    if record.type != "uint8" or record.zero_point != 128:
+        raise ModelError("shuffled weights must be uint8 with a zero point of 128")
+    blocks = reshape(builder, tensor, [rows // 4, depth // 16, 4, 16])
+    plain = reshape(builder, transpose(builder, blocks, [0, 2, 1, 3]), tensor.shape)
+    return Value(call.map(lambda one: (one + 128 ^ 128) - 128, plain), record)
+
+
+def _blank(call: Call, record: TensorRecord) -> Tensor:
+    zero = constant(0, INT32 if record.is_quantised else record.dtype)
+    return call.builder.compute(record.shape, lambda _: zero)
+
+
+def _as_stored(call: Call, value: Value) -> Tensor:
+    """In int32. LiteRT's product with such a result takes no notice of zero points."""
+    return call.map(lambda one: cast(one, INT32) + value.record.zero_point, value.tensor)
 
 
 @operator("BATCH_MATMUL")
@@ -144,6 +172,9 @@ def _batch_matmul(call: Call) -> Tensor:
         return Value(transpose(call.builder, tensor, order), record)
 
     left, right = matrices(0, "AdjX"), matrices(1, "AdjY")
+    if call.output.type == "int32" and left.record.type == right.record.type == "int8":
+        call.ignore("AsymmetricQuantizeInputs")
+        return linear.matmul(call.builder, _as_stored(call, left), _as_stored(call, right))
     return Layer(
         left,
         right,

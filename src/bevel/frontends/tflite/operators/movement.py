@@ -1,4 +1,4 @@
-"""Operators that only move elements. A complex tensor has a last axis for its two parts."""
+"""Operators that only move elements."""
 
 from __future__ import annotations
 
@@ -36,7 +36,6 @@ def _reshape(call: Call) -> Tensor:
         sizes = [
             constant(size) for size in (call.output.shape if option in (None, [0]) else option)
         ]
-    sizes += [constant(2)] * (call.output.type == "complex64")
     known = index.product(_with_rest(call, sizes, ONE))
     return movement.reshape(call.builder, x, _with_rest(call, sizes, x.size // known))
 
@@ -45,9 +44,7 @@ def _reshape(call: Call) -> Tensor:
 def _squeeze(call: Call) -> Tensor:
     x = call.moved(0)
     ones = [axis for axis, size in enumerate(x.shape) if size is ONE]
-    axes = normal_axes(
-        call.option("SqueezeDims", None) or ones, x.rank - (call.output.type == "complex64")
-    )
+    axes = normal_axes(call.option("SqueezeDims", None) or ones, x.rank)
     return movement.remove_axes(call.builder, x, axes)
 
 

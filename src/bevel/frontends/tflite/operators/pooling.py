@@ -18,9 +18,9 @@ from bevel.ops.window import Window
 @operator("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
 def _pool(call: Call) -> Tensor:
     builder, is_of_squares = call.builder, call.operator == "L2_POOL_2D"
-    x = channels_second(
-        builder, call.map(lambda x: x * x, call[0]) if is_of_squares else call.moved(0)
-    )
+    takes_integers = call.operator == "MAX_POOL_2D" or call.output.is_quantised
+    x = call.moved(0) if takes_integers and not is_of_squares else call.floats(0)
+    x = channels_second(builder, call.map(lambda one: one * one, x) if is_of_squares else x)
     sizes = [call.option("FilterHeight"), call.option("FilterWidth")]
     windows = windows_of(call, sizes, x.shape[2:])
     if call.operator == "MAX_POOL_2D":
@@ -49,7 +49,7 @@ def _rounded_average(call: Call, x: Tensor, windows: list[Window]) -> Tensor:
 
 @operator("LOCAL_RESPONSE_NORMALIZATION")
 def _local_response(call: Call) -> Tensor:
-    x, radius = call[0], call.option("Radius")
+    x, radius = call.floats(0), call.option("Radius")
     bias, alpha, beta = (call.option(name) for name in ("Bias", "Alpha", "Beta"))
     squares = reshape(
         call.builder, call.map(lambda one: one * one, x), [1, x.size // x.shape[-1], x.shape[-1]]

@@ -42,6 +42,9 @@ def _reduce(call: Call) -> Tensor:
         result = (_rescaled_sum if kind is Reduction.SUM else _rescaled_product)(
             call, x, sorted(axes)
         )
+    elif call.operator == "MEAN" and x.dtype.is_integer:  # Its sum may not fit its own type.
+        wide = reduction.mean(builder, call.map(lambda one: cast(one, INT64), x), sorted(axes))
+        result = call.map(lambda one: cast(one, call.output.dtype), wide)
     elif call.operator == "MEAN":
         result = reduction.mean(builder, x, sorted(axes))
     else:

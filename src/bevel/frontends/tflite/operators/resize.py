@@ -90,7 +90,7 @@ def _neighbours(axis: _Axis, is_in_floats: bool) -> list[tuple[Tensor, Tensor]]:
 def _bilinear(call: Call) -> Tensor:
     call.ignore("NewHeight", "NewWidth")
     x, axes, output = call.moved(0), _Axis.both(call), call.output
-    is_in_floats = output.type in ("float32", "uint8")
+    is_in_floats = output.dtype.is_float or output.type == "uint8"
     wide = FLOAT32 if is_in_floats else INT32 if output.type == "int8" else INT64
     down, across = (_neighbours(axis, is_in_floats) for axis in axes)
 
@@ -103,11 +103,11 @@ def _bilinear(call: Call) -> Tensor:
             for rows, height in down
         )
         total = sum(others, first)
-        if not output.is_quantised:
+        if output.dtype.is_float:
             return total
         stored = (
             convert(total + 0.5, INT32) if is_in_floats else cast(shift_right(total, 20), INT32)
         )
-        return clamp(stored - output.zero_point, *output.limits)
+        return cast(clamp(stored - output.zero_point, *output.limits), x.dtype)
 
     return call.builder.compute(_shape(x, axes), element)

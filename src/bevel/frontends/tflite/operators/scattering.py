@@ -8,7 +8,7 @@ import numpy as np
 
 from bevel.frontends.tflite.call import Call, operator
 from bevel.frontends.tflite.operators.indexing import positions_at
-from bevel.ir.arithmetic import accumulate, clamp, load, maximum, minimum, select
+from bevel.ir.arithmetic import accumulate, load, maximum, minimum, select
 from bevel.ir.expression import ONE, Expression, Reduction, constant
 from bevel.ir.graph import Indices, Tensor
 from bevel.ir.types import INT64, DataType
@@ -30,16 +30,12 @@ def _filled(call: Call, sizes: list[Expression], value: Expression) -> Tensor:
 
 @operator("SCATTER_ND")
 def _scatter(call: Call) -> Tensor:
-    """Updates that meet are added."""
-    updates = call.moved(1)
+    """Updates that meet are added. As in LiteRT, quantised ones count as their stored integers."""
+    updates = call.stored(1)
     zeros = _filled(call, call.sizes(2), constant(0, updates.dtype))
     merge = python.add if updates.dtype.is_float or updates.dtype.is_integer else python.or_
     sums = indexing.scatter_tuples(call.builder, zeros, positions_at(call, 0), updates, merge)
-    return (
-        call.map(lambda one: clamp(one, *call.output.limits), sums)
-        if call.output.is_quantised
-        else sums
-    )
+    return call.as_output(sums)
 
 
 @operator("SPARSE_TO_DENSE")
@@ -118,9 +114,9 @@ def _sparse_embedding(call: Call) -> Tensor:
 
 @operator("MATRIX_DIAG")
 def _diagonal_matrix(call: Call) -> Tensor:
-    x = call.moved(0)
+    x, zero = call.moved(0), -call.output.zero_point  # LiteRT fills it with a stored 0.
     return call.builder.compute(
-        (*x.shape, x.shape[-1]), lambda at: select(at[-2].equals(at[-1]), x[at[:-1]], 0)
+        (*x.shape, x.shape[-1]), lambda at: select(at[-2].equals(at[-1]), x[at[:-1]], zero)
     )
 
 

@@ -60,7 +60,7 @@ class _Exponentials:
 def _softmax(call: Call) -> Tensor:
     beta, output = call.option("Beta"), call.output
     if not output.is_quantised:
-        x = call.map(lambda one: one * beta, call[0])
+        x = call.map(lambda one: one * beta, call.floats(0))
         return reduction.softmax(call.builder, x, [x.rank - 1])
     if call.centred(0).record.type == "int16":
         return _softmax_of_16_bits(call, beta)
@@ -110,7 +110,7 @@ def _softmax_of_16_bits(call: Call, beta: float) -> Tensor:
 @operator("LOG_SOFTMAX")
 def _log_softmax(call: Call) -> Tensor:
     if not call.output.is_quantised:
-        return reduction.log_softmax(call.builder, call[0], [call[0].rank - 1])
+        return reduction.log_softmax(call.builder, call.floats(0), [call.floats(0).rank - 1])
     if "int16" in (call.output.type, call.centred(0).record.type):
         raise UnsupportedError("it is not supported for int16")
     rows, (low, high) = _Exponentials(call, 1), call.output.limits
@@ -133,7 +133,9 @@ def _normalise(call: Call) -> Tensor:
     squares = call.map(lambda one: one * one, x)
     total = _saturated_total(call, squares, 2**16) if output.is_quantised else _total(call, squares)
     if not output.is_quantised:
-        return call.map(lambda one, whole: one / maximum(square_root(whole), 1e-6), call[0], total)
+        return call.map(
+            lambda one, whole: one / maximum(square_root(whole), 1e-6), call.floats(0), total
+        )
     if call.centred(0).record.type == "int16":
         raise UnsupportedError("it is not supported for int16")
     significand, shift = (

@@ -1,4 +1,4 @@
-"""Fourier and Hadamard transforms, and features of sound. A complex tensor has a last axis of 2."""
+"""Fourier and Hadamard transforms, and features of sound."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _LEAST_ENERGY = 1e-12
 
 @operator("RFFT2D")
 def _real_transform(call: Call) -> Tensor:
-    builder, x = call.builder, call[0]
+    builder, x = call.builder, call.floats(0)
     height, length = map(builder.dimension, call.sizes(1))
     builder.require((height > 0) & (length > 0), "it cannot transform {} by {}", height, length)
     (*outer, rows, samples), bins = x.shape, length // 2 + 1
@@ -52,7 +52,7 @@ def _swapped(
 @operator("COMPLEX_ABS", "REAL", "IMAG")
 def _of_complex(call: Call) -> Tensor:
     x, record = call.value(0)
-    if record.type != "complex64":
+    if not record.is_complex:
         raise UnsupportedError(f"it is not supported for {record.type}")
     if call.operator == "COMPLEX_ABS":
         return _magnitudes(call, x)
@@ -63,7 +63,7 @@ def _magnitudes(call: Call, x: Tensor, *, is_squared: bool = False) -> Tensor:
     def element(at: Indices) -> Expression:
         real, imaginary = (cast(x[(*at, part)], FLOAT64) for part in (ZERO, ONE))
         square = real * real + imaginary * imaginary
-        return cast(square if is_squared else square_root(square), FLOAT32)
+        return cast(square if is_squared else square_root(square), x.dtype)
 
     return call.builder.compute(x.shape[:-1], element)
 
@@ -71,7 +71,7 @@ def _magnitudes(call: Call, x: Tensor, *, is_squared: bool = False) -> Tensor:
 @custom_operator("AudioSpectrogram")
 def _spectrogram(call: Call) -> Tensor:
     """Each frame gets a Hann window, and zeros up to a power of two."""
-    builder, x, (samples, channels) = call.builder, call[0], call[0].shape
+    builder, x, (samples, channels) = call.builder, call.floats(0), call[0].shape
     size, stride = int(call.field("window_size")), int(call.field("stride"))
     if not (2 <= size <= limits.OPEN_DIMENSION and stride > 0):
         raise ModelError(f"it cannot take a window of {size} every {stride} samples")
@@ -91,7 +91,7 @@ def _spectrogram(call: Call) -> Tensor:
 @custom_operator("Mfcc")
 def _cepstrum(call: Call) -> Tensor:
     """From squared magnitudes: the cosine transform of the logarithms of mel bands."""
-    builder, x = call.builder, call[0]
+    builder, x = call.builder, call.floats(0)
     bands, count = (
         int(call.field(f"{one}_count")) for one in ("filterbank_channel", "dct_coefficient")
     )
@@ -136,7 +136,7 @@ def _hadamard(side: int) -> Array:
 @custom_operator("aeq.hadamard_rotation")
 def _rotate(call: Call) -> Tensor:
     """Each run of that size, along the last axis. LiteRT applies no random signs."""
-    builder, x, size = call.builder, call[0], int(call.field("hadamard_size"))
+    builder, x, size = call.builder, call.floats(0), int(call.field("hadamard_size"))
     if size < 1 or size & size - 1:
         raise ModelError(f"its size of {size} is not a power of two")
     builder.require((x.shape[-1] % size).equals(0), "runs of {} do not fill {}", size, x.shape[-1])
