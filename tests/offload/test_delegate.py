@@ -19,16 +19,17 @@ def dense(f, x, rows, width, **options):
 
 
 def split(seed=0, activation=0, is_resizable=False):
-    """Bevel has no ATAN2. Returns the model, and the tensors that its two subgraphs give."""
+    """Bevel refuses a fused SIGN_BIT. Returns the model, and what its two subgraphs give."""
     f = Flat(seed=seed)
     x = f.input([1, 16])
     first = dense(f, x, 1, 12, inner=True, fusedActivationFunction=activation)
-    angle = f("ATAN2", [first, f.constant(np.ones((1, 12)), "float32")], [1, 12], inner=True)
+    operands = [first, f.constant(np.ones((1, 12)), "float32")]
+    product = f("MUL", operands, [1, 12], "Mul", inner=True, fusedActivationFunction=5)
     if is_resizable:
         f.graph.operators[-1].inputs = [first, first]
-        for at in x, first, angle:
+        for at in x, first, product:
             f.graph.tensors[at].shapeSignature = [-1, f.graph.tensors[at].shape[1]]
-    return f, [[first], [dense(f, f("ADD", [angle, first], [1, 12], inner=True), 1, 5)]]
+    return f, [[first], [dense(f, f("ADD", [product, first], [1, 12], inner=True), 1, 5)]]
 
 
 def assert_as_without(interpreter, contents, inputs, tolerance=1e-5):
@@ -52,7 +53,7 @@ def test_an_unsupported_operator_in_the_middle(folder, tmp_path):
     assert delegated(interpreter)[:2] == given
     report = bevel.litert.report(folder)
     assert [one["subgraph"] for one in report.nodes] == [0, None, 1, 1]
-    assert "does not support the operator ATAN2" in str(report) and report.subgraphs[1]["runs"] == 1
+    assert "FusedActivationFunction=5" in str(report) and report.subgraphs[1]["runs"] == 1
 
     (folder / LOG).unlink()
     again = bevel.litert.delegate(f.contents(), artifacts_folder=folder)
