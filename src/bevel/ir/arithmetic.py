@@ -26,6 +26,7 @@ from bevel.ir.expression import (
     coerce,
     constant,
     make,
+    memoized,
 )
 from bevel.ir.types import BOOL, INDEX, INT32, DataType
 
@@ -60,6 +61,15 @@ _ON_INDICES: dict[Opcode, Callable[..., Expression]] = {
 
 def apply(opcode: Opcode, *arguments: Operand) -> Expression:
     """An operation on operands of one type. Python numbers take the type of the others."""
+    for one in arguments:
+        if type(one) is not int and (
+            not isinstance(one, Expression) or one.dtype is not INDEX or one.sources
+        ):
+            return _apply(opcode, *arguments)
+    return _apply_to_indices(opcode, *arguments)
+
+
+def _apply(opcode: Opcode, *arguments: Operand) -> Expression:
     operands = _of_one_type(arguments)
     dtype = operands[0].dtype
     if dtype is INDEX:
@@ -77,9 +87,13 @@ def apply(opcode: Opcode, *arguments: Operand) -> Expression:
     return _folded(opcode, _RESULT_TYPES.get(opcode, dtype), operands)
 
 
+_apply_to_indices = memoized(_apply)
+
+
 def _of_one_type(arguments: Sequence[Operand]) -> tuple[Expression, ...]:
-    dtype = next((one.dtype for one in arguments if isinstance(one, Expression)), INDEX)
-    operands = tuple(coerce(argument, dtype) for argument in arguments)
+    dtypes = [one.dtype for one in arguments if isinstance(one, Expression)]
+    dtype = dtypes[0] if dtypes else INDEX
+    operands = tuple([coerce(argument, dtype) for argument in arguments])
     for operand in operands:
         if operand.dtype is not dtype:
             raise TypeError(f"operands of types {dtype} and {operand.dtype} do not match")

@@ -8,12 +8,13 @@ what must not happen, such as a read outside a tensor, is stopped by the guard o
 
 from __future__ import annotations
 
+import functools
 import threading
+import weakref
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum, IntEnum, auto
-from typing import Any, NamedTuple, NoReturn, Protocol
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple, NoReturn, ParamSpec, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -125,6 +126,7 @@ class Expression:
         "attribute",
         "bounds",
         "dtype",
+        "is_constant",
         "lanes",
         "opcode",
         "operands",
@@ -142,10 +144,7 @@ class Expression:
     variables: frozenset[Expression]  # The free ones.
     sources: frozenset[Any]
     bounds: tuple[int, int] | None  # Filled in by `index.bounds`.
-
-    @property
-    def is_constant(self) -> bool:
-        return self.opcode is Opcode.CONSTANT
+    is_constant: bool
 
     @property
     def known(self) -> int | None:
@@ -242,10 +241,33 @@ class Expression:
 
 Operand = Expression | int | float
 Index = Expression | int
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 _NOTHING: frozenset[Any] = frozenset()
-_interned: WeakValueDictionary[Hashable, Expression] = WeakValueDictionary()
-_interning = threading.Lock()
+_REMEMBERED = 2**15  # Results of each memoized function.
+
+
+class _Entry(weakref.ref[Expression]):
+    """In the table of nodes, which a WeakValueDictionary would make half as fast."""
+
+    __slots__ = ("key",)
+    key: Hashable
+
+
+_interned: dict[Hashable, _Entry] = {}
+_interning = threading.RLock()  # A node may die, and be dropped, while its thread holds this.
+
+
+def _drop(entry: _Entry, table: dict[Hashable, _Entry] = _interned, lock: Any = _interning) -> None:
+    with lock:
+        if table.get(entry.key) is entry:
+            del table[entry.key]
+
+
+def memoized(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """Not for arguments with loads in them, which would keep a model's weights alive."""
+    return cast(Callable[Parameters, Result], functools.lru_cache(_REMEMBERED, True)(function))
 
 
 def make(
@@ -259,16 +281,21 @@ def make(
     # As text, 0.0 differs from -0.0 and NaN equals itself.
     identity = attribute.hex() if type(attribute) is float else attribute
     key = (opcode, dtype, lanes, operands, identity)
-    node = _interned.get(key)
-    if node is not None:
+    if (entry := _interned.get(key)) is not None and (node := entry()) is not None:
         return node
     node = Expression()
     node.opcode, node.dtype, node.lanes = opcode, dtype, lanes
     node.operands, node.attribute, node.bounds = operands, attribute, None
     node.rank = hash((int(opcode), _rank_of(identity), *[operand.rank for operand in operands]))
     node.variables, node.sources = _dependencies(node)
+    node.is_constant = opcode is Opcode.CONSTANT
+    entry = _Entry(node, _drop)
+    entry.key = key
     with _interning:
-        return _interned.setdefault(key, node)
+        if (first := _interned.setdefault(key, entry)()) is not None:
+            return first
+        _interned[key] = entry
+    return node
 
 
 def _rank_of(attribute: Any) -> int:
@@ -297,7 +324,12 @@ def constant(value: Any, dtype: DataType = INDEX) -> Expression:
     if dtype.is_float:
         with np.errstate(over="ignore"):
             return make(Opcode.CONSTANT, dtype, (), float(dtype.numpy.type(value)))
-    return make(Opcode.CONSTANT, dtype, (), bool(value) if dtype is BOOL else int(value))
+    return _integer(bool(value) if dtype is BOOL else int(value), dtype)
+
+
+@memoized
+def _integer(value: int, dtype: DataType) -> Expression:
+    return make(Opcode.CONSTANT, dtype, (), value)
 
 
 def coerce(value: Operand, dtype: DataType = INDEX) -> Expression:
@@ -319,18 +351,21 @@ def walk(
 ) -> Iterator[Expression]:
     """Each node once, operands first, skipping the operands of nodes that `descend` rejects."""
     seen: set[Expression] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    parents: list[Expression] = []
+    stack = [iter(roots)]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            if node.operands and (descend is None or descend(node)):
-                stack.append((node, True))
-                stack.extend([(operand, False) for operand in reversed(node.operands)])
-            else:
+        for node in stack[-1]:
+            if node not in seen:
+                seen.add(node)
+                if node.operands and (descend is None or descend(node)):
+                    parents.append(node)
+                    stack.append(iter(node.operands))
+                    break
                 yield node
+        else:
+            stack.pop()
+            if parents:
+                yield parents.pop()
 
 
 def find(opcode: Opcode, *roots: Expression) -> list[Expression]:

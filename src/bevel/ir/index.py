@@ -23,6 +23,7 @@ from bevel.ir.expression import (
     coerce,
     constant,
     make,
+    memoized,
 )
 from bevel.ir.types import BOOL, INDEX
 
@@ -72,8 +73,13 @@ def combine(parts: Iterable[tuple[Expression, int]]) -> Expression:
     """The sum of each index times its integer weight."""
     total: Terms = {}
     for index, weight in parts:
-        for monomial, coefficient in terms_of(index).items():
-            total[monomial] = total.get(monomial, 0) + coefficient * weight
+        if index.is_constant:
+            total[ONE] = total.get(ONE, 0) + index.attribute * weight
+        elif index.opcode is Opcode.SUM:
+            for monomial, coefficient in zip(index.operands, index.attribute, strict=True):
+                total[monomial] = total.get(monomial, 0) + coefficient * weight
+        else:
+            total[index] = total.get(index, 0) + weight
     return from_terms(total)
 
 
@@ -91,7 +97,7 @@ def multiply(left: Expression, right: Expression) -> Expression:
 def product(indices: Iterable[Index]) -> Expression:
     result = ONE
     for index in indices:
-        result = multiply(result, coerce(index))
+        result *= index
     return result
 
 
@@ -271,6 +277,10 @@ def is_nonnegative(index: Expression, depth: int = _PROOF_DEPTH) -> bool:
     low, high = bounds(index)
     if low >= 0 or high < 0 or depth == 0:
         return low >= 0
+    return (_prove_nonnegative if index.sources else _recall_proof)(index, depth)
+
+
+def _prove_nonnegative(index: Expression, depth: int) -> bool:
     for monomial, coefficient in terms_of(index).items():
         factors = factors_of(monomial)
         for position, atom in enumerate(factors):
@@ -282,6 +292,9 @@ def is_nonnegative(index: Expression, depth: int = _PROOF_DEPTH) -> bool:
                     for limit in limits
                 )
     return False
+
+
+_recall_proof = memoized(_prove_nonnegative)
 
 
 def _limits(atom: Expression, *, upper: bool) -> Sequence[Expression]:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from bevel.ir import arithmetic, index
-from bevel.ir.expression import TRUE, Expression, Opcode, constant, make, walk
+from bevel.ir.expression import TRUE, Expression, Opcode, constant, make, memoized, walk
 
 _STRUCTURAL = (Opcode.BROADCAST, Opcode.VECTOR, Opcode.LANE, Opcode.VECTOR_LOAD, Opcode.DOT_ADD)
 
@@ -49,7 +49,14 @@ def rewrite(
 
 def _with_operands(node: Expression, done: Mapping[Expression, Expression]) -> Expression:
     operands = tuple([done.get(operand, operand) for operand in node.operands])
-    return node if operands == node.operands else rebuild(node, operands)
+    if operands == node.operands:
+        return node
+    if node.sources or any([operand.sources for operand in operands]):
+        return rebuild(node, operands)
+    return _rebuild_without_loads(node, operands)
+
+
+_rebuild_without_loads = memoized(rebuild)
 
 
 def substitute(root: Expression, replacements: Mapping[Expression, Expression]) -> Expression:

@@ -63,4 +63,4 @@ def with_streaming(target: Target, arithmetic: float, cold: float, cached: float
 
 def over_likely_sizes(context: Context, cost: Callable[[Context], float]) -> float:
     """Where sizes are open, a schedule has to be good for small ones as well as for large."""
-    return statistics.geometric_mean(map(cost, context.likely()))
+    return statistics.geometric_mean(map(cost, context.likely))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -28,9 +29,13 @@ class Context:
     most_scratch_bytes: int = 1200
     cycles_for_flash: float = 8  # and the cycles of each run that a byte of flash is worth.
 
-    def typical(self, size: Expression) -> int:
-        return max(estimate(size, self.typical_sizes), 1)
+    @functools.cached_property
+    def typical(self) -> Callable[[Expression], int]:
+        """A size's value. Every candidate schedule asks for the same few."""
+        sizes = self.typical_sizes
+        return functools.cache(lambda size: max(estimate(size, sizes), 1))
 
+    @functools.cached_property
     def likely(self) -> list[Context]:
         """With the typical sizes, and with much smaller and larger ones."""
         scaled = (
@@ -40,7 +45,7 @@ class Context:
         return [replace(self, typical_sizes=sizes) for sizes in scaled]
 
     def likely_values(self, size: Expression) -> list[int]:
-        return sorted({context.typical(size) for context in self.likely()})
+        return sorted({context.typical(size) for context in self.likely})
 
     def points(self, axes: Iterable[Expression]) -> int:
         return self.typical(points_in(axes))

@@ -29,13 +29,15 @@ class WinogradGenerator:
     def __init__(self, window: Window, context: Context) -> None:
         self._window, self._context, self._target = window, context, context.target
         self._channels, self._columns = int(window.channel.extent), int(window.column.extent)
+        self._patches = {side: patches_in(window, side) for side in POINTS}
+        self._steps, self._operand_bytes = window.steps, window.operands.size
 
     def schedules(self) -> Iterator[WinogradSchedule]:
         if min(self._channels, self._columns) < _FEWEST_CHANNELS:
             return
         instruction = self._window.instruction
         for side in POINTS if instruction.dtype.is_float else _SIDES_FOR_INTEGERS:
-            patches = max(self._context.likely_values(patches_in(self._window, side)))
+            patches = max(self._context.likely_values(self._patches[side]))
             for (rows, vectors), most, is_staged in itertools.product(
                 costs.tile_shapes(self._target, instruction, patches),
                 _TILES_IN_BLOCK,
@@ -59,18 +61,15 @@ class WinogradGenerator:
 
     def _cost(self, schedule: WinogradSchedule, sizes: Context) -> float:
         target, instruction = self._target, self._window.instruction
-        patches, span = (
-            sizes.typical(patches_in(self._window, schedule.side)),
-            schedule.side + TAPS - 1,
-        )
+        patches, span = sizes.typical(self._patches[schedule.side]), schedule.side + TAPS - 1
         width = schedule.vectors * instruction.lanes
         panels = math.ceil(self._columns / width)
         groups = panels // schedule.panels_in_group
         blocks = math.ceil(math.ceil(patches / schedule.rows) / schedule.tiles_in_block)
         one_panel = costs.of_tiles(
-            target, instruction, patches, schedule.rows, schedule.vectors, self._window.steps
+            target, instruction, patches, schedule.rows, schedule.vectors, self._steps
         )
-        each = self._window.operands.size * span**2 * self._channels
+        each = self._operand_bytes * span**2 * self._channels
         weights, inputs = each * panels * width, each * patches
         products = 4 * span**2 * schedule.panels_in_group * width * patches
         # What does not stay in the second-level cache comes from the next one, again and again.
@@ -94,7 +93,7 @@ class WinogradGenerator:
 
     def _transforms(self, schedule: WinogradSchedule, patches: int, groups: int) -> float:
         span, lanes = schedule.side + TAPS - 1, self._window.instruction.lanes
-        vectors = 2 * span * self._channels * self._window.operands.size / 4
+        vectors = 2 * span * self._channels * self._operand_bytes / 4
         vectors += (span + schedule.side) * self._columns
         passes = 2 * span + (span + schedule.side) * groups
         return patches * (span * vectors / lanes * _TRANSFORMED_VECTOR + passes * _STARTING_A_PASS)
