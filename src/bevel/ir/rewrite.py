@@ -51,7 +51,7 @@ def _with_operands(node: Expression, done: Mapping[Expression, Expression]) -> E
     operands = tuple([done.get(operand, operand) for operand in node.operands])
     if operands == node.operands:
         return node
-    if node.sources or any([operand.sources for operand in operands]):
+    if node.sources or any(operand.sources for operand in operands):
         return rebuild(node, operands)
     return _rebuild_without_loads(node, operands)
 
