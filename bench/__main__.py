@@ -23,7 +23,7 @@ from bench import (
     farm,
     microcontrollers,
     models,
-    quantised,
+    quantized,
     tuning,
 )
 from bench.race import Result, in_heats, race
@@ -36,7 +36,7 @@ OPEN_CASES = [
     ("resnet18_open", {"batch": 1}),
     ("resnet18_open", {"batch": 8}),
 ]
-ARM_MODELS = ["resnet50", "mobilenetv2", "minilm", "vit_base", *models.QUANTISED]
+ARM_MODELS = ["resnet50", "mobilenetv2", "minilm", "vit_base", *models.QUANTIZED]
 OFFLOADED = ["resnet50", "minilm"]
 TOLERANCE = 1e-4
 
@@ -213,11 +213,11 @@ TABLES = {
     "latency": functools.partial(latency, models.MAIN),
     "bf16": bfloat16,
     "avx2": narrower_vectors,
-    "int8": lambda given: quantised.of_onnx(
-        given.models or models.QUANTISED, given.threads, given.rounds
+    "int8": lambda given: quantized.of_onnx(
+        given.models or models.QUANTIZED, given.threads, given.rounds
     ),
-    "tflite": lambda options: quantised.of_tflite(options.rounds),
-    "calibration": lambda _: quantised.of_calibration(),
+    "tflite": lambda options: quantized.of_tflite(options.rounds),
+    "calibration": lambda _: quantized.of_calibration(),
     "layers": lambda _: microcontrollers.of_layers(),
     "tiny": lambda _: microcontrollers.of_models(),
     "agent": lambda _: microcontrollers.of_agent(),

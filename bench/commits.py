@@ -128,11 +128,14 @@ def _without_names(folder: Path) -> Iterator[str]:
     kept = _KEYWORDS | set(_NAME.findall(_COMMENT.sub("", headers)))
 
     def numbered(path: Path, names: dict[str, str]) -> str:
+        code = _COMMENT.sub("", path.read_text())
+        names |= {one: f"macro{at}" for at, one in enumerate(re.findall(r"#define (\w+)", code))}
+
         def rename(match: re.Match[str]) -> str:
             is_given = match[0] in kept or re.match(r"_|u?int\d|float\d|bool\d", match[0])
-            return match[0] if is_given else names.setdefault(match[0], f"name{len(names)}")
+            return names.setdefault(match[0], match[0] if is_given else f"name{len(names)}")
 
-        return _NAME.sub(rename, _COMMENT.sub("", path.read_text()))
+        return _NAME.sub(rename, code)
 
     kernels = {path.stem: numbered(path, {}) for path in folder.glob("*.c") if path.stem != "entry"}
     yield from kernels.values()

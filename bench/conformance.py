@@ -22,7 +22,8 @@ from onnx.reference import ReferenceEvaluator
 
 import bevel
 from bevel import backend
-from bevel.frontends.models import import_model
+from bevel.compiler.frontends.models import import_model
+from bevel.options import CompileOptions
 from tests.support import reference
 
 PASSED, REFUSED, WRONG, CRASHED = "passed", "refused", "differs", "crashed"
@@ -59,7 +60,7 @@ class _ImportedError(Exception):
 
 
 def _import_only(model: object, shapes: dict[str, tuple[int, ...]]) -> None:
-    import_model(model, shapes, {})
+    import_model(model, CompileOptions.of(shapes=shapes))
     raise _ImportedError
 
 

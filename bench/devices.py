@@ -104,11 +104,11 @@ def of_arm_loops(names: Sequence[str]) -> Iterator[Sequence[object]]:
     """The share of multiply-adds. The mean weighs each kernel by its arithmetic."""
     yield "model", "target", "loops", "spills", "mean", "lowest", "arithmetic in lower loops"
     for name in names:
-        is_integer = name in models.QUANTISED
+        is_integer = name in models.QUANTIZED
         for target in loops.INTEGER_TARGETS if is_integer else loops.OBJDUMPS:
             artifact = bevel.compile(models.path_of(name), target=target)
             found, lowest = loops.inner_loops(artifact), dict[str, float]()
-            for loop in found:
+            for loop in (one for one in found if not one.is_fallback):
                 lowest[loop.kernel] = min(loop.share, lowest.get(loop.kernel, 1))
             calls = [call for call in artifact._manifest.kernels if call.function in lowest]
             shares = np.array([lowest[call.function] for call in calls])

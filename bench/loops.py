@@ -23,6 +23,7 @@ class Loop(NamedTuple):
     instructions: int
     multiply_adds: int
     vector_spills: int
+    is_fallback: bool  # Winograd's, for the rare patch. Its own loops prefetch, and this does not.
 
     @property
     def share(self) -> float:
@@ -41,16 +42,17 @@ def inner_loops(artifact: bevel.Artifact) -> list[Loop]:
             file.name,
         ]
         listing = subprocess.check_output(command, text=True)
-    found, kernel = [], ""
-    for name, text in re.findall(
-        r"<((?:contract|winograd|attention|lines)_\w+)>:\n((?:.+\n)+)", listing
-    ):
-        kernel = kernel if "_part" in name else name  # A kernel's parts come after it.
+    found = []
+    # A kernel's parts have its name before their own.
+    function = r"<((?:contract|winograd|attention|lines)_[0-9a-f]{8}x*)\w*>:\n((?:.+\n)+)"
+    for kernel, text in re.findall(function, listing):
         for body in _straight_loops(text):
             count = sum(bool(_MULTIPLY.match(line)) for line in body)
             spills = sum(bool(_ON_STACK.match(line)) for line in body)
             is_whole_tile = any(re.match(r"v?st(?!.*\bsp\b)", line) for line in body)
-            found += [Loop(kernel, len(body), count, spills)] * (count >= 8 and not is_whole_tile)
+            prefetches = any(line.startswith(("prf", "pld")) for line in body)
+            loop = Loop(kernel, len(body), count, spills, "winograd" in kernel and not prefetches)
+            found += [loop] * (count >= 8 and not is_whole_tile)
     return found
 
 

@@ -23,7 +23,7 @@ MAIN = (
     "distilgpt2",
 )
 FAMILIES = ("t5_small", "wav2vec2", "distilbert_squad", "smollm2_step")
-QUANTISED = ("resnet50_qdq", "mobilenetv2_qdq", "minilm_dynq")
+QUANTIZED = ("resnet50_qdq", "mobilenetv2_qdq", "minilm_dynq")
 _MINILM = {"minilm": "onnx/model.onnx", "minilm_dynq": "onnx/model_quantized.onnx"}
 _LIGHT_FOLDER = Path(onnx.__file__).parent / "backend/test/data/light"
 LIGHT = tuple(sorted(path.stem for path in _LIGHT_FOLDER.glob("light_*.onnx")))
@@ -62,7 +62,7 @@ def path_of(name: str) -> Path:
         if name in _MINILM:
             onnx.save(_with_sizes(_published(name), batch_size=1, sequence_length=128), partial)
         elif name.endswith("_qdq"):
-            quantise_with_onnx_runtime(path_of(name.removesuffix("_qdq")), partial)
+            quantize_with_onnx_runtime(path_of(name.removesuffix("_qdq")), partial)
         elif name in LIGHT:
             onnx.save(light_model(name), partial)
         else:
@@ -77,7 +77,7 @@ def _published(name: str) -> Path:
     return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", _MINILM[name]))
 
 
-def quantise_with_onnx_runtime(source: Path, path: Path, views: int = 1, **options: Any) -> None:
+def quantize_with_onnx_runtime(source: Path, path: Path, views: int = 1, **options: Any) -> None:
     from onnxruntime import quantization
 
     from bench import photos

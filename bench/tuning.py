@@ -13,7 +13,7 @@ import onnx
 import bevel
 from bench import engines, models
 from bench.race import race
-from bevel.kernels.workloads import Offer
+from bevel.compiler.backends.common.workloads import Offer
 
 _WRONGNESS = 1.0  # The deviation of the logarithm of the factor that each cost is off by.
 

@@ -1,6 +1,9 @@
 import os
+import uuid
 
 import pytest
+
+from bevel.compiler import building
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -11,3 +14,13 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BEVEL_CACHE", str(shared / "cache"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _kernels_afresh(request):
+    """A test that patches the compiler must not share its kernels with other tests."""
+    if "monkeypatch" in request.fixturenames:
+        identity = uuid.uuid4().hex
+        request.getfixturevalue("monkeypatch").setattr(
+            building, "compiler_identity", lambda: identity
+        )

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 import bevel
 from bevel.cli.commands import app
-from bevel.lowering import fitting
+from bevel.compiler.lowering.backend import Backend
 from bevel.quantization import session
 from tests.support import Graph
 
@@ -25,7 +25,7 @@ def no_long_work(monkeypatch):
     def fail(*_, **__):
         raise TooLate
 
-    monkeypatch.setattr(fitting, "lower", fail)
+    monkeypatch.setattr(Backend, "lower", fail)
     monkeypatch.setattr(session, "loaded", fail)
 
 

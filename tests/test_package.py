@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bevel.frontends.onnx.call import CONVERTERS
+from bevel.compiler.frontends.onnx.call import CONVERTERS
 from tests.support import Graph, assert_close
 
 ROOT = Path(__file__).parents[1]
@@ -50,6 +50,6 @@ def test_its_telemetry_is_off_by_then(tmp_path):
 
 def test_the_manual_lists_exactly_the_operators_that_there_are():
     paragraphs = (ROOT / "docs/operators.md").read_text().split("\n\n")
-    standard, contributed = (set(re.findall(r"\w+", paragraphs[at])) for at in (2, 6))
+    standard, ml, contributed = (set(re.findall(r"\w+", paragraphs[at])) for at in (2, 6, 8))
     assert standard == {name for name in CONVERTERS if onnx.defs.has(name)}
-    assert contributed == {name.split(".")[-1] for name in CONVERTERS.keys() - standard}
+    assert ml | contributed == {name.split(".")[-1] for name in CONVERTERS.keys() - standard}

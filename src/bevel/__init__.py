@@ -9,7 +9,6 @@ from types import ModuleType
 
 from bevel.api import check, compile, export, quantize, tune
 from bevel.artifact import Artifact, TensorInfo
-from bevel.comparison import Comparison, Difference
 from bevel.devices import Device, DeviceInfo, connect
 from bevel.errors import (
     ArtifactError,
@@ -24,10 +23,9 @@ from bevel.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from bevel.quantised import LayerError, Quantization
+from bevel.results import Comparison, Difference, LayerError, Quantization, Tuning
 from bevel.runtime import Model, Profile, ProfileRow, Timing, load
-from bevel.tuned import Tuning
-from bevel.version import VERSION
+from bevel.support.version import VERSION
 
 __version__ = VERSION
 

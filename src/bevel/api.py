@@ -6,43 +6,48 @@ import difflib
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from bevel.artifact import Artifact
 from bevel.artifact.manifest import RecordUse
 from bevel.artifact.shapes import GivenShapes
-from bevel.comparison import DEFAULT_TOLERANCE, Comparison
 from bevel.devices import Device, connect
 from bevel.devices.transports.local import WITHOUT_STORE
-from bevel.files import as_path
-from bevel.options import Selection
-from bevel.progress import progress_bar
-from bevel.quantised import Quantization
-from bevel.records import read_records
+from bevel.options import CompileOptions, Keywords
 from bevel.report import wording
-from bevel.targets import Target, TargetName, resolve, with_budgets, with_precision
-from bevel.tuned import Tuning
+from bevel.results import DEFAULT_TOLERANCE, Comparison, Quantization, Tuning
+from bevel.support.progress import progress_bar
+
+
+class _Calibration(TypedDict, total=False):
+    """The keywords of `quantize` that go with `calibrate`."""
+
+    bits: int
+    method: str
+    percentile: float
+    bias_correction: bool
+    keep_float: str | Iterable[str]
+    max_error: float | None
+    integer_io: bool
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    progress: bool
+
+
+class _CalibratedKeywords(Keywords, _Calibration):
+    pass
 
 
 def compile(
     model: object,
     *,
     target: str = "host",
-    shapes: GivenShapes | None = None,
-    typical_shapes: GivenShapes | None = None,
-    signature: str | None = None,
-    outputs: Sequence[str] | None = None,
-    threads: int | None = None,
-    dump: str | os.PathLike[str] | None = None,
     records: str | os.PathLike[str] | None = None,
-    precision: str = "fp32",
-    ram: int | str | None = None,
-    flash: int | str | None = None,
     calibrate: object = None,
-    **calibration: Any,
+    **keywords: Unpack[_CalibratedKeywords],
 ) -> Artifact:
     """Compiles an ONNX or TFLite model to native code.
 
@@ -51,29 +56,17 @@ def compile(
     dimension; the others stay open. `typical_shapes` and `threads` are hints that bind nothing.
     `signature` chooses a function of a TFLite file, and `outputs` ends the model at those tensors.
     `dump` is a folder to write each stage's result to. `records` is a file from `tune`.
-    `precision="bf16"` rounds the operands of products with weights, on CPUs where that is faster.
+    `precision="bf16"` rounds the operands of GEMMs with weights, on CPUs where that is faster.
     `ram` and `flash` are a microcontroller's budgets: bytes, or text such as "128K".
-    With `calibrate`, a float model is first quantised on that data, by the keywords of `quantize`.
+    With `calibrate`, a float model is first quantized on that data, by the keywords of `quantize`.
     """
-    from bevel.reuse import compile_or_reuse
+    from bevel.compiler.artifact_cache import compile_or_reuse
 
-    _refuse_without_data(compile, calibrate, calibration)
-    model = Selection.of(signature, outputs).within(model)
-    target = _budgeted(target, ram, flash)
+    own, calibration = _split(compile, keywords, calibrate)
+    options = CompileOptions.of(target, records, **own)
     if calibrate is not None:
-        sizes = {"shapes": shapes, "typical_shapes": typical_shapes}
-        machine = with_precision(resolve(target), precision)
-        model = _calibrated(model, calibrate, sizes, threads, machine, False, **calibration)
-    artifact = compile_or_reuse(
-        model,
-        target=target,
-        shapes=shapes,
-        typical_shapes=typical_shapes,
-        threads=threads,
-        dump=dump,
-        records=records,
-        precision=precision,
-    )
+        model = _calibrated(model, calibrate, options, None, **calibration)
+    artifact = compile_or_reuse(model, options)
     _warn_of_unused(artifact._manifest.records)
     return artifact
 
@@ -84,49 +77,45 @@ def export(
     *,
     prefix: str = "model",
     target: str | Sequence[str] = "host",
-    shapes: GivenShapes | None = None,
-    typical_shapes: GivenShapes | None = None,
-    signature: str | None = None,
-    outputs: Sequence[str] | None = None,
-    threads: int | None = None,
     records: str | os.PathLike[str] | None = None,
-    precision: str = "fp32",
-    ram: int | str | None = None,
-    flash: int | str | None = None,
     calibrate: object = None,
-    **calibration: Any,
+    **keywords: Unpack[_CalibratedKeywords],
 ) -> list[Path]:
     """Writes a model as C, with a header, a CMake file and an example, and gives the files' paths.
 
     For Linux and Android it also writes a shared library, and `target` may be several feature sets
     of one architecture. `prefix` begins every name. The other arguments are those of `compile`.
     """
-    from bevel.exporting import Order, export_model
+    from bevel.exporting import Order, export_model, require_planned_outputs
 
-    _refuse_without_data(export, calibrate, calibration)
-    model = Selection.of(signature, outputs).within(model)
-    order = Order.of(folder, prefix, target, precision, ram, flash)
-    sizes = {"shapes": shapes, "typical_shapes": typical_shapes}
+    own, calibration = _split(export, keywords, calibrate)
+    order = Order.of(folder, prefix, target, lambda one: CompileOptions.of(one, records, **own))
     if calibrate is not None:
-        model = _calibrated(model, calibrate, sizes, threads, order.targets[0], True, **calibration)
-    result = export_model(model, order, sizes, records, threads)
+        best = order.variants[0]
+        model = _calibrated(model, calibrate, best, require_planned_outputs, **calibration)
+    result = export_model(model, order)
     for variant in result.variants:
         _warn_of_unused(variant.manifest.records)
     return result.paths
 
 
-def _refuse_without_data(
-    function: Callable[..., object], data: object, calibration: dict[str, Any]
-) -> None:
-    if data is None and calibration:
-        raise TypeError(_unexpected_keyword(function, next(iter(calibration))))
+def _split(
+    function: Callable[..., object], keywords: Mapping[str, Any], data: object = None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Into the compiler's keywords, and those for calibrating on `data`."""
+    own = {name: one for name, one in keywords.items() if name in Keywords.__annotations__}
+    others = {name: one for name, one in keywords.items() if name not in own}
+    for keyword in others:
+        if data is None or keyword not in _Calibration.__annotations__:
+            raise TypeError(_unexpected_keyword(function, keyword))
+    return own, others
 
 
 def _unexpected_keyword(function: Callable[..., object], keyword: str) -> str:
-    own, name = inspect.signature(function).parameters, function.__name__
-    if keyword in inspect.signature(quantize).parameters:
+    named, name = inspect.signature(function).parameters, function.__name__
+    if "calibrate" in named and keyword in _Calibration.__annotations__:
         return f"{name}() takes {keyword!r} only with calibrate=."
-    close = difflib.get_close_matches(keyword, own, 1)
+    close = difflib.get_close_matches(keyword, [*named, *Keywords.__annotations__], 1)
     return f"{name}() takes no {keyword!r}." + (f" Did you mean {close[0]!r}?" if close else "")
 
 
@@ -138,10 +127,8 @@ def _warn_of_unused(use: RecordUse | None) -> None:
 def _calibrated(
     model: object,
     data: object,
-    sizes: dict[str, Any],
-    threads: int | None,
-    target: Target,
-    is_exported: bool,
+    options: CompileOptions,
+    check: Callable[[Any], None] | None,
     /,
     *,
     mean: object = None,
@@ -149,12 +136,12 @@ def _calibrated(
     progress: bool = True,
     **choices: Any,
 ) -> object:
-    from bevel.datafiles.pictures import Normalisation
+    from bevel.datafiles.pictures import Normalization
     from bevel.quantization.session import Request, quantize_model
 
-    request = Request(data, Normalisation.of(mean, std), **choices)
+    request = Request(data, Normalization.of(mean, std), **choices)
     with progress_bar(progress) as bar:
-        result, record = quantize_model(model, request, sizes, threads, bar, target, is_exported)
+        result, record = quantize_model(model, request, options, bar, check)
     if record["skipped"]:
         warnings.warn(wording.skipped_files(record), stacklevel=3)
     return result
@@ -185,15 +172,16 @@ def quantize(
     ranges: "least-error", "percentile" or "min-max". `keep_float` names nodes or operators. With
     `max_error`, the most sensitive layers get more bits until samples set aside are within it.
     """
-    from bevel.datafiles.pictures import Normalisation
+    from bevel.datafiles.pictures import Normalization
     from bevel.quantization.session import Request, quantize_onnx
 
-    model = Selection.of(None, outputs).within(model)
+    options = CompileOptions.of(
+        shapes=shapes, typical_shapes=typical_shapes, outputs=outputs, threads=threads
+    )
     choices = bits, method, percentile, bias_correction, keep_float, max_error, integer_io
-    request = Request(data, Normalisation.of(mean, std), *choices)
+    request = Request(data, Normalization.of(mean, std), *choices)
     with progress_bar(progress) as bar:
-        sizes = {"shapes": shapes, "typical_shapes": typical_shapes}
-        result = quantize_onnx(model, request, sizes, threads, bar)
+        result = quantize_onnx(model, request, options, bar)
     if result.skipped:
         warnings.warn(wording.skipped_files(result._record()), stacklevel=2)
     return result
@@ -203,18 +191,11 @@ def check(
     model: object,
     inputs: Any = None,
     *,
-    target: str | None = None,
-    shapes: GivenShapes | None = None,
-    typical_shapes: GivenShapes | None = None,
-    signature: str | None = None,
-    outputs: Sequence[str] | None = None,
-    threads: int | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     device: Device | str | None = None,
+    target: str | None = None,
     records: str | os.PathLike[str] | None = None,
-    precision: str = "fp32",
-    ram: int | str | None = None,
-    flash: int | str | None = None,
+    **keywords: Unpack[Keywords],
 ) -> Comparison:
     """Compares a compiled model with its reference runtime, and finds the first layer that differs.
 
@@ -223,18 +204,12 @@ def check(
     """
     from bevel.checking import check_model
 
-    model = Selection.of(signature, outputs).within(model)
+    own, _ = _split(check, keywords)
     with _connected(device) as place:
         if target is None:
             target = place.target if place else "host"
-        options: dict[str, Any] = {
-            "target": _budgeted(target, ram, flash),
-            "shapes": shapes,
-            "typical_shapes": typical_shapes,
-        }
-        tuned = None if records is None else read_records(as_path(records))
-        options |= {"records": tuned, "threads": threads, "precision": precision}
-        return check_model(model, lambda _: inputs, options, threads, tolerance, place)
+        options = CompileOptions.of(target, records, **own)
+        return check_model(model, lambda _: inputs, options, tolerance, place)
 
 
 def tune(
@@ -244,15 +219,9 @@ def tune(
     budget: str | float = "5m",
     device: Device | str | None = None,
     target: str | None = None,
-    shapes: GivenShapes | None = None,
-    typical_shapes: GivenShapes | None = None,
-    signature: str | None = None,
-    outputs: Sequence[str] | None = None,
-    threads: int | None = None,
     progress: bool = True,
-    ram: int | str | None = None,
-    flash: int | str | None = None,
     cluster: str | None = None,
+    **keywords: Unpack[Keywords],
 ) -> Tuning:
     """Searches for faster schedules on a device, and adds them to the file `records`.
 
@@ -261,19 +230,14 @@ def tune(
     """
     from bevel.tuning.session import tune_model
 
-    model = Selection.of(signature, outputs).within(model)
+    own, _ = _split(tune, keywords)
     with (
         _connected(WITHOUT_STORE if device is None else device) as place,
         progress_bar(progress) as bar,
     ):
         assert place
-        options = {"shapes": shapes, "typical_shapes": typical_shapes, "progress": bar}
-        chosen = {"target": _budgeted(target or place.target, ram, flash)}
-        return tune_model(model, records, budget, place, threads, options | chosen, cluster)
-
-
-def _budgeted(target: str, ram: object, flash: object) -> str:
-    return TargetName.of(with_budgets(resolve(target), ram, flash))
+        options = CompileOptions.of(target or place.target, **own)
+        return tune_model(model, records, budget, place, options, bar, cluster)
 
 
 def _connected(device: Device | str | None) -> AbstractContextManager[Device | None]:

@@ -14,13 +14,13 @@ import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from bevel import api
+from bevel.compiler.frontends.onnx import OnnxModel, read_model, structure
+from bevel.compiler.frontends.onnx.call import NotConstantError
+from bevel.compiler.frontends.onnx.importer import is_supported
+from bevel.compiler.frontends.onnx.operators.draws import refuse_draws, refuse_dropping
 from bevel.errors import InputError, UnsupportedError
-from bevel.frontends.onnx import OnnxModel, read_model, structure
-from bevel.frontends.onnx.call import NotConstantError
-from bevel.frontends.onnx.importer import is_supported
-from bevel.frontends.onnx.operators.draws import refuse_draws, refuse_dropping
-from bevel.ir.types import Array
 from bevel.runtime import Model, load
+from bevel.support.types import Array
 
 __all__ = ["BevelBackend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -9,11 +9,11 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
+from bevel.compiler.frontends.sources import locate
 from bevel.errors import ArtifactError, InputError, ModelError, UnsupportedError
-from bevel.frontends.sources import locate
 from bevel.offload import plugin
 from bevel.offload.reports import OffloadReport, report
-from bevel.text import how_to_install
+from bevel.support.text import how_to_install
 
 __all__ = ["OffloadReport", "delegate", "report"]
 

@@ -8,7 +8,7 @@ import threading
 from bevel.errors import UnsupportedError
 from bevel.offload import plugin
 from bevel.offload.reports import OffloadReport, report
-from bevel.telemetry import import_onnxruntime
+from bevel.support.telemetry import import_onnxruntime
 
 __all__ = ["PROVIDER", "OffloadReport", "register", "report"]
 

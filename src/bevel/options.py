@@ -1,22 +1,47 @@
-"""Which part of a model to compile: a function of the file, and the tensors to end at."""
+"""What to compile and for what: the keywords of `compile`, checked once and kept in one record."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypedDict
 
-from bevel.errors import InputError
+from bevel import targets
+from bevel.artifact.shapes import GivenShapes, Shapes, checked
+from bevel.artifact.tuning_records import Records, read_records
+from bevel.errors import InputError, UnsupportedError
+from bevel.support.files import as_path
+from bevel.support.text import bytes_in
+from bevel.targets import Budget, Target, TargetName
+from bevel.targets.catalogue import EXTENSIONS
+from bevel.targets.host import thread_count
+
+
+class Keywords(TypedDict, total=False):
+    """Those that every function takes that compiles, besides `target` and `records`."""
+
+    shapes: GivenShapes | None
+    typical_shapes: GivenShapes | None
+    signature: str | None
+    outputs: Sequence[str] | None
+    threads: int | None
+    dump: str | os.PathLike[str] | None
+    precision: str
+    ram: int | str | None
+    flash: int | str | None
 
 
 @dataclass(frozen=True)
 class Selection:
+    """Which part of a model file: one of its functions, and the tensors to end at."""
+
     signature: str | None = None
     outputs: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, signature: object, outputs: object) -> Selection:
-        """From the user's arguments."""
         if not isinstance(signature, str | None):
             raise InputError(f"signature is the name of a function, not {signature!r}.")
         if outputs is None:
@@ -27,11 +52,85 @@ class Selection:
             raise InputError(f"outputs is a list of one or more tensors' names, not {outputs!r}.")
         return cls(signature, tuple(dict.fromkeys(names)))
 
-    def within(self, source: object) -> object:
-        """What stands for this part of `source`, wherever a model is taken."""
-        return source if self == Selection() else Selected(source, self)
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """Without records, its repr says all that decides the artifact, and so is the cache key."""
+
+    target: Target
+    selection: Selection = Selection()
+    shapes: Shapes = field(default_factory=dict)
+    typical_shapes: Shapes = field(default_factory=dict)
+    precision: str = "fp32"
+    budget: Budget = field(default_factory=Budget)
+    records: Records | None = field(default=None, repr=False)
+    threads: int | None = field(default=None, repr=False)  # It only chooses among records.
+    dump: Path | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        target: str | Target = "host",
+        records: str | os.PathLike[str] | None = None,
+        *,
+        shapes: GivenShapes | None = None,
+        typical_shapes: GivenShapes | None = None,
+        signature: str | None = None,
+        outputs: Sequence[str] | None = None,
+        threads: int | None = None,
+        dump: str | os.PathLike[str] | None = None,
+        precision: str = "fp32",
+        ram: int | str | None = None,
+        flash: int | str | None = None,
+    ) -> CompileOptions:
+        """From the user's arguments."""
+        machine = targets.resolve(target)
+        _require_precision(machine, precision)
+        return cls(
+            machine,
+            Selection.of(signature, outputs),
+            checked(shapes),
+            checked(typical_shapes),
+            precision,
+            budget_for(target, ram, flash),
+            None if records is None else read_records(as_path(records)),
+            None if threads is None else thread_count(threads),
+            None if dump is None else as_path(dump),
+        )
+
+    def on_host(self) -> CompileOptions:
+        """For the same model at the same sizes, to look at its values here."""
+        return CompileOptions(
+            targets.resolve("host"),
+            self.selection,
+            self.shapes,
+            self.typical_shapes,
+            threads=self.threads,
+        )
 
 
-class Selected(NamedTuple):
-    source: object
-    selection: Selection
+def budget_for(target: str | Target, ram: object = None, flash: object = None) -> Budget:
+    """A board's, but for what is given: a number of bytes, or text such as "128K"."""
+    budget = target.budget if isinstance(target, TargetName) else Budget()
+    machine = targets.resolve(target)
+    if (ram, flash) != (None, None) and not machine.is_bare_metal:
+        raise InputError(
+            f"ram and flash are budgets for a microcontroller, and the target is {machine.name}. "
+            "Leave them out, or name a target such as cortex-m4."
+        )
+    if ram is not None:
+        budget = replace(budget, ram=bytes_in(ram, "ram"), reserved_ram=0)
+    if flash is not None:
+        budget = replace(budget, flash=bytes_in(flash, "flash"), reserved_flash=0)
+    return budget
+
+
+def _require_precision(target: Target, precision: str) -> None:
+    if precision not in ("fp32", "bf16"):
+        raise InputError(f"the precision is fp32 or bf16, not {precision!r}.")
+    if precision == "bf16" and "bf16" not in target.name.split("+"):
+        able = [f"{name}+bf16" for name, offered in EXTENSIONS.items() if "bf16" in offered]
+        raise UnsupportedError(
+            f"{target.name} has no bfloat16 instructions, so that precision would only lose "
+            f"accuracy. Leave it out, or compile for one of: {', '.join(able)}."
+        )

@@ -8,8 +8,8 @@ import pytest
 import xxhash
 
 import bevel
-from bevel import files
 from bevel.runtime.interface import Context
+from bevel.support import files
 from bevel.targets import host
 from tests.support import Graph, assert_close
 
@@ -73,7 +73,7 @@ def test_code_for_another_cpu_is_refused_before_it_is_loaded(graph, monkeypatch)
     wide, arm = (
         bevel.compile(graph.model(), target=name) for name in ("x86-64-v4", "aarch64-linux")
     )
-    features = frozenset(bevel.targets.TARGETS["x86-64-v3"].features)
+    features = frozenset(bevel.targets.TARGETS["x86-64-v3"].isa.features)
     monkeypatch.setattr(host, "cpu", lambda: host.Cpu("x86_64", features, {}))
     with pytest.raises(bevel.ArtifactError, match="this CPU lacks: avx512f, avx512bw"):
         bevel.load(wide)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import bevel
+from bevel.artifact.tuning_records import read_records
 from bevel.checking import onnx_reference
-from bevel.ir import loops
-from bevel.ir.expression import constant
-from bevel.kernels.staged import StagedGenerator
-from bevel.records import read_records
+from bevel.compiler.backends.mcu import Im2colGenerator
+from bevel.compiler.ir import loops
+from bevel.compiler.ir.expression import constant
 from tests.support import Graph, assert_close
 from tests.support.boards import emulated, float_layers
 from tests.support.tflite import micro, published, run_micro
@@ -60,14 +60,14 @@ def test_check_finds_the_layer_with_little_memory(monkeypatch):
 @pytest.fixture
 def products(monkeypatch):
     """Two products, whose default is the slowest schedule. The two fastest are on offer."""
-    everything = StagedGenerator.schedules
+    everything = Im2colGenerator.schedules
 
     def few(generator):
         ranked = sorted(everything(generator), key=generator.cost)
         return [ranked[-1], *ranked[:2]]
 
-    monkeypatch.setattr(StagedGenerator, "all_schedules", few)
-    monkeypatch.setattr(StagedGenerator, "schedules", lambda one: few(one)[:1])
+    monkeypatch.setattr(Im2colGenerator, "all_schedules", few)
+    monkeypatch.setattr(Im2colGenerator, "schedules", lambda one: few(one)[:1])
     g = Graph()
     x = g.Relu(g.MatMul(g.input((24, 16)), g.normal(16, 32), name="first"))
     return g.output(g.MatMul(x, g.normal(32, 24), name="second"))
@@ -97,13 +97,13 @@ def take_much_ram(plan):
 
 @pytest.mark.parametrize(("spoil", "wrong"), [(do_nothing, 2), (take_much_ram, 0)])
 def test_tuning_with_no_room_to_see_the_layers(products, tmp_path, monkeypatch, spoil, wrong):
-    build, path = StagedGenerator.build, tmp_path / "records"
+    build, path = Im2colGenerator.build, tmp_path / "records"
 
     def spoiled(self, schedule):
         plan = build(self, schedule)
         return spoil(plan) if schedule == self.all_schedules()[1] else plan
 
-    monkeypatch.setattr(StagedGenerator, "build", spoiled)
+    monkeypatch.setattr(Im2colGenerator, "build", spoiled)
     ram = bevel.compile(products.model(), target="cortex-m4")._manifest.typical_arena_bytes
     result = bevel.tune(
         products.model(), path, budget="1h", device=f"qemu://cortex-m4?ram={ram + 2048}"

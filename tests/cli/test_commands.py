@@ -4,6 +4,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,7 +13,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from bevel.cli.commands import app
-from bevel.frontends.onnx.call import CONVERTERS
+from bevel.compiler.frontends.onnx.call import CONVERTERS
 from tests.support import Graph, assert_close
 from tests.support.machines import require_emulator
 from tests.support.modules import acting
@@ -63,11 +64,29 @@ def test_compile_then_inspect(graph):
 
 def test_the_dump_has_each_stage(graph, tmp_path):
     bevel("compile", "model.onnx", "-o", "model.bevel", "--dump", "dump")
-    first, *_, last, loops = sorted(tmp_path.glob("dump/*.txt"))
+    first, *_, last, loops = sorted(tmp_path.glob("dump/[0-9]*.txt"))
     assert "# MatMul 'dense'\n" in first.read_text()
     assert "# MatMul 'dense', " in last.read_text()
     assert "kernel contract_" in loops.read_text()
     assert "bevel_run" in (tmp_path / "dump/c/entry.c").read_text()
+    times = [line.split(" s  ") for line in Path("dump/times.txt").read_text().splitlines()]
+    assert {"imported", "fuse_rows", "loops", "packing weights"} < {stage for _, stage in times}
+    assert sum(float(seconds) for seconds, _ in times) > 0
+
+
+def test_the_dump_says_why_a_fusion_or_a_fast_kernel_was_not_chosen(tmp_path):
+    g = Graph()
+    x = g.input((1, 32, 8, 8))
+    shared = g.Exp(g.Conv(x, np.ones((32, 32, 3, 3), np.float32), name="count"), name="shared")
+    g.output(g.ReduceSum(shared), g.ReduceMax(shared))
+    g.output(g.MatMul(g.input((9, 64)), g.normal(64, 2), name="narrow"))
+    bevel(
+        "compile", str(g.save(tmp_path / "why.onnx")), "-o", "why.bevel", "--dump", tmp_path / "d"
+    )
+    remarks = (tmp_path / "d/remarks.txt").read_text()
+    assert "Exp 'shared': not fused: several nodes read it." in remarks
+    assert "Conv 'count', Exp 'shared': not Winograd: a filter counts or selects." in remarks
+    assert "MatMul 'narrow': not a GEMM: N is under 3." in remarks
 
 
 def test_run_reads_every_kind_of_tensor_file(graph):
@@ -97,7 +116,7 @@ def identity(shape, dtype=np.float32):
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "CMYK"])
-def test_a_picture_is_resized_and_normalised(mode):
+def test_a_picture_is_resized_and_normalized(mode):
     Image.new("RGB", (20, 10), (255, 51, 0)).convert(mode).save("photo.TIFF")
     flags = ["-i", "photo.TIFF", "--mean", "0.5, 0.1, 0", "--std", "0.25"]
     (first,) = outputs(identity([1, 3, 4, 6]), *flags).values()

@@ -7,13 +7,12 @@ import numpy as np
 import onnx
 import pytest
 
-from bevel.compiler import compile_model
-from bevel.datafiles.pictures import Normalisation
+from bevel.datafiles.pictures import Normalization
 from bevel.datafiles.samples import Samples
 from bevel.runtime.arrays import made_up_inputs
 from tests.cli.test_commands import bevel, in_a_folder, outputs, record  # noqa: F401
 from tests.exporting.builds import Instance, cmake, run
-from tests.support import Graph
+from tests.support import Graph, compile_for
 
 VALUES = np.array([[1, -2, 3], [-6, 0, 4]])
 KINDS = ["float16", "bfloat16", "float8_e4m3fn", "float4_e2m1fn", "int4"]
@@ -67,7 +66,7 @@ def test_check_agrees(kind):
 def test_check_makes_up_every_value_of_a_small_integer():
     g = Graph(opset=21)
     g.output(g.Cast(g.input(np.zeros(200, "int4")), to=code("int32")))
-    (drawn,) = made_up_inputs(compile_model(g.model())._manifest).values()
+    (drawn,) = made_up_inputs(compile_for(g.model())._manifest).values()
     assert set(drawn.tolist()) == set(range(-8, 8))
 
 
@@ -94,5 +93,5 @@ def test_an_export_takes_bits_and_says_so(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["bfloat16", "float8_e5m2", "int4"])
 def test_calibration_samples_keep_their_type(kind):
     g = save_negation(kind)
-    with closing(Samples(g.feed, compile_model(g.model())._manifest, Normalisation())) as samples:
+    with closing(Samples(g.feed, compile_for(g.model())._manifest, Normalization())) as samples:
         assert (samples[0]["x"].dtype, samples[0]["x"].tolist()) == (kind, VALUES.tolist())

@@ -28,7 +28,7 @@ def plug_in(tmp_path, monkeypatch):
 
 @pytest.fixture
 def url(request, plug_in):
-    """Of the kind of device that the test is parametrised with."""
+    """Of the kind of device that the test is parametrized with."""
     kind, _, detail = request.param.partition(":")
     if kind == "adb":
         with plug_in(int(detail)):

@@ -9,7 +9,7 @@ import pytest
 
 import bevel
 from bevel import targets
-from bevel.frontends.onnx.call import CONVERTERS
+from bevel.compiler.frontends.onnx.call import CONVERTERS
 from tests.support import Graph, assert_close
 from tests.support.machines import require_emulator
 from tests.support.processes import agent_of, is_running

@@ -145,7 +145,7 @@ def layers(kind, seed=0):
     x = f("DEPTHWISE_CONV_2D", operands, (1, 6, 5, 8), "DepthwiseConv2D", **steps)
     weights = f.weights((7, 240))
     x = f("FULLY_CONNECTED", [x, weights, f.bias(x, weights, 7)], (1, 7), "FullyConnected")
-    f("SOFTMAX", [x], (1, 7), "Softmax", to=(1 / 256, -128) if f.is_quantised else None, beta=1.0)
+    f("SOFTMAX", [x], (1, 7), "Softmax", to=(1 / 256, -128) if f.is_quantized else None, beta=1.0)
     return f
 
 

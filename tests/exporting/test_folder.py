@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 import bevel
 from bevel.cli.commands import app
 from bevel.exporting.folder import write_folder
-from bevel.files import replacing
+from bevel.support.files import replacing
 from tests.support import Graph
 
 

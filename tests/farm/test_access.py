@@ -22,7 +22,7 @@ from bevel.farm.database import VERSION, Database
 from bevel.farm.door import Door
 from bevel.farm.routes import Routes
 from bevel.farm.tokens import Tokens
-from bevel.progress import silent
+from bevel.support.progress import silent
 from tests.support.farm import TOKEN, Farm
 from tests.support.modules import acting, runs_so_far
 from tests.support.processes import agent_of, wait_until

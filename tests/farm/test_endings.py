@@ -13,6 +13,7 @@ import pytest
 
 import bevel
 from bevel.devices.leased import relay, tenancy
+from bevel.devices.leased.leasing import lease_another
 from bevel.devices.leased.messages import Ask, Offer, Ready
 from bevel.devices.leased.trackers import Tracker
 from bevel.farm.database import Database
@@ -42,7 +43,7 @@ def test_an_agent_that_freezes_during_an_upload(farm, monkeypatch):
 
 SLEEPER = f"""
 import bevel, sys, os, signal, time
-from bevel import limits
+from bevel.support import limits
 {SHORT_SILENCE}
 device = bevel.connect(sys.argv[1])
 os.kill(os.getpid(), signal.SIGSTOP)
@@ -127,7 +128,7 @@ def test_leasing_again_sits_out_restarts(tmp_path):
             for process in worker, farm.tracker:
                 process.terminate()
                 process.wait()
-            another = pool.submit(device._another, is_spare=False)
+            another = pool.submit(lease_another, device, is_spare=False)
             farm.start()
             wait_until(lambda: another.done() or farm.count("pc", "pending"))
             farm.serve("pc", wait=False)

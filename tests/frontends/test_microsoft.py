@@ -9,7 +9,7 @@ import pytest
 
 import bevel
 from tests.frontends.test_more_families import check_at
-from tests.frontends.test_quantised import assert_within_a_step
+from tests.frontends.test_quantized import assert_within_a_step
 from tests.support import Graph, assert_close, onnxruntime, reference
 
 DOMAIN = {"domain": "com.microsoft"}
@@ -306,7 +306,7 @@ def test_what_is_not_handled_is_named():
         g.output(g.Attention(g.input((1, 2, 8)), g.normal(8, 24), name="headless", **DOMAIN)).load()
 
 
-def test_what_onnx_runtime_s_optimiser_writes(tmp_path):
+def test_what_onnx_runtime_s_optimizer_writes(tmp_path):
     g = Graph()
     x = g.Conv(g.input((1, 3, 8, 8)), g.normal(4, 3, 3, 3), g.normal(4))
     x = g.HardSigmoid(g.Conv(g.Clip(x, 0.0, 6.0), g.normal(4, 4, 1, 1) / 4))
@@ -316,7 +316,7 @@ def test_what_onnx_runtime_s_optimiser_writes(tmp_path):
     )
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = path = str(tmp_path / "optimised.onnx")
+    options.optimized_model_filepath = path = str(tmp_path / "optimized.onnx")
     onnxruntime.InferenceSession(g.model().SerializeToString(), options)
     assert {"FusedConv", "FusedGemm"} <= {node.op_type for node in onnx.load(path).graph.node}
     assert_close(bevel.load(bevel.compile(path)).run(g.feed), g.expected())

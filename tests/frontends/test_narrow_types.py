@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import bevel
-from bevel.ops.narrow import NARROW_TYPES
+from bevel.compiler.ops.narrow import NARROW_TYPES
 from tests.support import Graph
 
 NAMES = [one.name for one in NARROW_TYPES]

@@ -119,7 +119,7 @@ def test_resize_rounds_a_tie_as_asked():
 
 
 @pytest.mark.parametrize("opset", [18, 21])
-def test_group_normalisation_scales_groups_and_later_channels(opset):
+def test_group_normalization_scales_groups_and_later_channels(opset):
     g = Graph(opset)
     x, scale = g.normal(1, 4, 3), g.normal(2 if opset == 18 else 4)
     g.output(g.GroupNormalization(g.input(x), scale, scale * 0, num_groups=2))

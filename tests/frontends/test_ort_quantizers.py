@@ -7,7 +7,7 @@ import pytest
 
 import bevel
 from bevel.checking import corrections, onnx_reference
-from bevel.frontends.onnx import OnnxModel
+from bevel.compiler.frontends.onnx import OnnxModel
 from tests.frontends.test_microsoft import grouped_attention
 from tests.frontends.test_more_families import check_at
 from tests.support import Graph, assert_close, reference

@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 
 import bevel
-from bevel import limits
+from bevel.support import limits
 from tests.support import Graph, assert_close
 
 
@@ -233,7 +233,9 @@ def test_a_node_that_is_wrong_or_not_handled_is_named(add, message):
 
 
 def test_an_attribute_that_the_importer_did_not_read_is_an_error(monkeypatch):
-    monkeypatch.setitem(bevel.frontends.onnx.call.CONVERTERS, "Softmax", lambda call: call[0])
+    monkeypatch.setitem(
+        bevel.compiler.frontends.onnx.call.CONVERTERS, "Softmax", lambda call: call[0]
+    )
     g = Graph()
     with pytest.raises(bevel.UnsupportedError, match="does not support the attribute 'axis'"):
         g.output(g.Softmax(g.input((2,)), axis=0)).load()

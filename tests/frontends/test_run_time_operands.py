@@ -72,7 +72,7 @@ def test_dropout_whose_mode_is_an_input():
         bevel.check(g.model(), training)
 
 
-def test_batch_normalisation_trains_by_its_outputs_before_opset_14():
+def test_batch_normalization_trains_by_its_outputs_before_opset_14():
     g = Graph(opset=9)
     operands = g.input((4, 3, 5)), *g.normal(3, 3), floats(1, 2, 3)
     g.output(*g.BatchNormalization(*operands, momentum=0.8, outputs=5)).check()

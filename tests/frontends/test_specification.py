@@ -11,9 +11,9 @@ import pytest
 
 from bench import conformance
 from bevel import backend
-from bevel.frontends.onnx import listing
-from bevel.frontends.onnx.importer import is_supported
-from bevel.frontends.onnx.operators.draws import DRAWING
+from bevel.compiler.frontends.onnx import listing
+from bevel.compiler.frontends.onnx.importer import is_supported
+from bevel.compiler.frontends.onnx.operators.draws import DRAWING
 from tests.support import assert_close, reference
 
 # The package has no case for these that Bevel can run.

@@ -5,8 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from bevel.compiler import compile_model
-from tests.support import Graph
+from tests.support import Graph, compile_for
 from tests.support.machines import every_target, run_guarded, runnable
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -2.0, 3.0, -3.0, -2.5, np.inf, -np.inf, np.nan]
@@ -47,7 +46,7 @@ def assert_within(actual, exact, units, target, *operands):
 
 def run(graph, target):
     like = dict.fromkeys(graph.outputs, next(iter(graph.feed.values())))
-    return run_guarded(compile_model(graph.model(), target=runnable(target)), graph.feed, like)
+    return run_guarded(compile_for(graph.model(), target=runnable(target)), graph.feed, like)
 
 
 @every_target

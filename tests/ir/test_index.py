@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from bevel.ir import index
-from bevel.ir.arithmetic import maximum, minimum, select
-from bevel.ir.expression import FALSE, ONE, TRUE, ZERO, Opcode, constant, symbol, variable
-from bevel.ir.rewrite import substitute
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import maximum, minimum, select
+from bevel.compiler.ir.expression import FALSE, ONE, TRUE, ZERO, Opcode, constant, symbol, variable
+from bevel.compiler.ir.rewrite import substitute
 
 N, M = symbol("n", "n", 9), symbol("m", "m", 9)
 I, J, K, LANE = variable("i", N), variable("j", 12), variable("k", N * M), variable("lane", 4)  # noqa: E741

@@ -31,8 +31,10 @@ def test_tiles_multiply_and_never_spill(target, share):
     artifact = bevel.compile(layers(), target=target)
     loops = inner_loops(artifact)
     products = {call.function for call in artifact._manifest.kernels if call.typical_operations}
-    assert {loop.kernel for loop in loops} == products
-    assert [loop for loop in loops if loop.vector_spills or loop.share < share] == []
+    assert [loop for loop in loops if loop.vector_spills] == []
+    usual = [loop for loop in loops if not loop.is_fallback]
+    assert {loop.kernel for loop in usual} == products
+    assert [loop for loop in usual if loop.share < share] == []
 
 
 @pytest.mark.parametrize("target", INTEGER_TARGETS)

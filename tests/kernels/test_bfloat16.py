@@ -5,8 +5,7 @@ import onnx
 import pytest
 
 import bevel
-from bevel.compiler import compile_model
-from tests.support import Graph, assert_close
+from tests.support import Graph, assert_close, compile_for
 from tests.support.machines import require_emulator, run_guarded, runnable
 
 TARGETS = ["x86-64-v4+bf16", "aarch64-linux+bf16"]
@@ -32,7 +31,7 @@ def layers(is_reference, rows=13):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_only_the_operands_of_products_are_rounded(target):
-    artifact = compile_model(layers(False).model(), runnable(target), precision="bf16")
+    artifact = compile_for(layers(False).model(), runnable(target), precision="bf16")
     for rows in 1, 13:
         reference = layers(True)
         feed = {name: x[:rows] if len(x) == 13 else x for name, x in reference.feed.items()}
@@ -56,7 +55,7 @@ def test_infinities_and_nan_survive_the_rounding():
     noisy_nan = np.uint32([0x7FFFFFFF, 0x7F800001]).view(np.float32)
     x = np.float32([*noisy_nan, np.inf, -np.inf, 1.00390625, 1.01171875]).reshape(-1, 1)
     g.output(g.MatMul(g.input(np.hstack([x, np.zeros_like(x)])), np.ones((2, 4), "f")))
-    artifact = compile_model(g.model(), runnable(TARGETS[0]), precision="bf16")
+    artifact = compile_for(g.model(), runnable(TARGETS[0]), precision="bf16")
     (actual,) = run_guarded(artifact, g.feed, g.expected()).values()
     np.testing.assert_array_equal(actual[:, 0], [np.nan, np.nan, np.inf, -np.inf, 1, 1.015625])
 

@@ -1,14 +1,11 @@
 """Integer kernels give the reference's bytes with every instruction, schedule and thread count."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 import bevel
 from bevel import targets
-from bevel.compiler import compile_model
-from tests.support import Graph, assert_close, kernel_kinds
+from tests.support import Graph, assert_close, compile_for, kernel_kinds
 from tests.support.machines import LINUX_TARGETS, run_guarded, runnable
 from tests.support.tflite import Flat
 
@@ -52,7 +49,7 @@ def products():
 def test_products_never_saturate(target):
     g, expected = products()
     assert next(iter(expected.values()))[0, 0] == 2_072_640
-    artifact = compile_model(g.model(), runnable(target))
+    artifact = compile_for(g.model(), runnable(target))
     assert kernel_kinds(artifact).count("contract") == len(expected)
     assert_close(run_guarded(artifact, g.feed, expected), expected)
 
@@ -81,7 +78,7 @@ def network(kind="int8", side=12):
         "DEPTHWISE_CONV_2D", x, (1, 3, 3, 40), 3, side // 2, depthMultiplier=1, strideH=2, strideW=2
     )
     f.graph.outputs.append(x)
-    x = f("MEAN", [x, f.constant([1, 2])], (1, 40), "Reducer", to=f.quantisation(1), inner=True)
+    x = f("MEAN", [x, f.constant([1, 2])], (1, 40), "Reducer", to=f.quantization(1), inner=True)
     x = f("FULLY_CONNECTED", [x, f.weights((10, 40)), -1], (1, 10), "FullyConnected")
     f(
         "SOFTMAX",
@@ -100,7 +97,7 @@ def test_a_network_equals_tflite_micro(kind, target):
     f = network(kind)
     feed = f.feed()
     expected = f.reference()(feed)
-    artifact = compile_model(f.contents(), runnable(target))
+    artifact = compile_for(f.contents(), runnable(target))
     assert_close(run_guarded(artifact, feed, expected), expected)
 
 
@@ -117,7 +114,7 @@ def test_any_schedule_gives_the_same_bytes(target, seed, monkeypatch):
     f("FULLY_CONNECTED", [x, f.weights((30, 601)), -1], (20, 30), "FullyConnected")
     feed = f.feed()
     expected = f.reference()(feed)
-    artifact = compile_model(f.contents(), replace(runnable(target), level_2_bytes=8 * 1024))
+    artifact = compile_for(f.contents(), runnable(target).with_core(level_2_bytes=8 * 1024))
     assert_close(run_guarded(artifact, feed, expected), expected)
     if target == "host":
         assert_close(bevel.load(artifact, threads=3).run(feed), expected)
@@ -125,5 +122,5 @@ def test_any_schedule_gives_the_same_bytes(target, seed, monkeypatch):
 
 @pytest.mark.parametrize("name", ["x86-64-v4", "x86-64-v4+vnni"])
 def test_instructions_that_this_cpu_may_lack_assemble(name):
-    artifact = compile_model(network().contents(), targets.resolve(name))
+    artifact = compile_for(network().contents(), targets.resolve(name))
     assert ("avx512_vnni" in artifact._manifest.system.features) == name.endswith("vnni")

@@ -1,12 +1,9 @@
 """A product and the window over its large result share a kernel, and agree with ONNX Runtime."""
 
-from dataclasses import replace
-
 import pytest
 
 import bevel
-from bevel.compiler import compile_model
-from tests.support import Graph, assert_close, kernel_kinds
+from tests.support import Graph, assert_close, compile_for, kernel_kinds
 from tests.support.machines import every_target, run_guarded, runnable
 
 WINDOWS = {
@@ -28,7 +25,7 @@ def layers(name, shape=(1, 8, 62, 9), channels=20):
 
 
 def with_small_cache(g, target):
-    return compile_model(g.model(), replace(runnable(target), level_2_bytes=16 * 1024))
+    return compile_for(g.model(), runnable(target).with_core(level_2_bytes=16 * 1024))
 
 
 @pytest.mark.parametrize("name", WINDOWS)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import bevel
-from bevel.kernels.blocked_loops import ContractionSchedule
-from bevel.kernels.blocking import ContractionGenerator
+from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.gemm_loops import GemmSchedule
 from tests.support import Graph, kernel_kinds
 from tests.support.machines import check_guarded
 from tests.support.static import OnHost
@@ -48,8 +48,8 @@ def test_the_sum_of_the_spans_is_accurate_too():
 
 
 def test_a_gemm_in_very_many_slices(monkeypatch):
-    schedule = ContractionSchedule(rows=2, vectors=1, tiles_in_block=2, slice=4)
-    monkeypatch.setattr(ContractionGenerator, "schedules", lambda _: [schedule])
+    schedule = GemmSchedule(rows=2, vectors=1, tiles_in_block=2, slice=4)
+    monkeypatch.setattr(GemmGenerator, "schedules", lambda _: [schedule])
     g = Graph()
     g.output(g.MatMul(g.input(terms(4, LONG)), ones(LONG, 3)))
     assert_sums(g.load().run(g.feed), [LONG])
@@ -75,7 +75,7 @@ def test_attention_over_a_long_sequence():
 
 
 def test_winograd_and_packed_weights(monkeypatch):
-    monkeypatch.setattr(ContractionGenerator, "cost", lambda *_: np.inf)
+    monkeypatch.setattr(GemmGenerator, "cost", lambda *_: np.inf)
     g, channels = Graph(), 10_000
     kernel = np.broadcast_to(1 + g.normal(16, 1, 3, 3) / 8, (16, channels, 3, 3)).copy()
     kernel[:, :20] = g.normal(16, 20, 3, 3)

@@ -10,11 +10,10 @@ from elftools.elf.elffile import ELFFile
 
 import bevel
 from bevel import targets
-from bevel.compiler import compile_model
-from bevel.kernels.blocked_loops import ContractionSchedule
-from bevel.kernels.blocking import ContractionGenerator
-from bevel.kernels.maps import MapGenerator
-from tests.support import Graph, assert_close
+from bevel.compiler.backends.common.maps import MapGenerator
+from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.gemm_loops import GemmSchedule
+from tests.support import Graph, assert_close, compile_for
 from tests.support.machines import check_guarded, every_target, require, run_guarded
 
 EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 47, 63, 64, 65, 130]
@@ -169,14 +168,14 @@ def _force(monkeypatch, generator, choose):
 
 @pytest.mark.parametrize("number", range(0, 24, 3))
 def test_schedules_that_the_cost_model_passes_over(number, monkeypatch):
-    for generator in ContractionGenerator, MapGenerator:
+    for generator in GemmGenerator, MapGenerator:
         _force(monkeypatch, generator, lambda schedules: schedules[number % len(schedules)])
     check_guarded(rows(small_network(Graph()), (5, 21)), "host")
 
 
 @pytest.mark.parametrize("length", [1, 2, 16])
 def test_depth_in_slices(length, monkeypatch):
-    _force(monkeypatch, ContractionGenerator, lambda _: ContractionSchedule(3, 2, 2, length, 1))
+    _force(monkeypatch, GemmGenerator, lambda _: GemmSchedule(3, 2, 2, length, 1))
     graph = small_network(Graph())
     graph.output(graph.MatMul(graph.input((14, 37), ["m", "k"]), graph.input((37, 19), ["k", 19])))
     check_guarded(graph, "host")
@@ -197,7 +196,7 @@ def test_gcc_builds_the_same_code_without_warnings(fill, tmp_path):
     artifact = bevel.compile(graph.model(), dump=tmp_path)
     flags = ["-O1", "-ffp-contract=off", "-fwrapv", "-Wall", "-Wno-unused", "-Wno-psabi", "-Werror"]
     sources, library = sorted(tmp_path.glob("c/*.c")), tmp_path / "gcc.so"
-    march = targets.resolve("host").flags[0]
+    march = targets.resolve("host").isa.flags[0]
     subprocess.run(
         ["gcc", march, *flags, "-shared", "-fPIC", *sources, "-lm", "-o", library], check=True
     )
@@ -211,7 +210,7 @@ def test_gcc_builds_the_same_code_without_warnings(fill, tmp_path):
 def test_modules_import_nothing_and_have_no_variables(target, tmp_path):
     graph = rows(small_network(Graph()), (3, 9), ["rows", "length"])
     graph.output(graph.NonZero(graph.input((4,))), graph.RandomNormal(shape=[3]))
-    (tmp_path / "module").write_bytes(compile_model(graph.model(), target=target)._code)
+    (tmp_path / "module").write_bytes(compile_for(graph.model(), target=target)._code)
     with (tmp_path / "module").open("rb") as stream:
         module = ELFFile(stream)
         symbols = {one.name for one in module.get_section_by_name(".dynsym").iter_symbols()}

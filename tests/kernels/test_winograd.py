@@ -4,17 +4,10 @@ import numpy as np
 import pytest
 
 import bevel
-from bevel import targets
-from bevel.compiler import compile_model, optimised_graph
-from bevel.dump import Dump
-from bevel.kernels import by_cost
-from bevel.kernels.blocking import ContractionGenerator
-from bevel.kernels.generator import Context
-from bevel.kernels.winograd import WinogradGenerator
-from bevel.kernels.winograd.matrices import POINTS, transforms
-from bevel.lowering import lower
-from bevel.progress import silent
-from tests.support import Graph, kernel_kinds
+from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.winograd import WinogradGenerator
+from bevel.compiler.backends.cpu.winograd.matrices import POINTS, transforms
+from tests.support import Graph, compile_for, kernel_kinds, lowered
 from tests.support.machines import check_guarded, every_target, run_guarded, runnable
 
 
@@ -28,7 +21,7 @@ def insist(monkeypatch):
             return [one for one in offered(self) if fields.items() <= vars(one).items()]
 
         monkeypatch.setattr(WinogradGenerator, "schedules", schedules)
-        monkeypatch.setattr(ContractionGenerator, "cost", lambda *_: np.inf)
+        monkeypatch.setattr(GemmGenerator, "cost", lambda *_: np.inf)
 
     return choose
 
@@ -136,7 +129,7 @@ def test_each_result_follows_its_own_window(insist, side, is_staged, target):
     bias[::2] = 0
     y = g.Conv(x, weights, bias, pads=[1] * 4)
     inputs = np.concatenate(list(rough_inputs(g, shape)))
-    artifact = compile_model(g.output(y).model(), runnable(target), {x: inputs.shape})
+    artifact = compile_for(g.output(y).model(), runnable(target), {x: inputs.shape})
     assert "winograd" in kernel_kinds(artifact)
     like = {y: np.empty((len(inputs), 70, 13, 18), np.float32)}
     for one, result in zip(inputs, run_guarded(artifact, {x: inputs}, like)[y], strict=True):
@@ -154,9 +147,7 @@ def test_an_outlier_in_a_channel_of_small_values_and_large_weights(insist):
 
 def kinds_offered(g):
     """To the tuner and to records, for each convolution."""
-    target = targets.resolve("host")
-    graph = optimised_graph(g.model(), target, None, None, Dump(None), silent)
-    calls = lower(graph, Context(target, graph.dimensions), by_cost).calls
+    calls = lowered(g.model(), "host").calls
     layers = (one.workload for one in calls if one.is_last and one.workload)
     kinds = [{offer.fields["kind"] for offer in one.offers.values()} for one in layers]
     return [one for one in kinds if "contraction" in one]

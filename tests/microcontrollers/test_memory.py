@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bevel
-from bevel.text import bytes_in
+from bevel.support.text import bytes_in
 from tests.kernels.test_integers import network
 from tests.support import Graph, assert_close
 from tests.support.random_graphs import RandomGraph

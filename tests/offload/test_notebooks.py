@@ -17,7 +17,7 @@ EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.ipynb"))
 SABOTAGE = """
 import os, sys
 if "bevel.offload.child" in sys.orig_argv and os.path.exists("blow"):
-    from bevel.frontends.onnx.importer import CONVERTERS
+    from bevel.compiler.frontends.onnx.importer import CONVERTERS
     CONVERTERS["Tanh"] = lambda call: exec(open("blow").read())
 """
 ATTEMPT = """

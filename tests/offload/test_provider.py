@@ -101,12 +101,12 @@ def test_a_folder_is_used_again_only_if_it_is_right(folder, capfd):
 def test_a_folder_outlasts_another_rewriting_of_its_model(folder, tmp_path):
     g = Graph()
     x = g.Conv(g.input((1, 3, 8, 8)), g.normal(4, 3, 3, 3), name="convolve")
-    x = g.BatchNormalization(x, *np.abs(g.normal(4, 4)), name="normalise")
+    x = g.BatchNormalization(x, *np.abs(g.normal(4, 4)), name="normalize")
     path = g.output(odd(g, g.Relu(x, name="rectify"))).save(tmp_path / "model.onnx")
     assert assignment(session_of(path, folder))[0] == [{"convolve", "rectify"}]
     (folder / LOG).unlink()
     session = session_of(path, folder, level=PLAIN)
-    assert assignment(session)[0] == [{"convolve", "normalise", "rectify"}]
+    assert assignment(session)[0] == [{"convolve", "normalize", "rectify"}]
     assert_close(outputs_of(session, g.feed), g.expected())
     assert not (folder / LOG).exists()
 
@@ -213,12 +213,12 @@ def test_the_dictionary_of_a_user_of_tis_tools(split, folder, capfd):
     for _ in range(3):
         assert not (folder / INDEX).exists()
         assert_close(outputs_of(session, split.feed), split.expected())
-    (quantised,) = session.run(None, split.feed)
-    assert 1e-4 < np.abs(quantised - expected).max() < 0.05
+    (quantized,) = session.run(None, split.feed)
+    assert 1e-4 < np.abs(quantized - expected).max() < 0.05
     assert [one["bits"] for one in bevel.onnxruntime.report(folder).subgraphs] == [8, 8]
     for again in options, {}:
         np.testing.assert_array_equal(
-            session_of(split.model(), folder, **again).run(None, split.feed)[0], quantised
+            session_of(split.model(), folder, **again).run(None, split.feed)[0], quantized
         )
 
     index = (folder / INDEX).read_bytes()
@@ -264,7 +264,7 @@ def test_control_flow_functions_and_sizes_that_depend_on_data(folder):
     assert_close(outputs_of(session, g.feed), reference(model, g.feed), 1e-3)
 
 
-def test_quantised_weights_go_with_their_reader_and_random_numbers_stay(folder):
+def test_quantized_weights_go_with_their_reader_and_random_numbers_stay(folder):
     g = Graph()
     x = g.Softsign(g.MatMul(g.input((2, 16)), g.normal(16, 16), name="first"), name="odd")
     x = g.DequantizeLinear(g.QuantizeLinear(x, 0.25, np.int8(0)), 0.25, np.int8(0))
@@ -314,7 +314,7 @@ def test_the_library_alone_refuses_a_runtime_that_is_too_old(version):
     ]
 
 
-def test_a_quantised_tensor_is_not_taken_for_the_same_after_another_rewriting(folder, tmp_path):
+def test_a_quantized_tensor_is_not_taken_for_the_same_after_another_rewriting(folder, tmp_path):
     """ONNX Runtime merges the two pairs, which gives the first one's integers a finer scale."""
     g = Graph()
     x = g.MatMul(g.input((4, 16)), g.normal(16, 16) / 8)

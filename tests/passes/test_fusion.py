@@ -20,7 +20,7 @@ def test_bias_norm_residual_and_activation_join_the_convolution():
     assert kernels(g) == [["Transpose", "Conv", "BatchNormalization", "Add", "Relu", "Transpose"]]
 
 
-def test_normalisation_in_pieces_is_one_kernel_and_leaves_the_residual_to_the_product():
+def test_normalization_in_pieces_is_one_kernel_and_leaves_the_residual_to_the_product():
     g = Graph()
     x = g.input((2, 5, 24), ["batch", "length", 24])
     y = g.Add(g.MatMul(x, g.normal(24, 24)), x)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from bevel.passes.memory import Lifetime, plan_arena
+from bevel.compiler.lowering.arena import Lifetime, plan_arena
 
 
 def spans(plan, sizes):

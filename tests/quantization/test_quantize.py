@@ -1,4 +1,4 @@
-"""Quantised models are judged by ONNX Runtime, on other samples than they were calibrated on."""
+"""Quantized models are judged by ONNX Runtime, on other samples than they were calibrated on."""
 
 import numpy as np
 import onnx
@@ -204,7 +204,7 @@ def test_integer_inputs_and_outputs(is_tflite):
         np.testing.assert_allclose(
             (result.astype(int) - info.zero_point) * info.scale, real.run(data[0])[info.name], 1e-6
         )
-    with pytest.raises(bevel.InputError, match="Quantise it first"):
+    with pytest.raises(bevel.InputError, match="Quantize it first"):
         integer.run(data[0])
 
 

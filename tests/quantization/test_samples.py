@@ -142,5 +142,5 @@ def test_slips_of_the_hand(folder):
     assert "8 or 16" in quantize(folder, "--bits", "4").stderr
     assert "at least 2 samples" in quantize(folder, "--max-error", "0.1").stderr
     assert quantize(folder).exit_code == 0
-    with pytest.raises(bevel.ModelError, match="quantised already"):
+    with pytest.raises(bevel.ModelError, match="quantized already"):
         bevel.quantize(folder / "q.onnx", samples())

@@ -5,10 +5,11 @@ import json
 import pytest
 
 import bevel
-from bevel.ir import printer
-from bevel.kernels.workloads import name_of
-from bevel.lowering.recorded import RecordedChoices
-from bevel.records import VERSION, read_records
+from bevel.artifact.tuning_records import VERSION, read_records
+from bevel.compiler.backends.common.workloads import name_of
+from bevel.compiler.ir import printer
+from bevel.compiler.ir.expression import Expression
+from bevel.compiler.lowering.recorded import RecordedChoices
 from bevel.tuning import search, trials
 from tests.releases.models import network
 from tests.support import assert_close
@@ -18,7 +19,7 @@ from tests.support import assert_close
 def printing(request, monkeypatch):
     if request.param == "changed":
         show = printer.show
-        monkeypatch.setattr(printer, "show", lambda one: show(one).replace(" * ", "*"))
+        monkeypatch.setattr(Expression, "show", lambda one: show(one).replace(" * ", "*"))
 
 
 def chosen_in(path, start=0):

@@ -6,7 +6,7 @@ import pytest
 
 from bevel import Profile, ProfileRow, Timing
 from bevel.offload.reports import OffloadReport
-from bevel.quantised import LayerError, Quantization
+from bevel.results import LayerError, Quantization
 from tests.support.machines import require
 
 NAME = """Q&A's <b>"x"</b> &amp;"""

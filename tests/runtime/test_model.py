@@ -169,4 +169,4 @@ def test_running_an_artifact_imports_no_compiler(artifact, tmp_path):
     loaded = subprocess.check_output(
         [sys.executable, "-c", script, tmp_path / "model.bevel"], text=True
     )
-    assert not {"onnx", "bevel.frontends", "bevel.passes", "bevel.kernels"} & set(loaded.split())
+    assert not {"onnx", "bevel.compiler"} & set(loaded.split())

@@ -7,6 +7,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 import bevel
+from bevel.compiler.pipeline import Pipeline, compile_model
+from bevel.options import CompileOptions
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -91,12 +93,22 @@ class Graph:
         assert_close(self.load().run(self.feed), self.expected(), tolerance)
 
 
+def compile_for(model, target="host", shapes=None, **keywords):
+    """Also for a target that has no name."""
+    return compile_model(model, CompileOptions.of(target, shapes=shapes, **keywords))
+
+
+def lowered(model, target, **keywords):
+    pipeline = Pipeline(CompileOptions.of(target, **keywords))
+    return pipeline.lower(pipeline.optimize(model))[0]
+
+
 def reference(model, feed):
     return reference_runner(model)(feed)
 
 
 def reference_runner(model):
-    """From a feed to ONNX Runtime's outputs, with its graph optimisations off."""
+    """From a feed to ONNX Runtime's outputs, with its graph optimizations off."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4

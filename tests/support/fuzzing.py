@@ -23,7 +23,7 @@ import onnx
 
 import bevel
 from bevel import targets
-from bevel.frontends.onnx.structure import all_nodes, subgraphs
+from bevel.compiler.frontends.onnx.structure import all_nodes, subgraphs
 from bevel.targets import host
 from tests.support import oracle
 from tests.support.hard_inputs import hardened
@@ -43,7 +43,7 @@ def device_for(name):
     """An agent, so that a crash is reported. None where this CPU lacks the instructions."""
     target = targets.resolve(name)
     is_emulated = require_emulator(target.architecture)
-    if not is_emulated and not host.cpu().features.issuperset(target.features):
+    if not is_emulated and not host.cpu().features.issuperset(target.isa.features):
         return None
     # No graph comes twice, and a store lists all that it holds at each upload.
     return bevel.connect(f"qemu://{name}?store=0" if is_emulated else "local?store=0")

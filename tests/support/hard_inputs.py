@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from bevel.frontends.onnx.structure import all_nodes, subgraphs
+from bevel.compiler.frontends.onnx.structure import all_nodes, subgraphs
 from tests.support import reference_runner
 from tests.support.oracle.interpreter import evaluate
 from tests.support.oracle.roughening import Exact, UndefinedError

@@ -1,4 +1,4 @@
-"""Proposals for random graphs: whole layers, quantised ones, and the less common operators."""
+"""Proposals for random graphs: whole layers, quantized ones, and the less common operators."""
 
 import numpy as np
 from onnx import TensorProto
@@ -132,7 +132,7 @@ def _other_product(g, x, shape):
     return g.pick(options)()
 
 
-def _quantised_layer(g, x, shape):
+def _quantized_layer(g, x, shape):
     kind, width = g.pick([np.uint8, np.int8]), g.pick([1, 3, *WIDTHS])
     zero = kind(g.pick([0, 3, 120]))
     stored = g.QuantizeLinear(x, 0.25, zero)
@@ -190,7 +190,7 @@ def _index(g, x, shape):
 
 
 LAYER_PROPOSALS = (
-    *[_bottleneck, _attention, _other_product, _quantised_layer] * 2,
+    *[_bottleneck, _attention, _other_product, _quantized_layer] * 2,
     *[_arithmetic, _arithmetic, _statistic, _statistic, _index, _index],
 )
 # Operators that the specification defines by a function body.

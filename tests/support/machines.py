@@ -13,12 +13,11 @@ import numpy as np
 import pytest
 
 from bevel import targets
-from bevel.compiler import compile_model
 from bevel.targets import host
 from bevel.targets.platforms import ARCHITECTURES, emulated_cpu
 from bevel.toolchain import INCLUDE_FOLDER, zig
 from bevel.toolchain.cache import cache_root
-from tests.support import assert_close
+from tests.support import assert_close, compile_for
 
 _FOLDER = tempfile.TemporaryDirectory()
 
@@ -44,14 +43,18 @@ def runnable(name):
     """The target or, if this CPU lacks its instructions, the same kernels in this CPU's."""
     target, here = targets.resolve(name), targets.resolve("host")
     is_emulated = target.architecture not in (here.architecture, "x86_64")
-    if is_emulated or host.cpu().features.issuperset(target.features):
+    if is_emulated or host.cpu().features.issuperset(target.isa.features):
         return target
-    machine = {key: getattr(here, key) for key in ("architecture", "triple", "flags", "features")}
-    machine["instructions"] = tuple(
+    written_out = tuple(
         replace(one, dot=one.dot and one.dot._replace(spelling=""), addition="")
-        for one in target.instructions
+        for one in target.isa.instructions
     )
-    return replace(target, has_fused_multiply_add=here.has_fused_multiply_add, **machine)
+    return replace(target, architecture=here.architecture, system=here.system).with_isa(
+        flags=here.isa.flags,
+        features=here.isa.features,
+        has_fused_multiply_add=here.isa.has_fused_multiply_add,
+        instructions=written_out,
+    )
 
 
 @functools.cache
@@ -107,12 +110,12 @@ def run_guarded(artifact, feed, like, code=None):
 def check_guarded(graph, target, feeds=None, tolerance=1e-5):
     machine = runnable(target)
     _harness(machine.architecture)
-    artifact = compile_model(graph.model(), target=machine)
+    artifact = compile_for(graph.model(), target=machine)
     for feed in feeds or [graph.feed]:
         expected = graph.expected(feed)
         assert_close(run_guarded(artifact, feed, expected), expected, tolerance)
 
 
 # Android's kernels are those of the Linux target for the same CPU.
-LINUX_TARGETS = [name for name, target in targets.TARGETS.items() if target.system == "linux"]
+LINUX_TARGETS = [name for name, target in targets.TARGETS.items() if target.system.name == "linux"]
 every_target = pytest.mark.parametrize("target", [*LINUX_TARGETS, "riscv64-linux+v"])

@@ -144,7 +144,7 @@ def _softmax(g, x, shape):
     return getattr(g, g.pick(["Softmax", "LogSoftmax"]))(x, axis=g.axis(shape))
 
 
-def _normalise(g, x, shape):
+def _normalize(g, x, shape):
     if g.random.random() < 0.3:
         return g.InstanceNormalization(x, g.normal(shape[1]), g.normal(shape[1]), epsilon=0.1)
     axis = g.axis(shape)
@@ -209,6 +209,6 @@ def _resize(g, x, shape):
 
 PROPOSALS = [
     *[_unary, _binary, _transpose, _reshape, _matmul, _convolution] * 3,
-    *[_reshape_like, _slice, _pad, _concatenate, _reduce, _softmax, _normalise, _pool] * 2,
+    *[_reshape_like, _slice, _pad, _concatenate, _reduce, _softmax, _normalize, _pool] * 2,
     *[_transposed_convolution, _gather, _repeat, _running_sum, _resize],
 ]

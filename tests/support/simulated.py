@@ -22,7 +22,7 @@ from bevel.devices.leased.trackers import Tracker
 from bevel.farm.service import run_until_stopped
 from bevel.farm.sources import Source
 from bevel.farm.worker import Worker
-from bevel.progress import silent
+from bevel.support.progress import silent
 
 KEYS = ("phone", "board", "pi", "rare")
 _ANSWER = struct.Struct("<qq8s")

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from bevel import compiler, targets
+from bevel import targets
 from bevel.artifact.plans import error_for
-from bevel.dump import Dump
-from bevel.progress import silent
+from bevel.compiler.backends.common.c.files import file_of
+from bevel.compiler.pipeline import Pipeline
+from bevel.options import CompileOptions
 from bevel.toolchain import Unit, build_library
 
 _GUARD = 256
@@ -27,13 +28,12 @@ class OnHost:
     """Each run has an arena of exactly the reported size, full of noise, between guard bytes."""
 
     def __init__(self, model, shapes=None, ram=None):
-        target = replace(targets.resolve("riscv32"), ram=ram)
-        graph = compiler.optimised_graph(model, target, shapes, None, Dump(None), silent)
-        self.lowered, self.artifact = compiler.lowered_model(
-            graph, target, None, Dump(None), silent
-        )
-        self.manifest = self.artifact._manifest
-        units = [*compiler._units(self.lowered.module, target), Unit("wrapper", _WRAPPER)]
+        pipeline = Pipeline(CompileOptions.of("riscv32", shapes=shapes, ram=ram))
+        self.lowered, self.artifact = pipeline.compile(pipeline.optimize(model))
+        self.manifest, module = self.artifact._manifest, self.lowered.module
+        kernels = file_of(list(map(pipeline.backend.kernel_source, module.kernels)))
+        entry = pipeline.backend.entry_unit(module)
+        units = [Unit("kernels", kernels), entry, Unit("wrapper", _WRAPPER)]
         flags = ("-O2", "-DBEVEL_BARE_METAL", "-fno-strict-aliasing")
         units = [replace(unit, flags=flags) for unit in units]
         with tempfile.TemporaryDirectory() as folder:

@@ -63,7 +63,7 @@ REFERENCES = {
         ),
         run_litert,
     ),
-    "optimised": (
+    "optimized": (
         functools.partial(reference_kernels, kernels=litert.OpResolverType.BUILTIN),
         run_litert,
     ),
@@ -86,10 +86,10 @@ class Flat:
         self.model.subgraphs.append(self.graph)
 
     @property
-    def is_quantised(self):
+    def is_quantized(self):
         return self.kind in ("int8", "uint8", "int16")
 
-    def quantisation(self, reach=4.0, kind=None):
+    def quantization(self, reach=4.0, kind=None):
         """For reals of about that size."""
         kind = kind or self.kind
         if kind not in ("int8", "uint8", "int16"):
@@ -97,18 +97,18 @@ class Flat:
         middle = 0 if kind == "int16" else self.random.integers(-40, 40) + 128 * (kind == "uint8")
         return reach * self.random.uniform(0.7, 1.4) / 2 ** (np.iinfo(kind).bits - 1), int(middle)
 
-    def tensor(self, shape, kind=None, quantisation=None, data=None, axis=0, is_variable=False):
+    def tensor(self, shape, kind=None, quantization=None, data=None, axis=0, is_variable=False):
         tensor = schema.TensorT()
         tensor.name, tensor.shape = f"t{len(self.graph.tensors)}", list(shape)
         tensor.type, tensor.isVariable = (
             getattr(schema.TensorType, (kind or self.kind).upper()),
             is_variable,
         )
-        if quantisation:
-            scales = np.ravel(quantisation[0])
+        if quantization:
+            scales = np.ravel(quantization[0])
             tensor.quantization = schema.QuantizationParametersT()
             tensor.quantization.scale, tensor.quantization.quantizedDimension = list(scales), axis
-            tensor.quantization.zeroPoint = [quantisation[1]] * scales.size
+            tensor.quantization.zeroPoint = [quantization[1]] * scales.size
         if data is not None:
             tensor.buffer = len(self.model.buffers)
             self.model.buffers.append(schema.BufferT())
@@ -132,17 +132,17 @@ class Flat:
         span = reach.min if low is None else low, reach.max if high is None else high
         return self.random.integers(*span, shape, kind, endpoint=True)
 
-    def input(self, shape, kind=None, quantisation=None, low=None, high=None):
+    def input(self, shape, kind=None, quantization=None, low=None, high=None):
         kind = kind or self.kind
         self.graph.inputs.append(
-            self.tensor(shape, kind, quantisation or self.quantisation(kind=kind))
+            self.tensor(shape, kind, quantization or self.quantization(kind=kind))
         )
         self.makers.append(lambda: self.values(shape, kind, low, high))
         return self.graph.inputs[-1]
 
-    def constant(self, values, kind="int32", quantisation=None):
+    def constant(self, values, kind="int32", quantization=None):
         data = np.asarray(values, kind)
-        return self.tensor(data.shape, kind, quantisation, data)
+        return self.tensor(data.shape, kind, quantization, data)
 
     def weights(self, shape, axis=None, kind=None):
         """With a scale for each position of `axis`, if there is one."""
@@ -157,7 +157,7 @@ class Flat:
 
     def bias(self, x, weights, count, kind=None):
         values = self.random.uniform(-1, 1, count)
-        if not self.is_quantised:
+        if not self.is_quantized:
             return self.constant(values, "float32")
         scales = self.scale(x) * self.scale(weights)
         kind = kind or ("int64" if self.kind == "int16" else "int32")
@@ -188,8 +188,8 @@ class Flat:
     def __call__(
         self, name, inputs, shape, options=None, *, to=None, kind=None, inner=False, **fields
     ):
-        """One result, whose quantisation is `to`. It is an output unless `inner`."""
-        result = self.tensor(shape, kind, to or self.quantisation(kind=kind))
+        """One result, whose quantization is `to`. It is an output unless `inner`."""
+        result = self.tensor(shape, kind, to or self.quantization(kind=kind))
         self.add(name, inputs, [result], options, **fields)
         self.graph.outputs += [] if inner else [result]
         return result

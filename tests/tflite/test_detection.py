@@ -13,8 +13,8 @@ BOXES = 60
 
 def postprocess(f, **options):
     is_real = f.kind == "float32"
-    codes = f.input((1, BOXES, 6), quantisation=None if is_real else (0.03, 130))
-    scores = f.input((1, BOXES, 4), quantisation=None if is_real else (1 / 64, 0))
+    codes = f.input((1, BOXES, 6), quantization=None if is_real else (0.03, 130))
+    scores = f.input((1, BOXES, 4), quantization=None if is_real else (1 / 64, 0))
     anchors = f.random.uniform(0.3, 0.7, (BOXES, 4))
     anchors = f.constant(anchors * (1 if is_real else 256), f.kind, None if is_real else (2**-8, 0))
     options = {
@@ -76,4 +76,4 @@ def test_mediapipe_operators():
     ties = f("FLOOR", [x], (1, 4, 6, 3), inner=True)
     f.add("MaxPoolingWithArgmax2D", [ties], [maxima, positions], options)
     f("MaxUnpooling2D", [maxima, positions], (1, 4, 6, 3), options)
-    f.check("optimised")
+    f.check("optimized")

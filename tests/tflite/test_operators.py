@@ -100,7 +100,7 @@ def test_sums_past_32_bits(kind):
 @for_kinds("float32", "int8", "int16")
 def test_batch_matmul(kind):
     f = Flat(kind)
-    to = f.quantisation(60)
+    to = f.quantization(60)
     f(
         "BATCH_MATMUL",
         [f.input((2, 1, 5, 11)), f.input((3, 11, 9))],
@@ -150,12 +150,12 @@ def test_arithmetic(kind):
     x, y, row = f.input((40, 50)), f.input((40, 50)), f.input((50,))
     for other, activation in (y, 0), (row, RELU):
         for name, reach in ("Add", 8), ("Sub", 8), ("Mul", 16):
-            to = f.quantisation(reach)
+            to = f.quantization(reach)
             f(name.upper(), [x, other], (40, 50), name, to=to, fusedActivationFunction=activation)
-    f.move("MAXIMUM", [x, f.input((50,), quantisation=f.like(x))], (40, 50))
-    f.move("MINIMUM", [x, f.input((40, 1), quantisation=f.like(x))], (40, 50))
+    f.move("MAXIMUM", [x, f.input((50,), quantization=f.like(x))], (40, 50))
+    f.move("MINIMUM", [x, f.input((40, 1), quantization=f.like(x))], (40, 50))
     if kind != "uint8":
-        f("SQUARED_DIFFERENCE", [x, y], (40, 50), to=f.quantisation(60))
+        f("SQUARED_DIFFERENCE", [x, y], (40, 50), to=f.quantization(60))
         f("PRELU", [x, f.weights((50,))], (40, 50))
     if kind in ("float32", "int8"):
         # TFLite Micro's shift overflows for the smallest quotients, so both sides keep clear of 0.
@@ -164,9 +164,9 @@ def test_arithmetic(kind):
             f("DIV", list(pair), (40, 50), "Div")
         f(
             "ADD_N",
-            [x, *(f.input((40, 50), quantisation=f.like(x)) for _ in "ab")],
+            [x, *(f.input((40, 50), quantization=f.like(x)) for _ in "ab")],
             (40, 50),
-            to=f.quantisation(12),
+            to=f.quantization(12),
         )
         for name in "EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL":
             f(name, [x, y], (40, 50), kind="bool")
@@ -192,12 +192,12 @@ def test_plain_numbers():
     f.check("litert")
 
 
-def test_local_response_normalisation():
+def test_local_response_normalization():
     """LiteRT's reference kernel leaves out the last neighbour, which its usual kernel counts."""
     f, fields = Flat(), {"radius": 2, "bias": 1.5, "alpha": 0.3, "beta": 0.75}
     inputs = [f.input((1, 3, 4, 9))]
     f("LOCAL_RESPONSE_NORMALIZATION", inputs, (1, 3, 4, 9), "LocalResponseNormalization", **fields)
-    f.check("optimised")
+    f.check("optimized")
 
 
 def test_float_functions():
@@ -218,42 +218,42 @@ def test_float_functions():
 @for_kinds("int8", "int16", "uint8")
 def test_integer_functions(kind, reach):
     f = Flat(kind, seed=int(reach))
-    scale = (2**-12, 0) if (kind, reach) == ("int16", 8) else f.quantisation(reach)
-    x, shape = f.input((3000,), quantisation=scale), (3000,)
+    scale = (2**-12, 0) if (kind, reach) == ("int16", 8) else f.quantization(reach)
+    x, shape = f.input((3000,), quantization=scale), (3000,)
     sigmoid = {"int8": (1 / 256, -128), "uint8": (1 / 256, 0), "int16": (2**-15, 0)}[kind]
     f("LOGISTIC", [x], shape, to=sigmoid)
     f("TANH", [x], shape, to=(2**-15, 0) if kind == "int16" else (1 / 128, sigmoid[1] + 128))
-    f("RELU", [x], shape, to=f.quantisation(reach))
+    f("RELU", [x], shape, to=f.quantization(reach))
     f.move("RELU6", [x], shape)
-    f("LEAKY_RELU", [x], shape, "LeakyRelu", to=f.quantisation(reach), alpha=0.15)
+    f("LEAKY_RELU", [x], shape, "LeakyRelu", to=f.quantization(reach), alpha=0.15)
     for name in (
         ["HARD_SWISH"] * (kind != "int16")
         + ["ELU"] * (kind == "int8")
         + ["ABS"] * (kind != "uint8")
     ):
-        f(name, [x], shape, to=f.quantisation(reach))
+        f(name, [x], shape, to=f.quantization(reach))
     if kind != "uint8":
-        f("RSQRT", [f.input(shape, quantisation=scale, low=scale[1])], shape, to=f.quantisation(9))
+        f("RSQRT", [f.input(shape, quantization=scale, low=scale[1])], shape, to=f.quantization(9))
     check(f)
 
 
 @for_kinds("int8", "int16")
 def test_functions_that_only_litert_has_in_integers(kind):
     f = Flat(kind)
-    x, scale = f.input((3000,)), f.quantisation()
-    f("EXP", [x], (3000,), to=f.quantisation(30))
+    x, scale = f.input((3000,)), f.quantization()
+    f("EXP", [x], (3000,), to=f.quantization(30))
     f("GELU", [x], (3000,), "Gelu")
-    f("LOG", [f.input((3000,), quantisation=scale, low=scale[1] + 1)], (3000,))
+    f("LOG", [f.input((3000,), quantization=scale, low=scale[1] + 1)], (3000,))
     f("RELU_N1_TO_1", [f.input((300,), "int8")], (300,), kind="int8")
     f.check("litert", steps=kind == "int16")
 
 
 @every_kind
-def test_softmax_and_normalisation(kind):
+def test_softmax_and_normalization(kind):
     f = Flat(kind)
     to = {"int8": (1 / 256, -128), "uint8": (1 / 256, 0), "int16": (2**-15, 0)}.get(kind)
     for reach, length, beta in (1, 7, 1), (6, 100, 1), (40, 3, 0.6), (9, 1000, 1):
-        x = f.input((60, length), quantisation=f.quantisation(reach))
+        x = f.input((60, length), quantization=f.quantization(reach))
         f("SOFTMAX", [x], (60, length), "Softmax", to=to, beta=beta)
         if kind == "int8":
             f(
@@ -277,8 +277,8 @@ def test_reductions(kind):
     f = Flat(kind)
     x = f.input((2, 7, 5, 12))
     for axes, kept, dropped in ([1, 2], (2, 1, 1, 12), (2, 12)), ([-1], (2, 7, 5, 1), (2, 7, 5)):
-        f("MEAN", [x, f.constant(axes)], kept, "Reducer", to=f.quantisation(2), keepDims=True)
-        f("SUM", [x, f.constant(axes)], dropped, "Reducer", to=f.quantisation(40))
+        f("MEAN", [x, f.constant(axes)], kept, "Reducer", to=f.quantization(2), keepDims=True)
+        f("SUM", [x, f.constant(axes)], dropped, "Reducer", to=f.quantization(40))
         for name in ("REDUCE_MAX", "REDUCE_MIN") if kind != "int16" else ():
             f.move(name, [x, f.constant(axes)], dropped, "Reducer")
     for name in ("ArgMax", "ArgMin") if kind != "int16" else ():
@@ -292,7 +292,7 @@ def test_reductions(kind):
         )
     for flags in ((0, 0), (1, 0), (0, 1), (1, 1)) if kind in ("float32", "int8") else ():
         fields = dict(zip(("exclusive", "reverse"), flags, strict=True))
-        f("CUMSUM", [x, f.constant(1)], (2, 7, 5, 12), "Cumsum", to=f.quantisation(20), **fields)
+        f("CUMSUM", [x, f.constant(1)], (2, 7, 5, 12), "Cumsum", to=f.quantization(20), **fields)
     check(f)
 
 
@@ -318,7 +318,7 @@ def test_movement(kind):
     f = Flat(kind)
     x, c = f.input((2, 4, 6, 8)), f.constant
     same = f.like(x)
-    y = f.input((2, 4, 6, 8), quantisation=same)
+    y = f.input((2, 4, 6, 8), quantization=same)
     f.move("RESHAPE", [x, c([8, -1])], (8, 48))
     f.move("RESHAPE", [x], (16, 24), "Reshape", newShape=[-1, 24])
     grown = f.move("EXPAND_DIMS", [x, c(-2)], (2, 4, 6, 1, 8))
@@ -339,14 +339,14 @@ def test_movement(kind):
     blocks = f.move("SPACE_TO_BATCH_ND", [x, c([2, 3]), c([[0, 0], [0, 0]])], (12, 2, 2, 8))
     f.move("BATCH_TO_SPACE_ND", [blocks, c([3, 2]), c([[0, 2], [1, 0]])], (2, 4, 3, 8))
     f.move("REVERSE_V2", [x, c([1, 2])], (2, 4, 6, 8))
-    f.move("BROADCAST_TO", [f.input((4, 1), quantisation=same), c([3, 4, 5])], (3, 4, 5))
+    f.move("BROADCAST_TO", [f.input((4, 1), quantization=same), c([3, 4, 5])], (3, 4, 5))
     f.move("ZEROS_LIKE", [x], (2, 4, 6, 8))
     for name, inputs, shapes, options, fields in (
         ("SPLIT", [c(2), x], [(2, 4, 2, 8)] * 3, "Split", {"numSplits": 3}),
         ("SPLIT_V", [x, c([3, 5]), c(3)], [(2, 4, 6, 3), (2, 4, 6, 5)], "SplitV", {"numSplits": 2}),
         ("UNPACK", [x], [(2, 6, 8)] * 4, "Unpack", {"num": 4, "axis": 1}),
     ):
-        parts = [f.tensor(shape, quantisation=same) for shape in shapes]
+        parts = [f.tensor(shape, quantization=same) for shape in shapes]
         f.add(name, inputs, parts, options, **fields)
         f.graph.outputs += parts
     f.check(tolerance=0)
@@ -361,7 +361,7 @@ def test_indexing(kind):
     f.move("GATHER", [x, positions], (3, 7, 2), "Gather", axis=2, batchDims=1)
     f.move("GATHER_ND", [x, positions], (3, 5))
     update, start = (
-        f.input((2, 3, 5), quantisation=f.like(x)),
+        f.input((2, 3, 5), quantization=f.like(x)),
         f.input((3,), "int32", low=-1, high=6),
     )
     f.move("DYNAMIC_UPDATE_SLICE", [x, update, start], (3, 7, 5))
@@ -426,7 +426,7 @@ def test_joining_tensors_of_different_scales():
 def test_padding_of_a_dilated_convolution_counts_as_real_zero():
     """TFLite Micro pads with a stored 0 here, which is its fault."""
     f = Flat("int8")
-    x, c = f.input((1, 7, 7, 8), quantisation=(0.03, -128)), f.constant
+    x, c = f.input((1, 7, 7, 8), quantization=(0.03, -128)), f.constant
     blocks = f.move(
         "SPACE_TO_BATCH_ND", [x, c([2, 2]), c([[2, 3], [2, 3]])], (4, 6, 6, 8), inner=True
     )
@@ -445,8 +445,8 @@ def test_factors_are_right_to_their_last_bit(seed):
     for name in "ADD", "SUB", "MUL", "RELU", "ABS":
         f(name, [x, y][: 1 + (name in ("ADD", "SUB", "MUL"))], (count,))
     f("LEAKY_RELU", [x], (count,), "LeakyRelu", alpha=0.7)
-    f("RSQRT", [f.input((count,), low=1)], (count,), to=f.quantisation(1))
-    f("SQUARED_DIFFERENCE", [x, y], (count,), to=f.quantisation(20))
+    f("RSQRT", [f.input((count,), low=1)], (count,), to=f.quantization(1))
+    f("SQUARED_DIFFERENCE", [x, y], (count,), to=f.quantization(20))
     rows, weights = f.input((count // 8, 4)), f.weights((8, 4))
     f("FULLY_CONNECTED", [rows, weights, f.bias(rows, weights, 8, "int32")], (count // 8, 8))
     f.check()
@@ -456,8 +456,8 @@ def test_factors_are_right_to_their_last_bit(seed):
 def test_sums_of_every_pair_of_bytes(kind):
     """With random scales, which have a short form, and with ties and far ones, which have none."""
     f, every = Flat(kind), np.arange(256).astype(kind)
-    x, y = f.input((256, 1), quantisation=(0.25, 3)), f.input((1, 256))
-    twin, sums = f.input((1, 256), quantisation=(0.25, 100)), (256, 256)
+    x, y = f.input((256, 1), quantization=(0.25, 3)), f.input((1, 256))
+    twin, sums = f.input((1, 256), quantization=(0.25, 100)), (256, 256)
     for name, activation in itertools.product(("ADD", "SUB"), (0, RELU, RELU6)):
         f(name, [x, y], sums, name.title(), fusedActivationFunction=activation)
     for scale in 0.5, 1e-3, 300:
@@ -468,5 +468,5 @@ def test_sums_of_every_pair_of_bytes(kind):
 
 def test_a_scale_so_fine_that_no_input_saturates():
     f = Flat("int8")
-    f("TANH", [f.input((99,), quantisation=(1e-9, 3))], (99,), to=(1 / 128, 0))
+    f("TANH", [f.input((99,), quantization=(1e-9, 3))], (99,), to=(1 / 128, 0))
     assert not bevel.load(bevel.compile(f.contents())).run(f.feed())["t1"].any()

@@ -7,10 +7,9 @@ import pytest
 from PIL import Image
 
 import bevel
-from bevel.compiler import compile_model
-from bevel.frontends.models import read_model
+from bevel.compiler.frontends.models import read_model
 from bevel.runtime.arrays import made_up_inputs
-from tests.support import assert_close
+from tests.support import assert_close, compile_for
 from tests.support.tflite import micro, published, reference_kernels, run_litert, run_micro
 
 MODELS = """ad01_int8 kws_ref_model pretrainedResnet pretrainedResnet_quant vww_96_float vww_96_int8
@@ -28,7 +27,7 @@ def test_every_layer_equals_tflite_micro(name):
         model.contents, intrepreter_config=runtime.InterpreterConfig.kPreserveAllTensors
     )
     layers = [one.name for one in model.main.operators]
-    whole, exposed = (bevel.load(compile_model(one)) for one in (model, model.with_outputs(layers)))
+    whole, exposed = (bevel.load(compile_for(one)) for one in (model, model.with_outputs(layers)))
     feed = made_up_inputs(whole._manifest)
     numbers = {one: at for at, one in enumerate(model.main.tensors)}
     numbers |= {port.name: numbers[port.tensor] for port in model.outputs}

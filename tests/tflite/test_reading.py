@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 import bevel
 from bevel import targets
 from bevel.cli.commands import app
-from bevel.compiler import optimised_graph
-from bevel.dump import Dump
-from bevel.progress import silent
+from bevel.compiler.dump import Dump
+from bevel.compiler.pipeline import optimized_graph
+from bevel.support.progress import silent
 from tests.support import assert_close
 from tests.support.tflite import Flat
 
@@ -78,7 +78,7 @@ def test_a_resizable_batch(keyword):
 def test_what_is_not_handled_is_refused():
     f = Flat("int8")
     f("SIN", [f.input((4,))], (4,))
-    with pytest.raises(bevel.UnsupportedError, match=r"SIN node 't1'.*quantised"):
+    with pytest.raises(bevel.UnsupportedError, match=r"SIN node 't1'.*quantized"):
         bevel.compile(f.contents())
     f = Flat()
     f(
@@ -138,7 +138,9 @@ def test_weights_after_the_flatbuffer(tmp_path, monkeypatch):
     feed = f.feed()
     expected = f.reference("litert")(feed)
     write_with_offsets(f, path, 8192)
-    monkeypatch.setattr("bevel.limits.MODEL_FILE_BYTES", 8192)  # So it is read as a vast one is.
+    monkeypatch.setattr(
+        "bevel.support.limits.MODEL_FILE_BYTES", 8192
+    )  # So it is read as a vast one is.
     assert_close(bevel.load(bevel.compile(path)).run(feed), expected)
     comparison = bevel.check(path)
     assert (comparison.passed, comparison.reference[:6]) == (True, "LiteRT")
@@ -170,7 +172,7 @@ def test_damaged_files_are_read_or_refused(kind):
                 [0, -1, near, 2**31 - 1, random.integers(2**31), random.integers(200)]
             )
         with suppress(bevel.BevelError):
-            optimised_graph(damaged.tobytes(), target, None, None, Dump(None), silent)
+            optimized_graph(damaged.tobytes(), target, None, None, Dump(None), silent)
             read += 1
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -185,6 +187,6 @@ def test_check_names_its_reference_and_the_first_layer_that_differs(monkeypatch)
     assert (comparison.passed, comparison.reference[:12]) == (True, "TFLite Micro")
     assert bevel.check(f.contents(), shapes={"batch": 2}).reference.startswith("LiteRT")
     monkeypatch.setattr(
-        "bevel.ops.fixed_point.shift_product_right", lambda x, count, is_signed: x >> count
+        "bevel.compiler.ops.fixed_point.shift_product_right", lambda x, count, is_signed: x >> count
     )
     assert bevel.check(f.contents()).first_difference.operator == "CONV_2D"

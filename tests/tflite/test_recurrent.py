@@ -51,7 +51,7 @@ def lstm_weights(f, width, *, is_coupled, kind=None):
     def gates(count, make):
         return [-1 if is_coupled else make(), *(make() for _ in range(count - 1))]
 
-    peephole, bias = ("int16", "int32") if f.is_quantised else (kind, None)
+    peephole, bias = ("int16", "int32") if f.is_quantized else (kind, None)
     weights = [
         *gates(4, lambda: f.weights((UNITS, DEPTH), kind=kind)),
         *gates(4, lambda: f.weights((UNITS, width), kind=kind)),
@@ -60,24 +60,24 @@ def lstm_weights(f, width, *, is_coupled, kind=None):
         f.weights((width, UNITS), kind=kind),
         vector(width, bias),
     ]
-    return weights, gates(4, lambda: vector(UNITS, "int16" if f.is_quantised else None))
+    return weights, gates(4, lambda: vector(UNITS, "int16" if f.is_quantized else None))
 
 
 @pytest.mark.parametrize(
     ("kind", "weights_kind"), [("float32", None), ("float32", "int8"), ("int8", None)]
 )
-def test_lstm_with_peepholes_projection_and_normalisation(kind, weights_kind):
+def test_lstm_with_peepholes_projection_and_normalization(kind, weights_kind):
     f, fields = Flat(kind), {"fusedActivationFunction": TANH, "cellClip": 1.5, "projClip": 0.9}
-    width = UNITS if f.is_quantised else WIDTH  # LiteRT's integer peepholes need them equal.
-    for name, table, outer, is_coupled, is_normalised in [
+    width = UNITS if f.is_quantized else WIDTH  # LiteRT's integer peepholes need them equal.
+    for name, table, outer, is_coupled, is_normalized in [
         ("LSTM", "LSTM", (2,), True, False),
         ("UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM", (2, 4), False, True),
     ]:
         weights, norms = lstm_weights(f, width, is_coupled=is_coupled, kind=weights_kind)
-        to = f.quantisation(1)
-        cell = {"kind": "int16", "quantisation": (2**-12, 0)} if to else {}
-        states = state(f, 2, width, quantisation=to), state(f, 2, UNITS, **cell)
-        inputs = [f.input((*outer, DEPTH)), *weights, *states, *norms * is_normalised]
+        to = f.quantization(1)
+        cell = {"kind": "int16", "quantization": (2**-12, 0)} if to else {}
+        states = state(f, 2, width, quantization=to), state(f, 2, UNITS, **cell)
+        inputs = [f.input((*outer, DEPTH)), *weights, *states, *norms * is_normalized]
         f(name, inputs, (*outer, width), table, to=to, **fields)
         if to:
             inner = [f.tensor((), "int16", (3e-4, 0)) for _ in range(4)]
@@ -100,8 +100,8 @@ def test_lstm_in_both_directions():
 @pytest.mark.parametrize("kind", ["float32", "uint8"])
 def test_basic_lstm(kind):
     f = Flat(kind)
-    grid, wide = ((1 / 128, 128), "int16") if f.is_quantised else (None, kind)
-    x, weights = f.input((3, DEPTH), quantisation=grid), f.weights((4 * UNITS, DEPTH + UNITS))
+    grid, wide = ((1 / 128, 128), "int16") if f.is_quantized else (None, kind)
+    x, weights = f.input((3, DEPTH), quantization=grid), f.weights((4 * UNITS, DEPTH + UNITS))
     hidden, memory = (
         f.input((3, UNITS), kind, grid),
         f.input((3, UNITS), wide, grid and (2**-11, 0)),

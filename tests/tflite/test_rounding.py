@@ -68,7 +68,7 @@ def test_what_tflite_micro_lacks_or_gets_wrong():
 def test_large_sums_do_not_wrap():
     """The references' do, so these are held against float64."""
     f, side = Flat("int16"), 300
-    x = f.input((1, side, side, 1), quantisation=(1.0, 0), low=30000)
+    x = f.input((1, side, side, 1), quantization=(1.0, 0), low=30000)
     mean = f("MEAN", [x, f.constant([1, 2])], (1, 1), "Reducer", to=(1.0, 0))
     total = f("SUM", [x, f.constant([1, 2])], (1, 1), "Reducer", to=(side**2, 0))
     window = {"filterHeight": side, "filterWidth": side, "padding": 1, **UNIT}
@@ -85,7 +85,7 @@ def test_large_sums_do_not_wrap():
 def test_a_factor_past_32_bits_saturates():
     """Calibration leaves such a scale on a tensor that it saw only zeros in."""
     f = Flat("uint8")
-    x = f.input((99,), quantisation=(0.02, 100), low=98, high=102)
+    x = f.input((99,), quantization=(0.02, 100), low=98, high=102)
     f("MUL", [x, f.constant([5], "uint8", (0.004, 0))], (99,), "Mul", to=(3e-35, 7))
     feed = f.feed()
     (result,) = bevel.load(bevel.compile(f.contents())).run(feed).values()
@@ -95,7 +95,7 @@ def test_a_factor_past_32_bits_saturates():
 def test_the_mean_along_an_open_axis():
     f = Flat("int8")
     x = f.input((1, 37, 9))
-    f("MEAN", [x, f.constant([1])], (1, 9), "Reducer", to=f.quantisation(2))
+    f("MEAN", [x, f.constant([1])], (1, 9), "Reducer", to=f.quantization(2))
     f.graph.tensors[x].shapeSignature, feed = [1, -1, 9], f.feed()
     model = bevel.load(bevel.compile(f.contents(), typical_shapes={"t0[1]": 5}))
     np.testing.assert_array_equal(*model.run(feed).values(), *f.reference()(feed).values())
@@ -105,8 +105,8 @@ def test_the_mean_along_an_open_axis():
 def test_products_along_axes(kind):
     f = Flat(kind)
     x = f.input((2, 9, 3))
-    f("REDUCE_PROD", [x, f.constant([2])], (2, 9), "Reducer", to=f.quantisation(30))
-    f("REDUCE_PROD", [x, f.constant([2, 0])], (9,), "Reducer", to=f.quantisation(500))
+    f("REDUCE_PROD", [x, f.constant([2])], (2, 9), "Reducer", to=f.quantization(30))
+    f("REDUCE_PROD", [x, f.constant([2, 0])], (9,), "Reducer", to=f.quantization(500))
     options = {"tolerance": 5.0, "log_if_failed": False}
     f("NumericVerify", [x, f.input((2, 9, 3), "float32")], (2, 9, 3), options, kind="float32")
     f.check("litert")
@@ -114,11 +114,11 @@ def test_products_along_axes(kind):
 
 def test_operators_that_work_on_the_stored_integers():
     f, grid = Flat("int8"), (0.1, 9)
-    x, y = f.input((4, 50), quantisation=grid), f.input((4, 50), quantisation=grid, low=1, high=7)
+    x, y = f.input((4, 50), quantization=grid), f.input((4, 50), quantization=grid, low=1, high=7)
     f("NEG", [x], (4, 50))
     for name in "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR", "RIGHT_SHIFT", "STABLEHLO_ADD":
         f(name, [x, y], (4, 50))
-    f("WHERE", [f.input((9,), quantisation=grid, low=-1, high=1)], (), kind="int64")
+    f("WHERE", [f.input((9,), quantization=grid, low=-1, high=1)], (), kind="int64")
     f.move("MATRIX_DIAG", [x], (4, 50, 50))
     f("SCATTER_ND", [f.constant([[0], [2], [2], [4]]), x, f.constant([5, 50])], (5, 50), to=grid)
     f("BATCH_MATMUL", [x, y], (4, 4), "BatchMatMul", kind="int32", adjY=True)
@@ -133,7 +133,7 @@ def test_operators_that_work_on_the_stored_integers():
 
 def test_16_bit_results_of_bytes():
     f = Flat("uint8")
-    x, data = f.input((4, 32), quantisation=(2**-7, 128)), f.values((8, 32), "uint8", 1)
+    x, data = f.input((4, 32), quantization=(2**-7, 128)), f.values((8, 32), "uint8", 1)
     for form, stored in (0, data), (1, data ^ 128):
         weights = f.constant(stored, "uint8", (0.003, 128))
         inputs, result = [x, weights, f.bias(x, weights, 8)], f.tensor((4, 8), "int16", (3e-4, 0))

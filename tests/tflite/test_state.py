@@ -16,8 +16,8 @@ def lstm(kind, is_time_major=False, cell_scale=2**-11, weights_kind=None):
     first, second = (
         [f.weights((units, n), kind=weights_kind) for _ in range(4)] for n in (7, units)
     )
-    to, is_real = f.quantisation(1), kind == "float32"
-    hidden = f.tensor((2, units), quantisation=to, is_variable=True)
+    to, is_real = f.quantization(1), kind == "float32"
+    hidden = f.tensor((2, units), quantization=to, is_variable=True)
     cell = f.tensor(
         (2, units), kind if is_real else "int16", to and (cell_scale, 0), is_variable=True
     )
@@ -45,7 +45,7 @@ def test_svdf(memory):
     x, over_time = f.input((2, 10)), f.weights((12, 4), kind=memory)
     if memory == "int16":
         over_time = f.constant(f.values((12, 4), "int16") // 8, "int16", (1e-4, 0))
-    state = f.tensor((2, 48), memory, f.quantisation(6, memory), is_variable=True)
+    state = f.tensor((2, 48), memory, f.quantization(6, memory), is_variable=True)
     inputs = [x, f.weights((12, 10)), over_time, f.bias(state, over_time, 6), state]
     f("SVDF", inputs, (2, 6), "SVDF", rank=2, fusedActivationFunction=1)
     f.check(runs=7)
@@ -65,9 +65,9 @@ def test_reset_and_a_state_for_each_model(device):
 
 
 @pytest.mark.parametrize("kind", ["float32", "int8"])
-def test_variables_are_initialised_once(kind):
+def test_variables_are_initialized_once(kind):
     f = Flat(kind)
-    start, to = Flat(kind, parent=f), f.quantisation(9)
+    start, to = Flat(kind, parent=f), f.quantization(9)
 
     def handle(graph):
         return graph(

@@ -41,9 +41,9 @@ def test_sparse_weights():
         bevel.compile(f.contents())
 
 
-def packed(f, shape, bits, quantisation=None):
+def packed(f, shape, bits, quantization=None):
     return f.tensor(
-        shape, f"int{bits}", quantisation, f.values(np.prod(shape) * bits // 8, "uint8")
+        shape, f"int{bits}", quantization, f.values(np.prod(shape) * bits // 8, "uint8")
     )
 
 

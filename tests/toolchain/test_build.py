@@ -10,7 +10,9 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import bevel
-from bevel import compiler, targets
+from bevel import targets
+from bevel.compiler import pipeline
+from bevel.compiler.backends.common.workloads import Offer
 from bevel.toolchain import Unit, build_library, zig
 from bevel.toolchain.cache import Cache, key_of
 from bevel.toolchain.native import build_runtime
@@ -43,21 +45,25 @@ def layers(*widths, seed=0):
     return g.output(x)
 
 
-def test_only_what_is_new_is_built(compiled):
-    bevel.compile(layers(16, 16).model())
-    assert len(compiled) == 4  # Three kernels, and the entry points.
-    bevel.compile(layers(16, 16, seed=1).model())
-    assert len(compiled) == 4
-    bevel.compile(layers(24, 16).model())
-    assert len(compiled) == 8
+def test_only_what_is_new_is_generated_and_built(compiled, monkeypatch):
+    generated, build = [], Offer.build
+    monkeypatch.setattr(Offer, "build", lambda offer: generated.append(offer) or build(offer))
+    layers(16, 16).check()
+    kernel_files = [name for name in compiled if name.startswith(("contract", "rows"))]
+    assert (len(generated), len(kernel_files)) == (3, 1)
+    del generated[:], compiled[:]
+    layers(16, 16, seed=1).check()
+    assert not generated + compiled
+    layers(24, 16).check()
+    assert (len(generated), len(compiled)) == (3, 2)
 
 
 def test_a_file_s_artifact_is_reused_until_anything_that_went_into_it_changes(
     tmp_path, monkeypatch
 ):
-    compiles, lower = [], compiler.lower_to_fit
+    compiles, real = [], pipeline.compile_model
     monkeypatch.setattr(
-        compiler, "lower_to_fit", lambda *given: compiles.append(1) or lower(*given)
+        pipeline, "compile_model", lambda *given: compiles.append(1) or real(*given)
     )
     path = tmp_path / "model.onnx"
     for seed, options, count in (

@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 
 import bevel
-from bevel import compiler, targets
-from bevel.dump import Dump
-from bevel.ir import index, printer
-from bevel.kernels import by_cost
-from bevel.kernels.generator import Context
-from bevel.lowering import lower
-from bevel.progress import silent
-from bevel.records import append_records, read_records
+from bevel import targets
+from bevel.artifact.tuning_records import append_records, read_records
+from bevel.compiler.ir import index
+from bevel.compiler.ir.expression import Expression
+from bevel.compiler.pipeline import Pipeline
+from bevel.options import CompileOptions
 from bevel.tuning.builds import Builder
-from tests.support import Graph, assert_close
+from tests.support import Graph, assert_close, lowered
 
 # As version 2 writes it. The key is that of the layer below, and must stay so.
 LINE = (
@@ -99,9 +97,8 @@ def test_another_kind_of_file_is_neither_read_nor_added_to(tmp_path):
 
 
 def builder_for(g):
-    machine = targets.resolve("host")
-    graph = compiler.optimised_graph(g.model(), machine, None, None, Dump(None), silent)
-    return Builder(graph, machine)
+    pipeline = Pipeline(CompileOptions.of())
+    return Builder(pipeline, pipeline.optimize(g.model()))
 
 
 def key_of(size=9, batch=1, dtype="float32", name="conv", finish="Relu", bias=None, **attributes):
@@ -110,8 +107,7 @@ def key_of(size=9, batch=1, dtype="float32", name="conv", finish="Relu", bias=No
     weights = g.normal(16, 16 // attributes.get("group", 1), 3, 3).astype(dtype)
     weights = g.input(weights) if attributes.pop("is_fed", False) else weights
     g.output(getattr(g, finish)(g.Conv(x, weights, bias, name=name, **attributes)))
-    graph = compiler.optimised_graph(g.model(), target, None, None, Dump(None), silent)
-    calls = lower(graph, Context(target, graph.dimensions), by_cost).calls
+    calls = lowered(g.model(), target).calls
     return next(one.workload.key for one in calls if one.is_last and one.operations.known != 0)
 
 
@@ -134,7 +130,7 @@ def test_a_key_tells_layers_apart_by_what_decides_their_schedule():
 def test_a_key_outlasts_a_change_to_the_simplifier(monkeypatch):
     usual = key_of(pads=[1] * 4, group=2)
     monkeypatch.setattr(index, "_drop_fine_part", lambda position, _: (position, 1))
-    monkeypatch.setattr(printer, "show", lambda _: "another spelling")
+    monkeypatch.setattr(Expression, "show", lambda _: "another spelling")
     assert key_of(pads=[1] * 4, group=2) == usual
 
 

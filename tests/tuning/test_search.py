@@ -8,21 +8,21 @@ from dataclasses import replace
 import pytest
 
 import bevel
-from bevel.ir import loops
-from bevel.ir.expression import TRUE, constant
-from bevel.kernels.blocked_loops import ContractionSchedule
-from bevel.kernels.blocking import ContractionGenerator
-from bevel.records import read_records
+from bevel.artifact.tuning_records import read_records
+from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.gemm_loops import GemmSchedule
+from bevel.compiler.ir import loops
+from bevel.compiler.ir.expression import TRUE, constant
 from bevel.tuning import search, trials
 from tests.support import Graph
 
-REAL = ContractionGenerator.all_schedules
-OFFERED = [ContractionSchedule(rows, 1, 3) for rows in (1, 2, 3, 4)]
+REAL = GemmGenerator.all_schedules
+OFFERED = [GemmSchedule(rows, 1, 3) for rows in (1, 2, 3, 4)]
 
 
 @pytest.fixture
 def model(tmp_path, monkeypatch):
-    monkeypatch.setattr(ContractionGenerator, "all_schedules", lambda _: OFFERED)
+    monkeypatch.setattr(GemmGenerator, "all_schedules", lambda _: OFFERED)
     g = Graph()
     x = g.Relu(g.MatMul(g.input((40, 64)), g.normal(64, 48), name="first"))
     return g.output(g.MatMul(x, g.normal(48, 64), name="second")).save(tmp_path / "model.onnx")
@@ -81,13 +81,13 @@ def never_end(kernel):
     [(skip_the_last_tile, "wrong"), (write_far_away, "crashed"), (never_end, "hung")],
 )
 def test_a_bad_candidate_is_recorded_and_skipped(model, tmp_path, monkeypatch, spoil, outcome):
-    build = ContractionGenerator.build
+    build = GemmGenerator.build
 
     def spoiled(self, schedule):
         plan = build(self, schedule)
         return replace(plan, kernel=spoil(plan.kernel)) if schedule == OFFERED[1] else plan
 
-    monkeypatch.setattr(ContractionGenerator, "build", spoiled)
+    monkeypatch.setattr(GemmGenerator, "build", spoiled)
     monkeypatch.setattr(trials, "_SECONDS_OF_PATIENCE", 2)
     pretend(monkeypatch, whole=0.8)
     result = bevel.tune(model, records := tmp_path / "records", budget="1h")
@@ -115,7 +115,7 @@ def once(function):
 
 
 def test_another_process_uses_every_record(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(ContractionGenerator, "all_schedules", REAL)
+    monkeypatch.setattr(GemmGenerator, "all_schedules", REAL)
     real = trials.Trials.race
     monkeypatch.setattr(
         trials.Trials,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 from bevel.errors import InputError
-from bevel.ir.types import Array
+from bevel.support.types import Array
 
 
 class Named(Protocol):

@@ -7,32 +7,25 @@ import math
 from bevel.artifact.manifest import Manifest
 from bevel.errors import OutOfMemoryError
 from bevel.report import wording
-from bevel.text import short_name
+from bevel.support.text import short_name
+from bevel.targets import Budget
 
 
-def require_fit(
-    manifest: Manifest,
-    ram: int | None,
-    flash: int | None,
-    place: str,
-    advice: str,
-    reserved_ram: int = 0,
-    reserved_flash: int = 0,
-) -> None:
+def require_fit(manifest: Manifest, budget: Budget, place: str, advice: str) -> None:
     """`place` completes "there are 1,000 ...". `advice` is on RAM: the arena and the state."""
-    layout = manifest.static
+    layout, ram, flash = manifest.static, budget.ram, budget.flash
     assert layout
     problems = []
     if ram is not None and (needed := ram_bytes(manifest)) > ram:
         problems.append(
             f"the model needs {needed:,} bytes of RAM, and there are {ram:,} {place}"
-            f"{_set_aside(reserved_ram, 'the stack and the agent')}. "
+            f"{_set_aside(budget.reserved_ram, 'the stack and the agent')}. "
             f"{_peak(manifest)}{advice}"
         )
     if flash is not None and layout.flash_bytes > flash:
         problems.append(
             f"the model needs {layout.flash_bytes:,} bytes of flash, and there are {flash:,} "
-            f"{place}{_set_aside(reserved_flash, 'the agent')}. {_heaviest(manifest)}"
+            f"{place}{_set_aside(budget.reserved_flash, 'the agent')}. {_heaviest(manifest)}"
         )
     if problems:
         raise OutOfMemoryError(" Also, ".join(problems))
@@ -74,13 +67,13 @@ def _heaviest(manifest: Manifest) -> str:
 
 
 def advice_on_ram(manifest: Manifest) -> str:
-    """Quantising leaves inputs and outputs as they are, unless it is asked not to."""
+    """Quantizing leaves inputs and outputs as they are, unless it is asked not to."""
     assert manifest.static
     floats = (one for one in (*manifest.inputs, *manifest.outputs) if one.type == "float32")
     largest = max((4 * math.prod(map(int, one.shape)) for one in floats), default=0)
     if 2 * largest > ram_bytes(manifest):
         return (
-            f"An input or output of floats takes {largest:,}. Quantise the float model to int8 "
+            f"An input or output of floats takes {largest:,}. Quantize the float model to int8 "
             "with --calibrate and --integer-io, which makes that a quarter."
         )
     return _advice_on_model(manifest, "a smaller input or narrower layers there")
@@ -88,5 +81,5 @@ def advice_on_ram(manifest: Manifest) -> str:
 
 def _advice_on_model(manifest: Manifest, smaller: str) -> str:
     if manifest.static and manifest.static.is_float:
-        return "Quantise it to int8 with --calibrate, which needs about a quarter."
+        return "Quantize it to int8 with --calibrate, which needs about a quarter."
     return f"Use {smaller}, or a larger chip."

@@ -16,14 +16,14 @@ from typing import BinaryIO, NoReturn
 import pydantic
 import xxhash
 
-from bevel import limits
 from bevel.artifact.manifest import INTERFACE_VERSION, Manifest, TensorInfo
 from bevel.artifact.memory import allocate
 from bevel.errors import ArtifactError
-from bevel.files import as_path, replacing
-from bevel.ir.types import Array
 from bevel.report import notebook
-from bevel.text import show_bytes
+from bevel.support import limits
+from bevel.support.files import as_path, replacing
+from bevel.support.text import show_bytes
+from bevel.support.types import Array
 
 FORMAT_VERSION = 1
 MAGIC = b"\x89BEVEL\r\n"

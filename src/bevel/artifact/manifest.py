@@ -12,9 +12,9 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
+from bevel.artifact.forms import Form
 from bevel.artifact.shapes import Place, open_axes
-from bevel.ir.forms import Form
-from bevel.ir.types import Array
+from bevel.support.types import Array
 from bevel.targets import Target
 
 TypeName = Literal[
@@ -39,7 +39,7 @@ class TensorInfo:
     name: str
     shape: tuple[int | str, ...]
     type: TypeName
-    scale: float | None = None  # Of a quantised tensor.
+    scale: float | None = None  # Of a quantized tensor.
     zero_point: int | None = None
     alias: str | None = None  # A TFLite tensor's own name, where a signature gives it `name`.
 
@@ -73,19 +73,19 @@ class Failure(_Record):
     message: str  # With a {} for each value in the error record.
 
 
-class System(_Record):
+class TargetInfo(_Record):
     target: str
     operating_system: str
     architecture: str
     features: tuple[str, ...]
 
     @classmethod
-    def of(cls, target: Target) -> System:
+    def of(cls, target: Target) -> TargetInfo:
         return cls(
             target=target.name,
-            operating_system=target.system,
+            operating_system=target.system.name,
             architecture=target.architecture,
-            features=target.features,
+            features=target.isa.features,
         )
 
 
@@ -125,7 +125,7 @@ class StaticLayout(_Record):
 class Manifest(_Record):
     compiler_version: str
     interface_version: int  # Of bevel_module.h.
-    system: System
+    system: TargetInfo
     dimensions: tuple[Dimension, ...]  # In the order that the module takes them.
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]

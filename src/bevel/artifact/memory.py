@@ -12,10 +12,10 @@ from contextlib import suppress
 import numpy as np
 
 from bevel.errors import OutOfMemoryError
-from bevel.ir.types import Array
+from bevel.support.text import show_bytes
+from bevel.support.types import Array
 from bevel.targets.host import require_memory
 from bevel.targets.resources import ALWAYS_GRANTED
-from bevel.text import show_bytes
 
 _HUGE_PAGE = 2 * 2**20
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from bevel.artifact.manifest import Manifest
 from bevel.errors import ArtifactError, BevelError, InputError, OutOfMemoryError
-from bevel.text import show_bytes
+from bevel.support.text import show_bytes
 
 _SMALL_BYTES = 2**16
 

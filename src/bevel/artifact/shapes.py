@@ -6,8 +6,8 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from bevel import limits
 from bevel.errors import InputError
+from bevel.support import limits
 
 Shapes = Mapping[str, int | Sequence[int]]
 GivenShapes = Shapes | Sequence[int]  # A bare shape is that of a model's only input.

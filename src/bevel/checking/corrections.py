@@ -15,9 +15,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bevel.frontends.onnx import OnnxModel, structure
-from bevel.ir.types import Array
-from bevel.ops.packed import unpacked
+from bevel.compiler.frontends.onnx import OnnxModel, structure
+from bevel.compiler.ops.packed import unpacked
+from bevel.support.types import Array
 
 Runner = Callable[[OnnxModel, Mapping[str, Array]], Sequence[Any]]
 

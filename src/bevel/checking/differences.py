@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bevel.ir.types import Array
+from bevel.support.types import Array
 
 
 def relative_error(actual: Any, expected: Any) -> float:

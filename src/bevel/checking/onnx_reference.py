@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 
 from bevel.checking.corrections import corrected
+from bevel.compiler.frontends.onnx import OnnxModel, structure
+from bevel.compiler.frontends.onnx.operators.draws import refuse_draws, refuse_dropping
 from bevel.errors import ModelError
-from bevel.frontends.onnx import OnnxModel, structure
-from bevel.frontends.onnx.operators.draws import refuse_draws, refuse_dropping
-from bevel.ir.types import Array
-from bevel.telemetry import import_onnxruntime
+from bevel.support.telemetry import import_onnxruntime
+from bevel.support.types import Array
 
 # How the names of operators begin that round their result, and that round their first input.
 _ROUNDING = ("DynamicQuantizeLinear", "QGemm", "QLinear", "QuantizeLinear")
@@ -85,7 +85,7 @@ def _run_session(model: OnnxModel, feed: Mapping[str, Array]) -> Sequence[Any]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors come as exceptions too.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # Large weights are handed over in memory: they may pass what a serialised model can hold.
+    # Large weights are handed over in memory: they may pass what a serialized model can hold.
     weights = {
         tensor.name: onnxruntime.OrtValue.ortvalue_from_numpy(
             np.require(model.array(tensor), None, ["C", "A"])
@@ -95,8 +95,8 @@ def _run_session(model: OnnxModel, feed: Mapping[str, Array]) -> Sequence[Any]:
     }
     if weights:
         options.add_external_initializers(list(weights), list(weights.values()))
-    serialised = model.proto.SerializeToString()
-    session = onnxruntime.InferenceSession(serialised, options, ["CPUExecutionProvider"])
+    serialized = model.proto.SerializeToString()
+    session = onnxruntime.InferenceSession(serialized, options, ["CPUExecutionProvider"])
     return [  # It gives this one type as its bits.
         array.view("float8_e4m3fn") if output.type == "tensor(float8e4m3fn)" else array
         for output, array in zip(session.get_outputs(), session.run(None, feed), strict=True)

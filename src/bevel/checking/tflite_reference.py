@@ -18,12 +18,12 @@ from typing import Any
 import numpy as np
 import tflite
 
+from bevel.compiler.frontends.tflite.operators.draws import is_unseeded
+from bevel.compiler.frontends.tflite.records import TensorRecord, TfliteModel
+from bevel.compiler.frontends.tflite.tables import slot
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.tflite.operators.draws import is_unseeded
-from bevel.frontends.tflite.records import TensorRecord, TfliteModel
-from bevel.frontends.tflite.tables import slot
-from bevel.ir.types import Array
-from bevel.text import how_to_install
+from bevel.support.text import how_to_install
+from bevel.support.types import Array
 
 _REFERENCES = {
     "micro": ("tflite_micro", "TFLite Micro", ""),
@@ -127,7 +127,7 @@ def _has_appended_weights(model: TfliteModel) -> bool:
 
 
 def _grid(record: TensorRecord) -> tuple[float, int] | None:
-    return (float(record.scale), record.zero_point) if record.is_quantised else None
+    return (float(record.scale), record.zero_point) if record.is_quantized else None
 
 
 def _write_with_main_first(model: TfliteModel, path: Path) -> None:

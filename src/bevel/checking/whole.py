@@ -12,16 +12,17 @@ import numpy as np
 from bevel.artifact import Manifest
 from bevel.checking import onnx_reference, tflite_reference
 from bevel.checking.differences import relative_error
-from bevel.comparison import Comparison, Difference
-from bevel.compiler import compile_model
+from bevel.compiler.frontends.models import read_model
+from bevel.compiler.frontends.onnx import OnnxModel
+from bevel.compiler.pipeline import compile_model
 from bevel.devices import Device
 from bevel.errors import InputError, OutOfMemoryError
-from bevel.frontends.models import read_model
-from bevel.frontends.onnx import OnnxModel
-from bevel.ir.types import Array
+from bevel.options import CompileOptions, budget_for
+from bevel.results import Comparison, Difference
 from bevel.runtime import Model, load
 from bevel.runtime.presentation import presented
-from bevel.targets import Target, resolve
+from bevel.support.progress import Progress, silent
+from bevel.support.types import Array
 
 Tensors = Mapping[str, Array]
 
@@ -29,19 +30,19 @@ Tensors = Mapping[str, Array]
 def check_model(
     source: object,
     inputs_for: Callable[[Manifest], Any],
-    options: Mapping[str, Any],
-    threads: int | None,
+    options: CompileOptions,
     tolerance: float,
     device: Device | None = None,
+    progress: Progress = silent,
 ) -> Comparison:
-    """`options` are the compiler's. `inputs_for` may give None, to have inputs made up."""
+    """`inputs_for` may give None, to have inputs made up."""
     if not (isinstance(tolerance, numbers.Real) and tolerance >= 0):
         raise InputError(f"the tolerance must be 0 or more, not {tolerance}.")
 
-    def loaded(model: object, keywords: Mapping[str, Any] = options) -> Model:
-        return load(compile_model(model, **keywords), threads=threads, device=device)
+    def loaded(model: object, options: CompileOptions = options) -> Model:
+        return load(compile_model(model, options, progress), threads=options.threads, device=device)
 
-    model = read_model(source)
+    model = read_model(source, options.selection)
     references: Any = onnx_reference if isinstance(model, OnnxModel) else tflite_reference
     rounded = onnx_reference.rounded_in(model) if isinstance(model, OnnxModel) else []
     judge = _Judge(references.producers_in(model), tolerance, frozenset())
@@ -57,7 +58,8 @@ def check_model(
     if not all(output.passed for output in outputs):
         expected = references.run_reference(model.with_outputs(list(judge.producers)), values)[1]
         judge = replace(judge, rounded=frozenset(rounded))
-        roomy = {**options, "target": _with_room_of(device, options["target"])}
+        # The user's budgets are for the model, and not for a look at its layers.
+        roomy = replace(options, budget=budget_for(device.target)) if device else options
 
         def run_exposing(names: Sequence[str]) -> Tensors:
             exposed, given = model.with_outputs(names), dict[str, Array]()
@@ -72,17 +74,8 @@ def check_model(
         first = next((layer for layer in layers if not layer.passed), None)
         if rounded and first is None:
             outputs = tuple(replace(output, passed=True) for output in outputs)
-            reference += ", with each quantised layer alone within one step"
+            reference += ", with each quantized layer alone within one step"
     return Comparison(reference, tolerance, shapes, outputs, first)
-
-
-def _with_room_of(device: Device | None, name: str) -> Target:
-    """The user's budgets are for the model, and not for a look at its layers."""
-    target = resolve(name)
-    if not (device and target.is_bare_metal):
-        return target
-    board = resolve(device.target)
-    return replace(target, ram=board.ram, flash=board.flash)
 
 
 def _in_groups(

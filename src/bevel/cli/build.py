@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -14,117 +13,139 @@ from bevel.artifact import Artifact, Manifest, is_artifact, read_artifact
 from bevel.artifact.budgets import require_fit
 from bevel.cli import options
 from bevel.cli.console import notice
-from bevel.datafiles.pictures import Normalisation
+from bevel.datafiles.pictures import Normalization
 from bevel.datafiles.tensors import read_inputs
 from bevel.devices import Device, connect
-from bevel.ir.types import Array
-from bevel.options import Selection
-from bevel.progress import Progress
-from bevel.report import Record, wording
+from bevel.devices.transports.local import WITHOUT_STORE
+from bevel.options import CompileOptions, Keywords, budget_for
+from bevel.report import wording
 from bevel.runtime import Model
 from bevel.runtime.arrays import made_up_inputs
 from bevel.runtime.model import load_model
-from bevel.targets import TargetName, resolve, with_budgets, with_precision
-
-if TYPE_CHECKING:
-    from bevel.quantization.session import Request
+from bevel.support.progress import Progress
+from bevel.support.types import Array
 
 
-@dataclass
-class Build:
-    """The flags that say how to compile, and for which device."""
+@dataclass(frozen=True)
+class ModelFlags:
+    """Which part of a model, and at which sizes."""
 
-    source: str
-    target: str | None
-    shape: Sequence[str] | None
-    typical_shape: Sequence[str] | None
-    dump: Path | None
-    url: str | None
-    progress: Progress
-    records: Path | None = None
-    precision: str | None = None
-    ram: str | None = None
-    flash: str | None = None
-    signature: str | None = None
-    cut: Sequence[str] | None = None
+    shape: options.FixedShapes = None
+    typical_shape: options.TypicalShapes = None
+    cut: options.Cuts = None
+    threads: options.Threads = None
 
-    def __post_init__(self) -> None:
-        self.fixed, self.typical = map(options.parse_shapes, (self.shape, self.typical_shape))
-        self.is_artifact = is_artifact(Path(self.source))
+    def keywords(self) -> Keywords:
+        return Keywords(
+            shapes=options.parse_shapes(self.shape),
+            typical_shapes=options.parse_shapes(self.typical_shape),
+            outputs=self.cut or None,
+            threads=self.threads,
+        )
+
+
+@dataclass(frozen=True)
+class CompileFlags(ModelFlags):
+    """One for each keyword of `bevel.compile`, and the device."""
+
+    device: options.Device = None
+    target: options.Target = None
+    records: options.Records = None
+    precision: options.Precision = None
+    ram: options.Ram = None
+    flash: options.Flash = None
+    signature: options.Signature = None
+    dump: options.DumpFolder = None
+
+    def options_for(self, target: str) -> CompileOptions:
+        keywords = self.keywords() | Keywords(
+            signature=self.signature,
+            dump=self.dump,
+            precision=self.precision or "fp32",
+            ram=self.ram,
+            flash=self.flash,
+        )
+        return CompileOptions.of(target, self.records, **keywords)
+
+    def with_agent(self) -> CompileFlags:
+        """Measuring always takes one."""
+        return replace(self, device=WITHOUT_STORE) if self.device is None else self
+
+
+@dataclass(frozen=True)
+class InputFlags:
+    inputs: options.Inputs = None
+    mean: options.Mean = None
+    std: options.Deviation = None
+
+    def read(self, manifest: Manifest) -> dict[str, Array]:
+        numbers = (
+            options.parse_numbers(self.mean, "--mean"),
+            options.parse_numbers(self.std, "--std"),
+        )
+        return read_inputs(self.inputs or (), manifest, Normalization(*numbers))
+
+
+class Job:
+    """A model or an artifact, on its way to a device."""
+
+    def __init__(self, source: str, flags: CompileFlags, progress: Progress) -> None:
+        self._source, self._flags, self._progress = source, flags, progress
+        self._shapes = options.parse_shapes(flags.typical_shape) | options.parse_shapes(flags.shape)
+        self.is_artifact = is_artifact(Path(source))
         self.device: Device | None = None
-        self.model = Selection.of(self.signature, self.cut or None).within(self.source)
 
     @contextmanager
     def connected(self) -> Iterator[None]:
         """Before any progress is drawn, which would cover a question from ssh."""
-        with nullcontext() if self.url is None else connect(self.url) as self.device:
+        url = self._flags.device
+        with nullcontext() if url is None else connect(url) as self.device:
             yield
 
-    def keywords(self) -> dict[str, Any]:
-        """For the compiler."""
-        target = self.target or (self.device.target if self.device else "host")
-        target = TargetName.of(with_budgets(resolve(target), self.ram, self.flash))
-        chosen = {"target": target, "precision": self.precision or "fp32"}
-        return {"dump": self.dump, "progress": self.progress, **chosen, **self.shapes()}
+    @property
+    def target(self) -> str:
+        return self._flags.target or (self.device.target if self.device else "host")
 
-    def shapes(self) -> dict[str, Any]:
-        return {"shapes": self.fixed, "typical_shapes": self.typical}
+    def options(self) -> CompileOptions:
+        return self._flags.options_for(self.target)
 
-    def calibrate(self, request: Request, threads: int | None) -> Record:
-        """What is compiled from now on is the quantised model."""
-        from bevel.quantization.session import quantize_model
+    def compile(self, model: object) -> Artifact:
+        from bevel.compiler.artifact_cache import compile_or_reuse  # An artifact needs none of it.
 
-        chosen = self.keywords()
-        target = with_precision(resolve(chosen["target"]), chosen["precision"])
-        self.model, errors = quantize_model(
-            self.model, request, self.shapes(), threads, self.progress, target
-        )
-        return errors
+        return compile_or_reuse(model, self.options(), self._progress)
 
-    def compile(self, threads: int | None) -> Artifact:
-        from bevel.reuse import compile_or_reuse  # An artifact needs none of it.
-
-        return compile_or_reuse(
-            self.model, threads=threads, records=self.records, **self.keywords()
-        )
-
-    def open_or_compile(self, threads: int | None) -> Artifact:
+    def open_or_compile(self) -> Artifact:
         if not self.is_artifact:
-            return self.compile(threads)
-        if self.target or self.dump or self.records or self.precision or self.signature or self.cut:
+            return self.compile(self._source)
+        flags = self._flags
+        if any(
+            (flags.target, flags.dump, flags.records, flags.precision, flags.signature, flags.cut)
+        ):
             raise typer.BadParameter(
                 "--target, --precision, --dump, --records, --signature and --cut are for a model, "
                 "not an artifact."
             )
-        artifact = read_artifact(self.source)
-        limited = with_budgets(resolve(artifact.target), self.ram, self.flash)
+        artifact = read_artifact(self._source)
+        budget = budget_for(artifact.target, flags.ram, flags.flash)
         if artifact._manifest.static:
             advice = "Compile the model again with that --ram, which can take less."
-            require_fit(artifact._manifest, limited.ram, limited.flash, "for it", advice)
+            require_fit(artifact._manifest, budget, "for it", advice)
         return artifact
 
     @contextmanager
-    def loaded(self, threads: int | None) -> Iterator[Model]:
+    def loaded(self) -> Iterator[Model]:
         with self.connected():
-            artifact = self.open_or_compile(threads)
-            if self.records and (use := artifact._manifest.records):
+            artifact = self.open_or_compile()
+            if self._flags.records and (use := artifact._manifest.records):
                 notice(wording.record_use(use.model_dump()))
-            yield load_model(artifact, threads, self.device, self.progress)
+            yield load_model(artifact, self._flags.threads, self.device, self._progress)
 
     def refuse_shapes_for_artifact(self) -> None:
-        if (self.fixed or self.typical) and self.is_artifact:
+        if self._shapes and self.is_artifact:
             raise typer.BadParameter("here, shapes are for a model, and not for an artifact.")
 
-    def feed(
-        self, manifest: Manifest, files: Sequence[str] | None, mean: str | None, std: str | None
-    ) -> dict[str, Array]:
+    def feed(self, given: InputFlags, manifest: Manifest) -> dict[str, Array]:
         """The files' inputs, and the others made up: for an artifact, at the shape flags' sizes."""
-        shapes = {**self.typical, **self.fixed} if self.is_artifact else {}
-        return made_up_inputs(manifest, read_given(manifest, files, mean, std), shapes)
-
-
-def read_given(
-    manifest: Manifest, files: Sequence[str] | None, mean: str | None, std: str | None
-) -> dict[str, Array]:
-    numbers = options.parse_numbers(mean, "--mean"), options.parse_numbers(std, "--std")
-    return read_inputs(files or (), manifest, Normalisation(*numbers))
+        return made_up_inputs(
+            manifest, given.read(manifest), self._shapes if self.is_artifact else {}
+        )

@@ -2,52 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 from bevel.cli import options
-from bevel.datafiles.pictures import Normalisation
+from bevel.datafiles.pictures import Normalization
+from bevel.options import CompileOptions
+from bevel.report import Record
+from bevel.support.progress import Progress
 
 if TYPE_CHECKING:
     from bevel.quantization.session import Request
 
 
-class Calibration(NamedTuple):
+@dataclass(frozen=True)
+class CalibrationFlags:
     """None is the default."""
 
-    mean: str | None
-    std: str | None
-    bits: int | None
-    method: str | None
-    percentile: float | None
-    bias_correction: bool | None
-    keep_float: Sequence[str] | None
-    max_error: float | None
-    integer_io: bool | None
+    mean: options.Mean = None
+    std: options.Deviation = None
+    bits: options.Bits = None
+    method: options.Method = None
+    percentile: options.Percentile = None
+    bias_correction: options.BiasCorrection = None
+    keep_float: options.KeepFloat = None
+    max_error: options.MaxError = None
+    integer_io: options.IntegerEnds = None
+    report: options.ErrorReport = None
 
-    def refuse_without_data(self, report: str | None) -> None:
-        given = [
-            name for name, one in (self._asdict() | {"report": report}).items() if one is not None
-        ]
-        if given:
-            raise typer.BadParameter(f"--{given[0].replace('_', '-')} goes with --calibrate.")
+    def _given(self) -> dict[str, Any]:
+        return {name: one for name, one in vars(self).items() if one is not None}
+
+    def applied(
+        self,
+        data: Path | None,
+        model: str,
+        settings: CompileOptions,
+        progress: Progress,
+        check: Callable[[Any], None] | None = None,
+    ) -> tuple[object, Record | None]:
+        """The model to compile and, if it was quantized on `data`, its errors."""
+        if data is None:
+            if flag := next(iter(self._given()), None):
+                raise typer.BadParameter(f"--{flag.replace('_', '-')} goes with --calibrate.")
+            return model, None
+        from bevel.quantization.session import quantize_model  # Slow to import.
+
+        return quantize_model(model, self.request(data), settings, progress, check)
 
     def request(self, data: Path) -> Request:
         from bevel.quantization.session import Request  # Slow to import.
 
-        choices: dict[str, Any] = {
-            name: one for name, one in self._asdict().items() if one is not None
-        }
+        choices = {name: one for name, one in self._given().items() if name != "report"}
         numbers = (
             options.parse_numbers(choices.pop(one, None), f"--{one}") for one in ("mean", "std")
         )
-        normalisation = Normalisation(*numbers)
+        normalization = Normalization(*numbers)
         if (
             self.percentile is not None
             and choices.setdefault("method", "percentile") != "percentile"
         ):
             raise typer.BadParameter("--percentile goes with --method percentile.")
-        return Request(data, normalisation, **choices)
+        return Request(data, normalization, **choices)

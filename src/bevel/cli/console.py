@@ -11,9 +11,9 @@ import typer
 from rich.console import Console
 
 from bevel.errors import BevelError, DeviceError, OutOfMemoryError
-from bevel.progress import Progress, progress_bar
 from bevel.report import Record
 from bevel.report.tables import Drawing, plain
+from bevel.support.progress import Progress, progress_bar
 
 
 def show(record: Record, draw: Callable[[Record], Drawing], as_json: bool) -> None:

@@ -42,7 +42,7 @@ def outputs_destination(text: str, inputs: Sequence[str], manifest: Manifest) ->
 
 
 def model_destination(text: str, source: str) -> Path:
-    path = _named(text, ".onnx", "a quantised model")
+    path = _named(text, ".onnx", "a quantized model")
     if os.path.realpath(path) == os.path.realpath(source):
         raise InputError(f"the output would overwrite the float model {text!r}.")
     return path

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import time
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from bevel.artifact.budgets import ram_bytes
 from bevel.cli import destinations, options
-from bevel.cli.build import Build
-from bevel.cli.calibration import Calibration
+from bevel.cli.build import CompileFlags, Job
+from bevel.cli.calibration import CalibrationFlags
 from bevel.cli.console import show, working
+from bevel.cli.groups import with_groups
 from bevel.errors import InputError
-from bevel.quantised import save_report
 from bevel.report import Record, tables, wording
-from bevel.text import show_bytes
+from bevel.results import save_report
+from bevel.support.text import show_bytes
 
 if TYPE_CHECKING:
     from bevel.exporting import Exported
@@ -25,69 +25,32 @@ if TYPE_CHECKING:
 _TARGET_HELP = "As for compile. Repeat it for several feature sets in one library."
 
 
+@with_groups
 def export(
     model: options.ModelSource,
     output: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder.")],
+    *,
     prefix: Annotated[str, typer.Option(metavar="NAME", help="It begins every name.")] = "model",
-    device: options.Device = None,
     target: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_TARGET_HELP)] = None,
-    records: options.Records = None,
-    precision: options.Precision = None,
-    ram: options.Ram = None,
-    flash: options.Flash = None,
-    shape: options.FixedShapes = None,
-    typical_shape: options.TypicalShapes = None,
-    signature: options.Signature = None,
-    cut: options.Cuts = None,
-    threads: options.Threads = None,
-    calibrate: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Quantise first, on these samples.")
-    ] = None,
-    mean: options.Mean = None,
-    std: options.Deviation = None,
-    bits: options.Bits = None,
-    method: options.Method = None,
-    percentile: options.Percentile = None,
-    bias_correction: options.BiasCorrection = None,
-    keep_float: options.KeepFloat = None,
-    max_error: options.MaxError = None,
-    integer_io: options.IntegerEnds = None,
-    report: options.ErrorReport = None,
+    flags: CompileFlags,
+    calibrate: options.Samples = None,
+    calibration: CalibrationFlags,
     as_json: options.AsJson = False,
 ) -> None:
     """Write C sources and a header for firmware and apps. Linux and Android get a library too."""
-    from bevel.exporting import Order, export_model
-    from bevel.quantization.session import quantize_model
+    from bevel.exporting import Order, export_model, require_planned_outputs
 
-    start, errors = time.perf_counter(), None
-    flags = Calibration(
-        mean, std, bits, method, percentile, bias_correction, keep_float, max_error, integer_io
-    )
+    start = time.perf_counter()
     with working(as_json) as progress:
-        page = destinations.page_destination(report)
-        build = Build(
-            model, None, shape, typical_shape, None, device, progress, signature=signature, cut=cut
-        )
-        if build.is_artifact:
+        page, job = destinations.page_destination(calibration.report), Job(model, flags, progress)
+        if job.is_artifact:
             raise InputError(f"{model!r} is an artifact, which holds no C. Export its model.")
-        with build.connected():
-            names = target or (build.device.target if build.device else "host")
-        order = Order.of(output, prefix, names, precision or "fp32", ram, flash)
-        source = build.model
-        if calibrate is None:
-            flags.refuse_without_data(report)
-        else:
-            request = flags.request(calibrate)
-            source, errors = quantize_model(
-                source,
-                request,
-                build.shapes(),
-                threads,
-                progress,
-                order.targets[0],
-                is_exported=True,
-            )
-        result = export_model(source, order, build.shapes(), records, threads, progress)
+        with job.connected():
+            order = Order.of(output, prefix, target or job.target, flags.options_for)
+        source, errors = calibration.applied(
+            calibrate, model, order.variants[0], progress, require_planned_outputs
+        )
+        result = export_model(source, order, progress)
         if page and errors:
             save_report(errors, page)
     done = {"path": output, "prefix": prefix, "seconds": time.perf_counter() - start}

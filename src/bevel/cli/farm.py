@@ -9,11 +9,11 @@ from urllib.parse import quote
 
 import typer
 
-from bevel import limits
 from bevel.cli import options
 from bevel.cli.console import notice, show, working
 from bevel.devices import connect
 from bevel.report import Record, farm_tables, tables
+from bevel.support import limits
 
 _TRACKER = typer.Option("--tracker", metavar="URL", help="Such as farm://HOST:PORT.")
 TrackerAddress = Annotated[str, _TRACKER]

@@ -9,7 +9,7 @@ import typer
 
 from bevel.cli import options
 from bevel.cli.console import show, working
-from bevel.datafiles.pictures import Normalisation
+from bevel.datafiles.pictures import Normalization
 from bevel.devices import connect
 from bevel.report import offload as words
 
@@ -57,7 +57,7 @@ def offload(
                 target = connected.target
         given |= {"artifacts_folder": str(output)} | ({"target": target} if target else {})
         hints = {**options.parse_shapes(typical_shape), **options.parse_shapes(shape)}
-        order = Order(given, data, Normalisation(*numbers), hints, custom_ops or [], threads)
+        order = Order(given, data, Normalization(*numbers), hints, custom_ops or [], threads)
         record = make_folder(model, order)
     show(record, words.drawing, as_json)
 

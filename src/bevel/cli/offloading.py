@@ -13,25 +13,25 @@ from bevel import litert, onnxruntime
 from bevel.artifact import Manifest, TensorInfo
 from bevel.artifact.manifest import Dimension, TypeName
 from bevel.artifact.shapes import Shapes
-from bevel.datafiles.pictures import Normalisation
+from bevel.compiler.frontends.models import read_model
+from bevel.compiler.frontends.onnx import OnnxModel
+from bevel.compiler.frontends.onnx.boundary import declared_shape
+from bevel.compiler.frontends.onnx.reader import data_files
+from bevel.compiler.frontends.onnx.types import element_type
+from bevel.compiler.frontends.signature import input_shapes
+from bevel.compiler.frontends.sources import is_tflite, locate
+from bevel.compiler.frontends.tflite.reader import parse
+from bevel.compiler.frontends.tflite.records import Port, TensorRecord, TfliteModel
+from bevel.compiler.frontends.tflite.selection import first_graph
+from bevel.compiler.ops.builder import Builder
+from bevel.datafiles.pictures import Normalization
 from bevel.datafiles.samples import Feed, Samples
 from bevel.errors import BevelError, InputError, ModelError
-from bevel.frontends.models import read_model
-from bevel.frontends.onnx import OnnxModel
-from bevel.frontends.onnx.boundary import declared_shape
-from bevel.frontends.onnx.reader import data_files
-from bevel.frontends.onnx.types import element_type
-from bevel.frontends.signature import input_shapes
-from bevel.frontends.sources import is_tflite, locate
-from bevel.frontends.tflite.reader import parse
-from bevel.frontends.tflite.records import Port, TensorRecord, TfliteModel
-from bevel.frontends.tflite.selection import first_graph
 from bevel.offload import layout, plugin
 from bevel.offload.reports import OffloadReport, report
-from bevel.ops.builder import Builder
 from bevel.report import Record
 from bevel.runtime.arrays import made_up_inputs
-from bevel.telemetry import import_onnxruntime
+from bevel.support.telemetry import import_onnxruntime
 
 _FRAMES = "advanced_options:calibration_frames"
 _TIMED_RUNS = 10
@@ -43,7 +43,7 @@ Runner = Callable[[Feed], object]
 class Order:
     options: Mapping[str, str]
     data: Path | None
-    normalisation: Normalisation
+    normalization: Normalization
     sizes: Shapes
     custom_operators: Sequence[Path]
     threads: int | None
@@ -58,7 +58,7 @@ def make_folder(source: str, order: Order) -> Record:
         file.sibling(location)  # ONNX Runtime reads it, but would not fetch it from the Hub.
     signature = _signature(model, order.sizes)
     with ExitStack() as stack:
-        samples = order.data and Samples(order.data, signature, order.normalisation)
+        samples = order.data and Samples(order.data, signature, order.normalization)
         frames = len(stack.enter_context(closing(samples))) if samples else 0
         if is_calibrating := options["tensor_bits"] in ("8", "16"):
             _limit_frames(options, frames)
@@ -111,7 +111,7 @@ def _signature(model: OnnxModel | TfliteModel, sizes: Shapes) -> Manifest:
 
 
 def _tflite_input(port: Port, record: TensorRecord) -> TensorInfo:
-    scale, zero = (float(record.scale), record.zero_point) if record.is_quantised else (None, None)
+    scale, zero = (float(record.scale), record.zero_point) if record.is_quantized else (None, None)
     return TensorInfo(port.name, record.shape, cast(TypeName, record.type), scale, zero, port.alias)
 
 

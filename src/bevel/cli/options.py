@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from bevel import limits
+from bevel.support import limits
 from bevel.targets import TARGETS
 
 _MODEL_HELP = "An ONNX or TFLite file, or hf:OWNER/REPO/FILE[@REVISION]."
@@ -63,14 +63,15 @@ Threads = Annotated[
     typer.Option(min=1, max=limits.THREADS, help="By default, one for each big core."),
 ]
 DumpFolder = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Write the graphs, the loops and the C there.")
+    Path | None,
+    typer.Option(metavar="DIR", help="Write each stage's result, time and remarks there."),
 ]
 Records = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Tuning records, from `bevel tune`.")
 ]
 Precision = Annotated[
     str | None,
-    typer.Option(metavar="fp32|bf16", help="bf16 rounds the operands of products with weights."),
+    typer.Option(metavar="fp32|bf16", help="bf16 rounds the operands of GEMMs with weights."),
 ]
 Ram = Annotated[
     str | None,
@@ -88,6 +89,9 @@ Mean = Annotated[
 ]
 Deviation = Annotated[
     str | None, typer.Option("--std", metavar="R,G,B", help="Then divides a picture's values.")
+]
+Samples = Annotated[
+    Path | None, typer.Option(metavar="PATH", help="Quantize first, on these samples.")
 ]
 Bits = Annotated[int | None, typer.Option(metavar="8|16", help="Of activations; 8 by default.")]
 Method = Annotated[

@@ -10,10 +10,10 @@ from dataclasses import asdict
 from bevel.artifact import Artifact, Manifest
 from bevel.artifact.budgets import ram_bytes
 from bevel.artifact.file import FORMAT_VERSION
-from bevel.comparison import Comparison, Difference
-from bevel.ir.types import Array
 from bevel.report import Record
+from bevel.results import Comparison, Difference
 from bevel.runtime.presentation import presented
+from bevel.support.types import Array
 
 _PREVIEWED = 5
 

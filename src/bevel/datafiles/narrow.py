@@ -8,7 +8,7 @@ import numpy as np
 
 from bevel.artifact import TensorInfo
 from bevel.errors import InputError
-from bevel.ir.types import Array
+from bevel.support.types import Array
 
 
 def _is_nameless(dtype: np.dtype[Any]) -> bool:

@@ -11,21 +11,21 @@ from PIL import Image, ImageOps, TiffImagePlugin
 
 from bevel.artifact import TensorInfo
 from bevel.errors import InputError
-from bevel.ir.types import Array
 from bevel.runtime.arrays import describe
+from bevel.support.types import Array
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 @dataclass(frozen=True)
-class Normalisation:
+class Normalization:
     """One number, or one for each channel, applied to values from 0 to 1."""
 
     mean: Sequence[float] | None = None
     deviation: Sequence[float] | None = None
 
     @classmethod
-    def of(cls, mean: object, deviation: object) -> Normalisation:
+    def of(cls, mean: object, deviation: object) -> Normalization:
         try:
             parts = [
                 None if one is None else np.ravel(np.array(one, float)) for one in (mean, deviation)
@@ -57,7 +57,7 @@ class Normalisation:
 
 
 def read_picture(
-    path: Path, info: TensorInfo, typical: Mapping[str, int], normalisation: Normalisation
+    path: Path, info: TensorInfo, typical: Mapping[str, int], normalization: Normalization
 ) -> Array:
     """Upright, and resized to the input. An open height or width keeps the picture's."""
     with Image.open(path) as opened:
@@ -69,13 +69,13 @@ def read_picture(
     )
     pixels = np.dstack([np.asarray(one.resize(size, Image.Resampling.BILINEAR)) for one in planes])
     if info.type.startswith("float"):
-        pixels = normalisation.apply(pixels)
-    elif info.scale and (normalisation.is_given or np.dtype(info.type).itemsize > 1):
-        steps, reach = np.rint(normalisation.apply(pixels) / info.scale), np.iinfo(info.type)
+        pixels = normalization.apply(pixels)
+    elif info.scale and (normalization.is_given or np.dtype(info.type).itemsize > 1):
+        steps, reach = np.rint(normalization.apply(pixels) / info.scale), np.iinfo(info.type)
         pixels = np.clip(steps + (info.zero_point or 0), reach.min, reach.max).astype(info.type)
-    elif normalisation.is_given:
+    elif normalization.is_given:
         raise InputError(
-            f"--mean and --std are for float or quantised inputs, and not for {describe(info)}."
+            f"--mean and --std are for float or quantized inputs, and not for {describe(info)}."
         )
     elif info.type == "int8":  # From black to white is the type's whole range.
         pixels = (np.rint(pixels).astype(np.int16) - 128).astype(np.int8)

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from bevel import limits
 from bevel.artifact import Manifest
 from bevel.datafiles.narrow import narrowed, widened
-from bevel.datafiles.pictures import Normalisation
+from bevel.datafiles.pictures import Normalization
 from bevel.datafiles.tensors import FileReader, assign
 from bevel.errors import InputError
-from bevel.files import as_path
-from bevel.ir.types import Array
 from bevel.runtime.arrays import by_name, prepare_inputs
+from bevel.support import limits
+from bevel.support.files import as_path
+from bevel.support.types import Array
 
 Feed = dict[str, Array]
 _ENDINGS = (
@@ -30,8 +30,8 @@ _ENDINGS = (
 class Samples:
     """From a folder, a file, an array or any iterable. Each is checked as it is first read."""
 
-    def __init__(self, data: object, manifest: Manifest, normalisation: Normalisation) -> None:
-        self._manifest, self._reader = manifest, FileReader(manifest, normalisation)
+    def __init__(self, data: object, manifest: Manifest, normalization: Normalization) -> None:
+        self._manifest, self._reader = manifest, FileReader(manifest, normalization)
         self.skipped: list[str] = []
         # What cannot be read twice, or not cheaply, waits on disk.
         self._spool = tempfile.TemporaryFile(prefix="bevel-samples-")  # noqa: SIM115
@@ -40,7 +40,7 @@ class Samples:
         try:
             for label, given in self._sources(data):
                 self._add(label, given)
-            self._require_some(data, normalisation)
+            self._require_some(data, normalization)
         except BaseException:
             self.close()
             raise
@@ -58,7 +58,7 @@ class Samples:
     def close(self) -> None:
         self._spool.close()
 
-    def _require_some(self, data: object, normalisation: Normalisation) -> None:
+    def _require_some(self, data: object, normalization: Normalization) -> None:
         if not self._starts:
             place = repr(os.fspath(data)) if isinstance(data, str | os.PathLike) else "the data"
             skipped = f" These were skipped: {', '.join(self.skipped[:5])}." if self.skipped else ""
@@ -66,7 +66,7 @@ class Samples:
                 f"there are no samples in {place}: they are pictures, or .npy, .npz or .pb "
                 f"files.{skipped}"
             )
-        if normalisation.is_given and not self._reader.has_read_a_picture:
+        if normalization.is_given and not self._reader.has_read_a_picture:
             raise InputError("--mean and --std apply to pictures, and no sample is one.")
 
     def _sources(self, data: object) -> Iterator[tuple[str, Any]]:

@@ -15,21 +15,21 @@ import numpy as np
 from bevel.artifact import Manifest, TensorInfo
 from bevel.artifact.aliases import names_by_alias, without_aliases
 from bevel.datafiles.narrow import narrowed, widened
-from bevel.datafiles.pictures import Normalisation, read_picture
+from bevel.datafiles.pictures import Normalization, read_picture
 from bevel.errors import BevelError, InputError
-from bevel.files import replacing
-from bevel.ir.types import Array
 from bevel.runtime.arrays import by_name
+from bevel.support.files import replacing
+from bevel.support.types import Array
 from bevel.targets.host import require_memory
 
 _NUMPY_MAGIC = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
 
 
 def read_inputs(
-    arguments: Sequence[str], manifest: Manifest, normalisation: Normalisation
+    arguments: Sequence[str], manifest: Manifest, normalization: Normalization
 ) -> dict[str, Array]:
     """Each argument is NAME=FILE, or a FILE for the next input that has none yet."""
-    reader = FileReader(manifest, normalisation)
+    reader = FileReader(manifest, normalization)
     pairs = [split_argument(argument, manifest.inputs) for argument in arguments]
     inputs: dict[str, Array] = {}
     for name, path in sorted(pairs, key=lambda pair: pair[0] is None):
@@ -42,7 +42,7 @@ def read_inputs(
             if key in inputs:
                 raise InputError(f"the input {key!r} was given twice.")
             inputs[key] = array
-    if normalisation.is_given and not reader.has_read_a_picture:
+    if normalization.is_given and not reader.has_read_a_picture:
         raise InputError("--mean and --std apply to pictures, and no input is one.")
     return inputs
 
@@ -77,7 +77,7 @@ def assign(found: Mapping[str, Array], free: Sequence[TensorInfo], path: Path) -
 @dataclass
 class FileReader:
     manifest: Manifest
-    normalisation: Normalisation
+    normalization: Normalization
     has_read_a_picture: bool = False
 
     def read(self, path: Path, info: TensorInfo) -> dict[str, Array]:
@@ -91,7 +91,7 @@ class FileReader:
                 return _read_numpy(contents, path)
             self.has_read_a_picture = True
             typical = self.manifest.open_dimensions
-            return {"": read_picture(path, info, typical, self.normalisation)}
+            return {"": read_picture(path, info, typical, self.normalization)}
         except BevelError:
             raise
         except Exception as error:  # Each of these libraries has its own errors for a damaged file.
@@ -109,7 +109,9 @@ def _read_numpy(contents: bytes, path: Path) -> dict[str, Array]:
 
 
 def _read_onnx_tensor(path: Path) -> dict[str, Array]:
-    from bevel.frontends.onnx.reader import read_tensor  # Slow to import, and seldom needed.
+    from bevel.compiler.frontends.onnx.reader import (
+        read_tensor,
+    )  # Slow to import, and seldom needed.
 
     name, array = read_tensor(path)
     return {name: array}

@@ -24,8 +24,8 @@ from bevel.devices.link import Link, Refused
 from bevel.devices.protocol import Bytes, Damaged, Failure, Kind, pack
 from bevel.devices.suitability import require_device
 from bevel.errors import BevelError, DeviceError, InputError
-from bevel.ir.types import Array
-from bevel.progress import Progress, silent
+from bevel.support.progress import Progress, silent
+from bevel.support.types import Array
 from bevel.targets import resources
 
 _TALLIES = 3  # Of each kernel, before its counters: nanoseconds, operations and bytes.

@@ -11,8 +11,8 @@ from bevel.artifact import Artifact, manifest
 from bevel.devices.device import AgentDevice
 from bevel.devices.failures import Activity
 from bevel.devices.module import Job, Module, Sample, Schedule
+from bevel.support.version import VERSION
 from bevel.toolchain.native import build_peaks
-from bevel.version import VERSION
 
 _KERNELS = ("arithmetic", "cache", "memory", "filling")
 _STEPS = 40_000
@@ -55,7 +55,7 @@ def _dimensions(device: AgentDevice, target: targets.Target, threads: int) -> tu
     least, most = _UNCACHED_BYTES
     uncached = min(max(4 * max(device.info.cache_bytes.values(), default=0), least), most)
     uncached = min(uncached, (device.free_memory() or 4 * least) // 4)
-    cached = min(target.level_2_bytes // 2, least) // _PAGE * _PAGE
+    cached = min(target.core.level_2_bytes // 2, least) // _PAGE * _PAGE
     shorter = _SHORTER_UNDER_EMULATION if device.info.is_emulated else 1
     return threads, _STEPS // shorter, cached, uncached // shorter
 
@@ -65,7 +65,7 @@ def _artifact(target: targets.Target) -> Artifact:
     description = manifest.Manifest(
         compiler_version=VERSION,
         interface_version=manifest.INTERFACE_VERSION,
-        system=manifest.System.of(target),
+        system=manifest.TargetInfo.of(target),
         dimensions=tuple(manifest.Dimension(name=name, typical=1) for name in names),
         kernels=tuple(
             manifest.KernelCall(function=name, nodes=(), shape=(), typical_operations=0)

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 
 from bevel.devices.protocol import Bytes
-from bevel.text import printable
+from bevel.support.text import printable
 
 KEPT_BYTES = 2000  # Of what a process prints as errors, or before a marker.
 

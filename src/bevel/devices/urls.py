@@ -5,12 +5,13 @@ from __future__ import annotations
 import numbers
 import re
 
-from bevel import limits, targets
+from bevel import targets
 from bevel.devices.base import Device
 from bevel.devices.direct import DirectDevice
 from bevel.devices.transports import SCHEMES, Transport
 from bevel.devices.transports.base import Address
 from bevel.errors import InputError
+from bevel.support import limits
 
 DEFAULT_TIMEOUT = 30.0
 _SHORTEST_TIMEOUT = 2  # A busy agent gives a sign of life once a second.
@@ -29,7 +30,7 @@ def connect(url: str = "local", *, timeout: float = DEFAULT_TIMEOUT) -> Device:
         )
     address = address_of(url)
     if address.scheme == "farm":
-        from bevel.devices.leased.devices import connect_farm  # Its import is slow.
+        from bevel.devices.leased.leasing import connect_farm  # Its import is slow.
 
         return connect_farm(address, float(timeout))
     if is_board(address):

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bevel.exporting import library, sources
 from bevel.exporting.folder import write_folder
 from bevel.exporting.order import Order
-from bevel.exporting.variants import Variant, variants_of
-from bevel.files import as_path
-from bevel.progress import Progress, silent
-from bevel.records import read_records
+from bevel.exporting.variants import Variant, require_planned_outputs, variant_of
+from bevel.support.progress import Progress, silent
 
-__all__ = ["Order", "export_model"]
+__all__ = ["Order", "export_model", "require_planned_outputs"]
 
 
 class Exported(NamedTuple):
@@ -22,19 +19,11 @@ class Exported(NamedTuple):
     variants: list[Variant]  # The best first.
 
 
-def export_model(
-    model: object,
-    order: Order,
-    sizes: dict[str, Any],
-    records: str | os.PathLike[str] | None,
-    threads: int | None,
-    progress: Progress = silent,
-) -> Exported:
-    tuned = None if records is None else read_records(as_path(records))
-    variants = variants_of(model, order.targets, sizes, tuned, threads, progress)
+def export_model(model: object, order: Order, progress: Progress = silent) -> Exported:
+    variants = [variant_of(model, options, progress) for options in order.variants]
     progress("writing C", 0, 1)
     files = sources.files_of(order.prefix, variants)
-    if not order.targets[0].is_bare_metal:
+    if not variants[0].target.is_bare_metal:
         files |= library.build(order.prefix, variants, files, progress)
     write_folder(order.folder, order.prefix, files)
     return Exported([order.folder / name for name in files], variants)

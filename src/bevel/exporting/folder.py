@@ -13,7 +13,7 @@ from pydantic import BaseModel, StringConstraints, ValidationError
 
 from bevel.errors import InputError
 from bevel.exporting import exchange
-from bevel.files import locked, sweep, temporary
+from bevel.support.files import locked, sweep, temporary
 
 _RECEIPT = ".bevel-export.json"
 _FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_.]*$")]

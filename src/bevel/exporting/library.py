@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from bevel.exporting.variants import Variant
-from bevel.progress import Progress
+from bevel.support.progress import Progress
 from bevel.targets import portable
 from bevel.targets.platforms import platforms_of
 from bevel.toolchain import Unit
@@ -17,7 +17,9 @@ def build(
     prefix: str, variants: Sequence[Variant], files: Mapping[str, bytes], progress: Progress
 ) -> dict[str, bytes]:
     first = variants[0].target
-    platform = next(one for one in platforms_of(first.architecture) if one.system == first.system)
+    platform = next(
+        one for one in platforms_of(first.architecture) if one.system == first.system.name
+    )
     target = portable.baseline(platform.plainest_target)
 
     def unit(name: str, flags: Sequence[str], ending: str | None = None) -> Unit:
@@ -26,7 +28,7 @@ def build(
 
     units = [
         unit(prefix, kernel_header_flags(target), ".h"),
-        *(unit(f"{prefix}_{variant.name}", variant.target.flags) for variant in variants),
+        *(unit(f"{prefix}_{variant.name}", variant.target.isa.flags) for variant in variants),
         unit(f"{prefix}_weights", (), ".bin"),
     ]
     name = f"lib{prefix}.so"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 from bevel import targets
 from bevel.errors import InputError
 from bevel.exporting.folder import check_folder
-from bevel.files import as_path
-from bevel.targets import Target
+from bevel.options import CompileOptions
+from bevel.support.files import as_path
 
 _LONGEST_PREFIX = 64
 # A header or a library of such a name would hide the system's, and CMake keeps some for itself.
@@ -31,7 +31,7 @@ _TAKEN = re.compile(
 class Order:
     folder: Path
     prefix: str
-    targets: tuple[Target, ...]  # The best first.
+    variants: tuple[CompileOptions, ...]  # One for each feature set, the best first.
 
     @classmethod
     def of(
@@ -39,14 +39,9 @@ class Order:
         folder: object,
         prefix: object,
         names: str | Sequence[str],
-        precision: str,
-        ram: object,
-        flash: object,
+        options_for: Callable[[str], CompileOptions],
     ) -> Order:
-        chosen = tuple(
-            targets.with_precision(targets.with_budgets(one, ram, flash), precision)
-            for one in _feature_sets(names)
-        )
+        chosen = tuple(map(options_for, _feature_sets(names)))
         if folder == "":
             raise InputError("the folder's name is empty. Give one, or '.' for the current folder.")
         order = cls(as_path(folder), _checked_prefix(prefix), chosen)
@@ -72,15 +67,16 @@ def _checked_prefix(prefix: object) -> str:
     return prefix
 
 
-def _feature_sets(names: str | Sequence[str]) -> list[Target]:
+def _feature_sets(names: str | Sequence[str]) -> list[str]:
     """More features are better, and among equals the one that was named first."""
     given: Sequence[Any] = names if isinstance(names, list | tuple) else [names]
-    chosen = list({one.name: one for one in map(targets.resolve, given)}.values())
+    by_name = {targets.resolve(one).name: one for one in given}
+    chosen = list(map(targets.resolve, by_name.values()))
     if not chosen:
         raise InputError("the list of targets is empty. Name one, such as host or cortex-m4.")
     first = chosen[0]
     for other in chosen[1:]:
-        if (first.system, first.architecture) != (other.system, other.architecture):
+        if (first.system.name, first.architecture) != (other.system.name, other.architecture):
             reason = "one library serves one system and one architecture"
         elif first.is_bare_metal:
             reason = "firmware is built for one core"
@@ -90,4 +86,4 @@ def _feature_sets(names: str | Sequence[str]) -> list[Target]:
             f"{first.name} and {other.name} cannot share an export: {reason}. "
             "Export each to a folder of its own."
         )
-    return sorted(chosen, key=lambda target: -len(target.features))
+    return [by_name[one.name] for one in sorted(chosen, key=lambda one: -len(one.isa.features))]

@@ -10,14 +10,15 @@ from typing import Any
 
 import jinja2
 
-from bevel import codegen, limits
-from bevel.codegen import static
+from bevel.compiler.backends.cpu import source as cpu_source
+from bevel.compiler.backends.mcu import source as mcu_source
 from bevel.exporting import spelling
 from bevel.exporting.variants import Variant
+from bevel.support import limits
+from bevel.support.version import VERSION
 from bevel.targets import portable
 from bevel.toolchain import INCLUDE_FOLDER
 from bevel.toolchain.native import NATIVE_FOLDER
-from bevel.version import VERSION
 
 # Past this, a library's weights are a file that the assembler copies, which takes next to no time.
 _MOST_WEIGHTS_AS_TEXT = 2**20
@@ -42,7 +43,7 @@ def _firmware(
     prefix: str, variants: Sequence[Variant], render: functools.partial[bytes]
 ) -> dict[str, bytes]:
     (variant,) = variants
-    code = static.whole_source(variant.module)
+    code = mcu_source.whole_source(variant.module)
     return {
         f"{prefix}.c": render("firmware.c.jinja", target=variant.target, code=code),
         f"{prefix}_weights.c": render("firmware_weights.c.jinja", weights=variant.weights),
@@ -60,7 +61,7 @@ def _library(
     files = {f"{prefix}.c": render("library.c.jinja", names=names)}
     for variant in variants:
         name = f"{prefix}_{variant.name}"
-        code = codegen.whole_source(variant.module, name)
+        code = cpu_source.whole_source(variant.module, name)
         files[f"{name}.c"] = render("kernels.c.jinja", target=variant.target, code=code)
     files[f"{prefix}_weights.c"] = render("library_weights.c.jinja", names=names, files=as_files)
     return files | {f"{name}.bin": weights for name, weights in as_files.items()}

@@ -59,7 +59,7 @@ def remark(tensor: TensorInfo) -> str:
 
 
 def shape(sizes: Sequence[int | str]) -> str:
-    """An initialiser, with -1 for what is open. C has no empty one."""
+    """An initializer, with -1 for what is open. C has no empty one."""
     return f"{{{', '.join(str(-1 if isinstance(one, str) else one) for one in sizes) or '1'}}}"
 
 

@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from bevel import compiler
 from bevel.artifact import Manifest
-from bevel.dump import Dump
-from bevel.ir.loops import Module
-from bevel.ir.verify import verify_module
-from bevel.kernels import by_cost
-from bevel.kernels.generator import Context
-from bevel.lowering.description import describe
-from bevel.lowering.fitting import lower_to_fit
-from bevel.lowering.recorded import RecordedChoices
-from bevel.progress import Progress
-from bevel.records import Records
+from bevel.compiler.ir.graph import Graph
+from bevel.compiler.ir.loops import Module
+from bevel.compiler.lowering.description import describe
+from bevel.compiler.pipeline import Pipeline
+from bevel.errors import UnsupportedError
+from bevel.options import CompileOptions
+from bevel.support.progress import Progress
 from bevel.targets import Target
-from bevel.targets.host import thread_count
 
 
 @dataclass(frozen=True)
@@ -36,36 +29,23 @@ class Variant:
         return re.sub(r"\W", "_", self.target.name)
 
 
-def variants_of(
-    model: object,
-    targets: Sequence[Target],
-    sizes: dict[str, Any],
-    records: Records | None,
-    threads: int | None,
-    progress: Progress,
-) -> list[Variant]:
-    count = thread_count(threads)
-    return [_variant(model, target, sizes, records, count, progress) for target in targets]
+def variant_of(model: object, options: CompileOptions, progress: Progress) -> Variant:
+    pipeline = Pipeline(options, progress)
+    require_planned_outputs(graph := pipeline.optimize(model))
+    if options.target.is_bare_metal:  # Only machine code shows whether it fits in flash.
+        lowered, artifact = pipeline.compile(graph)
+        manifest, weights = artifact._manifest, artifact._weights
+    else:
+        lowered, use = pipeline.lower(graph)
+        manifest, weights = describe(lowered, use), pipeline.pack(lowered)
+    return Variant(options.target, lowered.module, manifest, weights.tobytes())
 
 
-def _variant(
-    model: object,
-    target: Target,
-    sizes: dict[str, Any],
-    records: Records | None,
-    threads: int,
-    progress: Progress,
-) -> Variant:
-    dumps = Dump(None)
-    graph = compiler.optimised_graph(
-        model, target, **sizes, dumps=dumps, progress=progress, is_exported=True
-    )
-    recorded = RecordedChoices(records, graph, target, threads) if records else None
-    if target.is_bare_metal:  # Only machine code shows whether it keeps its budget for flash.
-        lowered, artifact = compiler.lowered_model(graph, target, recorded, dumps, progress)
-        return Variant(target, lowered.module, artifact._manifest, artifact._weights.tobytes())
-    progress("generating", 0, 1)
-    lowered = lower_to_fit(graph, Context(target, graph.dimensions), recorded or by_cost)
-    verify_module(lowered.module)
-    manifest = describe(graph, lowered, target, records=recorded.use() if recorded else None)
-    return Variant(target, lowered.module, manifest, compiler.packed_weights(lowered).tobytes())
+def require_planned_outputs(graph: Graph) -> None:
+    for name, output in graph.outputs.items():
+        if not graph.is_planned(*output.shape):
+            raise UnsupportedError(
+                f"the size of the output {name!r} depends on data, and an exported model "
+                "writes into the caller's buffers. Cut the model before the node that decides "
+                "that size, or run it with bevel.load."
+            )

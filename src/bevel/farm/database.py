@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bevel import limits
 from bevel.errors import InputError
+from bevel.support import limits
 
 # Each brings the file from one version to the next. A released one never changes.
 _MIGRATIONS = (

@@ -6,7 +6,7 @@ import asyncio
 
 from aiohttp import web
 
-from bevel import limits
+from bevel.support import limits
 
 
 class Door:

@@ -12,7 +12,6 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from bevel import limits
 from bevel.devices.leased.channel import Channel
 from bevel.devices.leased.credentials import TOKEN_VARIABLE
 from bevel.devices.leased.trackers import REASON_HEADER
@@ -24,6 +23,7 @@ from bevel.farm.relays import Relays
 from bevel.farm.scheduler import Scheduler
 from bevel.farm.status import status_of
 from bevel.farm.tokens import RIGHTS, Bearer, Tokens
+from bevel.support import limits
 
 _LARGEST_BODY = 4096
 _PAGE = Path(__file__).with_name("page.html")

@@ -14,12 +14,12 @@ import logging
 import time
 from collections.abc import Iterator
 
-from bevel import limits
 from bevel.devices.leased.channel import Channel
 from bevel.devices.leased.messages import Ask, Leased, Offer, Over, Queued, Ready, Start, Wanted
 from bevel.farm.database import Database
 from bevel.farm.metrics import Metrics
 from bevel.farm.state import FAILURES_TO_SET_ASIDE, Claim, Offered
+from bevel.support import limits
 
 _USUAL_WAIT = 600.0
 _SECONDS_WITHOUT_DEVICES = 15  # Then a client gives up, unless it has said how long to wait.

@@ -17,7 +17,6 @@ import platformdirs
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from bevel import limits
 from bevel.devices.leased.credentials import TOKEN_VARIABLE, token_from_environment
 from bevel.devices.leased.trackers import is_loopback
 from bevel.errors import InputError
@@ -25,6 +24,7 @@ from bevel.farm.database import Database, Row
 from bevel.farm.door import Door
 from bevel.farm.routes import Routes
 from bevel.farm.tokens import Tokens
+from bevel.support import limits
 
 _SECONDS_BETWEEN_TICKS = 0.5
 _SECONDS_TO_KEEP_ALIVE = 60

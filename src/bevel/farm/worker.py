@@ -12,12 +12,12 @@ from dataclasses import replace
 from typing import NoReturn
 from urllib.parse import quote
 
-from bevel import limits
 from bevel.devices.leased import messages
 from bevel.devices.leased.channel import Channel, Item, Lost, race
 from bevel.devices.leased.trackers import Forbidden, Tracker, Unreachable
 from bevel.errors import BevelError, DeviceError
 from bevel.farm.sources import Files, Source
+from bevel.support import limits
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # In seconds, before trying again.
 _SECONDS_BETWEEN_CHECKS = 5.0

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bevel.errors import BevelError
-from bevel.text import printable
+from bevel.support.text import printable
 
 
 class _Log:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from bevel.artifact.shapes import Shapes
+from bevel.compiler.ir import graph as ir
+from bevel.compiler.ir.expression import Expression, Opcode, find
+from bevel.compiler.ir.rewrite import estimate
 from bevel.errors import ModelError
-from bevel.ir import graph as ir
-from bevel.ir.expression import Expression, Opcode, find
-from bevel.ir.rewrite import estimate
 
 if TYPE_CHECKING:
     from bevel.quantization.layers import Model

@@ -19,8 +19,8 @@ from bevel.offload.graphs import Cut, HostGraph, Identity
 from bevel.offload.layout import INDEX
 from bevel.offload.records import listing, number, numbers, text
 from bevel.offload.request import Request
+from bevel.support.text import printable
 from bevel.targets import Target, portable
-from bevel.text import printable
 
 VERSION = 1
 _MAGIC = b"BEVELOFF"
@@ -54,7 +54,7 @@ def write_index(
 
 def _variant(variant: Variant) -> bytes:
     target = variant.target
-    labels = text(target.name) + text(f"{target.architecture} {target.system}")
+    labels = text(target.name) + text(f"{target.architecture} {target.system.name}")
     masks = numbers(portable.feature_masks(target))
     return labels + masks + number(variant.is_traced) + listing(variant.subgraphs)
 

@@ -11,19 +11,20 @@ import numpy as np
 
 from bevel import targets
 from bevel.artifact import Artifact, Manifest
-from bevel.compiler import compile_model
-from bevel.datafiles.pictures import Normalisation
+from bevel.compiler.frontends.tflite.records import TfliteModel
+from bevel.compiler.pipeline import compile_model
+from bevel.datafiles.pictures import Normalization
 from bevel.errors import InputError, ModelError
-from bevel.frontends.tflite.records import TfliteModel
-from bevel.ir.types import Array
 from bevel.offload import choices, index, layout
 from bevel.offload.graphs import Cut, HostGraph, Node
 from bevel.offload.partition import partition
 from bevel.offload.plans import plan_record
 from bevel.offload.records import Reader
 from bevel.offload.request import ONNX_RUNTIME, Request
+from bevel.options import CompileOptions
 from bevel.quantization.layers import Model
 from bevel.report import Record, page
+from bevel.support.types import Array
 from bevel.targets import Target, host
 from bevel.targets.platforms import platforms_of
 from bevel.toolchain import native
@@ -79,7 +80,7 @@ class Maker:
         for node, reason in zip(self._graph.nodes, reasons, strict=True):
             node.reason = reason
         cuts = self._cuts()
-        results = [self._quantised(number, cut) for number, cut in enumerate(cuts)]
+        results = [self._quantized(number, cut) for number, cut in enumerate(cuts)]
         self._floats.clear()
         self._write(cuts, [model for model, _ in results], [facts for _, facts in results], 0)
 
@@ -109,9 +110,11 @@ class Maker:
 
     def _compiled(self, model: Model, cut: Cut, target: Target) -> Artifact:
         typical = self._graph.model_of(cut)[1]
-        return compile_model(model, target, None, typical, progress=self._log.progress)
+        return compile_model(
+            model, CompileOptions.of(target, typical_shapes=typical), self._log.progress
+        )
 
-    def _quantised(self, number: int, cut: Cut) -> tuple[Model, Record]:
+    def _quantized(self, number: int, cut: Cut) -> tuple[Model, Record]:
         from bevel.quantization import session
 
         manifest, request = self._float(number, cut)._manifest, self._request
@@ -119,14 +122,14 @@ class Maker:
         model, typical = self._graph.model_of(cut)
         wishes = session.Request(
             _frames(self._staging / f"frames-{number}", manifest),
-            Normalisation(None, None),
+            Normalization(None, None),
             bits=request.bits,
             method="min-max" if request.has_simple_ranges else "least-error",
             bias_correction=request.corrects_bias,
         )
-        shapes = {"shapes": None, "typical_shapes": typical}
+        options = CompileOptions.of(typical_shapes=typical)
         try:
-            result, record = session.quantize_model(model, wishes, shapes, None, self._log.progress)
+            result, record = session.quantize_model(model, wishes, options, self._log.progress)
         except (ModelError, InputError) as error:  # Such as a mask of infinities from the host.
             self._log.notice(f"subgraph {number} stays as it is: {error}")
             return model, {"note": str(error)}
@@ -148,7 +151,7 @@ class Maker:
         (self._staging / layout.REPORT).write_text(json.dumps(record, indent=1))
         (self._staging / layout.PAGE).write_text(page.of_offload(record), encoding="utf-8")
         platforms = platforms_of(self._target.architecture)
-        platform = next(one for one in platforms if one.system == self._target.system)
+        platform = next(one for one in platforms if one.system == self._target.system.name)
         (self._staging / native.OFFLOAD_LIBRARY).write_bytes(native.build_offload(platform))
 
     def _variant(
@@ -167,7 +170,7 @@ class Maker:
     def _with_layers(self, model: Model, cut: Cut) -> Model:
         nodes = (self._graph.nodes[at] for at in cut.needed)
         own = {name for node in nodes if not node.is_constant for name in node.outputs}
-        # Quantising adds a suffix to some.
+        # Quantizing adds a suffix to some.
         layers = [name for name in _tensors_made(model) if {name, name.rpartition("/")[0]} & own]
         return model.with_outputs(layers)
 
@@ -185,8 +188,8 @@ def _tensors_made(model: Model) -> list[str]:
 
 def _runs_here(target: Target) -> bool:
     cpu = host.cpu()
-    is_same_system = (target.system, target.architecture) == (cpu.system, cpu.architecture)
-    return is_same_system and cpu.features.issuperset(target.features)
+    is_same_system = (target.system.name, target.architecture) == (cpu.system, cpu.architecture)
+    return is_same_system and cpu.features.issuperset(target.isa.features)
 
 
 def _give_up(nodes: Sequence[Node], error: ModelError, is_whole: bool) -> None:

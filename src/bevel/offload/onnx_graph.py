@@ -11,17 +11,17 @@ import xxhash
 from google.protobuf.message import DecodeError
 
 from bevel.artifact.shapes import Shapes
+from bevel.compiler.frontends.onnx import OnnxModel, structure
+from bevel.compiler.frontends.onnx.reader import data_files
+from bevel.compiler.frontends.onnx.survey import Survey
+from bevel.compiler.ir.expression import Expression
+from bevel.compiler.ir.rewrite import estimate
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.onnx import OnnxModel, structure
-from bevel.frontends.onnx.reader import data_files
-from bevel.frontends.onnx.survey import Survey
-from bevel.ir.expression import Expression
-from bevel.ir.rewrite import estimate
 from bevel.offload.graphs import KEEPS_STATE, Cut, HostGraph, Identity, Node, Watcher
 from bevel.offload.onnx_stream import read_description
 from bevel.offload.request import Request
 
-_QUANTISED = {
+_QUANTIZED = {
     code
     for name, code in onnx.TensorProto.DataType.items()
     if name.startswith(("INT8", "UINT8", "INT16", "UINT16", "FLOAT8"))
@@ -113,8 +113,8 @@ class OnnxGraph(HostGraph):
             return 0
         graph = model.graph
         known = {name for node in graph.node for name in node.output}
-        # Where a runtime merges two quantisations, the same name stands for another scale.
-        known -= {name for name, kind in self._types.items() if kind in _QUANTISED}
+        # Where a runtime merges two quantizations, the same name stands for another scale.
+        known -= {name for name, kind in self._types.items() if kind in _QUANTIZED}
         known |= {one.name for one in (*graph.input, *graph.output)}
         known -= self._description.replaced  # A session that leaves them would not hand them over.
         is_portable = all(known.issuperset((*cut.inputs, *cut.outputs)) for cut in cuts)

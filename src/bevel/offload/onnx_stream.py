@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper
 
-from bevel.frontends.onnx import OnnxModel
-from bevel.frontends.sources import ModelFile
+from bevel.compiler.frontends.onnx import OnnxModel
+from bevel.compiler.frontends.sources import ModelFile
 from bevel.offload.records import Reader
 
 _VARIABLE, _CONSTANT, _REPLACED = 1, 2, 3

@@ -13,9 +13,9 @@ import threading
 from bevel.errors import BevelError, UnsupportedError
 from bevel.offload.layout import Staging
 from bevel.offload.supervisor import run_child
+from bevel.support.text import printable
 from bevel.targets import host
 from bevel.targets.platforms import platforms_of
-from bevel.text import printable
 from bevel.toolchain.native import build_offload
 
 _ANSWER_BYTES = 4096

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bevel.errors import InputError
-from bevel.files import as_path, replacing
 from bevel.offload import layout, plugin
 from bevel.offload.records import Reader
 from bevel.report import Record, offload, page, tables
+from bevel.support.files import as_path, replacing
 
 _WIDTH = 110
 

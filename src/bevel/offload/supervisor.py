@@ -15,7 +15,7 @@ from typing import Any
 from bevel import errors
 from bevel.errors import BevelError, CompileError
 from bevel.offload.layout import Staging
-from bevel.progress import progress_bar
+from bevel.support.progress import progress_bar
 
 
 def run_child(verb: str, staging: Staging, say: Callable[[str], None]) -> None:

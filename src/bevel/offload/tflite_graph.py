@@ -11,13 +11,13 @@ import tflite
 import xxhash
 
 from bevel.artifact.shapes import Shapes
+from bevel.compiler.frontends.tflite.operators.draws import DRAWING
+from bevel.compiler.frontends.tflite.reader import parse
+from bevel.compiler.frontends.tflite.records import COMPLEX, HALVES, OperatorRecord, TfliteModel
+from bevel.compiler.frontends.tflite.survey import Survey
+from bevel.compiler.ir.expression import symbols_in
+from bevel.compiler.ir.rewrite import estimate
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.tflite.operators.draws import DRAWING
-from bevel.frontends.tflite.reader import parse
-from bevel.frontends.tflite.records import COMPLEX, HALVES, OperatorRecord, TfliteModel
-from bevel.frontends.tflite.survey import Survey
-from bevel.ir.expression import symbols_in
-from bevel.ir.rewrite import estimate
 from bevel.offload.graphs import KEEPS_STATE, Cut, HostGraph, Identity, Node, Watcher
 from bevel.offload.request import Request
 

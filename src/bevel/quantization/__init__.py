@@ -1,4 +1,4 @@
-"""From a float model and samples to a quantised model of the same format.
+"""From a float model and samples to a quantized model of the same format.
 
 `session` has the steps in order. Each format has a `Rewriter`, which finds the layers and writes
 the new model; all else works on the names of tensors.

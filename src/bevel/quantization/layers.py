@@ -1,4 +1,4 @@
-"""A model as the quantiser sees it: layers, the tensors between them, and a precision for each."""
+"""A model as the quantizer sees it: layers, the tensors between them, and a precision for each."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
+from bevel.compiler.frontends.onnx import OnnxModel
+from bevel.compiler.frontends.tflite.records import TfliteModel
 from bevel.errors import InputError
-from bevel.frontends.onnx import OnnxModel
-from bevel.frontends.tflite.records import TfliteModel
-from bevel.ir.types import Array
 from bevel.quantization.ranges import Grid, Statistics
+from bevel.support.types import Array
 
 FLOAT = 32  # As a number of bits.
 _LEAST_MASK = 1000

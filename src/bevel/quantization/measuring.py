@@ -5,23 +5,23 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
-from bevel.compiler import compile_model
+from bevel.compiler.pipeline import compile_model
 from bevel.datafiles.samples import Samples
 from bevel.errors import InputError
-from bevel.ir.types import Array
-from bevel.progress import Progress
+from bevel.options import CompileOptions
 from bevel.quantization.layers import Layer
 from bevel.quantization.ranges import Statistics
 from bevel.runtime import Model
 from bevel.runtime.model import load_model
+from bevel.support.progress import Progress
+from bevel.support.types import Array
 
 
-def loaded(model: object, shapes: Mapping[str, Any], threads: int | None) -> Model:
-    return load_model(compile_model(model, **shapes), threads, None)
+def loaded(model: object, options: CompileOptions) -> Model:
+    return load_model(compile_model(model, options), options.threads, None)
 
 
 def empty_statistics(layers: Sequence[Layer]) -> dict[str, Statistics]:

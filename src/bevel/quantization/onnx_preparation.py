@@ -1,4 +1,4 @@
-"""Brings a float ONNX model into the form that is quantised."""
+"""Brings a float ONNX model into the form that is quantized."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ import onnx
 import onnx.version_converter
 from onnx import numpy_helper
 
-from bevel import limits
+from bevel.compiler.frontends.onnx import OnnxModel, structure
 from bevel.errors import ModelError, UnsupportedError
-from bevel.frontends.onnx import OnnxModel, structure
-from bevel.ir.types import Array
+from bevel.support import limits
+from bevel.support.types import Array
 
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
-_QUANTISING = ("DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
+_QUANTIZING = ("DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
 
 
 def prepared(model: OnnxModel) -> onnx.ModelProto:
-    """In running order, with all weights as initialisers and batch normalisation folded in."""
+    """In running order, with all weights as initializers and batch normalization folded in."""
     proto = structure.without_functions(model.whole())
     graph = proto.graph
-    if any(node.op_type in _QUANTISING for node in structure.all_nodes(graph)):
-        raise ModelError("the model is quantised already. Start from the float model.")
+    if any(node.op_type in _QUANTIZING for node in structure.all_nodes(graph)):
+        raise ModelError("the model is quantized already. Start from the float model.")
     if any(tensor.data_type in _HALVES for tensor in graph.initializer):
         raise UnsupportedError("the model's weights have 16 bits. Start from the float32 model.")
     if sum(len(tensor.raw_data) for tensor in graph.initializer) > limits.MODEL_FILE_BYTES:
-        raise UnsupportedError("the model's weights pass 2 GiB, the limit for quantising.")
+        raise UnsupportedError("the model's weights pass 2 GiB, the limit for quantizing.")
     weights, outputs = (
         {one.name: one for one in graph.initializer},
         {one.name for one in graph.output},
@@ -50,7 +50,7 @@ def prepared(model: OnnxModel) -> onnx.ModelProto:
                 [one for one in node.attribute if (one.name, set(one.ints)) != ("dilations", {1})],
             )
     set_all(graph.node, nodes)
-    set_all(graph.node, list(_without_batch_normalisation(graph)))
+    set_all(graph.node, list(_without_batch_normalization(graph)))
     del graph.value_info[:]
     proto.ir_version = max(proto.ir_version, 7)
     return proto
@@ -81,7 +81,7 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {one.name: onnx.helper.get_attribute_value(one) for one in node.attribute}
 
 
-def _without_batch_normalisation(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def _without_batch_normalization(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     weights, uses = {one.name: one for one in graph.initializer}, uses_in(graph)
     producers = {node.output[0]: node for node in graph.node if node.op_type == "Conv"}
     for node in graph.node:

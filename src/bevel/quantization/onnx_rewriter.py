@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bevel.frontends.onnx import OnnxModel, structure
-from bevel.ir.types import Array
+from bevel.compiler.frontends.onnx import OnnxModel, structure
 from bevel.quantization import weights as rounding
 from bevel.quantization.layers import (
     FLOAT,
@@ -22,6 +21,7 @@ from bevel.quantization.layers import (
     refuse_integer,
 )
 from bevel.quantization.onnx_preparation import at_opset, attributes_of, prepared, set_all, uses_in
+from bevel.support.types import Array
 
 _KEEPING_SCALE = ("Flatten", "MaxPool", "Reshape")
 _JOINING = ("Add", "AveragePool", "Concat", "GlobalAveragePool")
@@ -174,13 +174,13 @@ class _Writer:
         for value in filter(_is_float, self._graph.input):
             if value.name not in self._pairs or uses[value.name] > 1:
                 refuse_integer(value.name)
-            quantise, dequantise = self._pairs[value.name]
-            self._nodes.remove(quantise)
-            dequantise.input[0] = self._as_integer(value)
+            quantize, dequantize = self._pairs[value.name]
+            self._nodes.remove(quantize)
+            dequantize.input[0] = self._as_integer(value)
         for value in filter(_is_float, self._graph.output):
             if value.name not in self._results:
                 refuse_integer(value.name)
-            (quantise, dequantise), real = self._pairs[value.name], self._new(value.name, "real")
+            (quantize, dequantize), real = self._pairs[value.name], self._new(value.name, "real")
             for node in self._nodes:
                 for inner in (
                     node,
@@ -191,10 +191,10 @@ class _Writer:
                     ),
                 ):
                     inner.input[:] = [real if name == value.name else name for name in inner.input]
-            quantise.output[0] = dequantise.input[0] = self._as_integer(value)
-            dequantise.output[0] = real
+            quantize.output[0] = dequantize.input[0] = self._as_integer(value)
+            dequantize.output[0] = real
             if uses[value.name] == 1:
-                self._nodes.remove(dequantise)
+                self._nodes.remove(dequantize)
         set_all(self._graph.node, self._nodes)
 
     def _as_integer(self, value: onnx.ValueInfoProto) -> str:
@@ -203,7 +203,7 @@ class _Writer:
         return str(value.name)
 
     def _implies(self, name: str, span: tuple[float, float]) -> bool:
-        """Whether quantising clips it to the activation's range anyway."""
+        """Whether quantizing clips it to the activation's range anyway."""
         if name not in self._results:
             return False
         grid = self._scheme.grids[name]
@@ -213,7 +213,7 @@ class _Writer:
     def _read_integers(self, node: onnx.NodeProto, layer: Layer) -> None:
         for position, name in enumerate(layer.inputs):
             if name not in self._pairs:
-                self._add_pair(name, name, self._new(name, "dequantised"))
+                self._add_pair(name, name, self._new(name, "dequantized"))
             node.input[position] = self._pairs[name][1].output[0]
         if layer.weights:
             parts = zip(
@@ -241,7 +241,7 @@ class _Writer:
         self._pairs[name] = (
             helper.make_node("QuantizeLinear", [source, *parameters], [integers], integers),
             helper.make_node(
-                "DequantizeLinear", [integers, *parameters], [result], self._new(name, "dequantise")
+                "DequantizeLinear", [integers, *parameters], [result], self._new(name, "dequantize")
             ),
         )
         self._nodes += self._pairs[name]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bevel.ir.types import Array
+from bevel.support.types import Array
 
 METHODS = ("least-error", "percentile", "min-max")
 _BINS = 8192

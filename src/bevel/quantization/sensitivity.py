@@ -11,20 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bevel.compiler.frontends.models import Observed
+from bevel.compiler.ir.arithmetic import cast, select
+from bevel.compiler.ir.expression import Expression
+from bevel.compiler.ir.graph import Tensor
+from bevel.compiler.ops.builder import Builder
+from bevel.compiler.ops.elementwise import map_elements
+from bevel.compiler.ops.quantized import round_within
 from bevel.datafiles.samples import Feed
-from bevel.frontends.models import Observed
-from bevel.ir.arithmetic import cast, select
-from bevel.ir.expression import Expression
-from bevel.ir.graph import Tensor
-from bevel.ir.types import BOOL, FLOAT32
-from bevel.ops.builder import Builder
-from bevel.ops.elementwise import map_elements
-from bevel.ops.quantised import round_within
-from bevel.progress import Progress
 from bevel.quantization.layers import FLOAT, Layer, Model, Scheme
 from bevel.quantization.measuring import Errors
 from bevel.quantization.weights import rounded
 from bevel.runtime import Model as Loaded
+from bevel.support.progress import Progress
+from bevel.support.types import BOOL, FLOAT32
 
 _SWITCHES = "\0switches"
 

@@ -1,4 +1,4 @@
-"""From the user's arguments to a quantised model: calibrate, write, measure and raise."""
+"""From the user's arguments to a quantized model: calibrate, write, measure and raise."""
 
 from __future__ import annotations
 
@@ -10,18 +10,17 @@ import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from bevel.artifact.shapes import checked
-from bevel.compiler import require_compilable
-from bevel.datafiles.pictures import Normalisation
+from bevel.compiler.frontends.models import read_model
+from bevel.compiler.frontends.onnx import OnnxModel
+from bevel.compiler.ir.graph import Graph
+from bevel.compiler.pipeline import Pipeline
+from bevel.datafiles.pictures import Normalization
 from bevel.datafiles.samples import Samples
 from bevel.errors import InputError, ModelError, UnsupportedError
-from bevel.frontends.models import import_model, read_model
-from bevel.frontends.onnx import OnnxModel
-from bevel.progress import Progress
-from bevel.quantised import LayerError, Quantization
+from bevel.options import CompileOptions
 from bevel.quantization.layers import FLOAT, Layer, Model, Rewriter, Scheme, Settings
 from bevel.quantization.measuring import Errors, empty_statistics, gather_statistics, loaded
 from bevel.quantization.onnx_rewriter import OnnxRewriter
@@ -29,8 +28,9 @@ from bevel.quantization.ranges import METHODS
 from bevel.quantization.sensitivity import Step, steps_by_gain
 from bevel.quantization.tflite_rewriter import TfliteRewriter
 from bevel.report import Record
+from bevel.results import LayerError, Quantization
 from bevel.runtime import Model as Loaded
-from bevel.targets import Target
+from bevel.support.progress import Progress
 
 _SET_ASIDE_EVERY = 4
 _MOST_FOR_ERRORS = 64
@@ -40,7 +40,7 @@ _MOST_FOR_SENSITIVITY = 3
 @dataclass(frozen=True)
 class Request:
     data: object
-    normalisation: Normalisation
+    normalization: Normalization
     bits: int = 8
     method: str = METHODS[0]
     percentile: float = 99.99
@@ -72,19 +72,15 @@ class Request:
 
 
 def quantize_onnx(
-    source: object,
-    request: Request,
-    shapes: Mapping[str, Any],
-    threads: int | None,
-    progress: Progress,
+    source: object, request: Request, options: CompileOptions, progress: Progress
 ) -> Quantization:
-    model = read_model(source)
+    model = read_model(source, options.selection)
     if not isinstance(model, OnnxModel):
         raise UnsupportedError(
             "quantize writes ONNX, from an ONNX model. For a TFLite model, use "
             "`bevel compile --calibrate`, which goes straight to an artifact."
         )
-    result, record = quantize_model(model, request, shapes, threads, progress)
+    result, record = quantize_model(model, request, options, progress)
     assert isinstance(result, OnnxModel)
     fields: dict[str, Any] = {
         **record,
@@ -96,16 +92,17 @@ def quantize_onnx(
 def quantize_model(
     source: object,
     request: Request,
-    shapes: Mapping[str, Any],
-    threads: int | None,
+    options: CompileOptions,
     progress: Progress,
-    target: Target | None = None,
-    is_exported: bool = False,
+    check: Callable[[Graph], None] | None = None,
 ) -> tuple[Model, Record]:
-    """`shapes` are the compiler's two keywords. What `target` would refuse is refused first."""
+    """What the target would refuse, or `check` for its graph, is refused before the long work."""
     progress("compiling the float model", 0, 1)
-    model, load = read_model(source), functools.partial(loaded, shapes=shapes, threads=threads)
-    _require_sound(model, shapes, target, is_exported)
+    model = read_model(source, options.selection)
+    graph = Pipeline(replace(options, dump=None)).optimize(model)
+    if check:
+        check(graph)
+    load = functools.partial(loaded, options=options.on_host())
     rewriter: Rewriter = (
         OnnxRewriter(model)
         if isinstance(model, OnnxModel)
@@ -113,27 +110,19 @@ def quantize_model(
     )
     if not any(layer.weights for layer in rewriter.layers):
         raise ModelError(
-            "the model has no convolution or matrix product with float32 weights to quantise."
+            "the model has no convolution or matrix product with float32 weights to quantize."
         )
     kept = _kept_in_float(rewriter, request.keep_float)
     if all(layer in kept for layer in rewriter.layers if layer.weights):
-        raise InputError("every layer is kept in float, so there is nothing to quantise.")
+        raise InputError("every layer is kept in float, so there is nothing to quantize.")
     bits = {layer: FLOAT if layer in kept else request.bits for layer in rewriter.layers}
     _rehearse(rewriter, bits, request)
     inner = [name for layer in rewriter.layers for name in layer.tensors]
     with (
         load(rewriter.model.with_outputs(list(dict.fromkeys(inner)))) as exposed,
-        closing(Samples(request.data, exposed._manifest, request.normalisation)) as samples,
+        closing(Samples(request.data, exposed._manifest, request.normalization)) as samples,
     ):
         return _Session(rewriter, request, exposed, samples, load, progress).run(bits)
-
-
-def _require_sound(
-    model: Model, shapes: Mapping[str, Any], target: Target | None, is_exported: bool
-) -> None:
-    graph = import_model(model, checked(shapes["shapes"]), checked(shapes["typical_shapes"]))
-    if target:
-        require_compilable(graph, target, is_exported)
 
 
 def _rehearse(rewriter: Rewriter, bits: Mapping[Layer, int], request: Request) -> None:
@@ -212,7 +201,7 @@ class _Session:
         return Scheme(raised, self._statistics, self._request.settings)
 
     def _measure(self, scheme: Scheme) -> Errors:
-        self._progress("compiling the quantised model", 0, 1)
+        self._progress("compiling the quantized model", 0, 1)
         errors = Errors()
         with self._load(self._rewriter.write(scheme, for_report=True)) as model:
             for done, number in enumerate(self._judged):

@@ -6,8 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from bevel.compiler.frontends.tflite.records import (
+    OperatorRecord,
+    Subgraph,
+    TensorRecord,
+    TfliteModel,
+)
 from bevel.errors import ModelError
-from bevel.frontends.tflite.records import OperatorRecord, Subgraph, TensorRecord, TfliteModel
 from bevel.quantization import weights as rounding
 from bevel.quantization.layers import (
     FLOAT,
@@ -72,8 +77,8 @@ class TfliteRewriter:
 def _with_float_weights(model: TfliteModel) -> TfliteModel:
     """Weights of float16 come through a DEQUANTIZE, and those of int8 may come as they are."""
     main = model.main
-    if any(one.is_quantised and one.data is None for one in main.tensors.values()):
-        raise ModelError("the model is quantised already. Start from the float model.")
+    if any(one.is_quantized and one.data is None for one in main.tensors.values()):
+        raise ModelError("the model is quantized already. Start from the float model.")
     tensors, operators = dict(main.tensors), []
     for operator in main.operators:
         position = (
@@ -86,7 +91,7 @@ def _with_float_weights(model: TfliteModel) -> TfliteModel:
         record = None if position is None else tensors[operator.inputs[position] or ""]
         if record and record.data is not None and not record.blocks:
             name, data = operator.name if position == 0 else record.name, record.data
-            if record.is_quantised and record.scales is not None:
+            if record.is_quantized and record.scales is not None:
                 after = (data.ndim - record.axis - 1) * (record.scales.size > 1)
                 data = (data - np.float32(record.zero_point)) * record.scales.reshape(
                     -1, *[1] * after
@@ -133,7 +138,7 @@ class _Writer:
         self._versions: dict[tuple[str, Grid], str] = {}
         self._made_as: dict[str, Grid] = {}  # Those whose first version is in integers.
         self._inputs = {name: name for name in graph.inputs}
-        self._dequantised: set[str] = set()
+        self._dequantized: set[str] = set()
 
     def make_input_integer(self, name: str) -> None:
         if self._tensors[name].type == "float32":
@@ -248,8 +253,8 @@ class _Writer:
         return self._versions[name, grid]
 
     def _in_floats(self, name: str) -> None:
-        if name in self._made_as and name not in self._dequantised:
-            self._dequantised.add(name)
+        if name in self._made_as and name not in self._dequantized:
+            self._dequantized.add(name)
             source = self._versions[name, self._made_as[name]]
             self._operators.append(OperatorRecord("DEQUANTIZE", (source,), (name,)))
 

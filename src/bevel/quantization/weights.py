@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bevel.ir.types import Array
 from bevel.quantization.layers import Layer, Scheme, Weights
+from bevel.support.types import Array
 
 _LARGEST_BIAS = 2**28
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bevel.errors import InputError
-from bevel.files import as_path, replacing
 from bevel.report import Record, wording
-from bevel.text import printable, show_shape
+from bevel.support.files import as_path, replacing
+from bevel.support.text import printable, show_shape
 
 _ENDINGS = {
     ".trace.json": "trace",

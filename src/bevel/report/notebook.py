@@ -7,7 +7,7 @@ from html import escape
 from typing import Any
 
 from bevel.report import Record, wording
-from bevel.text import printable, show_shape
+from bevel.support.text import printable, show_shape
 
 _ROWS_SHOWN = 15
 

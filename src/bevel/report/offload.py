@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from bevel.report import Record
 from bevel.report.tables import Drawing, facts, plain, table
-from bevel.text import show_count, show_milliseconds
+from bevel.support.text import show_count, show_milliseconds
 
 SUBGRAPH_HEADINGS = ("subgraph", "nodes", "time", "hand-over", "precision", "from", "to")
 FALLBACK_HEADINGS = ("count", "operator", "nodes", "reason")

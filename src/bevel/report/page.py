@@ -8,7 +8,7 @@ import math
 import jinja2
 
 from bevel.report import Record, graph_drawing, offload, roofline, wording
-from bevel.text import printable
+from bevel.support.text import printable
 
 # From the coolest to the hottest. Each is light enough for dark text.
 _HEAT = ((244, 244, 240), (254, 224, 139), (252, 162, 92), (240, 96, 72))

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from bevel.report import Record, wording
 from bevel.report.wording import pairs
-from bevel.text import printable, short_name, show_bytes, show_count, show_shape
+from bevel.support.text import printable, short_name, show_bytes, show_count, show_shape
 
 Drawing = Iterator[RenderableType]
 

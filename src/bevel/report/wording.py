@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from bevel.report import Record
-from bevel.text import show_bytes, show_count, show_milliseconds, show_shape
+from bevel.support.text import show_bytes, show_count, show_milliseconds, show_shape
 
 Facts = Mapping[str, object]  # One with an empty value is left out.
 

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from bevel import limits
 from bevel.artifact import Manifest, TensorInfo
 from bevel.artifact.aliases import without_aliases
 from bevel.artifact.shapes import Place, Shapes, sizes_by_axis
 from bevel.errors import InputError
-from bevel.ir.types import Array
 from bevel.runtime import presentation
+from bevel.support import limits
+from bevel.support.text import show_shape
+from bevel.support.types import Array
 from bevel.targets.host import require_memory
-from bevel.text import show_shape
 
 _Sizes = dict[int, tuple[int, str]]  # For each dimension so far, its size and where that came from.
 
@@ -162,7 +162,7 @@ def _dense(array: Array, info: TensorInfo) -> Array:
             + (
                 "If that is what you mean, convert it first."
                 if not info.scale
-                else f"Quantise it first, as round(x / {info.scale:.9g}) + {info.zero_point}."
+                else f"Quantize it first, as round(x / {info.scale:.9g}) + {info.zero_point}."
             )
         )
     require_memory(array.size * dtype.itemsize, f"a dense copy of the input {info.name!r}")

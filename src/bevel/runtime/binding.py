@@ -9,9 +9,9 @@ import numpy as np
 
 from bevel.artifact import TensorInfo
 from bevel.errors import InputError
-from bevel.ir.types import Array
 from bevel.runtime import arrays
 from bevel.runtime.session import Session
+from bevel.support.types import Array
 
 
 class Binding:

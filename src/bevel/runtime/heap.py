@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bevel.artifact.memory import empty
-from bevel.ir.types import Array
+from bevel.support.types import Array
 
 
 class Heap:

@@ -18,12 +18,12 @@ from bevel.devices.device import AgentDevice
 from bevel.devices.module import Job, Module, Schedule
 from bevel.devices.suitability import require_cpu
 from bevel.devices.transports.local import WITHOUT_STORE
-from bevel.ir.types import Array
-from bevel.progress import Progress
 from bevel.runtime import interface
 from bevel.runtime.heap import Heap
 from bevel.runtime.measuring import AgentMeasurement, Measurement
 from bevel.runtime.session import Session, closed
+from bevel.support.progress import Progress
+from bevel.support.types import Array
 from bevel.targets import host
 
 _RUNNING = "running the model on these inputs"

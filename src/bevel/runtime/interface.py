@@ -13,7 +13,7 @@ from ctypes import POINTER, c_int32, c_int64, c_void_p
 
 from bevel import targets
 from bevel.errors import DeviceError, OutOfMemoryError
-from bevel.ir.types import Array
+from bevel.support.types import Array
 from bevel.toolchain.native import build_runtime
 
 

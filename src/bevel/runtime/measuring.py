@@ -12,7 +12,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from bevel import limits
 from bevel.artifact import Manifest
 from bevel.devices import counters as perf
 from bevel.devices.base import Device
@@ -21,10 +20,11 @@ from bevel.devices.failures import Activity
 from bevel.devices.module import Job, Module, Sample, Schedule
 from bevel.devices.peaks import peaks_of
 from bevel.errors import DeviceError, InputError
-from bevel.ir.types import Array
-from bevel.progress import Progress
 from bevel.runtime.measurements import Profile, ProfileRow, Timing
-from bevel.text import show_count, show_milliseconds
+from bevel.support import limits
+from bevel.support.progress import Progress
+from bevel.support.text import show_count, show_milliseconds
+from bevel.support.types import Array
 
 
 def schedule_of(

@@ -17,8 +17,6 @@ from bevel.devices.counters import chosen
 from bevel.devices.device import AgentDevice
 from bevel.devices.module import Job, Schedule
 from bevel.errors import ArtifactError, InputError
-from bevel.ir.types import Array
-from bevel.progress import Progress, progress_bar, silent
 from bevel.report import notebook
 from bevel.runtime import arrays, presentation
 from bevel.runtime.binding import Binding
@@ -26,6 +24,8 @@ from bevel.runtime.in_process import InProcessSession
 from bevel.runtime.measurements import Profile, Timing
 from bevel.runtime.measuring import Measurement, schedule_of
 from bevel.runtime.session import DeviceSession, Session
+from bevel.support.progress import Progress, progress_bar, silent
+from bevel.support.types import Array
 from bevel.targets import host
 
 _ENTROPY_BYTES = 8

@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from bevel import limits, targets
+from bevel import targets
 from bevel.artifact import Artifact
 from bevel.artifact.plans import Plan
 from bevel.devices.boards.device import BoardDevice
 from bevel.devices.boards.module import BoardModule, Runner
 from bevel.devices.module import Job, Sample, Schedule
 from bevel.errors import InputError
-from bevel.ir.types import Array
-from bevel.progress import Progress
 from bevel.runtime.measurements import Profile, Timing
 from bevel.runtime.measuring import Measurement, profile_rows
 from bevel.runtime.session import Session, closed
+from bevel.support import limits
+from bevel.support.progress import Progress
+from bevel.support.types import Array
 
 
 class BoardSession(Session):
@@ -140,4 +141,6 @@ class BoardMeasurement(Measurement):
 
 def _peaks_in_a_cycle(target: targets.Target) -> tuple[float, float]:
     """Operations, and bytes read: the core's widest multiply-add, or its widest load."""
-    return max(2 * one.lanes * one.depth for one in target.instructions), target.vector_bytes
+    return max(
+        2 * one.lanes * one.depth for one in target.isa.instructions
+    ), target.isa.vector_bytes

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from bevel.artifact import Manifest, TensorInfo
+from bevel.artifact.forms import KEYS, TABLE, Form, part_name
 from bevel.errors import InputError
-from bevel.ir.forms import KEYS, TABLE, Form, part_name
-from bevel.ir.types import Array
-from bevel.text import show_shape
+from bevel.support.text import show_shape
+from bevel.support.types import Array
 
 
 def presented(forms: Mapping[str, Form], tensors: Mapping[str, Array]) -> dict[str, Any]:

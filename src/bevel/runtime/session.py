@@ -17,10 +17,10 @@ from bevel.devices import Device
 from bevel.devices.device import AgentDevice
 from bevel.devices.module import Job, Kept, Module, Schedule
 from bevel.errors import InputError
-from bevel.ir.types import Array
-from bevel.progress import Progress
 from bevel.runtime import arrays
 from bevel.runtime.measuring import AgentMeasurement, Measurement
+from bevel.support.progress import Progress
+from bevel.support.types import Array
 from bevel.targets import host
 
 _MOST_PLANS_KEPT = 256

@@ -1,23 +1,20 @@
-"""One record for each CPU family. Instruction sets are named here and nowhere else."""
+"""A target is an instruction set, a core and a system. No other package names an instruction."""
 
 from bevel.targets.catalogue import (
     TARGETS,
     TargetName,
     best_for,
     resolve,
-    with_budgets,
-    with_precision,
 )
-from bevel.targets.records import Cpu, Instruction, Target
+from bevel.targets.records import Budget, Cpu, Instruction, Target
 
 __all__ = [
     "TARGETS",
+    "Budget",
     "Cpu",
     "Instruction",
     "Target",
     "TargetName",
     "best_for",
     "resolve",
-    "with_budgets",
-    "with_precision",
 ]

@@ -5,101 +5,113 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from bevel.errors import InputError, UnsupportedError
+from bevel.errors import UnsupportedError
 from bevel.targets import host, instructions, microcontrollers
 from bevel.targets.instructions import multiply_adds, pairs_of_x86, widening_multiply_add
-from bevel.targets.records import Cpu, Instruction, Target
-from bevel.text import bytes_in
+from bevel.targets.records import Budget, Core, Cpu, Instruction, InstructionSet, System, Target
 
 _X86_V2 = Target(
-    name="x86-64-v2",
-    architecture="x86_64",
-    triple="x86_64-linux-gnu",
-    flags=("-march=x86-64-v2",),
-    features=("cx16", "popcnt", "ssse3", "sse4_1", "sse4_2"),
-    vector_bytes=16,
-    registers=15,  # One of the 16 holds each product on its way to the sum.
-    instructions=(*multiply_adds(16, per_cycle=1), pairs_of_x86(4)),
-    has_fused_multiply_add=False,
-    level_2_bytes=256 * 1024,
+    "x86-64-v2",
+    "x86_64",
+    InstructionSet(
+        flags=("-march=x86-64-v2",),
+        features=("cx16", "popcnt", "ssse3", "sse4_1", "sse4_2"),
+        vector_bytes=16,
+        registers=15,  # One of the 16 holds each product on its way to the sum.
+        instructions=(*multiply_adds(16, per_cycle=1), pairs_of_x86(4)),
+        has_fused_multiply_add=False,
+    ),
+    System("linux", "x86_64-linux-gnu"),
+    Core(level_2_bytes=256 * 1024),
 )
-_X86_V3 = replace(
-    _X86_V2,
-    name="x86-64-v3",
+_X86_V3 = replace(_X86_V2, name="x86-64-v3").with_isa(
     flags=("-march=x86-64-v3",),
-    features=(*_X86_V2.features, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"),
+    features=(*_X86_V2.isa.features, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"),
     vector_bytes=32,
     registers=16,
     instructions=(*multiply_adds(32), pairs_of_x86(8)),
     has_fused_multiply_add=True,
 )
-_X86_V4 = replace(
-    _X86_V3,
-    name="x86-64-v4",
-    # Left to itself, clang splits each 64-byte vector in two, and register tiles spill.
+# Many of these take two cycles for what is counted as one, so memory seems twice as fast.
+_SERVER_CORE = Core(level_2_bytes=1024 * 1024, memory_bytes_per_cycle=7)
+_X86_V4 = replace(_X86_V3, name="x86-64-v4", core=_SERVER_CORE).with_isa(
+    # Left to itself, clang splits each 64-byte vector in two, and microkernels spill.
     flags=("-march=x86-64-v4", "-mprefer-vector-width=512"),
-    features=(*_X86_V3.features, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
+    features=(*_X86_V3.isa.features, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
     vector_bytes=64,
     registers=32,
     instructions=(*multiply_adds(64), pairs_of_x86(16)),
-    level_2_bytes=1024 * 1024,
-    memory_bytes_per_cycle=7,  # Many of these take two cycles for what is counted as one.
 )
 _AARCH64 = Target(
-    name="aarch64-linux",
-    architecture="aarch64",
-    triple="aarch64-linux-gnu",
-    # Outlined atomics would be calls into a support library that is not linked in.
-    flags=("-march=armv8-a", "-mno-outline-atomics"),
-    features=("fp", "asimd"),
-    vector_bytes=16,
-    registers=32,
-    instructions=(*multiply_adds(16, left_bytes=16), widening_multiply_add(2, 8)),
-    multiply_high=instructions.SQRDMULH,
-    loads_move_pointers=True,
-)
-_ARMV7 = Target(
-    name="armv7-linux",
-    architecture="armv7",
-    triple="armv7a-linux-gnueabihf",
-    flags=(
-        "-mfpu=neon",
-        # The usual schedulers move a whole round's loads to the top, and register tiles spill.
-        *("-mllvm", "-pre-RA-sched=source", "-mllvm", "-enable-misched=false"),
-        # In clang 22, this pass can merge loads of three lanes into one from the wrong address.
-        *("-mllvm", "-arm-load-store-opt=false"),
+    "aarch64-linux",
+    "aarch64",
+    InstructionSet(
+        # Outlined atomics would be calls into a support library that is not linked in.
+        flags=("-march=armv8-a", "-mno-outline-atomics"),
+        features=("fp", "asimd"),
+        vector_bytes=16,
+        registers=32,
+        instructions=(*multiply_adds(16, left_bytes=16), widening_multiply_add(2, 8)),
+        multiply_high=instructions.SQRDMULH,
+        loads_move_pointers=True,
     ),
-    features=("vfpv3", "neon"),
-    vector_bytes=16,
-    registers=16,
-    instructions=(*multiply_adds(16, per_cycle=1, left_bytes=8), instructions.VMLAL),
-    # Later cores have one, but only the one that rounds twice takes its left element from a lane.
-    has_fused_multiply_add=False,
-    has_rounding=False,
-    multiply_high=instructions.VQRDMULH,
-    loads_per_cycle=1,
-    loads_move_pointers=True,
-    row_registers=4,
-    level_2_bytes=256 * 1024,
-    support_flags=("-target", "arm-linux-gnueabihf", "-mcpu=cortex_a8"),
+    System("linux", "aarch64-linux-gnu"),
+)
+
+
+def _armv7_support(abi: str) -> tuple[str, ...]:
+    return ("-target", f"arm-linux-{abi}", "-mcpu=cortex_a8", "-OReleaseFast", "-fPIC")
+
+
+_ARMV7 = Target(
+    "armv7-linux",
+    "armv7",
+    InstructionSet(
+        flags=(
+            "-mfpu=neon",
+            # The usual schedulers move a whole round's loads to the top, and microkernels spill.
+            *("-mllvm", "-pre-RA-sched=source", "-mllvm", "-enable-misched=false"),
+            # In clang 22, this pass can merge loads of three lanes into one from the wrong address.
+            *("-mllvm", "-arm-load-store-opt=false"),
+        ),
+        features=("vfpv3", "neon"),
+        vector_bytes=16,
+        registers=16,
+        instructions=(*multiply_adds(16, per_cycle=1, left_bytes=8), instructions.VMLAL),
+        # Later cores have one, but only the one that rounds twice takes an element from a lane.
+        has_fused_multiply_add=False,
+        has_rounding=False,
+        multiply_high=instructions.VQRDMULH,
+        loads_move_pointers=True,
+        row_registers=4,
+    ),
+    System("linux", "armv7a-linux-gnueabihf", support_flags=_armv7_support("gnueabihf")),
+    Core(loads_per_cycle=1, level_2_bytes=256 * 1024),
 )
 _RISCV64 = Target(
-    name="riscv64-linux",
-    architecture="riscv64",
-    triple="riscv64-linux-gnu",
-    flags=("-march=rv64gc",),
-    features=(),  # The system's C library needs all the same ones.
-    vector_bytes=16,
-    registers=8,  # Without vector instructions, each is four of the 32 scalar ones.
-    instructions=(*multiply_adds(16, per_cycle=1), widening_multiply_add(1, 1)),
-    loads_per_cycle=1,
+    "riscv64-linux",
+    "riscv64",
+    InstructionSet(
+        flags=("-march=rv64gc",),
+        features=(),  # The system's C library needs all the same ones.
+        vector_bytes=16,
+        registers=8,  # Without vector instructions, each is four of the 32 scalar ones.
+        instructions=(*multiply_adds(16, per_cycle=1), widening_multiply_add(1, 1)),
+    ),
+    System("linux", "riscv64-linux-gnu"),
+    Core(loads_per_cycle=1),
 )
 
 OLDEST_ANDROID_API = 21
+_LARGE_PAGES = ("-z", "max-page-size=16384", "-z", "common-page-size=16384")
 
 
 def _on_android(target: Target, name: str, triple: str) -> Target:
-    return replace(target, name=name, system="android", triple=f"{triple}{OLDEST_ANDROID_API}")
+    return replace(target, name=name).with_system(
+        name="android",
+        triple=f"{triple}{OLDEST_ANDROID_API}",
+        link_flags=(*target.system.link_flags, *_LARGE_PAGES),
+    )
 
 
 # For one system and architecture, from the plainest to the fastest.
@@ -113,9 +125,8 @@ TARGETS = {
         _ARMV7,
         _RISCV64,
         _on_android(_AARCH64, "android-arm64", "aarch64-linux-android"),
-        replace(
-            _on_android(_ARMV7, "android-armv7", "armv7a-linux-androideabi"),
-            support_flags=("-target", "arm-linux-androideabi", "-mcpu=cortex_a8"),
+        _on_android(_ARMV7, "android-armv7", "armv7a-linux-androideabi").with_system(
+            support_flags=_armv7_support("androideabi")
         ),
         _on_android(_X86_V2, "android-x86-64", "x86_64-linux-android"),
         *microcontrollers.TARGETS,
@@ -126,13 +137,13 @@ _Extension = Callable[[Target], Target]
 
 
 def _extended(target: Target, feature: str, flags: tuple[str, ...], *more: Instruction) -> Target:
-    features, best_first = (*target.features, feature), (*more, *target.instructions)
-    return replace(target, flags=flags, features=features, instructions=best_first)
+    features, best_first = (*target.isa.features, feature), (*more, *target.isa.instructions)
+    return target.with_isa(flags=flags, features=features, instructions=best_first)
 
 
 def _arm_extension(name: str, feature: str, instruction: Instruction) -> _Extension:
     def extend(target: Target) -> Target:
-        march, *others = target.flags
+        march, *others = target.isa.flags
         return _extended(target, feature, (f"{march}+{name}", *others), instruction)
 
     return extend
@@ -140,15 +151,15 @@ def _arm_extension(name: str, feature: str, instruction: Instruction) -> _Extens
 
 def _avx512_extension(name: str, *more: Instruction) -> _Extension:
     flag = f"-mavx512{name}"
-    return lambda target: _extended(target, f"avx512_{name}", (*target.flags, flag), *more)
+    return lambda target: _extended(target, f"avx512_{name}", (*target.isa.flags, flag), *more)
 
 
 def _with_riscv_vectors(target: Target) -> Target:
-    return replace(target, flags=("-march=rv64gcv",), features=("v",), registers=31)
+    return target.with_isa(flags=("-march=rv64gcv",), features=("v",), registers=31)
 
 
 def _with_avx2(target: Target) -> Target:
-    return replace(_X86_V3, system=target.system, triple=target.triple)
+    return replace(_X86_V3, system=target.system)
 
 
 _ARM64_EXTENSIONS = {
@@ -171,14 +182,15 @@ EXTENSIONS: dict[str, dict[str, _Extension]] = {
 
 
 class TargetName(str):
-    """The name of a device's target. It also brings the compiler the sizes of that CPU's caches."""
+    """`Device.target`. Passed on as it is, it brings that CPU's caches, or that board's memory."""
 
     record: Target
+    budget: Budget
 
     @classmethod
-    def of(cls, target: Target) -> TargetName:
+    def of(cls, target: Target, budget: Budget = Budget()) -> TargetName:  # noqa: B008
         name = cls(target.name)
-        name.record = target
+        name.record, name.budget = target, budget
         return name
 
 
@@ -207,51 +219,23 @@ def resolve(target: str | Target) -> Target:
     return record
 
 
-def with_precision(target: Target, precision: str) -> Target:
-    if precision not in ("fp32", "bf16"):
-        raise InputError(f"the precision is fp32 or bf16, not {precision!r}.")
-    if precision == "bf16" and "bf16" not in target.name.split("+"):
-        able = [f"{name}+bf16" for name, offered in EXTENSIONS.items() if "bf16" in offered]
-        raise UnsupportedError(
-            f"{target.name} has no bfloat16 instructions, so that precision would only lose "
-            f"accuracy. Leave it out, or compile for one of: {', '.join(able)}."
-        )
-    return replace(target, precision=precision)
-
-
-def with_budgets(target: Target, ram: object, flash: object) -> Target:
-    """Each is None, a number of bytes, or text such as "128K"."""
-    if ram is None and flash is None:
-        return target
-    if not target.is_bare_metal:
-        raise InputError(
-            f"ram and flash are budgets for a microcontroller, and the target is {target.name}. "
-            "Leave them out, or name a target such as cortex-m4."
-        )
-    if ram is not None:
-        target = replace(target, ram=bytes_in(ram, "ram"), reserved_ram=0)
-    if flash is not None:
-        target = replace(target, flash=bytes_in(flash, "flash"), reserved_flash=0)
-    return target
-
-
 def family(system: str, architecture: str) -> list[Target]:
     """From the plainest to the fastest."""
     return [
         target
         for target in TARGETS.values()
-        if (target.system, target.architecture) == (system, architecture)
+        if (target.system.name, target.architecture) == (system, architecture)
     ]
 
 
 def best_for(cpu: Cpu) -> Target:
     def suits(name: str) -> bool:
-        return cpu.features.issuperset(resolve(name).features)
+        return cpu.features.issuperset(resolve(name).isa.features)
 
     known = family(cpu.system, cpu.architecture)
     usable = [target.name for target in known if suits(target.name)]
     if not usable:
-        lacks = [name for one in known[:1] for name in one.features if name not in cpu.features]
+        lacks = [name for one in known[:1] for name in one.isa.features if name not in cpu.features]
         raise UnsupportedError(
             f"no target suits this {cpu.architecture} CPU"
             f"{', which lacks ' + ', '.join(lacks) if lacks else ''}. "
@@ -263,8 +247,7 @@ def best_for(cpu: Cpu) -> Target:
 
 
 def with_caches(target: Target, cpu: Cpu) -> Target:
-    return replace(
-        target,
-        level_1_bytes=cpu.cache_bytes.get(1, target.level_1_bytes),
-        level_2_bytes=cpu.cache_bytes.get(2, target.level_2_bytes),
+    return target.with_core(
+        level_1_bytes=cpu.cache_bytes.get(1, target.core.level_1_bytes),
+        level_2_bytes=cpu.cache_bytes.get(2, target.core.level_2_bytes),
     )

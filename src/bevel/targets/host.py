@@ -10,8 +10,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from bevel import limits
 from bevel.errors import DeviceError, InputError
+from bevel.support import limits
 from bevel.targets import resources
 from bevel.targets.records import Cpu
 

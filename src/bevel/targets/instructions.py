@@ -1,13 +1,12 @@
-"""The instructions that register tiles are made of. Each list is in order of preference.
+"""The instructions that microkernels are made of. Each list is in order of preference.
 
 Their assembly is volatile, or clang would move loads up past it and then spill the sums.
 """
 
 from __future__ import annotations
 
-from bevel.ir.encodings import Dot
-from bevel.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, DataType
-from bevel.targets.records import Instruction, Usage
+from bevel.support.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, DataType
+from bevel.targets.records import Dot, Instruction, Usage
 
 
 def multiply_adds(

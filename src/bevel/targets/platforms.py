@@ -1,4 +1,4 @@
-"""The systems that the agent runs on: how each is recognised, linked for and emulated."""
+"""The systems that the agent runs on: how each is recognized, linked for and emulated."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ def platforms_for(machine: str) -> list[Platform]:
 
 def emulated_cpu(target: Target) -> str:
     models = _EMULATED_CPUS[target.architecture].items()
-    return next((name for name, has in models if set(has) >= set(target.features)), "max")
+    return next((name for name, has in models if set(has) >= set(target.isa.features)), "max")
 
 
 # For each word that the agent reports, the features by their bits.

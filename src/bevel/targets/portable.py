@@ -1,8 +1,6 @@
-"""A target, as the user's own gcc or clang and a running program recognise it."""
+"""A target, as the user's own gcc or clang and a running program recognize it."""
 
 from __future__ import annotations
-
-from dataclasses import replace
 
 from bevel.targets.platforms import FEATURE_BITS, SAVED_REGISTERS, SAVED_REGISTERS_WORD
 from bevel.targets.records import Target
@@ -49,14 +47,14 @@ _VECTOR_MULTIPLY_ADDS = {
 
 def conditions(target: Target) -> list[str]:
     """All of them hold if the C compiler has the instructions that code for `target` names."""
-    found = [_ARCHITECTURES.get(target.architecture), *map(_FEATURES.get, target.features)]
+    found = [_ARCHITECTURES.get(target.architecture), *map(_FEATURES.get, target.isa.features)]
     return list(filter(None, found))
 
 
 def common_flags(target: Target) -> list[str]:
     """Those that gcc and older clang take too. Kernels touch no control register of RISC-V."""
-    before = ("", *target.flags)
-    pairs = zip(before, target.flags, strict=False)
+    before = ("", *target.isa.flags)
+    pairs = zip(before, target.isa.flags, strict=False)
     flags = [
         flag.removesuffix("_zicsr") for previous, flag in pairs if "-mllvm" not in (previous, flag)
     ]
@@ -65,28 +63,28 @@ def common_flags(target: Target) -> list[str]:
 
 def baseline(target: Target) -> Target:
     """For the code that finds out what a CPU has. `target` is the plainest of its architecture."""
-    return replace(target, flags=_BASELINES.get(target.architecture, target.flags))
+    return target.with_isa(flags=_BASELINES.get(target.architecture, target.isa.flags))
 
 
 def square_root(target: Target) -> tuple[str, str] | None:
-    return _SQUARE_ROOTS[target.architecture] if target.has_square_root else None
+    return _SQUARE_ROOTS[target.architecture] if target.isa.has_square_root else None
 
 
 def multiply_add(target: Target) -> tuple[str, str] | None:
-    return _MULTIPLY_ADDS.get(target.architecture) if target.has_fused_multiply_add else None
+    return _MULTIPLY_ADDS.get(target.architecture) if target.isa.has_fused_multiply_add else None
 
 
 def vector_multiply_add(target: Target) -> tuple[str, str] | None:
-    return next(filter(None, map(_VECTOR_MULTIPLY_ADDS.get, target.features)), None)
+    return next(filter(None, map(_VECTOR_MULTIPLY_ADDS.get, target.isa.features)), None)
 
 
 def feature_masks(target: Target) -> list[int]:
     """The bits that each word of `features_in` has on a CPU that can run the target's code."""
     masks = [
-        sum(1 << bit for bit, name in bits.items() if name in target.features)
+        sum(1 << bit for bit, name in bits.items() if name in target.isa.features)
         for bits in FEATURE_BITS[target.architecture]
     ]
     for prefix, saved in SAVED_REGISTERS.items():
-        if any(name.startswith(prefix) for name in target.features):
+        if any(name.startswith(prefix) for name in target.isa.features):
             masks[SAVED_REGISTERS_WORD] |= saved
     return masks

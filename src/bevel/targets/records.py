@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from bevel.ir import loops
-from bevel.ir.encodings import Dot
-from bevel.ir.types import DataType
+from bevel.support.types import DataType
 
 BARE_METAL = "bare metal"
+
+
+class Dot(NamedTuple):
+    """To each lane of the sums, it adds the products of `depth` left and right elements.
+
+    Both operands are vectors of words, and each word holds such a group. With two `rows`, each
+    operand is two groups, and the four sums are each left group with each right one.
+    """
+
+    name: str
+    left: DataType  # As stored.
+    right: DataType
+    depth: int
+    # A C statement over `result`, which starts as the sums, `left`, `right` and a constant `lane`.
+    # Without one, its meaning is written out in plain operations.
+    spelling: str = ""
+    rows: int = 1
+    right_order: tuple[int, ...] = ()  # Which element of the group each stored one is, if shuffled.
 
 
 class Usage(NamedTuple):
@@ -24,7 +40,7 @@ class Usage(NamedTuple):
 
 @dataclass(frozen=True)
 class Instruction:
-    """The step of a contraction: one left element times `lanes` right ones, added to `lanes` sums.
+    """The step of a GEMM: one left element times `lanes` right ones, added to `lanes` sums.
 
     It is a multiply-add or, for narrow elements, a `Dot` of several at once.
     """
@@ -56,61 +72,107 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Target:
-    name: str
-    architecture: str
-    triple: str
+class InstructionSet:
+    """What code may use, and so which CPUs can run it."""
+
     flags: tuple[str, ...]  # For clang.
-    features: tuple[str, ...]  # What the code may use, as /proc/cpuinfo names it.
+    features: tuple[str, ...]  # As /proc/cpuinfo names them.
     vector_bytes: int
     registers: int
     instructions: tuple[Instruction, ...]
-    system: str = "linux"
     # Without it, the IR's multiply-add is a product and a sum, rounded twice.
     has_fused_multiply_add: bool = True
     has_rounding: bool = True  # Of floats to whole numbers.
-    multiply_high: str = ""  # A C statement that sets `result` from vectors `left` and `right`.
     has_square_root: bool = True  # Of float32, at least.
+    has_float64: bool = True
+    multiply_high: str = ""  # A C statement that sets `result` from vectors `left` and `right`.
     saturate_to_byte: str = ""  # Likewise for scalars: their sum, clamped to int8.
-    loads_per_cycle: int = 2
     loads_move_pointers: bool = False  # At no cost, as with post-indexed addressing.
-    row_registers: int = 8  # General registers that a tile can spare, one for each of its rows.
-    level_1_bytes: int = 32 * 1024
-    level_2_bytes: int = 512 * 1024
-    # What one core can read beside its arithmetic, while others do the same.
-    last_cache_bytes_per_cycle: float = 16
-    memory_bytes_per_cycle: float = 3.5
-    # Zig's flags for the library that does what the CPU cannot, such as 64-bit division.
-    support_flags: tuple[str, ...] = ()
-    precision: str = "fp32"  # The user's choice, for products with weights.
-    # A microcontroller's bytes for the model, by the user's choice or from its board.
-    ram: int | None = None
-    flash: int | None = None
-    # What a board has beyond those, for its agent and the stack. A refusal has to account for it.
-    reserved_ram: int = 0
-    reserved_flash: int = 0
+    row_registers: int = 8  # General registers that a microkernel can spare, one for each row.
 
     @property
-    def is_bare_metal(self) -> bool:
-        return self.system == BARE_METAL
+    def lanes(self) -> int:
+        """How many elements a vectorized loop takes at once: a register of float32."""
+        return self.vector_bytes // 4
 
     @property
     def has_vectors(self) -> bool:
         return self.lanes > 1
 
-    @property
-    def alignment(self) -> int:
-        """Of each tensor, in bytes."""
-        return 8 if self.is_bare_metal else loops.ALIGNMENT
-
-    @property
-    def lanes(self) -> int:
-        """How many elements a vectorised loop takes at once: a register of float32."""
-        return self.vector_bytes // 4
-
     def instruction_for(self, dtype: DataType) -> Instruction | None:
         """The one for operands that are stored as they are."""
         return next((one for one in self.instructions if one.dtype is dtype and not one.dot), None)
+
+
+@dataclass(frozen=True)
+class Core:
+    """A microarchitecture. It chooses among schedules, and never which CPUs can run them."""
+
+    loads_per_cycle: int = 2
+    level_1_bytes: int = 32 * 1024
+    level_2_bytes: int = 512 * 1024
+    # What one core can read beside its arithmetic, while others do the same.
+    last_cache_bytes_per_cycle: float = 16
+    memory_bytes_per_cycle: float = 3.5
+    loads_in_flight: int = 8  # How many chains of dependent loads are worth interleaving.
+    # A window of up to this many taps is written out, where a loop would need more registers.
+    unrolled_taps: int = 0
+
+
+@dataclass(frozen=True)
+class System:
+    """The operating system or its absence, and how code is built for it."""
+
+    name: str
+    triple: str
+    flags: tuple[str, ...] = ("-fPIC",)  # For clang.
+    # Android's loader reads only the older hash table before API 23.
+    link_flags: tuple[str, ...] = (
+        "--hash-style=both",
+        "-z",
+        "noexecstack",
+        "-z",
+        "text",
+        "-z",
+        "now",
+    )
+    # Zig's flags for the library that does what the CPU cannot, such as 64-bit division.
+    support_flags: tuple[str, ...] = ()
+    index_bits: int = 64
+    alignment: int = 64  # Of each tensor, in bytes.
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    isa: InstructionSet
+    system: System
+    core: Core = Core()
+
+    @property
+    def is_bare_metal(self) -> bool:
+        return self.system.name == BARE_METAL
+
+    def with_isa(self, **changes: Any) -> Target:
+        return replace(self, isa=replace(self.isa, **changes))
+
+    def with_core(self, **changes: Any) -> Target:
+        return replace(self, core=replace(self.core, **changes))
+
+    def with_system(self, **changes: Any) -> Target:
+        return replace(self, system=replace(self.system, **changes))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A microcontroller's bytes for the model, by the user's choice or from its board."""
+
+    ram: int | None = None
+    flash: int | None = None
+    # What a board has beyond those, for its agent and the stack. A refusal has to account for it.
+    reserved_ram: int = 0
+    reserved_flash: int = 0
 
 
 @dataclass(frozen=True)

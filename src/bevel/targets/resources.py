@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from bevel.errors import OutOfMemoryError
-from bevel.text import show_bytes
+from bevel.support.text import show_bytes
 
 # The text of each file, or nothing if it is missing or hidden, as many are in a container.
 Reader = Callable[[Sequence[str]], list[str]]

@@ -11,7 +11,6 @@ from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
-from bevel.progress import Progress, silent
 from bevel.targets import Target
 from bevel.toolchain.build import Unit, link, support_library
 
@@ -24,9 +23,9 @@ class Footprint(NamedTuple):
     stack_bytes: int
 
 
-def build_object(units: Sequence[Unit], target: Target, progress: Progress = silent) -> bytes:
+def build_object(units: Sequence[Unit], target: Target) -> bytes:
     """One relocatable object."""
-    return link(units, target, ("-r",), progress=progress)
+    return link(units, target, ("-r",))
 
 
 def link_program(

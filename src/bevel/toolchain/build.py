@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from bevel.progress import Progress, silent
+from bevel.support.progress import Progress, silent
 from bevel.targets import Target, host
 from bevel.toolchain import zig
 from bevel.toolchain.cache import Cache, key_of
@@ -35,14 +34,6 @@ _FLAGS = (
     "-fno-slp-vectorize",
     "-fno-unroll-loops",
 )
-_BARE_METAL_FLAGS = (
-    *("-DBEVEL_BARE_METAL", "-ffunction-sections", "-fdata-sections", "-fstack-size-section"),
-    *("-fno-unwind-tables", "-fomit-frame-pointer"),
-    "-fno-strict-aliasing",  # An output may lie over an input of another type.
-)
-# Android's loader reads only the older hash table before API 23.
-_LINK_FLAGS = ("--hash-style=both", "-z", "noexecstack", "-z", "text", "-z", "now")
-_ANDROID_LINK_FLAGS = ("-z", "max-page-size=16384", "-z", "common-page-size=16384")
 _SUPPORT_FLAGS = ("-ffunction-sections", "-fdata-sections", "-fstrip", "-fno-compiler-rt")
 
 
@@ -63,19 +54,66 @@ class Compilers(NamedTuple):
     at_once: int
 
 
-chosen_compilers = ContextVar[Compilers | None]("compilers", default=None)  # By default, here.
+class Build:
+    """Compiles each unit as soon as it is added, beside whatever the caller does next."""
+
+    def __init__(self, target: Target, compilers: Compilers | None = None) -> None:
+        self._target, self._cache = target, Cache()
+        self._compilers = compilers or Compilers(compile_unit, host.usable_cores())
+        self._pool = ThreadPoolExecutor(self._compilers.at_once)
+        self._objects: dict[str, tuple[str, Future[bytes]]] = {}  # By name, with their keys.
+
+    def __enter__(self) -> Build:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def add(self, unit: Unit) -> None:
+        key = _key(unit, self._target)
+        self._objects[f"{unit.name}.o"] = key, self._pool.submit(self._object, key, unit)
+
+    def _object(self, key: str, unit: Unit) -> bytes:
+        return self._cache.made(
+            key, lambda: self._compilers.compile(unit, _flags(unit, self._target))
+        )
+
+    def link(
+        self,
+        flags: Sequence[str],
+        libraries: Mapping[str, bytes] | None = None,
+        progress: Progress = silent,
+    ) -> bytes:
+        files, flags = dict(libraries or {}), (*self._target.system.link_flags, *flags)
+        keys = (key for key, _ in self._objects.values())
+        key = key_of([zig.version(), *keys, *flags, *_digests(files)])
+        linked = self._cache.made(key, lambda: self._linked(flags, files, progress))
+        self._cache.trim()
+        return linked
+
+    def _linked(self, flags: Sequence[str], files: dict[str, bytes], progress: Progress) -> bytes:
+        if self._target.system.support_flags and not self._target.is_bare_metal:
+            progress("building the support library", 0, 1)
+            files["support.a"], flags = support_library(self._target), (*flags, "--gc-sections")
+        with zig.work_folder() as folder:
+            for done, (name, (_, code)) in enumerate(self._objects.items(), 1):
+                (folder / name).write_bytes(code.result())
+                progress("building", done, len(self._objects))
+            for name, contents in files.items():
+                (folder / name).write_bytes(contents)
+            (folder / "objects").write_text("".join(f"{name}\n" for name in self._objects))
+            zig.run(folder, "ld.lld", *flags, "@objects", *files, "-o", "linked")
+            return (folder / "linked").read_bytes()
+
+
+def library_flags(name: str = "model.so", may_import: bool = False) -> tuple[str, ...]:
+    return ("-shared", "-soname", name, *(() if may_import else ("-z", "defs")))
 
 
 def build_library(
-    units: Sequence[Unit],
-    target: Target,
-    *,
-    name: str = "model.so",
-    may_import: bool = False,
-    progress: Progress = silent,
+    units: Sequence[Unit], target: Target, *, name: str = "model.so", may_import: bool = False
 ) -> bytes:
-    flags = ("-shared", "-soname", name, *(() if may_import else ("-z", "defs")))
-    return link(units, target, flags, progress=progress)
+    return link(units, target, library_flags(name, may_import))
 
 
 def link(
@@ -85,49 +123,10 @@ def link(
     libraries: Mapping[str, bytes] | None = None,
     progress: Progress = silent,
 ) -> bytes:
-    cache, libraries = Cache(), dict(libraries or {})
-    if not target.is_bare_metal:
-        flags = (*_LINK_FLAGS, *(_ANDROID_LINK_FLAGS if target.system == "android" else ()), *flags)
-    keyed = {_key(unit, target): unit for unit in units}
-    key = key_of([zig.version(), *keyed, *flags, *target.support_flags, *_digests(libraries)])
-    if linked := cache.get(key):
-        return linked
-    if target.support_flags and not target.is_bare_metal:
-        progress("building the support library", 0, 1)
-        libraries["support.a"], flags = support_library(target), (*flags, "--gc-sections")
-    with zig.work_folder() as folder:
-        _compile(folder, keyed, target, cache, progress)
-        for name, contents in libraries.items():
-            (folder / name).write_bytes(contents)
-        (folder / "objects").write_text("".join(f"{unit.name}.o\n" for unit in units))
-        zig.run(folder, "ld.lld", *flags, "@objects", *libraries, "-o", "linked")
-        linked = (folder / "linked").read_bytes()
-    if cache.has_room_for(len(linked)):
-        cache.put(key, linked)
-    cache.trim()
-    return linked
-
-
-def _compile(
-    folder: Path, units: dict[str, Unit], target: Target, cache: Cache, progress: Progress
-) -> None:
-    compilers = chosen_compilers.get() or Compilers(compile_unit, host.usable_cores())
-
-    def provide(key: str) -> None:
-        unit = units[key]
-        if not (code := cache.get(key)):
-            code = compilers.compile(unit, _flags(unit, target))
-            if cache.has_room_for(len(code)):
-                cache.put(key, code)
-        (folder / f"{unit.name}.o").write_bytes(code)
-
-    longest_first = sorted(units, key=lambda key: -len(units[key].source))
-    pool = ThreadPoolExecutor(compilers.at_once)
-    try:
-        for done, _ in enumerate(pool.map(provide, longest_first), 1):
-            progress("building", done, len(units))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with Build(target) as build:
+        for unit in units:
+            build.add(unit)
+        return build.link(flags, libraries, progress)
 
 
 def compile_uncached(unit: Unit, target: Target) -> bytes:
@@ -148,21 +147,20 @@ def compile_unit(unit: Unit, flags: Sequence[str]) -> bytes:
 
 def support_library(target: Target) -> bytes:
     """Zig's compiler-rt. It is linked in, since a module imports nothing."""
-    mode = ("-OReleaseSmall",) if target.is_bare_metal else ("-OReleaseFast", "-fPIC")
-    flags = (*target.support_flags, *mode, *_SUPPORT_FLAGS, "-femit-bin=support.a")
-    cache, key = Cache(), key_of([zig.version(), *flags])
-    if not (library := cache.get(key)):
+    flags = (*target.system.support_flags, *_SUPPORT_FLAGS, "-femit-bin=support.a")
+
+    def build() -> bytes:
         with zig.work_folder() as folder:
             folders = ("--cache-dir", "cache", "--global-cache-dir", "cache")
             zig.run(folder, "build-lib", str(zig.FOLDER / "lib/compiler_rt.zig"), *flags, *folders)
-            library = (folder / "support.a").read_bytes()
-        cache.put(key, library)
-    return library
+            return (folder / "support.a").read_bytes()
+
+    return Cache().made(key_of([zig.version(), *flags]), build)
 
 
 def _flags(unit: Unit, target: Target) -> tuple[str, ...]:
-    system = _BARE_METAL_FLAGS if target.is_bare_metal else ("-fPIC",)
-    return (f"--target={target.triple}", *target.flags, *unit.flags, *system, *_FLAGS)
+    system = target.system
+    return (f"--target={system.triple}", *target.isa.flags, *unit.flags, *system.flags, *_FLAGS)
 
 
 def _key(unit: Unit, target: Target) -> str:

@@ -6,16 +6,18 @@ process sees it whole or not at all. A cache that cannot be written only makes b
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import importlib.metadata
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
-from bevel.files import replacing, sweep
+from bevel.support.files import replacing, sweep
 
 _DEFAULT_LIMIT = 2 * 2**30
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -26,6 +28,16 @@ _GROWTH_BETWEEN_TRIMS = 1 / 64  # Of the limit. Listing a full cache takes longe
 
 def key_of(parts: Iterable[str]) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+@functools.cache
+def compiler_identity() -> str:
+    """By its source, not its version: whoever works on the compiler must see their changes."""
+    files = sorted(
+        path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".h")
+    )
+    versions = map(importlib.metadata.version, ("numpy", "onnx", "tflite", "ziglang"))
+    return key_of([*versions, *(path.read_text(encoding="utf-8") for path in files)])
 
 
 def cache_root() -> Path:
@@ -64,6 +76,14 @@ class Cache:
         with suppress(OSError), replacing(self.path_to_write(key), sweeps=False) as stream:
             stream.write(hashlib.sha256(contents).digest() + contents)
         self.count_written(_CHECKSUM_BYTES + len(contents))
+
+    def made(self, key: str, make: Callable[[], bytes]) -> bytes:
+        """The entry, made now if there is none."""
+        if (contents := self.get(key)) is None:
+            contents = make()
+            if self.has_room_for(len(contents)):
+                self.put(key, contents)
+        return contents
 
     def count_written(self, size: int) -> None:
         with suppress(OSError), self._growth.open("ab") as stream:

@@ -11,12 +11,12 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from bevel.support.version import VERSION
 from bevel.targets import Target, portable
 from bevel.targets.platforms import ARCHITECTURES, Platform
 from bevel.toolchain import zig
 from bevel.toolchain.build import Unit, build_library, link
 from bevel.toolchain.cache import key_of
-from bevel.version import VERSION
 
 NATIVE_FOLDER = Path(__file__).parents[1] / "native"
 FIRMWARE_FOLDER = NATIVE_FOLDER / "firmware"
@@ -93,7 +93,7 @@ def firmware_flags() -> tuple[str, ...]:
 
 def _units(target: Target, *patterns: str) -> list[Unit]:
     flags = (
-        *("-O2", f"-DBEVEL_LANES={target.lanes}", f"-DBEVEL_REGISTERS={target.registers}"),
+        *("-O2", f"-DBEVEL_LANES={target.isa.lanes}", f"-DBEVEL_REGISTERS={target.isa.registers}"),
         *(f"-I{NATIVE_FOLDER}", f"-DBEVEL_HEADERS={_headers_identity()}"),
         *kernel_header_flags(target),
     )

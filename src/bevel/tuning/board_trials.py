@@ -6,14 +6,13 @@ import bisect
 from collections.abc import Mapping
 
 from bevel.checking import relative_error
-from bevel.comparison import DEFAULT_TOLERANCE
-from bevel.compiler import require_budgets
 from bevel.devices import Device
 from bevel.devices.module import Sample, Schedule
 from bevel.errors import OutOfMemoryError
-from bevel.ir.types import Array
-from bevel.progress import silent
+from bevel.results import DEFAULT_TOLERANCE
 from bevel.runtime import Model
+from bevel.support.progress import silent
+from bevel.support.types import Array
 from bevel.tuning.builds import Build, Builder, Choices
 from bevel.tuning.trials import Rejected, Trials
 
@@ -24,7 +23,7 @@ class BoardTrials(Trials):
     """A kernel that hangs needs no timeout here: the board falls silent, having named it."""
 
     def __init__(self, builder: Builder, device: Device, threads: int) -> None:
-        require_budgets(builder.default.timed._manifest, builder.target)
+        builder.backend.require_fit(builder.default.timed._manifest)
         super().__init__(builder, device, threads)
 
     def check(self, build: Build, choices: Choices) -> None:
@@ -35,7 +34,7 @@ class BoardTrials(Trials):
     def _flaw(self, build: Build, choices: Choices) -> Rejected | None:
         """One that no single candidate can be blamed for yet."""
         try:
-            require_budgets(build.timed._manifest, self._builder.target)
+            self._builder.backend.require_fit(build.timed._manifest)
             with self._blaming(build, choices):
                 results = self._results(build)
         except OutOfMemoryError:

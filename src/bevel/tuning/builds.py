@@ -7,19 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from bevel.artifact import Artifact
-from bevel.compiler import build_artifact, packed_weights
-from bevel.dump import Dump
-from bevel.ir.expression import symbols_in
-from bevel.ir.graph import Graph, Tensor
-from bevel.kernels import by_cost
-from bevel.kernels.generator import Context
-from bevel.kernels.workloads import Offer, Workload
-from bevel.lowering import Lowered, lower, lower_again
-from bevel.lowering.fitting import lower_to_fit
-from bevel.lowering.record_migration import about
-from bevel.progress import silent
-from bevel.targets import Target
-from bevel.toolchain.build import Compilers, chosen_compilers
+from bevel.compiler.backends.common.workloads import Offer, Workload
+from bevel.compiler.ir.expression import symbols_in
+from bevel.compiler.ir.graph import Graph, Tensor
+from bevel.compiler.lowering.module import Lowered
+from bevel.compiler.lowering.record_migration import about
+from bevel.compiler.pipeline import Pipeline
+from bevel.toolchain.build import Compilers
 
 Choices = Mapping[str, Offer]  # By the workload's key. All others keep their default.
 
@@ -32,10 +26,13 @@ class Build:
 
 
 class Builder:
-    def __init__(self, graph: Graph, target: Target, compilers: Compilers | None = None) -> None:
+    def __init__(
+        self, pipeline: Pipeline, graph: Graph, compilers: Compilers | None = None
+    ) -> None:
+        self._pipeline, self.backend = pipeline, pipeline.backend
         self._compilers, self._turn = compilers, threading.Lock()
-        lowered = lower_to_fit(graph, Context(target, graph.dimensions), by_cost)
-        self._graph, self._context, self.target = lowered.graph, lowered.context, target
+        lowered, _ = pipeline.lower(graph)
+        self._graph, self._context = lowered.graph, lowered.context
         self.calls = lowered.calls
         self.workloads: dict[str, Workload] = {}
         self.results: dict[str, str] = {}  # Each one's output in a checked build, in running order.
@@ -54,7 +51,7 @@ class Builder:
             choice = choices.get(workload.key)
             return (choice and workload.offers.get(choice.name)) or workload.default
 
-        return lower(self._graph, self._context, choose)
+        return self.backend.lower(self._graph, self._context, choose)
 
     def _expose(self, lowered: Lowered) -> Graph:
         """A workload whose result cannot be looked at is not tuned."""
@@ -78,14 +75,12 @@ class Builder:
         return is_planned and tensor not in self._graph.state
 
     def _finish(self, lowered: Lowered) -> Build:
-        weights, again = packed_weights(lowered), lower_again(self._exposed, self._context, lowered)
-        before = chosen_compilers.set(self._compilers)
-        try:
-            timed, checked = (
-                build_artifact(one, Dump(None), silent, weights=weights) for one in (lowered, again)
-            )
-        finally:
-            chosen_compilers.reset(before)
+        """The checked build has the same kernels, and the same places for the weights."""
+        weights, kernels = self._pipeline.pack(lowered), lowered.module.kernels
+        again = self.backend.assemble(self._exposed, self._context, lowered.steps, kernels)
+        timed, checked = (
+            self._pipeline.build(one, weights, self._compilers) for one in (lowered, again)
+        )
         return Build(
             timed, checked, [call.workload.key if call.workload else None for call in lowered.calls]
         )

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from bevel.errors import BevelError, CompileError, InputError
-from bevel.text import how_to_install
+from bevel.support.text import how_to_install
 from bevel.toolchain.build import Compilers, Unit, compile_unit, toolchain_identity
 
 _SECONDS_TO_CONNECT = 15

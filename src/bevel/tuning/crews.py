@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from bevel.devices import Device
 from bevel.devices.leased.devices import LeasedDevice
+from bevel.devices.leased.leasing import lease_another
 from bevel.errors import DeviceError
 from bevel.tuning.trials import Trials
 
@@ -80,10 +81,10 @@ class FarmCrew(Crew):
     def _recruit(self) -> None:
         """The last device is waited for as any is, and its failure to come ends the search."""
         if not self._lanes:
-            self._lanes[self._given._another(is_spare=False)] = None
+            self._lanes[lease_another(self._given, is_spare=False)] = None
         while len(self._lanes) < _MOST_DEVICES:
             try:
-                self._lanes[self._given._another(is_spare=True)] = None
+                self._lanes[lease_another(self._given, is_spare=True)] = None
             except DeviceError:
                 break
         self.device_count = max(self.device_count, len(self._lanes))

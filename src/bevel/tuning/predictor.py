@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bevel.ir.types import Array
-from bevel.kernels.workloads import Workload
+from bevel.compiler.backends.common.workloads import Workload
+from bevel.support.types import Array
 
 # Standard deviations, of logarithms.
 _NOISE = 0.04

@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bevel.kernels.workloads import Offer, name_of
-from bevel.lowering.record_migration import migrated
-from bevel.progress import Progress
-from bevel.records import VERSION, Machine, Outcome, Record, append_records
-from bevel.tuned import Tuning
+from bevel.artifact.tuning_records import VERSION, Machine, Outcome, Record, append_records
+from bevel.compiler.backends.common.workloads import Offer, name_of
+from bevel.compiler.lowering.record_migration import migrated
+from bevel.results import Tuning
+from bevel.support.progress import Progress
 from bevel.tuning.builds import Builder, Choices
 from bevel.tuning.crews import Crew, Job
 from bevel.tuning.predictor import Predictor

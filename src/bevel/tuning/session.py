@@ -6,22 +6,20 @@ import functools
 import numbers
 import re
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
 
-from bevel import limits, targets
-from bevel.compiler import optimised_graph
+from bevel.artifact.tuning_records import Machine, Records, append_records, read_records
+from bevel.compiler.pipeline import Pipeline
 from bevel.devices import Device
 from bevel.devices.boards.device import BoardDevice
 from bevel.devices.leased.devices import LeasedDevice
-from bevel.dump import Dump
 from bevel.errors import InputError
-from bevel.files import as_path
-from bevel.records import Machine, Records, append_records, read_records
-from bevel.targets.host import thread_count
-from bevel.tuned import Tuning
+from bevel.options import CompileOptions
+from bevel.results import Tuning
+from bevel.support import limits
+from bevel.support.files import as_path
+from bevel.support.progress import Progress
 from bevel.tuning.board_trials import BoardTrials
 from bevel.tuning.builds import Builder
 from bevel.tuning.cluster import cluster_at
@@ -37,29 +35,26 @@ def tune_model(
     records: object,
     budget: object,
     device: Device,
-    threads: int | None,
-    options: Mapping[str, Any],
+    options: CompileOptions,
+    progress: Progress,
     cluster: str | None = None,
 ) -> Tuning:
-    """`options` are the compiler's."""
     deadline, path = time.monotonic() + seconds_in(budget), as_path(records)
     if device.info.is_emulated and not isinstance(device, BoardDevice):
         raise InputError(
             f"times on {device.url} say nothing about hardware. Tune on a real device."
         )
-    count = device.info.threads if threads is None else thread_count(threads)
+    count = options.threads or device.info.threads
     earlier = read_records(path) if path.exists() else Records()
-    target, progress = targets.resolve(options["target"]), options["progress"]
-    graph = optimised_graph(
-        model, target, options["shapes"], options["typical_shapes"], Dump(None), progress
-    )
+    graph = Pipeline(options, progress).optimize(model)
+    pipeline = Pipeline(replace(options, dump=None))  # Candidates are neither shown nor dumped.
     append_records(path, [])  # A file that cannot be written should say so before the work.
     progress("timing the default", 0, 1)
     with ExitStack() as stack:
         compilers = None if cluster is None else stack.enter_context(cluster_at(cluster))
-        builder = Builder(graph, target, compilers)
+        builder = Builder(pipeline, graph, compilers)
         crew = stack.enter_context(closing(_crew_for(builder, device, count)))
-        search = Search(builder, crew, path, Machine.of(target, count), earlier.entries)
+        search = Search(builder, crew, path, Machine.of(options.target, count), earlier.entries)
         tuning = search.run(deadline, progress)
     if isinstance(device, BoardDevice):
         return replace(tuning, clock_hz=device._board.clock_hz, is_emulated=device.info.is_emulated)

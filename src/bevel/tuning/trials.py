@@ -10,17 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from bevel.artifact import Artifact
+from bevel.artifact.tuning_records import Outcome
 from bevel.checking import relative_error
-from bevel.comparison import DEFAULT_TOLERANCE
 from bevel.devices import Device
 from bevel.devices.module import Sample, Schedule
 from bevel.errors import DeviceCrashed, DeviceTimeout
-from bevel.ir.types import Array
-from bevel.progress import silent
-from bevel.records import Outcome
+from bevel.results import DEFAULT_TOLERANCE
 from bevel.runtime import Model
 from bevel.runtime.arrays import made_up_inputs
 from bevel.runtime.model import load_model
+from bevel.support.progress import silent
+from bevel.support.types import Array
 from bevel.tuning.builds import Build, Builder, Choices
 
 _SECONDS_OF_PATIENCE = 5

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bevel.errors import InputError, UnsupportedError
-from bevel.ir.types import Array
+from bevel.support.types import Array
 
 __all__ = ["Device", "NDArray", "array", "cpu", "device", "empty"]
 

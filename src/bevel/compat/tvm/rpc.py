@@ -14,8 +14,8 @@ from bevel.devices import connect
 from bevel.devices.leased.trackers import Tracker, refuse_token_in
 from bevel.devices.transports.base import Address
 from bevel.errors import DeviceDisconnected, InputError
-from bevel.files import as_path
 from bevel.report import farm_tables, tables
+from bevel.support.files import as_path
 
 __all__ = ["LocalSession", "RPCSession", "TrackerSession", "connect_tracker"]
 

@@ -16,7 +16,7 @@ from bevel.devices.base import Device
 from bevel.devices.boards import faults
 from bevel.devices.boards.connections import Connection, Cut, Emulator, Image, SerialPort
 from bevel.devices.boards.files import BUILT_IN_FOLDER, Board, Memory, read_board
-from bevel.devices.boards.firmware import Firmware, with_room_on
+from bevel.devices.boards.firmware import Firmware, room_on
 from bevel.devices.boards.ports import build_port
 from bevel.devices.boards.wire import Faulted, Interrupted, Reset, Wire
 from bevel.devices.description import DeviceInfo
@@ -25,9 +25,9 @@ from bevel.devices.protocol import Damaged
 from bevel.devices.stream import Expired, Silent
 from bevel.devices.transports.base import Address
 from bevel.errors import DeviceError, DeviceTimeout, InputError, UnsupportedError
-from bevel.progress import Progress, silent
+from bevel.support.progress import Progress, silent
+from bevel.support.text import bytes_in
 from bevel.targets import Target, TargetName
-from bevel.text import bytes_in
 
 _MISHAPS = (Faulted, Reset, Cut, Damaged, Silent, Expired)
 _SECONDS_TO_IDENTIFY = 1.0  # After this, the board is taken to hold other firmware.
@@ -39,7 +39,7 @@ class BoardDevice(Device):
     ) -> None:
         super().__init__(url, timeout)
         self._board, self._connection = board, connection
-        self._target = TargetName.of(with_room_on(self._board, target))
+        self._target = TargetName.of(target, room_on(board))
         self._info = _describe(target, self._connection.is_emulated)
         self._wire = Wire(self._connection)
         self._installed: bytes | None = None  # The identity that it had when last heard.
@@ -52,7 +52,7 @@ class BoardDevice(Device):
         return self._wire.bytes_sent
 
     def free_memory(self) -> int | None:
-        return self._target.record.ram
+        return self._target.budget.ram
 
     @property
     def _unit(self) -> str:
@@ -197,11 +197,11 @@ def _smaller(address: Address, name: str, memory: Memory) -> Memory:
 
 def _describe(target: Target, is_emulated: bool) -> DeviceInfo:
     return DeviceInfo(
-        system=target.system,
+        system=target.system.name,
         release="",
         api_level=None,
         architecture=target.architecture,
-        features=frozenset(target.features),
+        features=frozenset(target.isa.features),
         cores=(0,),
         big_cores=(0,),
         threads=1,

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, StrictSt
 
 from bevel import targets
 from bevel.errors import BevelError, InputError
-from bevel.text import bytes_in
+from bevel.support.text import bytes_in
 from bevel.toolchain.native import NATIVE_FOLDER
 
 BUILT_IN_FOLDER = NATIVE_FOLDER / "boards"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +18,8 @@ from bevel.devices.boards.files import Board
 from bevel.devices.boards.memory_map import linker_script
 from bevel.devices.boards.ports import port_error
 from bevel.errors import CompileError
-from bevel.ir.types import Array
-from bevel.targets import Target
+from bevel.support.types import Array
+from bevel.targets import Budget, Target
 from bevel.toolchain import bare_metal, native
 from bevel.toolchain.build import Unit, link
 
@@ -71,11 +71,10 @@ class Firmware:
         return _as_stored(program) if kind == "bin" else program
 
 
-def with_room_on(board: Board, target: Target) -> Target:
-    """With what a model may take, so that it fits whatever it turns out to be."""
+def room_on(board: Board) -> Budget:
+    """What a model may take, so that it fits whatever it turns out to be."""
     reserved = AGENT_RAM_BYTES + USUAL_STACK_BYTES + (board.port.stack if board.port else 0)
-    return replace(
-        target,
+    return Budget(
         ram=max(board.ram.size - reserved, 0),
         flash=max(board.flash.size - AGENT_FLASH_BYTES, 0),
         reserved_ram=reserved,
@@ -227,7 +226,7 @@ def _require_fit(manifest: Manifest, board: Board, overhead: Usage, url: str) ->
         f"The board has {board.ram.size:,}, of which the stack and the agent take "
         f"{overhead.ram:,}. Compile the model with --ram {ram}, which can take less."
     )
-    require_fit(manifest, ram, flash, f"for it on {url}", advice)
+    require_fit(manifest, Budget(ram, flash), f"for it on {url}", advice)
 
 
 def _input_bytes(manifest: Manifest) -> int:

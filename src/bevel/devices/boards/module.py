@@ -22,8 +22,8 @@ from bevel.devices.failures import Activity
 from bevel.devices.module import Job, flat
 from bevel.devices.protocol import Bytes, Kind
 from bevel.errors import ArtifactError, DeviceError, UnsupportedError
-from bevel.ir.types import Array
-from bevel.progress import Progress, silent
+from bevel.support.progress import Progress, silent
+from bevel.support.types import Array
 
 TALLIES = 24  # The kernels that one run can count.
 _LONGEST_NAP = 0.1
@@ -172,7 +172,7 @@ def _words(*numbers: int) -> bytes:
 def _require_core(artifact: Artifact, target: targets.Target, url: str) -> None:
     """By the compiler's flags, since cortex-m4 and cortex-m4+hard are one and the same."""
     try:
-        is_same = targets.resolve(artifact.target).flags == target.flags
+        is_same = targets.resolve(artifact.target).isa.flags == target.isa.flags
     except UnsupportedError:
         is_same = False
     if not (is_same and artifact._manifest.static):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import aiohttp
 
-from bevel import limits
 from bevel.devices.leased.messages import Beat, Message, parse
+from bevel.support import limits
 
 if TYPE_CHECKING:
     from aiohttp import web

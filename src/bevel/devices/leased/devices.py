@@ -13,26 +13,8 @@ from bevel.devices.leased.relay import Relay
 from bevel.devices.leased.tenancy import Tenancy
 from bevel.devices.link import Link
 from bevel.devices.protocol import Damaged
-from bevel.devices.transports.base import Address
 from bevel.errors import DeviceError
 from bevel.targets.catalogue import with_caches
-
-
-def connect_farm(address: Address, timeout: float) -> LeasedDevice:
-    return _lease(Tenancy.of(address, timeout))
-
-
-def _lease(tenancy: Tenancy) -> LeasedDevice:
-    try:
-        facts = tenancy.begin()
-        if isinstance(facts, AgentFacts):
-            return LeasedAgent(tenancy)
-        from bevel.devices.leased.boards import LeasedBoard  # Its import is slow.
-
-        return LeasedBoard(tenancy, facts)
-    except BaseException:
-        tenancy.close()
-        raise
 
 
 class LeasedDevice(Device):
@@ -42,10 +24,6 @@ class LeasedDevice(Device):
         self._is_closed = True
         self._tenancy.end()  # That also ends a call that is waiting for a device.
         super().close()
-
-    def _another(self, is_spare: bool) -> LeasedDevice:
-        """One more of the same key and kind."""
-        return _lease(self._tenancy.another(is_spare))
 
     def _record(self) -> dict[str, Any]:
         return super()._record() | {"name": self._tenancy.device_name}

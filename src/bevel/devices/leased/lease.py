@@ -16,7 +16,7 @@ from bevel.devices.leased.channel import Channel, Item, Lost, race
 from bevel.devices.leased.messages import Ask, Leased, Leave, Over, Queued, Wanted
 from bevel.devices.leased.trackers import Tracker, Unreachable, in_background
 from bevel.errors import BevelError, DeviceDisconnected, DeviceError, DeviceTimeout
-from bevel.progress import Progress
+from bevel.support.progress import Progress
 
 _MOST_UNREAD = 32  # Messages.
 _SECONDS_WHILE_BEHIND = 0.002

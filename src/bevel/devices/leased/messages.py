@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, Field
 
-from bevel import limits
-from bevel.text import printable
+from bevel.support import limits
+from bevel.support.text import printable
 
 # Keys, and the names of tokens, go into URLs and the labels of metrics as they are.
 WORD = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+@-]{0,63}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import queue
 import re
 
-from bevel import limits
 from bevel.devices.base import closed
 from bevel.devices.failures import Activity
 from bevel.devices.leased.facts import Facts, read_facts
@@ -22,7 +21,8 @@ from bevel.devices.leased.messages import (
 from bevel.devices.leased.trackers import Tracker, refuse_token_in
 from bevel.devices.transports.base import Address
 from bevel.errors import DeviceError, DeviceTimeout
-from bevel.progress import progress_bar
+from bevel.support import limits
+from bevel.support.progress import progress_bar
 
 _STEPS_TO_START = 4  # Each may take the timeout, as where adb pushes the agent.
 

@@ -20,12 +20,12 @@ from typing import Any
 
 import aiohttp
 
-from bevel import limits
 from bevel.devices.leased.channel import Channel, Result
 from bevel.devices.leased.credentials import TOKEN_VARIABLE, token_from_environment
 from bevel.devices.transports.base import Address
 from bevel.errors import DeviceError, InputError
-from bevel.text import printable
+from bevel.support import limits
+from bevel.support.text import printable
 
 DEFAULT_PORT = 9190
 REASON_HEADER = "Bevel-Reason"  # A refused WebSocket has no body to read.

@@ -31,7 +31,7 @@ class Qemu(Local):
             raise address.wrong(str(error).rstrip(".")) from None
         self._cpu, self._sysroot = address.option("cpu"), address.option("sysroot")
         self._api_level = None
-        if self._target.system == "android":
+        if self._target.system.name == "android":
             level = address.option("api") or str(OLDEST_ANDROID_API)
             if not (level.isdecimal() and len(level) == 2 and int(level) >= OLDEST_ANDROID_API):
                 raise address.wrong(f"api is a level from {OLDEST_ANDROID_API} up, not {level!r}")
@@ -59,10 +59,10 @@ class Qemu(Local):
         return "Check the cpu and the sysroot, and that QEMU is 7.2 or later."
 
     def amend(self, info: DeviceInfo) -> DeviceInfo:
-        return replace(info, system=self._target.system, api_level=self._api_level)
+        return replace(info, system=self._target.system.name, api_level=self._api_level)
 
     def target_for(self, info: DeviceInfo) -> targets.Target:
-        is_as_named = not self._cpu and info.features.issuperset(self._target.features)
+        is_as_named = not self._cpu and info.features.issuperset(self._target.isa.features)
         return self._target if is_as_named else super().target_for(info)
 
     def _find_system(self) -> tuple[Path, Platform]:
@@ -70,7 +70,9 @@ class Qemu(Local):
         roots = [self._sysroot] if self._sysroot else ["/", f"/usr/{facts.debian_triple}"]
         platforms = platforms_of(self._target.architecture)
         for root in (Path(one).expanduser().absolute() for one in roots):
-            for platform in sorted(platforms, key=lambda one: one.system != self._target.system):
+            for platform in sorted(
+                platforms, key=lambda one: one.system != self._target.system.name
+            ):
                 if (root / platform.loader.lstrip("/")).exists():
                     return root, platform
         raise DeviceError(

@@ -15,7 +15,7 @@ typedef struct {
     int type;
     char *data;
     integers *shape;
-    char quantisation_and_allocation[16];
+    char quantization_and_allocation[16];
     size_t bytes;
     const void *allocation;
     const char *name;

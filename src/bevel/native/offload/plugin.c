@@ -188,10 +188,10 @@ static int64_t frames_so_far(const folder *contents) {
 
 /* After a failure the float code runs on, and the next run tries again. */
 static bool finish_calibration(plugin *self, message *error) {
-    folder *quantised = make(self, "calibrate", error), *old = self->contents;
-    if (!quantised) return false;
+    folder *quantized = make(self, "calibrate", error), *old = self->contents;
+    if (!quantized) return false;
     pthread_mutex_lock(&list_lock);
-    self->contents = quantised;
+    self->contents = quantized;
     self->runs = self->nanoseconds = 0;
     pthread_mutex_unlock(&list_lock);
     retire_folder(self->retired = old);

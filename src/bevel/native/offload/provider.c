@@ -23,7 +23,7 @@ struct provider {
     void (*release_fused)(provider *self, fused **results, size_t count);
     void *layouts_and_dynamic_options[3];
     ort_status (*start_run)(provider *self, const void *options);
-    ort_status (*end_run)(provider *self, const void *options, bool synchronises);
+    ort_status (*end_run)(provider *self, const void *options, bool synchronizes);
     LATER_MEMBERS;
 
     plugin core;
@@ -141,7 +141,7 @@ static ort_status start_run(provider *self, const void *options) {
 }
 
 /* Only a run that has had the session to itself is timed. */
-static ort_status end_run(provider *self, const void *options, bool synchronises) {
+static ort_status end_run(provider *self, const void *options, bool synchronizes) {
     int64_t start = atomic_exchange(&self->run_start, 0);
     if (start) self->core.runs += 1, self->core.nanoseconds += bevel_nanoseconds() - start;
     self->running -= 1;
@@ -176,7 +176,7 @@ static bool outlasts_rewriting(model *self, const folder *contents, message *dif
         if (!has_subgraph(self->state, self->graph, self->nodes, &contents->subgraphs[at]))
             return fail(difference, "it was made for this model as ONNX Runtime %s rewrote it, and this "
                         "session has rewritten it otherwise. Use that version and the same level of "
-                        "optimisation, or make the folder with this one.", contents->host_version);
+                        "optimization, or make the folder with this one.", contents->host_version);
     return true;
 }
 
@@ -184,7 +184,7 @@ static bool is_as_made(const model *self, const folder *contents) {
     return contents->graph_hash == self->graph_hash || contents->graph_hash == self->unreplaced_hash;
 }
 
-/* Each version and level of optimisation rewrites a model in its own way, so its file counts too. */
+/* Each version and level of optimization rewrites a model in its own way, so its file counts too. */
 static bool matches(identity *base, folder *contents, message *difference) {
     model *self = (model *)base;
     if (is_as_made(self, contents)) return true;
@@ -194,7 +194,7 @@ static bool matches(identity *base, folder *contents, message *difference) {
     if (can_tell) return fail(difference, "it was made for another model, or for other weights.");
     return fail(difference, "it was made for another model, for other weights, or for this one as "
                 "ONNX Runtime %s rewrote it. If the model is the same, use that version and the same "
-                "level of optimisation, or make the folder with this one.", contents->host_version);
+                "level of optimization, or make the folder with this one.", contents->host_version);
 }
 
 static bool describe(identity *base, const char *staging, message *error) {
@@ -347,7 +347,7 @@ static ort_status compile(provider *self, ort_graph *graphs, ort_node *nodes, si
     for (size_t at = 0; at < count; ++at) {
         if ((results[at] = fused_for(self, nodes[at]))) continue;
         fail(&error, "this ONNX Runtime has rewritten the model otherwise than %s, with which '%s' was "
-                     "made. Use that version and the same level of optimisation, or empty the folder "
+                     "made. Use that version and the same level of optimization, or empty the folder "
                      "and make it again.", self->core.contents->host_version, self->core.chosen.folder);
         return status_of(&error);
     }

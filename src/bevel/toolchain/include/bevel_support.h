@@ -9,7 +9,7 @@
 #define BEVEL_EXPORTED __attribute__((visibility("default")))
 #define BEVEL_INTERNAL __attribute__((visibility("hidden")))
 
-/* For entry points: they only launch kernels, and optimising thousands of launches takes long. */
+/* For entry points: they only launch kernels, and optimizing thousands of launches takes long. */
 #ifdef __clang__
 #define BEVEL_UNHURRIED __attribute__((optnone, noinline))
 #else

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from bevel.errors import InputError
-from bevel.files import as_path
+from bevel.support.files import as_path
 
 __all__ = ["TempDirectory", "tempdir"]
 

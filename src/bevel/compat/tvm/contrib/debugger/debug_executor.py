@@ -10,7 +10,7 @@ from bevel.compat.tvm import nd
 from bevel.compat.tvm.contrib.graph_executor import GraphModule
 from bevel.compat.tvm.runtime import Executor, Library
 from bevel.errors import InputError, UnsupportedError
-from bevel.files import as_path
+from bevel.support.files import as_path
 
 __all__ = ["GraphModuleDebug", "create"]
 

@@ -1,0 +1,104 @@
+"""Integer models beside their peers, and the accuracy of Bevel's own calibration."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import bevel
+from bench import engines, models, photos
+from bench.race import race
+from bevel.runtime.arrays import made_up_inputs
+
+TFLITE = (
+    "ad01_int8",
+    "kws_ref_model",
+    "pretrainedResnet_quant",
+    "vww_96_int8",
+    "mobilenet_v2_quantized_1x3x224x224",
+)
+_VIEWS = 3
+
+Rows = Iterator[Sequence[object]]
+
+
+def of_onnx(names: Sequence[str], threads: Sequence[int], rounds: int) -> Rows:
+    """A time counts only if each layer is within one step of ONNX Runtime's plain operators."""
+    yield "model", "threads", "Bevel, ms", "ONNX Runtime, ms", "OpenVINO, ms", "ratio"
+    contest = {"ours": engines.bevel, "first": engines.onnx_runtime, "second": engines.openvino}
+    for name in names:
+        path = models.path_of(name)
+        feed = models.inputs_for(onnx.load(path))
+        if name.endswith("_qdq") and not (comparison := bevel.check(path, feed)):
+            raise SystemExit(f"{name} differs at {comparison.first_difference}.")
+        for count in threads:
+            ours, *peers = race(contest, path, feed, count, rounds).values()
+            times = (f"{result.milliseconds:.1f}" for result in (ours, *peers))
+            yield name, count, *times, f"{max(map(ours.over, peers)):.2f}"
+
+
+def of_tflite(rounds: int) -> Rows:
+    yield "model", "Bevel, µs", "LiteRT, µs", "ratio", "bytes equal to TFLite Micro's"
+    for name in TFLITE:
+        path = models.published_file(name)
+        if path is None:
+            yield name, "not in $BEVEL_PUBLISHED_MODELS", "", "", ""
+            continue
+        feed, pair = (
+            made_up_inputs(bevel.compile(path)._manifest),
+            {"ours": engines.bevel, "peer": engines.litert},
+        )
+        comparison = bevel.check(path, feed)
+        is_equal = comparison.passed and comparison.reference.startswith("TFLite Micro")
+        ours, peer = race(pair, path, feed, 1, rounds).values()
+        times = (f"{1e3 * result.milliseconds:.1f}" for result in (ours, peer))
+        yield name, *times, f"{ours.over(peer):.2f}", "yes" if is_equal else "NO"
+
+
+def of_calibration() -> Rows:
+    """All are run by ONNX Runtime's plain operators, which unlike its fused ones never saturate."""
+    from onnxruntime import quantization
+
+    yield "ResNet-50 quantized by", "error of the logits", "same first class"
+    source, judged = models.path_of("resnet50"), list(photos.inputs(photos.OTHERS, 5))
+    expected = _logits(source, judged)
+
+    def row(label: str, path: Path) -> Sequence[object]:
+        actual = _logits(path, judged)
+        error = math.sqrt(np.square(actual - expected).sum() / np.square(expected).sum())
+        return (
+            label,
+            f"{error:.2%}",
+            f"{(actual.argmax(1) == expected.argmax(1)).sum()} of {len(judged)}",
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "quantized.onnx")
+        for method in "least-error", "percentile", "min-max":
+            bevel.quantize(source, photos.inputs(photos.CALIBRATION, _VIEWS), method=method).save(
+                path
+            )
+            yield row(f"Bevel, {method}", path)
+        settings = [("MinMax", {}), ("Entropy", {})]
+        settings += [("Percentile", {"CalibPercentile": one}) for one in (99.999, 99.99)]
+        for method, extra in settings:
+            models.quantize_with_onnx_runtime(
+                source,
+                path,
+                _VIEWS,
+                calibrate_method=quantization.CalibrationMethod[method],
+                extra_options=extra,
+            )
+            yield row(" ".join(map(str, ["ONNX Runtime,", method, *extra.values()])), path)
+
+
+def _logits(path: Path, inputs: Sequence[np.ndarray]) -> np.ndarray:
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, settings)
+    return np.concatenate([session.run(None, {"input": one})[0] for one in inputs])

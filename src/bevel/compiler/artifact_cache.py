@@ -1,0 +1,43 @@
+"""Compiles a model file only if the cache does not already hold its artifact.
+
+A hit needs neither the compiler nor the onnx package, which alone takes a second to import.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from contextlib import suppress
+
+from bevel.artifact import Artifact, read_artifact
+from bevel.compiler.frontends.sources import locate
+from bevel.errors import ArtifactError
+from bevel.options import CompileOptions
+from bevel.support.progress import Progress, silent
+from bevel.toolchain.cache import Cache, compiler_identity, key_of
+
+
+def compile_or_reuse(
+    model: object, options: CompileOptions, progress: Progress = silent
+) -> Artifact:
+    def compile_anew(source: object) -> Artifact:
+        from bevel.compiler.pipeline import compile_model
+
+        return compile_model(source, options, progress)
+
+    if options.dump or options.records or not isinstance(model, str | os.PathLike):
+        return compile_anew(model)
+    progress("reading", 0, 1)
+    file, cache = locate(model), Cache()
+    digest = hashlib.sha256(file.view()).hexdigest()
+    key = key_of([compiler_identity(), digest, repr(options)])
+    with suppress(ArtifactError):
+        return read_artifact(cache.path_to_read(key))
+    artifact = compile_anew(file)
+    # The key does not cover data files.
+    if not file.has_siblings and cache.has_room_for(artifact._weights.size):
+        with suppress(ArtifactError, OSError):
+            artifact.save(path := cache.path_to_write(key))
+            cache.count_written(path.stat().st_size)
+        cache.trim()
+    return artifact

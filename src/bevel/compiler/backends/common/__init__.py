@@ -1,0 +1,1 @@
+"""Nests, the emitter, GEMM analysis and packing, the map generator and the C printer."""

@@ -1,0 +1,1 @@
+"""Loops to C. No text of the user's gets into it."""

@@ -1,0 +1,120 @@
+"""Statements as C."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from bevel.compiler.backends.common.c.expressions import ExpressionPrinter
+from bevel.compiler.ir import loops
+from bevel.compiler.ir.expression import TRUE, ZERO, Expression
+from bevel.compiler.ir.loops import Address, Area, Result, Statement
+
+_RESULTS = {Result.ARENA_BYTES: "needs->arena_bytes", Result.SCRATCH_BYTES: "needs->scratch_bytes"}
+_TABLES = {Area.INPUT: "context->inputs", Area.OUTPUT: "context->outputs", Area.HEAP: "heap"}
+
+
+class StatementPrinter:
+    """For the body of one function."""
+
+    _error = "error->"
+
+    def __init__(
+        self, body: list[Statement], expressions: ExpressionPrinter, scope: str = ""
+    ) -> None:
+        """`scope` begins the names of the parts that it invokes."""
+        self._body, self._print, self._scope = body, expressions, scope
+        stores = [one for one in loops.all_statements(body) if isinstance(one, loops.Store)]
+        calls = [one for one in loops.all_statements(body) if isinstance(one, loops.Invoke)]
+        self._written = {store.buffer for store in stores} | {call.buffers[0] for call in calls}
+
+    def lines(self) -> Iterator[str]:
+        return self._block(self._body)
+
+    def _block(self, statements: list[Statement]) -> Iterator[str]:
+        for statement in statements:
+            for line in self._statement(statement):
+                yield f"    {line}"
+
+    def _statement(self, statement: Statement) -> Iterator[str]:
+        text = self._print.text
+        match statement:
+            case loops.For(variable, start, stop, body):
+                name = text(variable)
+                bounds = f"{name} = {text(start)}; {name} < {self._print.enclosed(stop)}"
+                yield from (f"for (bevel_index {bounds}; ++{name}) {{", *self._block(body), "}")
+            case loops.If(condition, body, otherwise):
+                yield from (f"if ({text(condition)}) {{", *self._block(body))
+                yield from ("} else {", *self._block(otherwise), "}") if otherwise else ("}",)
+            case loops.Forever(body):
+                yield from ("for (;;) {", *self._block(body), "}")
+            case loops.Launch():
+                yield from self._launch(statement)
+            case loops.Fail(number, values):
+                yield f"{self._error}failure = {number};"
+                for at, value in enumerate(values):
+                    yield f"{self._error}values[{at}] = {text(value)};"
+                yield "return BEVEL_CHECK_FAILED;"
+            case _:
+                yield f"{self._simple(statement)};"
+
+    def _simple(self, statement: Statement) -> str:
+        text = self._print.text
+        match statement:
+            case loops.Let(name, value, is_mutable):
+                kind = self._print.type_of(name.dtype, name.lanes)
+                return f"{'' if is_mutable else 'const '}{kind} {text(name)} = {text(value)}"
+            case loops.Assign(name, value):
+                return f"{text(name)} = {text(value)}"
+            case loops.Point():
+                return self._point(statement)
+            case loops.Advance(buffer, offset):
+                return f"BEVEL_ADVANCE({buffer.name}, {text(offset)})"
+            case loops.Reserve(buffer, size):
+                kind = self._print.pointee(buffer.dtype)
+                return f"_Alignas({loops.ALIGNMENT}) {kind} {buffer.name}[{size}]"
+            case loops.Store(buffer, offset, value, count):
+                return self._print.store(buffer, offset, value, count)
+            case loops.Prefetch(buffer, offset):
+                return f"__builtin_prefetch(&{buffer.name}[{text(offset)}], 0, 2)"
+            case loops.Invoke(kernel, buffers, sizes, first, end):
+                arguments = [*(one.name for one in buffers), *map(text, (*sizes, first, end))]
+                return f"{self._scope}{kernel.name}({', '.join(arguments)}, 0)"
+            case loops.Break():
+                return "break"
+            case loops.Resize(block, size):
+                call = f"resize(context, &{self._address(block)}, {text(size)})"
+                return f"if (!{call}) return BEVEL_OUT_OF_MEMORY"
+            case loops.Report(result, value, position):
+                return f"{_RESULTS.get(result, f'output_dimensions[{position}]')} = {text(value)}"
+        raise TypeError(f"{statement} has no spelling in C")
+
+    def _point(self, point: loops.Point) -> str:
+        qualifier = "" if point.buffer in self._written else "const "
+        kind = f"{qualifier}{self._print.pointee(point.buffer.dtype)} *"
+        if isinstance(point.base, Address):
+            start = f"({kind})({self._address(point.base)})"
+        else:
+            is_same_type = point.base.dtype is point.buffer.dtype and point.base != loops.SCRATCH
+            start = point.base.name if is_same_type else f"({kind}){point.base.name}"
+        place = self._plus(start, point.offset)
+        if point.guard is not TRUE and point.otherwise:
+            place = f"{self._print.enclosed(point.guard)} ? {place} : {point.otherwise.name}"
+        return f"{kind}{point.buffer.name} = {place}"
+
+    def _plus(self, start: str, offset: Expression) -> str:
+        return start if offset is ZERO else f"{start} + {self._print.enclosed(offset)}"
+
+    def _address(self, address: Address) -> str:
+        if address.area in _TABLES:
+            return f"{_TABLES[address.area]}[{address.number}]"
+        return self._plus(address.area.name.lower(), address.offset)
+
+    def _launch(self, launch: loops.Launch) -> Iterator[str]:
+        values = [f"pointer = (void *)({self._address(address)})" for address in launch.buffers]
+        values += [f"size = {self._print.text(size)}" for size in launch.sizes]
+        yield from (f"arguments[{position}].{value};" for position, value in enumerate(values))
+        figures = map(
+            self._print.text, (launch.tasks, launch.grain, launch.operations, launch.traffic)
+        )
+        arguments = ["context", str(launch.number), launch.kernel.name, "arguments", *figures]
+        yield f"if (!launch({', '.join(arguments)})) return BEVEL_STOPPED;"

@@ -1,0 +1,44 @@
+"""What every kernel generator is given: the target, and the sizes to expect."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from bevel.compiler.ir.expression import Expression
+from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.rewrite import estimate
+from bevel.targets import Target
+
+
+@dataclass(frozen=True)
+class Context:
+    """Only the target binds. The sizes are hints, which choose among correct schedules."""
+
+    target: Target
+    typical_sizes: Mapping[Expression, int]
+    # On a microcontroller: what a kernel's im2col may take, unless it is a single row,
+    most_scratch_bytes: int = 1200
+    cycles_for_flash: float = 8  # and the cycles of each run that a byte of flash is worth.
+
+    @functools.cached_property
+    def typical(self) -> Callable[[Expression], int]:
+        """A size's value. Every candidate schedule asks for the same few."""
+        sizes = self.typical_sizes
+        return functools.cache(lambda size: max(estimate(size, sizes), 1))
+
+    @functools.cached_property
+    def likely(self) -> list[Context]:
+        """With the typical sizes, and with much smaller and larger ones."""
+        scaled = (
+            {name: max(round(value * factor), 1) for name, value in self.typical_sizes.items()}
+            for factor in ((1 / 16, 1, 16) if self.typical_sizes else (1,))
+        )
+        return [replace(self, typical_sizes=sizes) for sizes in scaled]
+
+    def likely_values(self, size: Expression) -> list[int]:
+        return sorted({context.typical(size) for context in self.likely})
+
+    def points(self, axes: Iterable[Expression]) -> int:
+        return self.typical(points_in(axes))

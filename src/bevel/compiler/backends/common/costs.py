@@ -1,0 +1,69 @@
+"""The parts of the cost model that all generators over register tiles share. Costs are cycles."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Iterator
+
+from bevel.compiler.backends.common.context import Context
+from bevel.targets import Instruction, Target
+
+CYCLES_FOR_RAM = 32  # Of each run: what a byte is worth on a microcontroller.
+
+_WIDEST_TILE = 8
+_SPARE_REGISTERS = 2  # With fewer, clang spills tiles that hold several elements of each row.
+
+_VECTOR_FROM_LEVEL_2 = 2
+_STARTING_A_TILE = 30
+_FINISHING_A_VECTOR = 1.5
+
+
+def tile_shapes(
+    target: Target, instruction: Instruction, most_rows: int
+) -> Iterator[tuple[int, int]]:
+    """For each width in vectors, the most rows that fit in registers, and that width."""
+    for vectors in range(1, _WIDEST_TILE + 1):
+        # Besides the sums, registers hold one step of the panel, and either one left element or
+        # several of each row.
+        if instruction.rows == 2:  # There the panel passes through two, and the rows stay.
+            fitting = (target.isa.registers - _SPARE_REGISTERS) // (vectors + 1) // 2 * 2
+        elif instruction.left_lanes == 1:
+            fitting = (target.isa.registers - bool(instruction.addition) - vectors - 1) // vectors
+        else:
+            each_row = (
+                vectors + instruction.left_lanes * instruction.step_bytes / target.isa.vector_bytes
+            )
+            fitting = int((target.isa.registers - vectors - _SPARE_REGISTERS) / each_row)
+        if (rows := min(fitting, target.isa.row_registers, most_rows)) >= 1:
+            yield rows, vectors
+
+
+def of_tiles(
+    target: Target, instruction: Instruction, rows: int, tallest: int, vectors: int, depth: int
+) -> float:
+    """For all the rows, against one panel."""
+    tiles = math.ceil(rows / tallest)
+    height = rows / tiles + (instruction.rows - 1) * (rows % tallest != 0 or tallest % 2)
+    limits = (
+        height * (vectors + instruction.rows - 1) / instruction.per_cycle,  # With joining its rows.
+        (height / instruction.left_lanes + vectors * instruction.rows)
+        / target.core.loads_per_cycle,
+        vectors * _VECTOR_FROM_LEVEL_2,
+        instruction.latency,
+    )
+    step = max(limits) + 0.03 * sum(limits)  # The other limits never hide completely.
+    return tiles * (depth * step + _STARTING_A_TILE + height * vectors * _FINISHING_A_VECTOR)
+
+
+def with_streaming(target: Target, arithmetic: float, cold: float, cached: float = 0) -> float:
+    """Arithmetic during which `cold` bytes come from memory, and `cached` from the last cache."""
+    fetching = (
+        cold / target.core.memory_bytes_per_cycle + cached / target.core.last_cache_bytes_per_cycle
+    )
+    return max(arithmetic, fetching) + 0.4 * min(arithmetic, fetching)
+
+
+def over_likely_sizes(context: Context, cost: Callable[[Context], float]) -> float:
+    """Where sizes are open, a schedule has to be good for small ones as well as for large."""
+    return statistics.geometric_mean(map(cost, context.likely))

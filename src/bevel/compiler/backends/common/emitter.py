@@ -1,0 +1,250 @@
+"""Writes statements, working out each shared part of an expression once."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from bevel.compiler.backends.common.legalize import legalize, saturating
+from bevel.compiler.ir import encodings, index, loops
+from bevel.compiler.ir.expression import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Expression,
+    Index,
+    Opcode,
+    coerce,
+    make,
+    variable,
+    walk,
+)
+from bevel.compiler.ir.loops import Address, Buffer, Kernel, Statement
+from bevel.compiler.ir.rewrite import rewrite
+from bevel.support.types import INDEX, DataType
+from bevel.targets import Target
+
+_ALWAYS_NAMED = (Opcode.LOAD, Opcode.VECTOR_LOAD, Opcode.FLOOR_DIVIDE)
+_DEEPEST_LINE = 3
+
+
+class Emitter:
+    def __init__(self, target: Target, output: Buffer | None = None) -> None:
+        self.target, self._output = target, output
+        # Whatever depends on these is worked out again at each use.
+        self._changing: set[Expression | Buffer] = {output.raw} if output else set()
+        self.statements: list[Statement] = []
+        self._named: dict[Expression, Expression] = {}  # In order of age.
+        self._numbers = itertools.count()
+
+    def name(self, hint: str) -> str:
+        return f"{hint}{next(self._numbers)}"
+
+    def add(self, statement: Statement) -> None:
+        self.statements.append(statement)
+
+    def is_new(self, node: Expression) -> bool:
+        """Whether no local in scope holds it."""
+        return node not in self._named
+
+    def remember(self, node: Expression, value: Expression) -> None:
+        """Until the end of this block, `value` stands for `node`."""
+        self._named[node] = value
+
+    def lower(self, root: Expression, hint: str = "v") -> Expression:
+        """An expression short enough for one line, with statements added for the rest of it."""
+        is_new = self.is_new
+        root = rewrite(root, functools.partial(legalize, self.target), is_new)
+        nodes = list(walk([root], is_new))
+        uses = Counter(operand for node in nodes if is_new(node) for operand in node.operands)
+        done: dict[Expression, tuple[Expression, int]] = {}
+        for node in nodes:
+            if not node.operands or not is_new(node):
+                done[node] = self._named.get(node, node), 0
+                continue
+            operands, depths = zip(*(done[operand] for operand in node.operands), strict=True)
+            if not self._changing.isdisjoint((*node.operands, *node.sources)):
+                self._changing.add(node)
+            line = make(node.opcode, node.dtype, operands, node.attribute, node.lanes)
+            is_trivial = node.opcode is Opcode.BROADCAST and operands[0].is_constant
+            depth = max(depths) + (node.opcode is not Opcode.SUM and not is_trivial)
+            is_named = uses[node] > 1 or depth >= _DEEPEST_LINE or node.opcode in _ALWAYS_NAMED
+            is_named = is_named and not is_trivial
+            name = hint if node is root else "v"
+            done[node] = (self._declare(node, line, name), 0) if is_named else (line, depth)
+        return done[root][0]
+
+    def let(self, value: Expression, hint: str = "v") -> Expression:
+        """A local that holds `value`. Later expressions in this block use it by themselves."""
+        line = self.lower(value, hint)
+        return self._declare(value, line, hint) if line.operands else line
+
+    def mutable(self, initial: Expression, hint: str) -> Expression:
+        name = loops.local(self.name(hint), initial.dtype, initial.lanes)
+        self.declare_mutable(name, initial)
+        return name
+
+    def declare_mutable(self, name: Expression, initial: Expression) -> None:
+        self.add(loops.Let(name, self.lower(initial), is_mutable=True))
+        self._changing.add(name)
+
+    def temporary(self, hint: str, dtype: DataType, size: int, place: Expression | None) -> Buffer:
+        """`size` elements to write and read: on the stack, or at a place in scratch memory."""
+        buffer = Buffer(self.name(hint), dtype)
+        if place is None:
+            self.add(loops.Reserve(buffer, size))
+        else:
+            self.add(loops.Point(buffer, loops.SCRATCH, self.lower(place)))
+        self._changing.add(buffer)
+        return buffer
+
+    def assign(self, name: Expression, value: Expression) -> None:
+        self.add(loops.Assign(name, self.lower(value)))
+
+    def store(
+        self, buffer: Buffer, offset: Index, value: Expression, count: Index | None = None
+    ) -> None:
+        buffer, value = buffer.raw, encodings.encode(value, buffer.encoding)
+        value = saturating(self.target, value)
+        assert buffer in self._changing
+        lanes = self.lower(coerce(value.lanes if count is None else count))
+        self.add(loops.Store(buffer, self.lower(coerce(offset)), self.lower(value), lanes))
+
+    def point(
+        self,
+        pointer: Buffer,
+        base: Buffer | Address,
+        offset: Expression = ZERO,
+        guard: Expression = TRUE,
+        otherwise: Buffer | None = None,
+    ) -> Buffer:
+        """Declares a buffer of the type of `pointer`, with a name made from its name."""
+        buffer = pointer._replace(name=self.name(pointer.name))
+        start = base.raw if isinstance(base, Buffer) else base
+        place = self.lower(offset), self.lower(guard), otherwise and otherwise.raw
+        self.add(loops.Point(buffer.raw, start, *place))
+        return buffer
+
+    def row(self, load: Expression, zeros: Buffer | None) -> Buffer:
+        """A pointer to what a load reads, or to `zeros` where that is padding."""
+        if load.is_constant:
+            assert zeros
+            return zeros
+        (guard, offset), row = load.operands, load.attribute._replace(name="row")
+        return self.point(row, load.attribute, offset, guard, None if guard is TRUE else zeros)
+
+    def moving(self, buffer: Buffer) -> Buffer:
+        """A copy of a pointer, for `advance`."""
+        copy = self.point(Buffer("moving", buffer.dtype), buffer)
+        self._changing.add(copy)
+        return copy
+
+    def view(self, buffer: Buffer, dtype: DataType, offset: Expression = ZERO) -> Buffer:
+        """The same memory from an offset on, as wider elements. It has to be aligned for those."""
+        start = self.point(Buffer("start", buffer.dtype), buffer, offset)
+        wide = self.point(Buffer("words", dtype), start)
+        self._changing.add(wide)
+        return wide
+
+    def advance(self, buffer: Buffer, offset: Expression) -> None:
+        assert buffer in self._changing
+        self.add(loops.Advance(buffer, self.lower(offset)))
+
+    def invoke(
+        self, kernel: Kernel, renamed: Mapping[Buffer, Buffer], first: Expression, end: Expression
+    ) -> None:
+        """`renamed` has those of the kernel's buffers that go by another name here."""
+        part = replace(kernel, name=self.name(f"{kernel.name}_part"))
+        by_raw = {old.raw: new.raw for old, new in renamed.items()}
+        buffers = [by_raw.get(buffer, buffer) for buffer in kernel.buffers]
+        self.add(loops.Invoke(part, buffers, kernel.sizes, self.lower(first), self.lower(end)))
+
+    @contextmanager
+    def block(self, body: list[Statement]) -> Iterator[None]:
+        outer, self.statements, known = self.statements, body, len(self._named)
+        yield
+        self.statements = outer
+        while len(self._named) > known:
+            self._named.popitem()
+
+    def loop(
+        self, hint: str, extent: Index, start: Index = 0, stop: Index | None = None
+    ) -> Iterator[Expression]:
+        """Yields the counter once, or never if the loop is empty: `for i in emitter.loop(...)`.
+
+        It runs from `start` to `stop`, which lie within 0 and `extent`.
+        """
+        assert (
+            len(hint) > 1
+        )  # A nest's variables are a letter and a number, and must not be caught.
+        first, last = coerce(start), coerce(extent if stop is None else stop)
+        if last - first is ONE:
+            yield first
+        elif (last <= first) is not TRUE:
+            counter = variable(self.name(hint), extent)
+            statement = loops.For(counter, self.lower(first), self.let(last, "end"))
+            self.add(statement)
+            with self.block(statement.body):
+                yield counter
+
+    def branch(self, condition: Expression) -> Iterator[bool]:
+        """Yields True and then False, each within its side, leaving out one that cannot happen."""
+        if condition.is_constant:
+            yield condition is TRUE
+            return
+        statement = loops.If(self.lower(condition))
+        self.add(statement)
+        with self.block(statement.body):
+            yield True
+        with self.block(statement.otherwise):
+            yield False
+
+    def when(self, condition: Expression) -> Iterator[None]:
+        """Yields once, within a block that runs only if `condition` holds."""
+        if condition is not FALSE:
+            yield from (None for side in self.branch(condition) if side)
+
+    def tasks(self, extents: Sequence[Expression]) -> Iterator[list[Expression]]:
+        """The loop over a kernel's tasks, one for each point of `extents`. Yields the point."""
+        for task in self.loop("task", index.product(extents), loops.FIRST_TASK, loops.END_TASK):
+            point = index.unflatten(task, extents)
+            for position in point:
+                self.let(position, "at")
+            yield point
+
+    def kernel(
+        self,
+        name: str,
+        schedule: object,
+        tasks: Expression,
+        work: Index,
+        scratch_bytes: Index = 0,
+    ) -> Kernel:
+        """The kernel that the statements so far make up."""
+        assert self._output
+        output = self._output.raw
+        buffers, sizes = loops.free_names(self.statements)
+        parameters = [output, *(one for one in buffers if one not in (output, loops.SCRATCH))]
+        return Kernel(
+            name,
+            str(schedule),
+            parameters,
+            sizes,
+            self.statements,
+            tasks,
+            coerce(work),
+            coerce(scratch_bytes),
+        )
+
+    def _declare(self, node: Expression, line: Expression, hint: str) -> Expression:
+        is_nonnegative = node.dtype is INDEX and index.is_nonnegative(node)
+        name = loops.local(self.name(hint), node.dtype, node.lanes, is_nonnegative=is_nonnegative)
+        self.add(loops.Let(name, line))
+        if node not in self._changing:
+            self._named[node] = name
+        return name

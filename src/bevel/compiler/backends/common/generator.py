@@ -1,0 +1,24 @@
+"""What every kernel generator offers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
+
+from bevel.compiler.backends.common.nest import Plan
+
+Schedule = TypeVar("Schedule")
+
+
+class Generator(Protocol[Schedule]):
+    def schedules(self) -> Iterable[Schedule]:
+        """Frozen records, each of which gives a correct kernel."""
+
+    def all_schedules(self) -> Iterable[Schedule]:
+        """For the tuner, with those that the estimate cannot tell apart. They do not depend on the
+        sizes of caches, so a record still applies where those are not known."""
+
+    def cost(self, schedule: Schedule) -> float:
+        """An estimate, in cycles."""
+
+    def build(self, schedule: Schedule) -> Plan: ...

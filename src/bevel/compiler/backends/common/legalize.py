@@ -1,0 +1,143 @@
+"""Writes out the operations that a target has no spelling for."""
+
+from __future__ import annotations
+
+import functools
+
+from bevel.compiler.ir import elementary, encodings
+from bevel.compiler.ir.arithmetic import (
+    cast,
+    clamp,
+    lane,
+    minimum,
+    reinterpret,
+    select,
+    spelled,
+    vector_of,
+)
+from bevel.compiler.ir.expression import TRUE, Expression, Opcode, constant, make
+from bevel.compiler.ir.rewrite import rebuild, rewrite
+from bevel.errors import UnsupportedError
+from bevel.support.types import FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64
+from bevel.targets import Target
+
+_LARGEST_INDEX = 2**30
+
+
+def legalize(target: Target, node: Expression) -> Expression:
+    """For a node whose operands are legal already."""
+    written_out = _written_out(target, node)
+    if written_out is node:
+        return node
+    again = functools.partial(legalize, target)
+    return rewrite(written_out, again, lambda part: part not in node.operands)
+
+
+def saturating(target: Target, value: Expression) -> Expression:
+    """A halved sum that is clamped and given its zero point: where that fills int8, one step."""
+    steps = Opcode.CAST, Opcode.ADD, Opcode.MINIMUM, Opcode.MAXIMUM, Opcode.SHIFT_RIGHT
+    match _parts(value, *steps) if target.isa.saturate_to_byte else []:
+        case [_, (_, offset), (_, high), (x, low), (_, count)] if x.dtype is INT32 and count.known:
+            ends = (low + offset).known, (high + offset).known
+            if ends == (-128, 127) and abs(int(offset)) < 2**16:
+                return cast(
+                    spelled(Opcode.MINIMUM, target.isa.saturate_to_byte, x, offset), value.dtype
+                )
+    return value
+
+
+def _parts(node: Expression, *opcodes: Opcode) -> list[tuple[Expression, ...]]:
+    """The operands of each in a chain of first operands, as far as it has these operations."""
+    if not opcodes or node.opcode is not opcodes[0]:
+        return []
+    return [node.operands, *_parts(node.operands[0], *opcodes[1:])]
+
+
+def _written_out(target: Target, node: Expression) -> Expression:
+    opcode, operands = node.opcode, node.operands
+    if opcode in elementary.FUNCTIONS:
+        return elementary.FUNCTIONS[opcode](*operands)
+    if opcode in elementary.ROUNDINGS and not target.isa.has_rounding:
+        return elementary.ROUNDINGS[opcode](*operands)
+    is_in_software = node.dtype is FLOAT64 and not target.isa.has_float64
+    if opcode is Opcode.MULTIPLY_ADD and (is_in_software or not target.isa.has_fused_multiply_add):
+        return operands[0] * operands[1] + operands[2]
+    if (
+        opcode in (Opcode.MINIMUM, Opcode.MAXIMUM)
+        and node.dtype is not INDEX
+        and not node.attribute
+    ):
+        left, right = operands
+        return select(left < right if opcode is Opcode.MINIMUM else right < left, left, right)
+    if node.dtype is INDEX and target.system.index_bits == 32 and opcode is not Opcode.CONSTANT:
+        return _narrow_index(node) if opcode is Opcode.CAST else _narrow_constants(node)
+    if opcode is Opcode.ROUND_WITHIN:
+        return _round_within(*operands)
+    if opcode is Opcode.MULTIPLY_HIGH and node.attribute is None:
+        return _multiply_high(target, *operands)
+    if opcode in (Opcode.LOAD, Opcode.VECTOR_LOAD) and node.attribute.encoding:
+        return _decoded(node)
+    if opcode is Opcode.DOT_ADD and not node.attribute.dot.spelling:
+        return encodings.written_out(node)
+    return node
+
+
+def _narrow_index(conversion: Expression) -> Expression:
+    """Indices have 32 bits there. One from data must not wrap round into a tensor."""
+    (value,) = conversion.operands
+    if value.dtype.size < INT32.size or value.dtype is INT32:
+        return conversion
+    least = -_LARGEST_INDEX if value.dtype.is_signed else 0
+    return cast(cast(clamp(value, least, _LARGEST_INDEX), INT32), INDEX)
+
+
+def require_narrow_position(node: Expression) -> None:
+    """On a microcontroller, any number in an index but a bound has to fit as it is."""
+    is_bound = node.opcode in (Opcode.MINIMUM, Opcode.MAXIMUM)
+    if node.dtype is INDEX and not is_bound and abs(largest := _largest_in(node)) > _LARGEST_INDEX:
+        raise UnsupportedError(
+            f"the model works out a position with {largest}, and a microcontroller's positions "
+            "have 32 bits. Give slices and ranges their real ends."
+        )
+
+
+def _largest_in(node: Expression) -> int:
+    numbers = [one.known or 0 for one in node.operands if one.dtype is INDEX]
+    numbers += node.attribute if node.opcode is Opcode.SUM else ()
+    return max(numbers, key=abs, default=0)
+
+
+def _narrow_constants(node: Expression) -> Expression:
+    """A bound that is past every index may come nearer."""
+    if abs(_largest_in(node)) <= _LARGEST_INDEX:
+        return node
+    require_narrow_position(node)
+    ends = -_LARGEST_INDEX, _LARGEST_INDEX
+    return rebuild(node, [clamp(one, *ends) if one.is_constant else one for one in node.operands])
+
+
+def _round_within(x: Expression, low: Expression, high: Expression) -> Expression:
+    """The sum has the integer in its lowest bits, and the bits of a larger sum are larger."""
+    shifter, most = constant(1.5 * 2**23, FLOAT32), lane(high, 0) if high.lanes > 1 else high
+    bits = reinterpret(select(low < x, x, low) + shifter, INT32)
+    return minimum(bits, reinterpret(most + shifter, INT32)) - reinterpret(shifter, INT32)
+
+
+def _multiply_high(target: Target, left: Expression, right: Expression) -> Expression:
+    if target.isa.multiply_high and left.lanes == target.isa.lanes:
+        return spelled(Opcode.MULTIPLY_HIGH, target.isa.multiply_high, left, right)
+    if left.lanes < 4:
+        return cast(cast(left, INT64) * cast(right, INT64) + 2**30 >> 31, INT32)
+    # The even and the odd lanes are multiplied where they lie, so nothing has to be shuffled.
+    first, second = reinterpret(left, INT64), reinterpret(right, INT64)
+    even = (first << 32 >> 32) * (second << 32 >> 32) + 2**30
+    odd = (first >> 32) * (second >> 32) + 2**30
+    lower, upper = reinterpret(reinterpret(even, UINT64) >> 31, INT32), reinterpret(odd << 1, INT32)
+    return vector_of([lane(upper if at % 2 else lower, at) for at in range(left.lanes)])
+
+
+def _decoded(load: Expression) -> Expression:
+    raw, encoding = load.attribute.raw, load.attribute.encoding
+    stored = make(load.opcode, raw.dtype, load.operands, raw, load.lanes)
+    value = encodings.decode(stored, encoding, load.dtype)
+    return select(load.operands[0] if encoding.offset else TRUE, value, 0)

@@ -1,0 +1,101 @@
+"""Keeps a float sum accurate at any length. All generators share it.
+
+Each addition rounds to the last place of the accumulator, so the error of a plain sum grows with
+its length. A long sum is therefore cut into spans. Before each, the accumulators move into a
+*carry* in memory, and keep only what that addition rounded off (Dekker's Fast2Sum). So they stay
+as small as one span's terms make them, and adding up the spans loses nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.vectors import Lanes
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import absolute, broadcast, maximum, minimum, select
+from bevel.compiler.ir.expression import FALSE, Expression, Index, constant
+from bevel.compiler.ir.patterns import LONGEST_PLAIN_SUM, is_long_sum
+
+Span = tuple[Expression, Expression]
+
+# A GEMM is held to its speed. Up to here, equal terms, which are the worst, are off by under 1e-4.
+LONGEST_PLAIN_DEPTH = 2 * LONGEST_PLAIN_SUM
+_TERMS_IN_SPAN = 1024
+
+
+def spans(
+    emitter: Emitter,
+    sums: Sequence[Expression],
+    steps: Span,
+    whole: Expression,
+    terms: Index,
+    longest_plain: int = LONGEST_PLAIN_SUM,
+) -> Iterator[Span]:
+    """Covers a range of `steps`, out of `whole`, each of which adds `terms` terms to the `sums`.
+
+    Those are mutable locals. Within a span they hold only a part, and afterwards everything.
+    """
+    is_long = whole * terms > longest_plain
+    if is_long is FALSE or not sums[0].dtype.is_float:
+        yield steps
+        return
+    (start, stop), carry, is_long = steps, _Carry(emitter, sums), emitter.let(is_long, "is_long")
+    length = maximum(select(is_long, constant(_TERMS_IN_SPAN) // terms, whole), 1)
+    length, count = emitter.let(length, "length"), maximum(stop - start, 0)
+    for _ in emitter.when(is_long):
+        carry.clear()
+    for number in emitter.loop("span", select(is_long, index.ceiling_divide(count, length), 1)):
+        first = start + number * length
+        for _ in emitter.when(is_long & (first > 0)):
+            carry.take()
+        yield first, minimum(first + length, stop)
+    for _ in emitter.when(is_long):
+        carry.give_back()
+
+
+def running_spans(
+    emitter: Emitter, total: Expression, steps: Expression
+) -> Iterator[tuple[Span, Expression]]:
+    """As `spans`, for a sum that is wanted after each term. Also yields the sum so far."""
+    if not (total.dtype.is_float and is_long_sum(steps)):
+        yield (constant(0), steps), total
+        return
+    carry = _Carry(emitter, [total])
+    carry.clear()
+    for number in emitter.loop("span", index.ceiling_divide(steps, _TERMS_IN_SPAN)):
+        carry.take()
+        first = number * _TERMS_IN_SPAN
+        yield (first, minimum(first + _TERMS_IN_SPAN, steps)), emitter.let(carry.held(0)) + total
+
+
+class _Carry:
+    def __init__(self, emitter: Emitter, sums: Sequence[Expression]) -> None:
+        self._emitter, self._sums, self._lanes = emitter, sums, Lanes.full(sums[0].lanes)
+        self._memory = emitter.temporary("carry", sums[0].dtype, len(sums) * sums[0].lanes, None)
+
+    def held(self, number: int) -> Expression:
+        lanes = self._lanes
+        return lanes.vectorize(self._memory.read(number * lanes.width + lanes.position))
+
+    def clear(self) -> None:
+        for number, total in enumerate(self._sums):
+            self._hold(number, broadcast(constant(0, total.dtype), total.lanes))
+
+    def take(self) -> None:
+        emitter = self._emitter
+        for number, total in enumerate(self._sums):
+            before = emitter.let(self.held(number))
+            after = emitter.let(before + total)
+            lost = emitter.let(total - (after - before))
+            self._hold(number, after)
+            # An infinite carry has lost nothing, though the subtraction says NaN.
+            emitter.assign(total, select(absolute(lost) < math.inf, lost, 0))
+
+    def give_back(self) -> None:
+        for number, total in enumerate(self._sums):
+            self._emitter.assign(total, self.held(number) + total)
+
+    def _hold(self, number: int, value: Expression) -> None:
+        self._emitter.store(self._memory, number * self._lanes.width, value)

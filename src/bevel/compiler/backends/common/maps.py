@@ -1,0 +1,152 @@
+"""The generator for everything but GEMM: maps, stencils and statistics of rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.map_loops import MapLoops, outer_axes
+from bevel.compiler.backends.common.nest import Nest, Plan
+from bevel.compiler.backends.common.reduce import runs_along
+from bevel.compiler.backends.common.vectors import Lanes
+from bevel.compiler.ir import index
+from bevel.compiler.ir.elementary import FUNCTIONS
+from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Opcode, find, walk
+from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.patterns import reductions_in
+from bevel.compiler.ir.rewrite import bind, substitute
+from bevel.support.types import INDEX
+
+# Rough costs, in cycles.
+_OPERATION = 0.5
+_FUNCTION = 10
+_LATENCY = 4
+_ONE_LANE = 1.5  # Of a load or a store that is not contiguous.
+_PARTIAL_VECTOR = 4
+_JOINING_LANES = 12
+_TASK = 12
+
+
+@dataclass(frozen=True)
+class MapSchedule:
+    kind: ClassVar = "map"
+    vector_axis: int | None  # Positions in the nest's axes.
+    block_axis: int | None = None  # Neighbours along it are reduced together, and share loads.
+    block: int = 1
+
+
+class MapGenerator:
+    _largest_block = 8
+    _test_of_padding = 0.0  # In cycles. A large core hides it.
+    _has_threads = True
+
+    def __init__(self, nest: Nest, context: Context) -> None:
+        self._nest, self._context, self._width = nest, context, context.target.isa.lanes
+        self._reductions, self._outer = reductions_in(nest.value), outer_axes(nest)
+
+    def schedules(self) -> Iterator[MapSchedule]:
+        axes = self._nest.axes
+        for position in reversed(range(len(axes))):
+            yield MapSchedule(position)
+            others = [axis for axis in axes if axis is not axes[position]]
+            if self._reductions and self._outer == axes and others:
+                largest = min(self._largest_block, index.bounds(others[-1].extent)[0])
+                for block in range(2, largest + 1):
+                    yield MapSchedule(position, axes.index(others[-1]), block)
+        yield MapSchedule(None)
+
+    def all_schedules(self) -> Iterator[MapSchedule]:
+        return self.schedules()
+
+    def cost(self, schedule: MapSchedule) -> float:
+        nest, points = self._nest, self._context.points
+        vector, blocked = self._axis(schedule.vector_axis), self._axis(schedule.block_axis)
+        # Where one of the two must go lane by lane, loads do that more cheaply than stores.
+        store = 1.5 * self._access_cost(nest.offset, TRUE, vector) / self._lanes_in_use(vector)
+        total = points(nest.axes) * (self._element_cost(nest.value, vector) + store)
+        for reduction in self._reductions:
+            total += points(self._outer) * self._reduction_cost(reduction, schedule)
+        extent = points([blocked])
+        overlap = math.ceil(extent / schedule.block) * schedule.block / extent
+        tasks = points(axis for axis in self._outer if axis is not vector) / schedule.block
+        return total * overlap + tasks * _TASK
+
+    def build(self, schedule: MapSchedule) -> Plan:
+        vector, blocked = self._axis(schedule.vector_axis), self._axis(schedule.block_axis)
+        nest, preparations = self._with_constants_packed(vector)
+        loops = MapLoops(nest, self._context.target, vector, blocked, schedule.block)
+        cycles = self.cost(schedule) / self._context.points(nest.axes)
+        return Plan(loops.write(schedule, cycles, self._context, self._has_threads), preparations)
+
+    def _axis(self, position: int | None) -> Expression:
+        return ZERO if position is None else self._nest.axes[position]
+
+    def _lanes_in_use(self, vector: Expression) -> float:
+        extent = self._context.points([vector])
+        return extent / math.ceil(extent / self._width)
+
+    def _reduction_cost(self, reduction: Expression, schedule: MapSchedule) -> float:
+        """For each result."""
+        (term, *axes), vector = reduction.operands, self._axis(schedule.vector_axis)
+        terms = self._context.points(axes)
+        if vector in reduction.variables:
+            each = self._element_cost(term, vector, self._axis(schedule.block_axis), schedule.block)
+            return terms * max(each, _LATENCY / schedule.block / self._lanes_in_use(vector))
+        if runs_along(reduction, self._width):
+            return terms * self._element_cost(term, axes[-1]) + _JOINING_LANES
+        return terms * max(self._element_cost(term, ZERO), _LATENCY)
+
+    def _element_cost(
+        self, value: Expression, vector: Expression, blocked: Expression = ZERO, block: int = 1
+    ) -> float:
+        """Leaving out the reductions inside."""
+        total = 0.0
+        for node in walk([value], lambda node: node.opcode is not Opcode.REDUCE):
+            if node.opcode is Opcode.LOAD:
+                guard, offset = node.operands
+                is_packed = self._can_pack(node, vector)
+                access = _OPERATION if is_packed else self._access_cost(offset, guard, vector)
+                if guard is not TRUE:
+                    total += (
+                        self._test_of_padding / block
+                    )  # Only those at a block's ends are tested.
+                total += access if blocked in node.variables else access / block
+            elif node.operands and node.dtype is not INDEX:
+                total += _FUNCTION if node.opcode in FUNCTIONS else _OPERATION
+        return total / self._lanes_in_use(vector)
+
+    def _access_cost(self, offset: Expression, guard: Expression, vector: Expression) -> float:
+        if vector not in offset.variables:
+            return _OPERATION
+        extent, lanes = self._context.points([vector]), Lanes.full(self._width)
+        if index.stride_along(bind(offset, {vector: lanes.position}), lanes.position) is not ONE:
+            return _ONE_LANE * self._width
+        partial = _PARTIAL_VECTOR * bool(extent % self._width) / math.ceil(extent / self._width)
+        return _OPERATION + partial + (vector in guard.variables)
+
+    def _can_pack(self, load: Expression, vector: Expression) -> bool:
+        """Whether a constant can be stored to suit the vector, without growing."""
+        guard, offset = load.operands
+        if load.attribute not in self._nest.constants or vector not in load.variables:
+            return False
+        if guard is not TRUE or offset.sources or find(Opcode.SYMBOL, offset):
+            return False
+        size, (low, high) = points_in(load.variables).known, index.bounds(offset)
+        return size is not None and size <= high - low + 1
+
+    def _with_constants_packed(self, vector: Expression) -> tuple[Nest, list[Nest]]:
+        """Such as the weights of a depthwise convolution, which come with the channel outermost."""
+        nest = self._nest
+        packed: dict[Expression, Nest] = {}
+        for load in find(Opcode.LOAD, nest.value):
+            is_contiguous = index.stride_along(load.operands[1], vector) is ONE
+            if not is_contiguous and self._can_pack(load, vector):
+                others = sorted(load.variables - {vector}, key=lambda axis: axis.attribute.name)
+                packed[load] = nest.prepare(
+                    f"packed_{len(packed)}", [*others, vector], load, load.attribute.encoding
+                )
+        reads = {load: one.output.read(one.offset) for load, one in packed.items()}
+        return replace(nest, value=substitute(nest.value, reads)), list(packed.values())

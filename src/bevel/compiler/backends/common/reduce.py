@@ -1,0 +1,199 @@
+"""The loops of reductions, other than contractions.
+
+A reduction whose result is a vector runs *across*: each lane sums its own terms, as in pooling and
+depthwise convolution. One whose result is a scalar runs *along* its innermost axis, if that is
+contiguous, and joins the lanes at the end, as in softmax.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.long_sums import Span, spans
+from bevel.compiler.backends.common.vectors import Lanes, vector_steps
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import accumulate, all_of, broadcast, conjuncts, identity, lane
+from bevel.compiler.ir.elementary import FUNCTIONS
+from bevel.compiler.ir.expression import (
+    TRUE,
+    ZERO,
+    Expression,
+    Index,
+    Opcode,
+    Reduction,
+    constant,
+    walk,
+)
+from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.patterns import loads_in
+from bevel.compiler.ir.rewrite import bind, substitute
+
+# Called with the axis's value, the lanes and the vector of terms, to keep them for later.
+Keep = Callable[[Expression, Lanes, Expression], None]
+
+LONGEST_UNROLLED = 8
+_CHAINS = 4  # Independent partial results, which hide the latency of each step.
+
+
+def emit_reductions(
+    emitter: Emitter,
+    roots: Sequence[Expression],
+    keeps: dict[Expression, Keep] | None = None,
+) -> None:
+    """Works out the new reductions in `roots`, but for those that need an outer one's axes."""
+    groups: dict[object, list[Expression]] = defaultdict(list)
+    nodes = [n for n in walk(roots, emitter.is_new) if n.opcode is Opcode.REDUCE]
+    inner = {axis for node in nodes for axis in node.operands[1:]}
+    for node in nodes:
+        if emitter.is_new(node) and inner.isdisjoint(node.variables):
+            groups[node.attribute, node.lanes, node.operands[1:]].append(node)
+    for group in groups.values():
+        if group[0].lanes == 1 and runs_along(group[0], emitter.target.isa.lanes):
+            for node in group:
+                _emit_along(emitter, node, (keeps or {}).get(node))
+        else:
+            _emit_across(emitter, group)
+
+
+def runs_along(reduction: Expression, width: int) -> bool:
+    """Whether a reduction to a scalar is worth vectorizing along its innermost axis."""
+    term, *_, innermost = reduction.operands
+    strides = [index.stride_along(load.operands[1], innermost) for load in loads_in(term)]
+    is_contiguous = any(stride is not None and stride.known == 1 for stride in strides)
+    return width > 1 and is_contiguous and (innermost.extent.known or width) > width // 2
+
+
+def is_costly(value: Expression) -> bool:
+    return any(node.opcode in FUNCTIONS for node in walk([value], _is_not_reduction))
+
+
+def _is_not_reduction(node: Expression) -> bool:
+    return node.opcode is not Opcode.REDUCE
+
+
+def _start(emitter: Emitter, reduction: Expression, lanes: int) -> Expression:
+    return emitter.mutable(
+        broadcast(identity(reduction.attribute, reduction.dtype), lanes), "total"
+    )
+
+
+def _spans(
+    emitter: Emitter, kind: Reduction, totals: list[Expression], steps: Expression, terms: Index
+) -> Iterator[Span]:
+    whole = ZERO, steps
+    return spans(emitter, totals, whole, steps, terms) if kind is Reduction.SUM else iter([whole])
+
+
+def _outer_loops(
+    emitter: Emitter,
+    kind: Reduction,
+    axes: Sequence[Expression],
+    count: int,
+    terms: list[Expression],
+    totals: list[Expression],
+) -> Iterator[list[Expression]]:
+    """Loops over the first `count` axes. Yields the terms there."""
+    if not count:
+        yield terms
+        return
+    axis, *rest = axes
+    for start, stop in _spans(emitter, kind, totals, axis.extent, points_in(rest)):
+        is_unrolled = (points_in(axes).known or 99) <= emitter.target.core.unrolled_taps
+        taps = emitter.loop("tap", axis.extent, start, stop)
+        for counter in map(constant, range(int(axis.extent))) if is_unrolled else taps:
+            here = [bind(term, {axis: counter}) for term in terms]
+            for inside in _skip_padding(emitter, kind, here, frozenset(rest)):
+                yield from _outer_loops(emitter, kind, rest, count - 1, inside, totals)
+
+
+def _skip_padding(
+    emitter: Emitter, kind: Reduction, terms: list[Expression], unbound: frozenset[Expression]
+) -> Iterator[list[Expression]]:
+    """One test passes over a whole row of padding, in place of a test for each element."""
+    first, *others = (_conditions_to_count(term, kind) for term in terms)
+    common = [
+        test
+        for test in first
+        if unbound.isdisjoint(test.variables) and all(test in other for other in others)
+    ]
+    for _ in emitter.when(all_of(common)):
+        yield [substitute(term, dict.fromkeys(common, TRUE)) for term in terms] if common else terms
+
+
+def _conditions_to_count(term: Expression, kind: Reduction) -> list[Expression]:
+    """Scalar conditions without which a term adds nothing."""
+    if term.opcode is Opcode.SELECT:
+        condition, _, fill = (_scalar(operand) for operand in term.operands)
+        is_neutral = fill is identity(kind, term.dtype) and condition.lanes == 1
+        return conjuncts(condition) if is_neutral else []
+    factors = term.operands if term.opcode is Opcode.MULTIPLY else (term,)
+    loads = [
+        one for one in map(_scalar, factors) if one.opcode in (Opcode.LOAD, Opcode.VECTOR_LOAD)
+    ]
+    return [test for load in loads for test in conjuncts(load.operands[0]) if kind is Reduction.SUM]
+
+
+def _scalar(value: Expression) -> Expression:
+    return value.operands[0] if value.opcode is Opcode.BROADCAST else value
+
+
+def _emit_across(emitter: Emitter, group: list[Expression]) -> None:
+    """Reductions over the same axes share their loops, and so their loads."""
+    kind, axes = group[0].attribute, group[0].operands[1:]
+    totals = [_start(emitter, node, node.lanes) for node in group]
+    last = axes[-1]
+    is_unrolled = (last.extent.known or LONGEST_UNROLLED + 1) <= LONGEST_UNROLLED
+    taps = [{last: constant(n)} for n in range(int(last.extent))] if is_unrolled else [{}]
+    starts = [node.operands[0] for node in group]
+    for terms in _outer_loops(emitter, kind, axes, len(axes) - is_unrolled, starts, totals):
+        for total, term in zip(totals, terms, strict=True):
+            for value in (bind(term, tap) for tap in taps):
+                emit_reductions(emitter, [value])
+                emitter.assign(total, accumulate(kind, total, value))
+    for node, total in zip(group, totals, strict=True):
+        emitter.remember(node, total)
+
+
+def _emit_along(emitter: Emitter, reduction: Expression, keep: Keep | None) -> None:
+    kind, (whole_term, *axes), width = (
+        reduction.attribute,
+        reduction.operands,
+        emitter.target.isa.lanes,
+    )
+    extent = axes[-1].extent
+    is_long = (extent.known or _CHAINS * width) >= _CHAINS * width
+    chains = _CHAINS if is_long and not is_costly(whole_term) else 1
+    totals = [_start(emitter, reduction, width) for _ in range(chains)]
+
+    def step(term: Expression, position: Expression, lanes: Lanes, total: Expression) -> None:
+        values = lanes.vectorize(bind(term, {axes[-1]: position}))
+        emit_reductions(emitter, [values])
+        if keep:
+            values = emitter.let(values)
+            keep(position, lanes, values)
+        neutral = identity(kind, reduction.dtype)
+        emitter.assign(total, accumulate(kind, total, lanes.or_else(values, neutral)))
+
+    groups, full = extent // (chains * width), Lanes.full(width)
+    for (term,) in _outer_loops(emitter, kind, axes, len(axes) - 1, [whole_term], totals):
+        for start, stop in _spans(emitter, kind, totals, groups, 1):
+            for group in emitter.loop("group", groups, start, stop):
+                for chain, total in enumerate(totals):
+                    step(term, (group * chains + chain) * width + full.position, full, total)
+        end = index.ceiling_divide(extent, width)
+        for position, lanes in vector_steps(emitter, extent, width, groups * chains, end):
+            step(term, position, lanes, totals[0])
+    vector = emitter.let(_join(kind, totals))
+    result = _join(kind, [lane(vector, number) for number in range(width)])
+    emitter.remember(reduction, emitter.let(result, "result"))
+
+
+def _join(kind: Reduction, values: list[Expression]) -> Expression:
+    """As a tree, so that the steps overlap."""
+    while len(values) > 1:
+        half = len(values) // 2
+        values = list(map(functools.partial(accumulate, kind), values[:half], values[half:]))
+    return values[0]

@@ -1,0 +1,199 @@
+"""Vectorization: one expression for several neighbouring points of an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import (
+    all_of,
+    broadcast,
+    cast,
+    conjuncts,
+    lane,
+    minimum,
+    select,
+    vector_of,
+)
+from bevel.compiler.ir.expression import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expression,
+    Opcode,
+    constant,
+    find,
+    make,
+    variable,
+    walk,
+)
+from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.rewrite import bind, rebuild, substitute
+from bevel.support.types import INDEX, INT32
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """`width` lanes, of which the first `count` are in use. The rest touch no memory."""
+
+    width: int
+    count: Expression
+
+    @classmethod
+    def full(cls, width: int) -> Lanes:
+        return cls(width, constant(width))
+
+    @property
+    def is_full(self) -> bool:
+        return self.count.known == self.width
+
+    @property
+    def position(self) -> Expression:
+        """The variable that stands for the lane in a scalar expression."""
+        return ZERO if self.width == 1 else variable("lane", self.count.known or self.width)
+
+    def vectorize(
+        self, root: Expression, vectors: Mapping[Expression, Expression] | None = None
+    ) -> Expression:
+        """`vectors` gives the values of scalars in `root` that differ from lane to lane."""
+        position = self.position
+        if self.width == 1:
+            return substitute(root, vectors) if vectors else root
+        # As loads of a lane, those look like anything else that varies.
+        marks = {one: Buffer(f"{one}", one.dtype).read(position) for one in vectors or {}}
+        given = {marks[one]: vector for one, vector in (vectors or {}).items()}
+        root = substitute(root, marks) if marks else root
+
+        def varies(node: Expression) -> bool:
+            return position in node.variables
+
+        done: dict[Expression, Expression] = {}
+        for node in walk([root], lambda node: varies(node) and not _is_by_position(node)):
+            if not varies(node):
+                done[node] = node
+            elif node.opcode is Opcode.LOAD:
+                done[node] = given[node] if node in given else self._load(node)
+            elif _is_by_position(node):
+                done[node] = self._lane_by_lane(node)
+            else:
+                done[node] = self._operation(node, [done[operand] for operand in node.operands])
+        return broadcast(done[root], self.width)
+
+    def or_else(self, vector: Expression, fill: Expression) -> Expression:
+        """`vector`, with `fill` in the lanes that are not in use."""
+        if self.is_full:
+            return vector
+        numbers = vector_of([constant(number, INT32) for number in range(self.width)])
+        return select(numbers < cast(self.count, INT32), vector, fill)
+
+    def store(
+        self, emitter: Emitter, buffer: Buffer, offset: Expression, vector: Expression
+    ) -> None:
+        start = self._start_if_contiguous(offset)
+        if start is not None:
+            emitter.store(buffer, start, vector, self.count)
+            return
+        held = emitter.let(vector)
+        for number in range(int(self.position.extent)):
+            for _ in emitter.when(number < self.count):
+                emitter.store(buffer, self._at(offset, constant(number)), lane(held, number))
+
+    def _at(self, node: Expression, number: Expression) -> Expression:
+        return bind(node, {self.position: number})
+
+    def _start_if_contiguous(self, offset: Expression) -> Expression | None:
+        start = offset - self.position
+        return None if self.position in start.variables else start
+
+    def _load(self, node: Expression) -> Expression:
+        guard, offset = node.operands
+        start = self._start_if_contiguous(offset)
+        if self.position in guard.variables:
+            return self._lane_by_lane(node)
+        if start is not None:
+            return self._vector_load(node, guard, start)
+        stride = index.stride_along(offset, self.position)
+        if (
+            stride is None
+            or stride.opcode is not Opcode.SELECT
+            or stride.operands[1:] != (ZERO, ONE)
+        ):
+            return self._lane_by_lane(node)
+        # An axis that may turn out to be broadcast.
+        is_still, start = stride.operands[0], self._at(offset, ZERO)
+        single = broadcast(rebuild(node, (guard & is_still, start)), self.width)
+        return select(is_still, single, self._vector_load(node, guard & ~is_still, start))
+
+    def _vector_load(self, load: Expression, guard: Expression, start: Expression) -> Expression:
+        operands = (guard, start, self.count)
+        return make(Opcode.VECTOR_LOAD, load.dtype, operands, load.attribute, self.width)
+
+    def _lane_by_lane(self, node: Expression) -> Expression:
+        last = self.count - 1
+        return vector_of([self._at(node, minimum(number, last)) for number in range(self.width)])
+
+    def _operation(self, node: Expression, operands: list[Expression]) -> Expression:
+        if node.opcode is not Opcode.DIVIDE or node.dtype.is_float:
+            return rebuild(node, operands)
+        left, right = (broadcast(operand, self.width) for operand in operands)
+        return vector_of([lane(left, number) / lane(right, number) for number in range(self.width)])
+
+
+def _is_by_position(node: Expression) -> bool:
+    """Whether a node is worked out from indices, which are never vectors."""
+    if node.opcode is Opcode.REDUCE:
+        return False
+    return node.dtype is INDEX or any(operand.dtype is INDEX for operand in node.operands)
+
+
+def vector_steps(
+    emitter: Emitter, extent: Expression, width: int, first: Expression, end: Expression
+) -> Iterator[tuple[Expression, Lanes]]:
+    """Covers the vectors from `first` up to `end` of an axis, of which the last may be partial.
+
+    Yields the axis's value, in terms of the lane, and the lanes in use.
+    """
+    whole, rest = extent // width, extent % width
+    full, partial = Lanes.full(width), Lanes(width, rest)
+    for step in emitter.loop("step", whole, first, minimum(end, whole)):
+        yield step * width + full.position, full
+    reaches_tail = TRUE if end is index.ceiling_divide(extent, width) else end > whole
+    for _ in emitter.when(reaches_tail & (rest > 0)):
+        yield whole * width + partial.position, partial
+
+
+def split_at_borders(
+    emitter: Emitter, values: list[Expression], lanes: Lanes
+) -> Iterator[list[Expression]]:
+    """Padding along the vector needs a test in each lane, but only in vectors that meet it.
+
+    Yields `values` without those tests, where all pass, and then as they are.
+    """
+    guards = [load.operands[0] for load in find(Opcode.LOAD, *values)]
+    tests = {
+        test: _least(test.operands[0], lanes.position, values)
+        for guard in guards
+        for test in conjuncts(guard)
+        if test.opcode is Opcode.NONNEGATIVE and lanes.position in test.variables
+    }
+    settled = {test: least for test, least in tests.items() if least is not None}
+    for is_inside in emitter.branch(all_of(least >= 0 for least in settled.values())):
+        passed = dict.fromkeys(settled if is_inside else (), TRUE)
+        yield [substitute(value, passed) for value in values]
+
+
+def _least(margin: Expression, position: Expression, values: list[Expression]) -> Expression | None:
+    """The least `margin` over the lanes and over any window, if it is linear in them."""
+    windows = {axis for node in find(Opcode.REDUCE, *values) for axis in node.operands[1:]}
+    return least_margin(margin, {position, *windows})
+
+
+def least_margin(margin: Expression, axes: set[Expression]) -> Expression | None:
+    for axis in margin.variables & axes:
+        stride = index.stride_along(margin, axis)
+        if stride is None or stride.known is None:
+            return None
+        margin = bind(margin, {axis: axis.extent - 1 if stride.known < 0 else constant(0)})
+    return margin

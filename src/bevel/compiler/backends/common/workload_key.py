@@ -1,0 +1,106 @@
+"""The key of tuning records: a hash of what decides which schedule is fastest.
+
+That is the loops' sizes, the reductions, and each operand's type, strides and padding. Strides and
+padding are found by evaluating addresses and guards, so no spelling of them matters. Names,
+elementwise arithmetic and the epilogue's constants are left out: a convolution shares its records
+whatever its bias and activation. Sharing cannot make a result wrong, since a record only picks one
+of the workload's own offers.
+
+Users' files hold these keys. A change to the description takes a new `records.VERSION`, and a
+migration.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.nest import Axes, GroupNest, Nest
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant
+from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.patterns import loads_in, reductions_in
+from bevel.compiler.ir.rewrite import bind, estimate
+
+Description = dict[str, Any]
+
+
+def key_of(nest: Nest, context: Context) -> str:
+    parts = nest.parts if isinstance(nest, GroupNest) else [nest]
+    described = [_Describer(part, context).describe() for part in parts]
+    return hashlib.sha256(_text({"version": 2, "parts": described}).encode()).hexdigest()[:24]
+
+
+def _text(description: Description) -> str:
+    return json.dumps(description, sort_keys=True)
+
+
+def _unordered(descriptions: Iterable[Description]) -> list[Description]:
+    distinct = {_text(one): one for one in descriptions}
+    return [distinct[text] for text in sorted(distinct)]
+
+
+def _element(buffer: Buffer) -> Description:
+    """The value of a zero point is no matter, but an offset costs work."""
+    has_offset = bool(buffer.encoding and buffer.encoding.offset)
+    return {"type": buffer.dtype.value, "stored": buffer.raw.dtype.value, "offset": has_offset}
+
+
+class _Describer:
+    def __init__(self, nest: Nest, context: Context) -> None:
+        self._nest, self._context = nest, context
+
+    def describe(self) -> Description:
+        nest = self._nest
+        inputs = (load for load in loads_in(nest.value) if load.attribute not in nest.constants)
+        return {
+            "loops": self._loops(nest.axes),
+            "output": _element(nest.output) | {"strides": self._strides(nest.offset, nest.axes)},
+            "inputs": _unordered(self._operand(load, nest.axes) for load in inputs),
+            "reductions": _unordered(map(self._reduction, reductions_in(nest.value))),
+        }
+
+    def _loops(self, axes: Axes) -> list[Description]:
+        return [
+            {"size": self._context.typical(axis.extent), "dynamic": axis.extent.known is None}
+            for axis in axes
+        ]
+
+    def _reduction(self, reduction: Expression) -> Description:
+        term, axes = reduction.operands[0], reduction.operands[1:]
+        operands = (self._operand(load, (*self._nest.axes, *axes)) for load in loads_in(term))
+        return {
+            "kind": reduction.attribute.value,
+            "loops": self._loops(axes),
+            "operands": _unordered(operands),
+        }
+
+    def _operand(self, load: Expression, axes: Axes) -> Description:
+        (guard, offset), element = load.operands, _element(load.attribute)
+        strides = self._strides(offset, axes)
+        if load.attribute in self._nest.constants:  # It is packed, so its layout is no matter.
+            varies = None if strides is None else [any(pair) for pair in strides]
+            return element | {"constant": True, "varies": varies}
+        corners = dict.fromkeys(axes, ZERO), {axis: self._last(axis) for axis in axes}
+        is_padded = not all(self._value(guard, corner) for corner in corners)
+        return element | {"strides": strides, "padded": is_padded}
+
+    def _strides(self, offset: Expression, axes: Axes) -> list[list[int]] | None:
+        """To each axis's second point and to its last, which shows groups. None for a gather."""
+        if offset.sources:
+            return None
+        first = self._value(offset, {})
+        return [
+            [self._value(offset, {axis: point}) - first for point in (ONE, self._last(axis))]
+            for axis in axes
+        ]
+
+    def _last(self, axis: Expression) -> Expression:
+        return constant(self._context.typical(axis.extent) - 1)
+
+    def _value(self, expression: Expression, point: Mapping[Expression, Expression]) -> int:
+        """At typical sizes, and with all other variables at 0."""
+        values = {axis: point.get(axis, ZERO) for axis in expression.variables}
+        return estimate(bind(expression, values), self._context.typical_sizes)

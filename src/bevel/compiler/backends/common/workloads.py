@@ -1,0 +1,65 @@
+"""A workload is a nest with all the ways to build it. Tuning records choose among those."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.generator import Generator
+from bevel.compiler.backends.common.nest import Nest, Plan
+from bevel.compiler.backends.common.workload_key import key_of
+from bevel.compiler.ir.remarks import remark
+
+
+class Offer(NamedTuple):
+    generator: Generator[Any]
+    schedule: Any
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """As a record has it."""
+        return {"kind": self.schedule.kind, **asdict(self.schedule)}
+
+    @property
+    def name(self) -> str:
+        return name_of(self.fields)
+
+    def cost(self) -> float:
+        return self.generator.cost(self.schedule)
+
+    def build(self) -> Plan:
+        return self.generator.build(self.schedule)
+
+
+def name_of(fields: dict[str, Any]) -> str:
+    return json.dumps(fields, sort_keys=True)
+
+
+class Workload:
+    def __init__(self, nest: Nest, context: Context, generators: Iterable[Generator[Any]]) -> None:
+        self.nest, self.context = nest, context
+        self._generators = list(generators)
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The same in every process, and for the same layer in every model."""
+        return key_of(self.nest, self.context)
+
+    @functools.cached_property
+    def default(self) -> Offer:
+        """The cheapest."""
+        each = ([Offer(one, schedule) for schedule in one.schedules()] for one in self._generators)
+        best, *others = sorted((min(one, key=Offer.cost) for one in each if one), key=Offer.cost)
+        for other in others:
+            remark(f"not {other.schedule}: {other.cost():,.0f} cycles, against {best.cost():,.0f}")
+        return best
+
+    @functools.cached_property
+    def offers(self) -> dict[str, Offer]:
+        """All that the tuner may try, by name."""
+        offers = (Offer(one, each) for one in self._generators for each in one.all_schedules())
+        return {offer.name: offer for offer in offers}

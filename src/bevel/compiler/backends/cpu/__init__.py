@@ -1,0 +1,1 @@
+"""The back end for CPUs with caches, threads and an operating system."""

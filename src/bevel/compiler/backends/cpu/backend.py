@@ -1,0 +1,87 @@
+"""The CPU's passes, generators and linker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from bevel.compiler.backends.common.c.files import KernelSource
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.generator import Generator
+from bevel.compiler.backends.common.maps import MapGenerator
+from bevel.compiler.backends.common.nest import GroupNest, Nest, normalize
+from bevel.compiler.backends.cpu import source
+from bevel.compiler.backends.cpu.attention import AttentionGenerator, as_attention
+from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.line_buffer import (
+    LineBufferGenerator,
+    LineBufferNest,
+    line_buffer_nest,
+)
+from bevel.compiler.backends.cpu.passes.attention import group_attention
+from bevel.compiler.backends.cpu.passes.batches import loop_over_batches
+from bevel.compiler.backends.cpu.passes.line_buffers import group_line_buffers
+from bevel.compiler.backends.cpu.passes.winograd import allow_winograd
+from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
+from bevel.compiler.backends.cpu.winograd import WinogradGenerator, as_window
+from bevel.compiler.ir.graph import Graph, Group, Tensor
+from bevel.compiler.ir.loops import Buffer, Kernel, Module
+from bevel.compiler.lowering.backend import Backend, Linked, Pass
+from bevel.compiler.lowering.module import Lowered
+from bevel.compiler.passes.dead_code import remove_dead_code
+from bevel.compiler.passes.encodings import multiply_in_bfloat16, narrow_integers
+from bevel.compiler.passes.fusion import fuse_elements, fuse_rows
+from bevel.compiler.passes.layout import choose_layouts
+from bevel.support.progress import Progress
+from bevel.toolchain.build import Build, Unit, library_flags
+
+
+class CpuBackend(Backend):
+    def passes(self) -> Iterator[Pass]:
+        # First, since a dead consumer would keep its producer from fusing.
+        yield remove_dead_code
+        # Before rows, so that a bias or a residual goes to the GEMM that it follows, where it is
+        # worked out once, and not to the normalization after it, which reads it three times.
+        yield from (fuse_elements, fuse_rows)
+        # Before encodings, whose roundings are not the model's own.
+        yield allow_winograd
+        # After fusion, since only tensors that are still stored have a layout or an encoding.
+        yield from (choose_layouts, self.choose_encodings)
+        # These keep the layouts, and no other pass has to know what they make.
+        yield from (group_attention, group_line_buffers, loop_over_batches)
+
+    def choose_encodings(self, graph: Graph) -> None:
+        narrow_integers(graph, self.target)
+        if self.options.precision == "bf16":
+            multiply_in_bfloat16(graph)
+
+    def fused(
+        self, group: Group, parts: Sequence[Nest], buffers: dict[Tensor, Buffer], context: Context
+    ) -> GroupNest | None:
+        if group.kind == "line buffer":
+            return line_buffer_nest(group, parts, buffers, context)
+        nest = GroupNest.of(parts)
+        return nest if as_attention(nest, context) else None
+
+    def generators(self, nest: Nest, context: Context) -> Iterator[Generator[Any]]:
+        if isinstance(nest, LineBufferNest):
+            yield LineBufferGenerator(nest, context)
+        elif isinstance(nest, GroupNest):
+            attention = as_attention(nest, context)
+            assert attention
+            yield AttentionGenerator(attention, context)
+        else:
+            if window := as_window(nest, context):
+                yield WinogradGenerator(window, context)
+            gemm = as_tiled_gemm(nest := normalize(nest, context), context)
+            yield GemmGenerator(gemm, context) if gemm else MapGenerator(nest, context)
+
+    def kernel_source(self, kernel: Kernel) -> KernelSource:
+        return source.kernel_source(kernel)
+
+    def entry_unit(self, module: Module) -> Unit:
+        """It only launches kernels, and optimizing thousands of launches takes long."""
+        return Unit("entry", source.entry_source(module), flags=("-O0",))
+
+    def link(self, build: Build, lowered: Lowered, progress: Progress) -> Linked:
+        return Linked(build.link(library_flags(), progress=progress))

@@ -1,0 +1,100 @@
+"""The contraction generator: which tile, and which cache blocks around it.
+
+The right operand is packed in panels as wide as a tile, and the rows are cut into blocks of tiles.
+Each block meets each panel in turn. If a panel would not stay in cache while the block's tiles
+pass over it, the depth is summed in slices.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from bevel.compiler.backends.common import costs
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.nest import Plan
+from bevel.compiler.backends.cpu.gemm_loops import GemmLoops, GemmSchedule
+from bevel.compiler.backends.cpu.microkernel import lines_ahead, steps_in_round
+from bevel.compiler.backends.cpu.tiling import TiledGemm
+from bevel.compiler.ir import index
+from bevel.compiler.ir.graph import points_in
+
+_TUNED_TILES_IN_BLOCK = (3, 6, 12, 24, 48, 128)
+_TILES_IN_BLOCK = (6, 40)  # The least and the most.
+
+
+class GemmGenerator:
+    def __init__(self, gemm: TiledGemm, context: Context) -> None:
+        self._gemm, self._context = gemm, context
+        self._row_counts = context.likely_values(points_in(gemm.m))
+        self._columns = context.points(gemm.n)
+        self._depth = context.typical(index.product(gemm.steps))  # In steps.
+
+    def schedules(self) -> Iterator[GemmSchedule]:
+        target, instruction = self._context.target, self._gemm.instruction
+        for rows, vectors in costs.tile_shapes(target, instruction, max(self._row_counts)):
+            yield self._with_blocks(rows, vectors)
+
+    def all_schedules(self) -> Iterator[GemmSchedule]:
+        target, instruction = self._context.target, self._gemm.instruction
+        most_rows, columns = max(self._row_counts), math.ceil(self._columns / instruction.lanes)
+        slices = dict.fromkeys(
+            self._slice_in(count) for count in (1, 2, 4) if self._depth >= 128 * count
+        )
+        for tallest, vectors in costs.tile_shapes(target, instruction, most_rows):
+            for rows in range(max(tallest - 1, 1), tallest + 1) if vectors <= columns else ():
+                blocks = (min(most, math.ceil(most_rows / rows)) for most in _TUNED_TILES_IN_BLOCK)
+                for tiles, length in itertools.product(dict.fromkeys(blocks), slices or [None]):
+                    for ahead in 0, lines_ahead(instruction, vectors, tiles):
+                        yield GemmSchedule(rows, vectors, tiles, length, ahead)
+
+    def cost(self, schedule: GemmSchedule) -> float:
+        return costs.over_likely_sizes(self._context, lambda sizes: self._cost(schedule, sizes))
+
+    def _cost(self, schedule: GemmSchedule, sizes: Context) -> float:
+        gemm, target, vectors = self._gemm, self._context.target, schedule.vectors
+        instruction, rows = gemm.instruction, sizes.points(gemm.m)
+        panels = math.ceil(self._columns / (vectors * instruction.lanes))
+        each = costs.of_tiles(target, instruction, rows, schedule.rows, vectors, self._depth)
+        weights = self._depth * self._columns * instruction.step_bytes
+        return sizes.points(gemm.batch) * costs.with_streaming(target, panels * each, weights)
+
+    def build(self, schedule: GemmSchedule) -> Plan:
+        return GemmLoops(self._gemm, schedule, self._context.target).write()
+
+    def _with_blocks(self, rows: int, vectors: int) -> GemmSchedule:
+        target, instruction = self._context.target, self._gemm.instruction
+        line_bytes = self._depth * instruction.step_bytes  # Of one row, or of one column.
+        fewest, most = _TILES_IN_BLOCK
+        if line_bytes * self._columns <= target.core.level_2_bytes // 3:
+            # All panels stay in cache, so a block is small enough for its rows to stay nearer.
+            tiles = min(max(target.core.level_1_bytes // 2 // (line_bytes * rows), fewest), most)
+            return GemmSchedule(rows, vectors, tiles)
+        # Each block has to fetch all panels again, so blocks are large, and fetch ahead.
+        if max(self._row_counts) <= rows:  # One tile: the CPU follows its one stream by itself.
+            return GemmSchedule(rows, vectors, most)
+        tiles = max(math.ceil(min(self._row_counts) / rows), 2)
+        if tiles > 2 * most:  # The panels are then in the last cache, and the rows matter more.
+            most = max(target.core.level_2_bytes // 3 // (line_bytes * rows), 2 * fewest)
+            most = min(most, _TILES_IN_BLOCK[1])
+        sharing = math.ceil(tiles / math.ceil(tiles / most))
+        return GemmSchedule(
+            rows,
+            vectors,
+            most,
+            self._slice(line_bytes * vectors * instruction.lanes),
+            lines_ahead(instruction, vectors, sharing),
+        )
+
+    def _slice(self, panel_bytes: int) -> int | None:
+        """This slice and the next, and the rows that pass them, share the second-level cache."""
+        return self._slice_in(
+            math.ceil(panel_bytes / (self._context.target.core.level_2_bytes / 2.5))
+        )
+
+    def _slice_in(self, slices: int) -> int | None:
+        outermost, *inner = self._gemm.steps
+        multiple = 1 if inner else steps_in_round(self._gemm.instruction)
+        length = math.ceil(self._context.typical(outermost) / slices / multiple) * multiple
+        return length if slices > 1 else None

@@ -1,0 +1,290 @@
+"""The register tile: a few rows times a few vectors of columns, summed in registers.
+
+It is given a function that says where each row is, and a packed panel of the right operand. It
+knows nothing of what those stand for.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.long_sums import LONGEST_PLAIN_DEPTH, Span, spans
+from bevel.compiler.backends.common.vectors import Lanes
+from bevel.compiler.ir import index, loops
+from bevel.compiler.ir.arithmetic import (
+    broadcast,
+    cast,
+    lane,
+    minimum,
+    multiply_add,
+    reinterpret,
+    spelled,
+)
+from bevel.compiler.ir.encodings import DotStep, dot_add
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, Opcode, constant
+from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.rewrite import bind
+from bevel.support.types import INT32
+from bevel.targets import Instruction
+
+_LONGEST_WHOLLY_UNROLLED = 9
+
+Accumulators = list[list[Expression]]
+
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Memory to fetch meanwhile: `stride` elements a step, in `lines` requests a round."""
+
+    buffer: Buffer
+    stride: Expression
+    lines: int
+
+
+class Operands(NamedTuple):
+    rows: list[Buffer]
+    stride: Expression  # Of a row, from one step to the next.
+    panel: Buffer
+    moves: bool  # Whether the pointers follow the steps. Otherwise they stay at the first.
+    is_contiguous: bool
+    elements: Expression  # Of a row, in each step. The last step may have fewer than the others.
+
+
+@dataclass(frozen=True)
+class Microkernel:
+    instruction: Instruction
+    vectors: int
+    depth: Sequence[Expression]
+    panel: Buffer  # For each step of the depth in turn, `vectors` vectors.
+    zeros: Buffer | None  # What a row reads where its guard is false.
+    lookahead: Lookahead | None
+
+    @property
+    def step_size(self) -> int:
+        """In elements of the panel."""
+        return self.vectors * self.instruction.lanes * self.instruction.depth
+
+    @property
+    def _narrowest(self) -> int:
+        """Assembly that picks a lane of single elements needs a whole register of them."""
+        dot = self.instruction.dot
+        return self.instruction.left_lanes if dot and dot.spelling and dot.depth == 1 else 1
+
+    def emit(
+        self,
+        emitter: Emitter,
+        rows: Sequence[Expression],
+        span: Span,
+        start_from: Callable[[int, int], Expression],
+    ) -> list[list[Expression]]:
+        """Returns the sums, by row and vector, over a `span` of the outermost depth's steps.
+
+        Each row is a load of the left operand, in terms of the depth.
+        """
+        firsts = [[start_from(row, at) for at in range(self.vectors)] for row in range(len(rows))]
+        sums = [[emitter.mutable(one, "sum") for one in row] for row in self._as_held(firsts)]
+        (*outer, run), steps = self.depth, steps_in(self.instruction, self.depth)
+        stride = index.stride_along(rows[0].operands[1], run)
+        assert stride is not None
+        flat = [one for row in sums for one in row]
+        for at, (start, stop) in self._runs(emitter, flat, 0, span):
+            position = index.flatten([*(at[axis] for axis in outer), start], steps)
+            at[run] = start * self.instruction.depth
+            pointers = [emitter.row(bind(row, at), self.zeros).raw for row in rows]
+            self._run(emitter, sums, pointers, stride, position, (start, stop))
+        return self._by_row(sums)[: len(rows)]
+
+    def _as_held(self, sums: Accumulators) -> Accumulators:
+        """From a vector for each row and group of columns to the registers' arrangement."""
+        return sums
+
+    def _by_row(self, held: Accumulators) -> Accumulators:
+        return held
+
+    def _offsets_reach(self, steps: int) -> bool:
+        """Whether a run that is wholly unrolled does better with its pointers left at the start."""
+        return True
+
+    def _runs(
+        self, emitter: Emitter, sums: list[Expression], level: int, span: Span
+    ) -> Iterator[tuple[dict[Expression, Expression], Span]]:
+        """Loops over the depth from `level` on. Yields the outer axes, and a span of the run."""
+        axis, (steps, *inner) = self.depth[level], steps_in(self.instruction, self.depth)[level:]
+        terms = index.product(inner) * self.instruction.depth
+        for part in spans(emitter, sums, span, steps, terms, LONGEST_PLAIN_DEPTH):
+            if not inner:
+                yield {}, part
+                continue
+            for counter in emitter.loop("tap", steps, *part):
+                for at, run in self._runs(emitter, sums, level + 1, (ZERO, inner[0])):
+                    yield {axis: counter, **at}, run
+
+    def _run(
+        self,
+        emitter: Emitter,
+        sums: Accumulators,
+        rows: list[Buffer],
+        stride: Expression,
+        position: Expression,
+        span: Span,
+    ) -> None:
+        """Along the innermost depth, from `position` in the panel."""
+        (start, stop), group, extent = span, self.instruction.depth, self.depth[-1].extent
+        whole, rest = extent // group, extent % group
+        length = (stop if rest is ZERO else minimum(stop, whole)) - start
+        columns = Buffer("columns", self.panel.dtype)
+        panel = emitter.point(columns, self.panel, position * self.step_size)
+        is_short = length.known is not None and 0 <= length.known <= _LONGEST_WHOLLY_UNROLLED
+        unroll = max(int(length), 1) if is_short else steps_in_round(self.instruction)
+        rounds = length // unroll
+        moves = emitter.target.isa.loads_move_pointers and not (
+            is_short and self._offsets_reach(unroll)
+        )
+        if moves:
+            panel, *rows = map(emitter.moving, (panel, *rows))
+        operands = Operands(rows, stride * group, panel, moves, stride is ONE, constant(group))
+        for turn in emitter.loop("turn", rounds):
+            self._look_ahead(emitter, position, turn * unroll)
+            self._steps(emitter, sums, operands, turn * unroll, unroll)
+        if length.known is not None:
+            self._steps(emitter, sums, operands, rounds * unroll, length.known % unroll)
+        else:
+            for step in emitter.loop("step", length, rounds * unroll):
+                self._steps(emitter, sums, operands, step, 1)
+        for _ in emitter.when((rest > 0) & (stop > whole)):
+            if back := overlap_of(self.instruction, extent):
+                earlier = [emitter.point(row, row, constant(-back)) for row in rows]
+                last = operands._replace(rows=list(map(emitter.moving, earlier)))
+            else:
+                last = operands._replace(elements=rest)
+            self._steps(emitter, sums, last, length, 1)
+
+    def _look_ahead(self, emitter: Emitter, position: Expression, step: Expression) -> None:
+        if ahead := self.lookahead:
+            spacing = ahead.stride * steps_in_round(self.instruction) // ahead.lines
+            for number in range(ahead.lines):
+                offset = (position + step) * ahead.stride + number * spacing
+                emitter.add(loops.Prefetch(ahead.buffer, emitter.lower(offset)))
+
+    def _steps(
+        self,
+        emitter: Emitter,
+        sums: list[list[Expression]],
+        operands: Operands,
+        first: Expression,
+        count: int,
+    ) -> None:
+        """In groups that share one load of each row, as far as the instruction can use that."""
+        rows, stride, panel, moves, is_contiguous, elements = operands
+        size, done = self.instruction.left_lanes if is_contiguous else 1, 0
+        while done < count:
+            while done + size > count:
+                size //= 2
+            start = ZERO if moves else (first + done) * stride
+            lanes = Lanes(max(size * self.instruction.depth, self._narrowest), elements * size)
+            lefts = self._load_rows(emitter, rows, start, lanes)
+            for number in range(size):
+                offset = ((ZERO if moves else first) + done + number) * self.step_size
+                self._step(emitter, sums, lefts, number, self._columns(panel, offset))
+            for row in rows if moves else ():
+                emitter.advance(row, stride * size)
+            done += size
+        if moves and count:
+            emitter.advance(panel, constant(count * self.step_size))
+
+    def _load_rows(
+        self, emitter: Emitter, rows: list[Buffer], start: Expression, lanes: Lanes
+    ) -> list[Expression]:
+        """A single step's are loaded just before their use, so that all rows share one register."""
+        if lanes.width == 1:
+            return [row.read(start) for row in rows]
+        loads = [self._words(lanes.vectorize(row.read(start + lanes.position))) for row in rows]
+        return [emitter.let(one, "left") if one.lanes > 1 else one for one in loads]
+
+    def _columns(self, panel: Buffer, offset: Expression) -> list[Expression]:
+        """The right operands of one step."""
+        instruction = self.instruction
+        lanes = Lanes.full(instruction.lanes * instruction.depth // instruction.rows)
+        starts = range(0, self.step_size, lanes.width)
+        loads = (lanes.vectorize(panel.read(offset + start + lanes.position)) for start in starts)
+        dtype = instruction.dot.right if instruction.dot else instruction.dtype
+        return [self._words(cast(load, dtype)) for load in loads]
+
+    def _words(self, elements: Expression) -> Expression:
+        return elements if self.instruction.depth == 1 else reinterpret(elements, INT32)
+
+    def _step(
+        self,
+        emitter: Emitter,
+        sums: Accumulators,
+        lefts: list[Expression],
+        number: int,
+        columns: list[Expression],
+    ) -> None:
+        """`number` says which of the steps in `lefts`."""
+        rights, dot = [emitter.let(one, "right") for one in columns], self.instruction.dot
+        is_by_lane = bool(dot) and self.instruction.left_lanes > 1
+        step = dot and DotStep(dot, number if is_by_lane else None)
+        for group, row_sums in zip(lefts, sums, strict=True):
+            is_whole = is_by_lane or group.lanes == 1
+            left = emitter.let(group if is_whole else lane(group, number), "left")
+            if self.instruction.addition:
+                self._multiply_and_add(emitter, row_sums, [(step, left, one) for one in rights])
+                continue
+            for total, right in zip(row_sums, rights, strict=True):
+                emitter.assign(total, _added(step, left, right, total))
+
+    def _multiply_and_add(
+        self,
+        emitter: Emitter,
+        sums: list[Expression],
+        factors: list[tuple[DotStep | None, Expression, Expression]],
+    ) -> None:
+        """Two products and then their two additions, which CPUs spread better over their pipes."""
+        zero = broadcast(constant(0, INT32), self.instruction.lanes)
+        for start in range(0, len(sums), 2):
+            products = [
+                emitter.mutable(_added(*one, zero), "pairs") for one in factors[start : start + 2]
+            ]
+            for total, contraction in zip(sums[start:], products, strict=False):
+                emitter.assign(
+                    total, spelled(Opcode.ADD, self.instruction.addition, total, contraction)
+                )
+
+
+def _added(
+    step: DotStep | None, left: Expression, right: Expression, total: Expression
+) -> Expression:
+    if step is None:
+        return multiply_add(left, right, total)
+    return dot_add(step, broadcast(left, total.lanes) if step.lane is None else left, right, total)
+
+
+def steps_in(instruction: Instruction, depth: Sequence[Expression]) -> list[Expression]:
+    """How many along each axis. A step takes a group of elements of the innermost."""
+    *outer, run = (axis.extent for axis in depth)
+    return [*outer, index.ceiling_divide(run, instruction.depth)]
+
+
+def overlap_of(instruction: Instruction, run: Expression) -> int:
+    """A short last step of integers loads a whole group that ends with the run, which is faster.
+
+    This many of its elements are in the step before too, and so have weights of 0.
+    """
+    is_long = instruction.dtype.is_integer and (run.known or 0) > instruction.depth
+    return -int(run) % instruction.depth if is_long else 0
+
+
+def steps_in_round(instruction: Instruction) -> int:
+    """Enough that the loop's own instructions are few beside the multiply-adds."""
+    return 4 if instruction.left_lanes * instruction.rows <= 2 else 8
+
+
+def lines_ahead(instruction: Instruction, vectors: int, sharing: int) -> int:
+    """How many cache lines each round has to ask for, if that many tiles fetch a panel together."""
+    round_bytes = steps_in_round(instruction) * vectors * instruction.lanes * instruction.step_bytes
+    return math.ceil(round_bytes / loops.ALIGNMENT / sharing)

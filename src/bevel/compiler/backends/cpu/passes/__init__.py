@@ -1,0 +1,1 @@
+"""Graph passes that only a CPU with caches gains by."""

@@ -1,0 +1,104 @@
+"""Brings together the three nodes of an attention, so that they can become one kernel."""
+
+from __future__ import annotations
+
+import functools
+
+from bevel.compiler.ir.arithmetic import load
+from bevel.compiler.ir.expression import Expression, Opcode, find, variable
+from bevel.compiler.ir.graph import Compute, Graph, Group, Node, Tensor
+from bevel.compiler.ir.patterns import as_contraction, reductions_in
+from bevel.compiler.ir.rewrite import bind, rewrite_loads
+from bevel.compiler.ir.uses import Uses
+from bevel.compiler.ops.elementwise import stretched_index
+
+
+def group_attention(graph: Graph) -> None:
+    """A GEMM, a node over its rows and another GEMM, each read only by the next."""
+    uses, boundary = Uses(graph.nodes), graph.boundary
+    for block in graph.blocks():
+        sole = {one: node for node in block for one in node.own_writes if uses.is_private(one)}
+        block[:] = _grouped(block, {one: sole[one] for one in sole.keys() - boundary}, graph)
+
+
+def _grouped(block: list[Node], sole: dict[Tensor, Node], graph: Graph) -> list[Node]:
+    """Each group takes the place of its last node, so the others must not read what changes."""
+    groups: dict[Node, Group] = {}
+    for node in block:
+        if not (isinstance(node, Compute) and (earlier := _leading_to(node, sole))):
+            continue
+        scores, weights = earlier
+        if scores not in groups and set(graph.state).isdisjoint(scores.reads + weights.reads):
+            groups[node] = Group("attention", [scores, weights, node])
+            scores.output.order = weights.output.order = None
+            _repeat_for(weights, node)
+            _repeat_for(scores, weights)
+    moved = {one for group in groups.values() for one in group.nodes[:-1]}
+    return [groups.get(node, node) for node in block if node not in moved]
+
+
+def _repeat_for(producer: Compute, consumer: Node) -> None:
+    """Where the consumer may broadcast an open axis, the producer takes on the consumer's size.
+
+    A block of rows then stays in step through both, as with a batch that only the values have.
+    """
+    tensor = producer.output
+    for axis, extent in enumerate(tensor.shape):
+        loads = (one for one in find(Opcode.LOAD, *consumer.expressions) if one.attribute is tensor)
+        read_at, *others = {one.operands[1 + axis] for one in loads}
+        if others or len(read_at.variables) != 1:
+            continue
+        (position,) = read_at.variables
+        whole = position.extent
+        if whole is not extent and read_at is stretched_index(extent, whole, position):
+            _stretch(producer, axis, whole)
+            consumer.rewrite(functools.partial(_reading_at, tensor, axis, position))
+
+
+def _stretch(node: Compute, axis: int, whole: Expression) -> None:
+    shape, old = node.output.shape, node.axes[axis]
+    new = variable(old.attribute.name, whole)
+    node.value = bind(node.value, {old: stretched_index(shape[axis], whole, new)})
+    node.axes = (*node.axes[:axis], new, *node.axes[axis + 1 :])
+    node.output.shape = (*shape[:axis], whole, *shape[axis + 1 :])
+
+
+def _reading_at(tensor: Tensor, axis: int, position: Expression, root: Expression) -> Expression:
+    def moved(one: Expression) -> Expression:
+        guard, *indices = one.operands
+        if one.attribute is not tensor:
+            return one
+        return load(tensor, [*indices[:axis], position, *indices[axis + 1 :]], guard)
+
+    return rewrite_loads(root, moved)
+
+
+def _leading_to(node: Node, sole: dict[Tensor, Node]) -> list[Compute]:
+    reductions = reductions_in(node.value) if isinstance(node, Compute) else []
+    contraction = as_contraction(reductions[0]) if len(reductions) == 1 else None
+    weights = sole.get(contraction.left.attribute) if contraction else None
+    if not (isinstance(weights, Compute) and _products_in(weights) == {False}):
+        return []
+    for scores in map(sole.get, weights.reads):
+        is_product = isinstance(scores, Compute) and _products_in(scores) == {True}
+        if is_product and isinstance(scores, Compute) and _is_attention(scores, weights, node):
+            return [scores, weights]
+    return []
+
+
+def _products_in(node: Compute) -> set[bool]:
+    return {as_contraction(one) is not None for one in reductions_in(node.value)}
+
+
+def _is_attention(scores: Compute, weights: Compute, mixing: Node) -> bool:
+    """Between layers with weights, a block of rows would fetch all those weights for itself."""
+    factors = [
+        factor.attribute
+        for node in (scores, mixing)
+        for factor in reductions_in(*node.expressions)[0].operands[0].operands
+    ]
+    is_alike = (scores.output.shape, scores.output.dtype) == (
+        weights.output.shape,
+        weights.output.dtype,
+    )
+    return is_alike and all(tensor.data is None for tensor in factors)

@@ -1,0 +1,133 @@
+"""Marks the float convolutions that may use Winograd's method. All others stay direct.
+
+Winograd's kernels check their input as they run, and hold each result's error to a small multiple
+of direct convolution's. That is not enough where the filters, or what is done with the results,
+depend on sums being exact or on equal windows giving equal results.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bevel.compiler.ir.evaluate import evaluate
+from bevel.compiler.ir.expression import Expression, Opcode, Reduction, find, symbols_in, walk
+from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor
+from bevel.compiler.ir.patterns import Contraction, contraction_in
+from bevel.compiler.ir.remarks import about, holds
+from bevel.support.types import BOOL, FLOAT32, Array
+
+_ROUNDED_OR_ROOTED = (
+    Opcode.FLOOR,
+    Opcode.ROUND_EVEN,
+    Opcode.ROUND_WITHIN,
+    Opcode.SQUARE_ROOT,
+    Opcode.POWER,
+)
+_LARGEST_FILTER = 2.0**40  # The sum of its absolute weights. Up to here no product can overflow.
+_MOST_LEVELS = 16  # A filter with so few magnitudes was written by hand.
+_MOST_ZEROS = 1 / 8  # Of a filter's weights.
+_MOST_IGNORED_CHANNELS = 3  # With more, they alone could make a window pass for well filled.
+_NEGLIGIBLE = 1 / 256  # Of what the scales of a weight's filter and channel would suggest.
+_MOST_NEGLIGIBLE = 0.4  # Of the channels, at one tap. The trained ResNets reach 0.28.
+
+
+def allow_winograd(graph: Graph) -> None:
+    sensitive: set[Tensor] = set()  # Those in which a small error could become a large one.
+    for node in reversed(list(graph.all_nodes())):
+        is_sensitive = not sensitive.isdisjoint(node.own_writes)
+        if not isinstance(node, Elementwise):
+            sensitive.update(node.own_reads if is_sensitive else ())
+            continue
+        parts = _sensitive_parts(node, is_sensitive)
+        sensitive.update(part.attribute for part in parts if part.opcode is Opcode.LOAD)
+        if isinstance(node, Compute) and (contraction := _dense_3x3(node)):
+            with about(node.origins):
+                node.allows_winograd = holds(
+                    contraction.reduction not in parts,
+                    "not Winograd: the result is compared, rounded or rooted",
+                ) and holds(
+                    _are_ordinary(_filters(contraction)), "not Winograd: a filter counts or selects"
+                )
+
+
+def _sensitive_parts(node: Elementwise, is_sensitive: bool) -> set[Expression]:
+    """All that is compared, rounded or rooted, as far back as a sum, which blurs what it takes."""
+    roots = [node.value] if is_sensitive or node.value.dtype is BOOL else []
+    roots += [operand for part in walk(node.expressions) for operand in _amplified_by(part)]
+    parts = set(walk(roots, lambda part: not _is_sum(part)))
+    return {part for part in parts if part.dtype.is_float}
+
+
+def _is_sum(part: Expression) -> bool:
+    return part.opcode is Opcode.REDUCE and part.attribute is Reduction.SUM
+
+
+def _amplified_by(part: Expression) -> tuple[Expression, ...]:
+    match part.opcode, part.operands:
+        case Opcode.SELECT, (condition, *choices):
+            return (condition,) if _jumps(condition, choices) else ()
+        case Opcode.CAST, (value,):
+            return () if part.dtype.is_float else (value,)
+        case Opcode.LOG, (value,):
+            return () if find(Opcode.EXP, value) else (value,)  # As in Softplus.
+    return part.operands if part.opcode in _ROUNDED_OR_ROOTED else ()
+
+
+def _jumps(condition: Expression, choices: list[Expression]) -> bool:
+    """An activation compares too, but its pieces are functions of what it compares, and meet."""
+    if not any(condition.sources & choice.sources for choice in choices):
+        return True
+    limits = condition.operands if condition.opcode is Opcode.LESS else ()
+    ends = [one.attribute for one in (*limits, *choices) if one.is_constant]
+    return bool(limits) and len(set(ends)) == 2 and 0 in ends  # As in Sign and ThresholdedRelu.
+
+
+def _dense_3x3(node: Node) -> Contraction | None:
+    contraction = contraction_in(node)
+    if (
+        not contraction
+        or contraction.reduction.dtype is not FLOAT32
+        or len(contraction.columns) != 1
+    ):
+        return None
+    is_known = all(one.data is not None for one in contraction.right.sources)
+    taps = [axis for axis in contraction.depth if axis.extent.known == 3]
+    is_shaped = (len(taps), len(contraction.depth)) == (2, 3) and not contraction.shared
+    return contraction if is_known and is_shaped and not symbols_in(contraction.right) else None
+
+
+def _filters(contraction: Contraction) -> Array:
+    """By filter, tap and channel."""
+    depth = sorted(contraction.depth, key=lambda axis: axis.extent.known != 3)
+    weights = evaluate(
+        contraction.right, [*contraction.columns, *depth], lambda tensor: tensor.data
+    )
+    return weights.reshape(len(weights), 9, -1)
+
+
+def _are_ordinary(filters: Array) -> bool:
+    """Whether they look like the dense filters that training gives, at any scale."""
+    sizes = np.abs(filters)
+    if not np.all(sizes.sum((1, 2), np.float64) <= _LARGEST_FILTER):
+        return False
+    if not filters.min() < 0 < filters.max():
+        return False
+    # A filter or a channel that is all zero adds exact zeros, by either method.
+    sizes = sizes[sizes.any((1, 2))][..., sizes.any((0, 1))]
+    return not (_any_counts(sizes.reshape(len(sizes), -1)) or _any_selects(sizes))
+
+
+def _any_counts(sizes: Array) -> bool:
+    levels = np.count_nonzero(np.diff(np.sort(sizes)), axis=1) + 1
+    return bool(np.any((levels <= _MOST_LEVELS) | np.all(sizes == np.rint(sizes), axis=1)))
+
+
+def _any_selects(sizes: Array) -> bool:
+    """Whether a filter passes over much of its window, which then says little about its result."""
+    shares = sizes / sizes.sum((1, 2), keepdims=True)
+    expected = shares.mean(1).max(0)
+    return bool(
+        np.any(np.mean(sizes == 0, (1, 2)) > _MOST_ZEROS)
+        or np.any(np.sum(~sizes.any(1), 1) > _MOST_IGNORED_CHANNELS)
+        or np.any(np.mean(shares < expected * _NEGLIGIBLE, 2) > _MOST_NEGLIGIBLE)
+    )

@@ -1,0 +1,109 @@
+"""C for a module that a host runs: kernels that take ranges of tasks, and two entry points."""
+
+from __future__ import annotations
+
+from bevel.compiler.backends.common.c.expressions import ExpressionPrinter
+from bevel.compiler.backends.common.c.files import INCLUDE, KernelSource, function, joined
+from bevel.compiler.backends.common.c.statements import StatementPrinter
+from bevel.compiler.ir.loops import Kernel, Module
+
+
+def kernel_source(kernel: Kernel) -> KernelSource:
+    printer = ExpressionPrinter()
+    functions = _kernel_functions("BEVEL_INTERNAL", kernel, printer)
+    return KernelSource(kernel.name, printer.definitions(), joined(*functions))
+
+
+def entry_source(module: Module) -> str:
+    declarations = [f"BEVEL_INTERNAL bevel_kernel {kernel.name};" for kernel in module.kernels]
+    entries = _entry_functions("BEVEL_EXPORTED", "bevel", module, ExpressionPrinter())
+    return joined([INCLUDE], declarations, *entries)
+
+
+def whole_source(module: Module, name: str) -> str:
+    """Everything, for a file that has the headers already. Its entry points begin with `name`."""
+    printer = ExpressionPrinter(may_alias=True)
+    kernels = [
+        lines
+        for kernel in module.kernels
+        for lines in _kernel_functions("BEVEL_APART", kernel, printer)
+    ]
+    entries = _entry_functions("BEVEL_INTERNAL BEVEL_UNHURRIED", name, module, printer)
+    return joined(printer.definitions(), *kernels, *entries)
+
+
+def _kernel_functions(linkage: str, kernel: Kernel, printer: ExpressionPrinter) -> list[list[str]]:
+    scope = f"{kernel.name}_"
+    fields = ["pointer"] * len(kernel.buffers) + ["size"] * len(kernel.sizes)
+    arguments = [f"arguments[{position}].{field}" for position, field in enumerate(fields)]
+    signature = "const bevel_argument *arguments, int64_t first, int64_t end, void *scratch"
+    return [
+        [f"/* {kernel.description} */"],
+        # Each part has the registers to itself.
+        *(_function("BEVEL_APART", scope, part.name, part, printer) for part in kernel.parts),
+        _function("BEVEL_INLINE", scope, "do_tasks", kernel, printer),
+        [
+            f"{linkage} void {kernel.name}({signature}) {{",
+            f"    {scope}do_tasks({', '.join(arguments)}, first, end, scratch);",
+            "}",
+        ],
+    ]
+
+
+def _function(
+    linkage: str, scope: str, name: str, kernel: Kernel, printer: ExpressionPrinter
+) -> list[str]:
+    parameters = [
+        f"{'const ' * (position > 0)}{printer.pointee(buffer.dtype)} *restrict {buffer.name}"
+        for position, buffer in enumerate(kernel.buffers)
+    ]
+    parameters += [f"bevel_index {printer.text(size)}" for size in kernel.sizes]
+    parameters += ["bevel_index first_task", "bevel_index end_task", "void *restrict scratch"]
+    body = StatementPrinter(kernel.body, printer, scope)
+    return function(f"{linkage} void {scope}{name}", parameters, body)
+
+
+def _entry_functions(
+    linkage: str, name: str, module: Module, printer: ExpressionPrinter
+) -> list[list[str]]:
+    dimensions = [
+        f"    const bevel_index {printer.text(size)} = dimensions[{position}];"
+        for position, size in enumerate(module.dimensions)
+    ]
+    most_arguments = max((len(one.buffers) + len(one.sizes) for one in module.kernels), default=1)
+    return [
+        [
+            f"{linkage} int32_t",
+            f"{name}_plan(const int64_t *dimensions, int64_t threads, bevel_needs *needs) {{",
+            *_prologue("needs"),
+            *dimensions,
+            *StatementPrinter(module.plan, printer).lines(),
+            "    return BEVEL_OK;\n}",
+        ],
+        [
+            f"{linkage} int32_t {name}_run(bevel_context *context) {{",
+            *_prologue("context"),
+            "    const int64_t *dimensions = context->dimensions;",
+            "    const char *weights = context->weights;",
+            "    char *arena = context->arena, *state = context->state;",
+            f"    bevel_argument arguments[{most_arguments}];",
+            *_heap(module.heap_blocks),
+            *dimensions,
+            *StatementPrinter(module.run, printer).lines(),
+            "    return BEVEL_OK;\n}",
+        ],
+    ]
+
+
+def _prologue(structure: str) -> list[str]:
+    return [
+        f"    if ({structure}->size < (int64_t)sizeof *{structure}) return BEVEL_HOST_TOO_OLD;",
+        f"    bevel_error *error = &{structure}->error;",
+        f"    int64_t *output_dimensions = {structure}->output_dimensions;",
+    ]
+
+
+def _heap(blocks: int) -> list[str]:
+    """Cleared by a loop, since an initializer would become a call of memset."""
+    clear = f"    for (int block = 0; block < {blocks}; ++block) heap[block] = 0;"
+    return [f"    void *heap[{blocks}];", clear] if blocks else []

@@ -1,0 +1,99 @@
+"""Fits a GEMM to microkernels: the instruction, the innermost K, and the packed constants."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.gemm import Gemm, as_gemm
+from bevel.compiler.backends.common.nest import Nest
+from bevel.compiler.backends.common.packing import Panels, offset_correction
+from bevel.compiler.backends.cpu.microkernel import overlap_of, steps_in
+from bevel.compiler.ir import index
+from bevel.compiler.ir.expression import ONE, TRUE, Expression
+from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.remarks import holds
+from bevel.support.types import Encoding
+from bevel.targets import Instruction
+
+_LEAST_N = 3
+_SMALL_M = 12
+
+
+@dataclass(frozen=True)
+class TiledGemm(Gemm):
+    """Its left operand has one stride and one guard along the innermost K."""
+
+    instruction: Instruction
+    preparations: tuple[Nest, ...] = ()
+
+    @property
+    def steps(self) -> list[Expression]:
+        return steps_in(self.instruction, self.k)
+
+    def panels(self, width: int) -> Nest:
+        """With a small M, widening each element on loading costs less than fetching it wide."""
+        dot, group = self.instruction.dot, self.instruction.depth
+        is_small = index.bounds(points_in(self.m))[1] <= _SMALL_M
+        encoding = dot and (self.right.attribute.encoding if is_small else Encoding(dot.right))
+        overlaps_k = bool(overlap_of(self.instruction, self.k[-1].extent))
+        return Panels(self, width, group, overlaps_k=overlaps_k).packed(encoding)
+
+    def corrections(self, width: int) -> Nest | None:
+        """What the accumulators start from, by panel."""
+        encoding = self.left.attribute.encoding
+        if not (encoding and encoding.offset):
+            return None
+        axes, right = Panels(self, width).columns()
+        return self.nest.prepare(
+            "corrections", axes, offset_correction(self, right, encoding.offset)
+        )
+
+
+def as_tiled_gemm(nest: Nest, context: Context) -> TiledGemm | None:
+    if not (gemm := as_gemm(nest)):
+        return None
+    instruction = _instruction_for(gemm, context)
+    is_wide = holds(index.bounds(points_in(gemm.n))[1] >= _LEAST_N, "not a GEMM: N is under 3")
+    if not (is_wide and holds(instruction, "not a GEMM: no instruction multiplies these types")):
+        return None
+    assert instruction
+    tiled = TiledGemm(**vars(gemm), instruction=instruction)
+    if (innermost := _innermost_k(gemm, instruction, context)) is not None:
+        return replace(tiled, k=(*(axis for axis in gemm.k if axis is not innermost), innermost))
+    axes, encoding = [*gemm.batch, *gemm.m, *gemm.k], gemm.left.attribute.encoding
+    copy = nest.prepare("staged", axes, gemm.left, encoding)
+    return replace(tiled, left=copy.output.read(copy.offset), preparations=(copy,))
+
+
+def _instruction_for(gemm: Gemm, context: Context) -> Instruction | None:
+    """The best whose left type is the one that is stored, and whose right type holds the other."""
+    left, right = (one.attribute.encoding for one in (gemm.left, gemm.right))
+    dtype = gemm.reduction.dtype
+    if not left:
+        return context.target.isa.instruction_for(dtype)
+    if not right or right.offset:
+        return None
+    suited = (
+        one
+        for one in context.target.isa.instructions
+        if one.dot and (one.dtype, one.dot.left) == (dtype, left.stored)
+        if np.can_cast(right.stored.numpy, one.dot.right.numpy)
+    )
+    return next(suited, None)
+
+
+def _innermost_k(gemm: Gemm, instruction: Instruction, context: Context) -> Expression | None:
+    """The axis for a microkernel to run along, or None if the left operand needs im2col."""
+    guard, offset = gemm.left.operands
+    usable = []
+    for axis in gemm.k:
+        stride = index.stride_along(offset, axis)
+        # Rows in the padding read a run of zeros, which has to be of a fixed length.
+        can_skip = stride is ONE and axis.extent.is_constant and axis not in guard.variables
+        can_step = stride is ONE or (stride is not None and instruction.depth == 1)
+        if can_step and (guard is TRUE or can_skip):
+            usable.append((stride is ONE, context.typical(axis.extent), axis))
+    return max(usable, key=lambda option: option[:2])[2] if usable else None

@@ -1,0 +1,10 @@
+"""Winograd's 3x3 convolution: a patch of m x m results in (m + 2)**2 multiplications, not 9 m**2.
+
+Each patch of the input is transformed, the transforms are multiplied by those of the weights as one
+matrix product for each position in the patch, and the products are transformed back.
+"""
+
+from bevel.compiler.backends.cpu.winograd.generator import WinogradGenerator
+from bevel.compiler.backends.cpu.winograd.window import as_window
+
+__all__ = ["WinogradGenerator", "as_window"]

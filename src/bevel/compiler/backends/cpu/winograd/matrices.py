@@ -1,0 +1,69 @@
+"""The three transforms, from interpolation at a few points and at infinity."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from numpy.polynomial.polynomial import polyfromroots
+
+from bevel.compiler.ir.arithmetic import multiply_add
+from bevel.compiler.ir.expression import Expression
+
+TAPS = 3
+# By the side of a patch of results. Larger patches need points that lose too many digits.
+POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -2)}
+
+Matrix = list[list[float]]
+
+
+class Transforms(NamedTuple):
+    """Along one axis: `results = output @ ((weights @ taps) * (input @ values))`."""
+
+    input: Matrix
+    weights: Matrix
+    output: Matrix
+
+
+@functools.cache
+def transforms(side: int) -> Transforms:
+    points = POINTS[side]
+    others = [[other for other in points if other != point] for point in points]
+    inputs = [[*polyfromroots(roots).tolist(), 0] for roots in others]
+    weights = [
+        [point**tap / math.prod(point - root for root in roots) for tap in range(TAPS)]
+        for point, roots in zip(points, others, strict=True)
+    ]
+    outputs = [[*(point**at for point in points), at == side - 1] for at in range(side)]
+    return Transforms([*inputs, polyfromroots(points).tolist()], [*weights, [0, 0, 1]], outputs)
+
+
+def recovery(side: int) -> list[dict[int, float]]:
+    """For each tap, the factors of the few transformed weights that give it back."""
+    at_zero, at_one, at_minus_one, *_ = (1 / row[0] for row in transforms(side).weights[:-1])
+    return [{0: at_zero}, {1: at_one / 2, 2: -at_minus_one / 2}, {side + 1: 1}]
+
+
+def whole_factor(side: int) -> int:
+    """The least that makes the matrix for the weights whole. The other two are whole already."""
+    points = POINTS[side]
+    return math.lcm(*(math.prod(one - other for other in points if other != one) for one in points))
+
+
+def applied(matrix: Matrix, values: Sequence[Expression]) -> list[Expression]:
+    return [_combined(row, values) for row in matrix]
+
+
+def _combined(factors: Sequence[float], values: Sequence[Expression]) -> Expression:
+    """It starts from a factor of 1 where there is one, which needs no operation."""
+    terms = [(factor, value) for factor, value in zip(factors, values, strict=True) if factor]
+    (factor, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+    total = total * factor
+    for factor, value in rest:
+        if abs(factor) == 1:
+            total = total + value if factor > 0 else total - value
+        else:
+            total = multiply_add(value, factor, total)
+    return total

@@ -1,0 +1,170 @@
+"""Finds the float results that Winograd's method would get wrong, while it transforms their input.
+
+Its error follows the largest values of a whole patch, and a result's should follow only its own
+window. So each window's magnitude, the sum of its absolute values, is set against the patch's. The
+*verdict* on a patch has a bit for each result that has to be redone. An empty window's sum is 0.
+For any other, and for a patch that is not finite or could overflow, the verdict is `DIRECT`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.nest import Nest
+from bevel.compiler.backends.common.reduce import emit_reductions
+from bevel.compiler.backends.common.vectors import Lanes
+from bevel.compiler.backends.cpu.winograd.matrices import TAPS
+from bevel.compiler.backends.cpu.winograd.patches import Patches, Point
+from bevel.compiler.backends.cpu.winograd.window import Window
+from bevel.compiler.ir.arithmetic import (
+    absolute,
+    broadcast,
+    cast,
+    lane,
+    maximum,
+    minimum,
+    multiply_add,
+    reduce,
+    select,
+    vector_of,
+)
+from bevel.compiler.ir.expression import Expression, Index, Reduction, constant, variable
+from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.rewrite import bind
+from bevel.support.types import FLOAT32, INT32
+
+# Called with a vector of channels from each line of the patch, which channels, and their lanes.
+Observer = Callable[[list[Expression], Expression, Lanes], None]
+
+DIRECT = -1  # All bits.
+
+# The magnitude that a window needs: this share of its patch's, and of the largest input there.
+_SHARE_OF_TOTAL = 1 / 40
+_SHARE_OF_PEAK = 2 / 3
+# No input counts for more than this of what is needed, since one alone might meet a weight near 0.
+_MOST_FROM_ONE = 0.3
+_LARGEST_SCALE = 2.0**60  # The least is 1, so that no input is lost by underflow.
+_LARGEST_MAGNITUDE = 2.0**120  # Below it no transform overflows, nor does any product.
+
+
+def channel_scales(window: Window) -> Nest:
+    """What a channel counts for in a magnitude: the largest share that it has of any filter."""
+    size, other = absolute(window.contraction.right), variable("other", window.channel.extent)
+    own = reduce(Reduction.SUM, size, window.taps)
+    whole = reduce(Reduction.SUM, bind(own, {window.channel: other}), [other])
+    share = reduce(Reduction.PEAK, own / whole, [window.column])
+    return window.nest.prepare("scales", [window.channel], maximum(share * _LARGEST_SCALE, 1))
+
+
+class Screening:
+    """Of one patch. Magnitudes are vectors, in which each lane has its own channels."""
+
+    def __init__(self, emitter: Emitter, patches: Patches, scales: Buffer) -> None:
+        self._emitter, self._patches, self._scales = emitter, patches, scales
+        self._lanes = Lanes.full(patches.lanes)
+        self._zero = broadcast(constant(0, FLOAT32), patches.lanes)
+        self._total, self._peak = (emitter.mutable(self._zero, one) for one in ("total", "peak"))
+        # For each column and each line of results, the magnitude of the three pixels there.
+        size = patches.span * patches.side * patches.lanes
+        self._strips = emitter.temporary("strips", FLOAT32, size, None)
+
+    def of_column(self, column: Expression) -> Iterator[Observer]:
+        """Yields once. The observer has to be shown all channels."""
+        emitter = self._emitter
+        pixels = [emitter.mutable(self._zero, "pixel") for _ in range(self._patches.span)]
+
+        def observe(values: list[Expression], channel: Expression, lanes: Lanes) -> None:
+            scale = emitter.let(lanes.vectorize(self._scales.read(channel)), "scale")
+            for pixel, value in zip(pixels, values, strict=True):
+                emitter.assign(pixel, multiply_add(absolute(value), scale, pixel))
+
+        yield observe
+        upper, lower = (emitter.let(_sum(half)) for half in (pixels[:TAPS], pixels[TAPS:]))
+        emitter.assign(self._total, self._total + (upper + lower))
+        emitter.assign(self._peak, _greater(self._peak, emitter.let(_greater(upper, lower))))
+        for line in range(self._patches.side):
+            emitter.store(self._strips, self._place(line, column), _sum(pixels[line : line + TAPS]))
+
+    def verdict(self, corner: Point) -> Expression:
+        """Nearly always, bounds from each lane's sums settle it."""
+        emitter, patches, side = self._emitter, self._patches, self._patches.side
+        lines, columns = (patches.results_along(one, corner) for one in patches.window.sides)
+        total = self._across_lanes(self._total, Expression.__add__)
+        is_in_range = emitter.let(total < _LARGEST_MAGNITUDE)
+        verdict = emitter.mutable(select(is_in_range, constant(0, INT32), DIRECT), "verdict")
+        windows = (
+            self._window(minimum(line, lines - 1), minimum(column, columns - 1))
+            for line in range(side)
+            for column in range(side)
+        )
+        least = functools.reduce(lambda *pair: emitter.let(_lesser(*pair)), windows)
+        needed = emitter.let(_needed(total, self._across_lanes(self._peak, _greater)), "needed")
+        found = self._across_lanes(_lesser(least, needed * _MOST_FROM_ONE), Expression.__add__)
+        for _ in emitter.when(found < needed):
+            for bits in self._by_window(corner, total):
+                emitter.assign(verdict, verdict | bits)
+        return verdict
+
+    def _by_window(self, corner: Point, total: Expression) -> Iterator[Expression]:
+        """Reads the input again, for the exact test. Yields each window's part of the verdict."""
+        emitter, patches, window = self._emitter, self._patches, self._patches.window
+
+        def over(kind: Reduction, start: Point, side: int, most: Expression | None) -> Expression:
+            pixel = variable("down", side), variable("across", side)
+            value = window.input_at(patches.shifted(start, *pixel))
+            size = absolute(value) * self._scales.read(window.channel)
+            result = reduce(
+                kind, size if most is None else _lesser(size, most), (*pixel, window.channel)
+            )
+            emit_reductions(emitter, [result])
+            return emitter.let(result)
+
+        needed = emitter.let(_needed(total, over(Reduction.PEAK, corner, patches.span, None)))
+        lines, columns = (patches.results_along(one, corner) for one in window.sides)
+        for line in emitter.loop("line", patches.side, 0, lines):
+            for column in emitter.loop("column", patches.side, 0, columns):
+                start = patches.shifted(corner, line, column)
+                found = over(Reduction.SUM, start, TAPS, needed * _MOST_FROM_ONE)
+                bits = select(found.equals(0), bit_of(patches, line, column), DIRECT)
+                yield select(found < needed, bits, 0)
+
+    def _place(self, line: Index, column: Expression) -> Expression:
+        return (column * self._patches.side + line) * self._lanes.width
+
+    def _window(self, line: Expression, column: Expression) -> Expression:
+        places = (self._place(line, column + tap) + self._lanes.position for tap in range(TAPS))
+        return self._emitter.let(self._lanes.vectorize(_sum(list(map(self._strips.read, places)))))
+
+    def _across_lanes(
+        self, vector: Expression, join: Callable[[Expression, Expression], Expression]
+    ) -> Expression:
+        """Half with half, which takes a shuffle for each step."""
+        while vector.lanes > 1:
+            held, half = self._emitter.let(vector), vector.lanes // 2
+            parts = [lane(held, number) for number in range(vector.lanes)]
+            halves = (vector_of(parts[:half]), vector_of(parts[half:])) if half > 1 else parts
+            vector = join(*halves)
+        return self._emitter.let(vector)
+
+
+def _needed(total: Expression, peak: Expression) -> Expression:
+    return _greater(total * _SHARE_OF_TOTAL, peak * _SHARE_OF_PEAK)
+
+
+def bit_of(patches: Patches, line: Expression, column: Expression) -> Expression:
+    return constant(1, INT32) << cast(line * patches.side + column, INT32)
+
+
+def _sum(terms: list[Expression]) -> Expression:
+    return sum(terms[1:], terms[0])
+
+
+def _lesser(first: Expression, second: Expression) -> Expression:
+    """One instruction, since NaN is no matter here."""
+    return select(first < second, first, second)
+
+
+def _greater(first: Expression, second: Expression) -> Expression:
+    return select(second < first, first, second)

@@ -1,0 +1,100 @@
+"""Recognizes a dense 3x3 window that slides by one, over contiguous channels, in a nest."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.gemm import contraction_of
+from bevel.compiler.backends.common.nest import Axes, Nest
+from bevel.compiler.backends.cpu.winograd.matrices import TAPS
+from bevel.compiler.ir import index
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, variable
+from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.patterns import Contraction
+from bevel.compiler.ir.rewrite import bind, guarded
+from bevel.support.types import FLOAT32, INT16, DataType
+from bevel.targets import Instruction
+
+
+@dataclass(frozen=True)
+class Window:
+    nest: Nest
+    contraction: Contraction
+    instruction: Instruction
+    images: Axes  # The other axes that only the input depends on.
+    sides: Axes  # The two that the window slides along.
+    taps: Axes  # For each of those.
+    channel: Expression
+    column: Expression
+
+    @property
+    def operands(self) -> DataType:
+        """The type of the transformed input and weights."""
+        return self.instruction.dot.left if self.instruction.dot else self.instruction.dtype
+
+    @property
+    def steps(self) -> int:
+        """Of a register tile, along the channels."""
+        return math.ceil(int(self.channel.extent) / self.instruction.depth)
+
+    def input_at(self, point: dict[Expression, Expression]) -> Expression:
+        """The load for a point of the padded input, which may lie past what any window reads."""
+        load = bind(self.contraction.left, point | dict.fromkeys(self.taps, ZERO))
+        for side in self.sides:
+            load = guarded(point[side] < side.extent + TAPS - 1, load)
+        return load
+
+
+def as_window(nest: Nest, context: Context) -> Window | None:
+    contraction = contraction_of(nest)
+    instruction = contraction and _instruction_for(contraction, context)
+    if not (contraction and instruction) or (
+        instruction.dtype.is_float and not nest.allows_winograd
+    ):
+        return None
+    if (
+        contraction.shared
+        or len(contraction.columns) != 1
+        or not contraction.right.sources <= nest.constants
+    ):
+        return None
+    (column,), (guard, offset) = contraction.columns, contraction.left.operands
+    rows = [axis for axis in nest.axes if axis is not column]
+    slides = {
+        tap: side
+        for tap in contraction.depth
+        for side in rows
+        if tap.extent.known == TAPS and _slides(contraction.left, side, tap)
+    }
+    channel, *others = [axis for axis in contraction.depth if axis not in slides] or [ZERO]
+    if len(set(slides.values())) != 2 or len(slides) != 2 or others or channel is ZERO:
+        return None
+    is_contiguous = index.stride_along(offset, channel) is ONE and channel not in guard.variables
+    if not (is_contiguous and channel.extent.is_constant and column.extent.is_constant):
+        return None
+    taps = sorted(slides, key=lambda tap: rows.index(slides[tap]))
+    sides = tuple(slides[tap] for tap in taps)
+    images = tuple(axis for axis in rows if axis not in sides)
+    return Window(nest, contraction, instruction, images, sides, tuple(taps), channel, column)
+
+
+def _instruction_for(contraction: Contraction, context: Context) -> Instruction | None:
+    """Integers are exact, if their transforms fit in 16 bits and four times their sums in 32."""
+    if contraction.reduction.dtype is FLOAT32:
+        return context.target.isa.instruction_for(FLOAT32)
+    encodings = (load.attribute.encoding for load in (contraction.left, contraction.right))
+    most = index.bounds(points_in(contraction.depth))[1] * 255**2
+    if not all(one and one.is_small for one in encodings) or most >= 2**29:
+        return None
+    return next(
+        (one for one in context.target.isa.instructions if one.dot and one.dot.left is INT16), None
+    )
+
+
+def _slides(load: Expression, side: Expression, tap: Expression) -> bool:
+    """Whether the load depends on the two only through their sum."""
+    total = variable("total", side.extent + TAPS - 1)
+    by_total = bind(load, {side: total, tap: ZERO})
+    return tap in load.variables and bind(by_total, {total: side + tap}) is load

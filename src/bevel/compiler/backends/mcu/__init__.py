@@ -1,0 +1,1 @@
+"""The back end for microcontrollers: one static arena, no threads, and budgets to keep."""

@@ -1,0 +1,1 @@
+"""Graph passes that save a microcontroller's memory and instructions."""

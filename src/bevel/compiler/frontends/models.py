@@ -1,0 +1,56 @@
+"""Either kind of model: which it is, and the way to its graph."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from typing import TYPE_CHECKING, NamedTuple
+
+from bevel.compiler.frontends.signature import Observer, unobserved
+from bevel.compiler.frontends.sources import ModelFile, is_tflite, locate
+from bevel.compiler.frontends.tflite.records import TfliteModel
+from bevel.compiler.ir.graph import Graph
+from bevel.options import CompileOptions, Selection
+
+if TYPE_CHECKING:
+    from bevel.compiler.frontends.onnx import OnnxModel
+
+
+class Observed(NamedTuple):
+    model: OnnxModel | TfliteModel
+    observer: Observer
+
+
+def read_model(source: object, selection: Selection = Selection()) -> OnnxModel | TfliteModel:  # noqa: B008
+    """One that has been read stays as it is. Each reader takes long to import, so only one is."""
+    if isinstance(source, TfliteModel):
+        return source
+    if isinstance(source, str | os.PathLike):
+        source = locate(source)
+    contents = source.view() if isinstance(source, ModelFile) else source
+    if isinstance(contents, bytes | bytearray | memoryview | mmap.mmap) and is_tflite(contents):
+        from bevel.compiler.frontends.tflite.reader import parse
+        from bevel.compiler.frontends.tflite.selection import select
+
+        name = source.name if isinstance(source, ModelFile) else "the model"
+        steady = contents if isinstance(contents, mmap.mmap) else bytes(contents)
+        return select(parse(steady, name), selection)
+    del contents  # The other reader lets go of it early.
+    from bevel.compiler.frontends import onnx
+
+    if isinstance(source, onnx.OnnxModel):
+        return source
+    return onnx.select(onnx.read_model(source), selection)
+
+
+def import_model(source: object, options: CompileOptions) -> Graph:
+    model, observer = source if isinstance(source, Observed) else (source, unobserved)
+    model = read_model(model, options.selection)
+    fixed, typical = options.shapes, options.typical_shapes
+    if isinstance(model, TfliteModel):
+        from bevel.compiler.frontends.tflite import importer
+
+        return importer.import_model(model, fixed, typical, observer)
+    from bevel.compiler.frontends import onnx
+
+    return onnx.import_model(model, fixed, typical, observer)

@@ -1,0 +1,170 @@
+"""Weights of a few bits, with a scale and a zero point for each block."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from bevel.compiler.frontends.onnx.call import Call, operator, refuses
+from bevel.compiler.frontends.onnx.operators.microsoft.fusions import plus
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import cast, load, select
+from bevel.compiler.ir.expression import Expression, constant
+from bevel.compiler.ir.graph import Indices, Shape, Tensor
+from bevel.compiler.ops import linear, movement, packed
+from bevel.compiler.ops.sizes import as_index, clamp_size, normal_axis, replaced
+from bevel.errors import ModelError, UnsupportedError
+from bevel.support.types import FLOAT32, INDEX, INT32, UINT8, Array
+from bevel.targets.host import require_memory
+
+_WIDTHS = {2: 2, 4: 4, 8: 8}
+# What the 16 numbers stand for in the two formats of bitsandbytes, FP4 and NF4.
+_FP4 = [sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    *(-1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+]
+
+refuses("Other widths than 2, 4 and 8 bits, as in ONNX Runtime.", "com.microsoft.MatMulNBits")
+refuses("`transB=0`, which is for training.", "com.microsoft.MatMulBnb4")
+
+
+@operator("com.microsoft.MatMulNBits")
+def _matmul(call: Call) -> Tensor:
+    call.ignore("accuracy_level")  # It only allows less precision than float32's.
+    x, (depth, columns, block) = call[0], (call.attribute(one) for one in ("K", "N", "block_size"))
+    bits = call.choice("bits", _WIDTHS, 4)
+    if min(depth, columns, block) < 1 or block * bits % 8 or x.dtype is not FLOAT32:
+        raise ModelError(f"blocks of {block} do not fit a matrix of {depth} by {columns}")
+    call.builder.require_same_shape(x.shape[-1:], (constant(depth),))
+    shape = columns, math.ceil(depth / block)
+    data = call.setting(1).reshape(*shape, block * bits // 8)
+    scales = call.setting(2).reshape(shape)
+    if data.dtype != np.uint8 or scales.dtype != np.float32:
+        raise UnsupportedError("its weights are supported as uint8, with scales of at most 32 bits")
+    if call.optional(4):
+        x, data = _in_order_of_blocks(call, data, bits)
+    weights = packed.Weights.of(call.builder, data, scales, _zero_points(call, shape, bits), bits)
+    return plus(call, packed.multiply(call.builder, x, weights), call.optional(5))
+
+
+def _zero_points(call: Call, shape: tuple[int, int], bits: int) -> Array:
+    if not call.optional(3):
+        return np.full(shape, 2 ** (bits - 1), np.uint8)
+    given = call.setting(3).reshape(shape[0], -1)
+    if given.dtype != np.uint8:
+        return given.reshape(shape)
+    return packed.unpacked(given, bits)[:, : shape[1]].reshape(shape)
+
+
+def _in_order_of_blocks(call: Call, data: Array, bits: int) -> tuple[Tensor, Array]:
+    """`g_idx` names the block of each step along K. Both operands are sorted by it, and padded."""
+    x, owners, (columns, blocks, _) = call[0], call.setting(4).ravel(), data.shape
+    depth, per_byte = call.attribute("K"), 8 // bits
+    if len(owners) < depth or owners.min() < 0 or owners.max() >= blocks:
+        raise ModelError(f"its g_idx must name one of {blocks} blocks for each of {depth} rows")
+    counts = np.bincount(owners[:depth], minlength=blocks)
+    steps = np.full((blocks, -(-counts.max() // per_byte) * per_byte), -1, np.int32)
+    steps[np.arange(steps.shape[1]) < counts[:, None]] = np.argsort(owners[:depth], kind="stable")
+    require_memory(columns * steps.size, "sorting the weights by g_idx")
+    numbers = packed.unpacked(data.reshape(columns, -1), bits)[:, steps]
+    table = call.builder.constant(steps.ravel())
+
+    def element(at: Indices) -> Expression:
+        step = table[at[-1]]
+        return load(x, (*at[:-1], cast(step, INDEX)), step >= 0)
+
+    return call.builder.compute((*x.shape[:-1], steps.size), element), packed.bytes_of(
+        numbers, bits
+    )
+
+
+@operator("com.microsoft.MatMulBnb4")
+def _matmul_by_levels(call: Call) -> Tensor:
+    """Its blocks run on from one column to the next, and a byte's first number is the high one."""
+    call.ignore("training_mode")
+    call.only("transB", 1)
+    builder, x, levels = call.builder, call[0], call.choice("quant_type", {0: _FP4, 1: _NF4})
+    depth, columns, block = (call.attribute(one) for one in ("K", "N", "block_size"))
+    given, scales, count = call.setting(1).ravel(), call.setting(2).ravel(), depth * columns
+    if given.dtype != np.uint8 or scales.dtype != np.float32 or x.dtype is not FLOAT32:
+        raise UnsupportedError("its weights are supported as uint8, with floats of at most 32 bits")
+    if min(depth, columns, block) < 1 or 2 * len(given) < count or len(scales) * block < count:
+        raise ModelError(f"its weights and scales do not fill a matrix of {depth} by {columns}")
+    data, part = (given << 4 | given >> 4)[: -(-count // 2)], math.gcd(depth, block)
+    scales = scales[np.arange(0, count, part) // block].reshape(columns, -1)
+    if part % 2 == 0:
+        builder.require_same_shape(x.shape[-1:], (constant(depth),))
+        data = data.reshape(*scales.shape, -1)
+        return packed.multiply(
+            builder, x, packed.Weights.of(builder, data, scales, None, 4, levels)
+        )
+    numbers = packed.unpacked(data, 4)[:count].reshape(*scales.shape, part)
+    matrix = (np.array(levels, np.float32)[numbers] * scales[..., None]).reshape(columns, depth)
+    return linear.matmul(builder, x, builder.constant(matrix.T))
+
+
+@operator("com.microsoft.GatherBlockQuantized")
+def _gather(call: Call) -> Tensor:
+    """Only what is gathered is widened. An index that is out of range gives zeros."""
+    builder, table, indices, scales = call.builder, call[0], call[1], call[2]
+    zeros, bits = call.optional(3), _bits_in_table(call)
+    shape = (*table.shape[:-1], table.shape[-1] * (8 // bits))
+    axis = normal_axis(call.attribute("gather_axis", 0), table.rank)
+    along = normal_axis(call.attribute("quantize_axis", 1), table.rank)
+    block, end = call.attribute("block_size", 128), axis + indices.rank
+    if table.dtype.is_float:  # Then 0 stands for the whole axis, and scales may be shared.
+        block = block or max(shape[along].known or 0, 1)
+        blocks = replaced(shape, along, index.ceiling_divide(shape[along], block))
+        scales = movement.stretch(builder, scales, blocks)
+    _require_blocks(call, shape, scales, along, block, bits)
+    middle = 2 ** (call.attribute("bits", 4) - 1) if call.types.of(table) is UINT8 else 0
+
+    def element(at: Indices) -> Expression:
+        row = clamp_size(as_index(builder.resolve(indices[at[axis:end]])))
+        row = select(row < 0, row + shape[axis], row)
+        is_inside = (row >= 0) & (row < shape[axis])
+        place = (*at[:axis], row, *at[end:])
+        shared = replaced(place, along, place[along] // block)
+        if table.dtype.is_float:
+            return load(table, place, is_inside) * load(scales, shared, is_inside)
+        zero = _field(zeros, shared, bits, is_inside) if zeros else middle
+        centred = cast(_field(table, place, bits, is_inside) - zero, FLOAT32)
+        return centred * load(scales, shared, is_inside)
+
+    return builder.compute(replaced(shape, axis, *indices.shape), element)
+
+
+def _bits_in_table(call: Call) -> int:
+    """That an element has in the graph, where ONNX's own 4-bit types take a byte each."""
+    kind, bits = call.types.of(call[0]), call.choice("bits", _WIDTHS, 4)
+    if str(kind).startswith(("float8", "float4")):
+        if call.optional(3):
+            raise ModelError(f"a table of {kind} has no zero points")
+    elif str(kind) not in ("int4", "uint4", "uint8"):
+        raise ModelError(f"its table must be of int4, uint4, uint8 or small floats, not of {kind}")
+    if call.optional(3) and call.types.of(call[3]) is not kind:
+        raise ModelError(f"its table is of {kind}, and its zero points are not")
+    if not call[1].dtype.is_integer or call[2].dtype is not FLOAT32:
+        raise ModelError("its indices must be integers, and its scales floats of at most 32 bits")
+    return bits if kind is UINT8 else 8
+
+
+def _require_blocks(
+    call: Call, shape: Shape, scales: Tensor, along: int, block: int, bits: int
+) -> None:
+    if block < 1:
+        raise ModelError(f"its blocks cannot have {block} elements")
+    *outer, last = blocks = replaced(shape, along, index.ceiling_divide(shape[along], block))
+    call.builder.require_same_shape(scales.shape, blocks)
+    if call.optional(3):
+        in_bytes = (*outer, index.ceiling_divide(last, 8 // bits))
+        call.builder.require_same_shape(call[3].shape, in_bytes)
+
+
+def _field(x: Tensor, at: Indices, bits: int, guard: Expression) -> Expression:
+    """Of a tensor that is packed along its last axis."""
+    count = 8 // bits
+    byte = cast(load(x, (*at[:-1], at[-1] // count), guard), INT32)
+    return packed.field(byte, at[-1] % count, bits)

@@ -1,0 +1,168 @@
+"""Opens an ONNX model and reads its tensors, wherever they are kept."""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError, Message
+
+from bevel.compiler.frontends import other_formats
+from bevel.compiler.frontends.onnx.sparse import densified
+from bevel.compiler.frontends.onnx.types import ElementType, bits_in, element_type
+from bevel.compiler.frontends.sources import ModelFile, locate
+from bevel.errors import ModelError, OutOfMemoryError
+from bevel.support.types import Array
+
+# Mapping keeps a file open, and some models have a small file for each of thousands of tensors.
+_SMALLEST_MAPPED_FILE = 2**24
+
+
+@dataclass
+class OnnxModel:
+    proto: onnx.ModelProto
+    file: ModelFile | None = None
+    _data_files: dict[str, Array] = field(default_factory=dict)
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        kind = element_type(tensor.data_type)
+        if min(tensor.dims, default=0) < 0:
+            raise ModelError(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
+        try:
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                return self._external(tensor, kind)
+            return onnx.numpy_helper.to_array(tensor)
+        except ValueError as error:
+            raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(output.name for output in self.proto.graph.output)
+
+    def with_outputs(self, names: Sequence[str]) -> OnnxModel:
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self.proto)
+        present = {output.name for output in proto.graph.output}
+        proto.graph.output.extend(
+            onnx.ValueInfoProto(name=one) for one in names if one not in present
+        )
+        return replace(self, proto=proto)
+
+    def whole(self) -> onnx.ModelProto:
+        """A copy that holds its external weights itself."""
+        proto = self.with_outputs([]).proto
+        for tensor in proto.graph.initializer:
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(self.array(tensor), tensor.name))
+        return proto
+
+    def _external(self, tensor: onnx.TensorProto, kind: ElementType) -> Array:
+        bits = bits_in(kind)
+        contents = self._external_bytes(tensor, -(-math.prod(tensor.dims) * bits // 8))
+        if bits >= 8:
+            return contents.view(kind.numpy).reshape(tensor.dims)
+        whole = onnx.TensorProto(
+            data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(contents)
+        )
+        return onnx.numpy_helper.to_array(whole)
+
+    def _external_bytes(self, tensor: onnx.TensorProto, size: int) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, start = entries.get("location", ""), int(entries.get("offset", 0))
+        if location not in self._data_files:
+            self._data_files[location] = self._open_data_file(location)
+        contents = self._data_files[location]
+        if int(entries.get("length", size)) not in (size, 0) or start < 0:
+            raise ValueError("its place in the data file does not match its shape")
+        if start + size > contents.size:
+            raise ModelError(
+                f"the data file {location!r} has {contents.size:,} bytes, but the tensor "
+                f"{tensor.name!r} ends at byte {start + size:,}. It is cut short: fetch it again."
+            )
+        return contents[start : start + size]
+
+    def _open_data_file(self, location: str) -> Array:
+        if self.file is None:
+            raise ModelError(
+                f"the model keeps weights in the file {location!r}, and it came without a folder. "
+                "Pass the model's path, or load it with its external data."
+            )
+        path = self.file.sibling(location)
+        try:
+            if path.stat().st_size >= _SMALLEST_MAPPED_FILE:
+                return np.asarray(np.memmap(path, np.uint8, "r"))
+            contents = path.read_bytes()
+        except OSError as error:
+            kind = OutOfMemoryError if error.errno == errno.ENOMEM else ModelError
+            raise kind(f"cannot read {str(path)!r}: {error.strerror}.") from error
+        other_formats.refuse_pointer(contents, repr(str(path)))
+        return np.frombuffer(contents, np.uint8)
+
+
+def read_model(source: object) -> OnnxModel:
+    """From a path, a Hub address, bytes, a ModelProto, or what `torch.onnx.export` returns."""
+    if isinstance(source, OnnxModel):
+        return source
+    model = _opened(source)
+    return replace(model, proto=densified(model.proto, model.array))
+
+
+def _opened(source: object) -> OnnxModel:
+    if isinstance(source, str | os.PathLike):
+        source = locate(source)
+    if isinstance(source, ModelFile):
+        proto = _parse(source.contents, source.name, source.path)
+        del source.contents  # Its parse is a copy.
+        return OnnxModel(proto, source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return OnnxModel(_parse(bytes(source), "the model"))
+    given = getattr(source, "model_proto", source)
+    if not isinstance(given, onnx.ModelProto):
+        raise ModelError(
+            "a model is a path, hf:OWNER/REPO/FILE, bytes, an onnx.ModelProto or what "
+            f"torch.onnx.export returns, not {type(source)}."
+        )
+    return OnnxModel(given)
+
+
+def data_files(message: Message) -> set[str]:
+    """The files that hold a model's external tensors, wherever in it those are."""
+    if isinstance(message, onnx.TensorProto):
+        is_external = message.data_location == onnx.TensorProto.EXTERNAL
+        return {one.value for one in message.external_data if is_external and one.key == "location"}
+    values = (value for kind, value in message.ListFields() if kind.message_type)
+    parts = (part for one in values for part in ([one] if isinstance(one, Message) else one))
+    return {location for part in parts for location in data_files(part)}
+
+
+def read_tensor(path: Path) -> tuple[str, Array]:
+    """The name and the contents of a TensorProto in a file of its own."""
+    tensor = onnx.TensorProto.FromString(path.read_bytes())
+    if not tensor.data_type or tensor.HasField("segment"):
+        raise ValueError("it holds something other than one ONNX tensor")
+    return tensor.name, OnnxModel(onnx.ModelProto(), ModelFile(path)).array(tensor)
+
+
+def _parse(contents: bytes, name: str, path: Path | None = None) -> onnx.ModelProto:
+    if not contents:
+        raise ModelError(f"{name} is empty. Export or download it again.")
+    other_formats.refuse_by_signature(contents[: other_formats.HEAD_BYTES], name, contents)
+    try:
+        proto = onnx.ModelProto.FromString(contents)
+        if proto.HasField("graph") and proto.opset_import:
+            return proto
+        fault = "has no graph or no opset, so it is cut short or not an ONNX model"
+    except DecodeError:
+        fault = (
+            "is not a whole ONNX or TFLite model: it is cut short, damaged, nested too deeply or "
+            "another kind of file"
+        )
+    if path:
+        other_formats.refuse_by_name(path, name)
+    raise ModelError(f"{name} {fault}. Export or download it again.")

@@ -1,0 +1,168 @@
+"""Evaluates an expression at every point of some axes, with NumPy.
+
+This folds constants and packs weights. Loads with affine indices become strided views, so
+transposing or packing gigabytes costs one copy and no more.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from bevel.compiler.ir import elementary, index, meaning
+from bevel.compiler.ir.arithmetic import identity
+from bevel.compiler.ir.expression import (
+    TRUE,
+    ZERO,
+    Expression,
+    Opcode,
+    Reduction,
+    find,
+    variable,
+    walk,
+)
+from bevel.compiler.ir.graph import extent_of
+from bevel.compiler.ir.rewrite import bind
+from bevel.support.types import Array
+
+Memory = Callable[[Any], Array]  # The contents of each source.
+
+_REDUCERS = {
+    Reduction.SUM: np.add,
+    Reduction.PRODUCT: np.multiply,
+    Reduction.MAXIMUM: np.maximum,
+    Reduction.MINIMUM: np.minimum,
+    Reduction.PEAK: np.fmax,
+}
+_CHUNK_POINTS = 2**18  # Bounds the temporary arrays, and keeps them in cache.
+
+
+def evaluate(value: Expression, axes: Sequence[Expression], memory: Memory) -> Array:
+    """An array with one dimension for each axis. It may be a view of a source, or broadcast."""
+    shape = _shape_of(axes)
+    if _is_view(value) or math.prod(shape) <= _CHUNK_POINTS:
+        return np.broadcast_to(_evaluate_whole(value, axes, memory), shape)
+    result = np.empty(shape, value.dtype.numpy)
+    evaluate_into(result, value, axes, memory)
+    return result
+
+
+def evaluate_into(
+    result: Array, value: Expression, axes: Sequence[Expression], memory: Memory
+) -> None:
+    if _is_view(value) or result.size <= _CHUNK_POINTS:
+        result[...] = _evaluate_whole(value, axes, memory)
+        return
+    position = next(position for position, extent in enumerate(result.shape) if extent > 1)
+    axis, extent = axes[position], result.shape[position]
+    step = max(1, _CHUNK_POINTS * extent // result.size)
+    for start in range(0, extent, step):
+        part = variable(axis.attribute.name, min(step, extent - start))
+        evaluate_into(
+            result[(slice(None),) * position + (slice(start, start + step),)],
+            bind(value, {axis: part + start}),
+            [*axes[:position], part, *axes[position + 1 :]],
+            memory,
+        )
+
+
+def _shape_of(axes: Sequence[Expression]) -> tuple[int, ...]:
+    return tuple(int(extent_of(axis)) for axis in axes)
+
+
+def _is_view(value: Expression) -> bool:
+    return (
+        value.opcode is Opcode.LOAD
+        and value.operands[0] is TRUE
+        and all(_is_affine(position) for position in value.operands[1:])
+    )
+
+
+def _is_affine(position: Expression) -> bool:
+    return all(
+        term.is_constant or term.opcode is Opcode.VARIABLE for term in index.terms_of(position)
+    )
+
+
+def _evaluate_whole(value: Expression, axes: Sequence[Expression], memory: Memory) -> Array:
+    value = elementary.expand(value)
+    inner = [axis for node in find(Opcode.REDUCE, value) for axis in node.operands[1:]]
+    grid = [*axes, *dict.fromkeys(inner)]
+    if 0 in _shape_of(axes):
+        return np.empty(_shape_of(axes), value.dtype.numpy)
+    values: dict[Expression, Array] = {}
+    for node in walk([value], lambda node: not _is_view(node)):
+        if _is_view(node):
+            values[node] = _view(node, grid, memory(node.attribute))
+        else:
+            operands = [values[operand] for operand in node.operands]
+            values[node] = np.asarray(_evaluate_node(node, operands, grid, memory))
+    result = values[value]
+    return result.reshape(result.shape[: len(axes)])
+
+
+def _evaluate_node(
+    node: Expression, operands: list[Array], grid: list[Expression], memory: Memory
+) -> Any:
+    match node.opcode:
+        case Opcode.CONSTANT:
+            return np.array(node.attribute, node.dtype.numpy)
+        case Opcode.VARIABLE:
+            return np.arange(int(node.extent)).reshape([-1 if one is node else 1 for one in grid])
+        case Opcode.SUM:
+            weighted = map(np.multiply, operands, node.attribute)
+            return sum(sorted(weighted, key=np.size))
+        case Opcode.PRODUCT:
+            return math.prod(operands)
+        case Opcode.LOAD:
+            return _gather(memory(node.attribute), operands[0], operands[1:])
+        case Opcode.REDUCE:
+            return _reduce(node, np.broadcast_arrays(*operands)[0], grid)
+    return meaning.compute(node.opcode, node.dtype, *operands)
+
+
+def _view(load: Expression, grid: list[Expression], data: Array) -> Array:
+    positions = load.operands[1:]
+    for position, extent in zip(positions, data.shape, strict=True):
+        low, high = index.bounds(position)
+        if low < 0 or high >= extent:
+            raise IndexError(f"{load} reads outside its source, of shape {data.shape}")
+    terms = [index.terms_of(position) for position in positions]
+    first = [int(bind(one, dict.fromkeys(one.variables, ZERO))) for one in positions]
+    strides = [
+        sum(one.get(axis, 0) * stride for one, stride in zip(terms, data.strides, strict=True))
+        for axis in grid
+    ]
+    shape = [int(axis.extent) if axis in load.variables else 1 for axis in grid]
+    corner: Any = (*(slice(start, None) for start in first), ...)
+    return as_strided(data[corner], shape, strides, writeable=False)
+
+
+def _gather(data: Array, guard: Array, positions: list[Array]) -> Array:
+    if data.size == 0:
+        return np.zeros((), data.dtype)
+    if guard.all():
+        return np.asarray(data[tuple(positions)])
+    safe = [np.clip(one, 0, size - 1) for one, size in zip(positions, data.shape, strict=True)]
+    return np.asarray(np.where(guard, data[tuple(safe)], data.dtype.type(0)))
+
+
+def _reduce(node: Expression, terms: Array, grid: list[Expression]) -> Any:
+    # NumPy adds term by term along all axes but the last, which in float32 would lose digits.
+    is_float_sum = node.attribute is Reduction.SUM and node.dtype.is_float
+    with np.errstate(all="ignore"):
+        return (
+            _REDUCERS[node.attribute]
+            .reduce(
+                terms,
+                axis=tuple(grid.index(axis) for axis in node.operands[1:]),
+                dtype=np.float64 if is_float_sum else node.dtype.numpy,
+                initial=identity(node.attribute, node.dtype).attribute,
+                keepdims=True,
+            )
+            .astype(node.dtype.numpy)
+        )

@@ -1,0 +1,304 @@
+"""The loop IR: statements over buffers, with explicit vectors. Only `codegen` turns it into C.
+
+A `Kernel` is a function of flat buffers and sizes that does a range of independent tasks.
+A `Module` is the code that checks sizes, finds memory and launches kernels in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from bevel.compiler.ir import arithmetic
+from bevel.compiler.ir.expression import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expression,
+    Index,
+    Local,
+    Opcode,
+    coerce,
+    find,
+    make,
+)
+from bevel.support.types import INDEX, UINT8, DataType, Encoding
+
+ALIGNMENT = 64  # Of everything in the weights, the arena and scratch memory: one cache line.
+
+
+class Buffer(NamedTuple):
+    """A pointer to elements."""
+
+    name: str
+    dtype: DataType
+    encoding: Encoding | None = None  # Statements have only raw buffers, which have none.
+
+    @property
+    def raw(self) -> Buffer:
+        return Buffer(self.name, self.encoding.stored) if self.encoding else self
+
+    def read(self, offset: Index, guard: Expression = TRUE) -> Expression:
+        return arithmetic.load(self, [coerce(offset)], guard)
+
+
+class Area(Enum):
+    """Memory that the host provides."""
+
+    WEIGHTS = auto()
+    ARENA = auto()
+    STATE = auto()
+    INPUT = auto()
+    OUTPUT = auto()
+    HEAP = auto()  # From the allocator: its size depends on data.
+
+
+class Address(NamedTuple):
+    area: Area
+    number: int = 0  # Which input, output or heap block.
+    offset: Expression = ZERO  # In bytes.
+
+
+def local(
+    name: str, dtype: DataType, lanes: int = 1, *, is_nonnegative: bool = False
+) -> Expression:
+    return make(Opcode.LOCAL, dtype, (), Local(name, is_nonnegative), lanes)
+
+
+# What every kernel is given, besides its buffers and sizes.
+FIRST_TASK = local("first_task", INDEX, is_nonnegative=True)
+END_TASK = local("end_task", INDEX, is_nonnegative=True)
+SCRATCH = Buffer("scratch", UINT8)
+
+
+@dataclass
+class Let:
+    """Declares a local or a symbol."""
+
+    name: Expression
+    value: Expression
+    is_mutable: bool = False
+
+
+@dataclass
+class Assign:
+    name: Expression
+    value: Expression
+
+
+@dataclass
+class Point:
+    """Declares a buffer that starts within another, or at `otherwise` where `guard` is false."""
+
+    buffer: Buffer
+    base: Buffer | Address
+    offset: Expression = ZERO
+    guard: Expression = TRUE
+    otherwise: Buffer | None = None
+
+
+@dataclass
+class Advance:
+    """Moves a declared buffer's start, in a way that the C compiler will not turn into an index."""
+
+    buffer: Buffer
+    offset: Expression
+
+
+@dataclass
+class Reserve:
+    """Declares a small buffer on the stack."""
+
+    buffer: Buffer
+    size: int
+
+
+@dataclass
+class Store:
+    """Writes a scalar, or the first `count` lanes of a vector."""
+
+    buffer: Buffer
+    offset: Expression
+    value: Expression
+    count: Expression = ONE
+
+
+@dataclass
+class Prefetch:
+    """Asks for a cache line, which may lie past the end of the buffer."""
+
+    buffer: Buffer
+    offset: Expression
+
+
+@dataclass
+class For:
+    variable: Expression
+    start: Expression
+    stop: Expression
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass
+class If:
+    condition: Expression
+    body: list[Statement] = field(default_factory=list)
+    otherwise: list[Statement] = field(default_factory=list)
+
+
+@dataclass
+class Forever:
+    body: list[Statement] = field(default_factory=list)
+
+
+@dataclass
+class Break:
+    pass
+
+
+@dataclass
+class Launch:
+    """Runs all of a kernel's tasks. No thread takes fewer than `grain` of them at a time."""
+
+    number: int  # In the manifest's list of kernel calls.
+    kernel: Kernel
+    buffers: Sequence[Address]
+    sizes: Sequence[Expression]
+    tasks: Expression
+    grain: Expression
+    operations: Expression  # Arithmetic done and bytes touched, for profiles.
+    traffic: Expression
+    # In a static module: its scratch memory and, if tasks go in reverse, how many at a time.
+    scratch: Address | None = None
+    backwards: int = 0
+
+
+@dataclass
+class Invoke:
+    """Does some of another kernel's tasks, on this thread. That kernel has no scratch memory."""
+
+    kernel: Kernel
+    buffers: Sequence[Buffer]
+    sizes: Sequence[Expression]
+    first: Expression
+    end: Expression
+
+
+@dataclass
+class Fail:
+    """Returns the manifest's failure `number`, with the values for its message."""
+
+    number: int
+    values: Sequence[Expression]
+
+
+@dataclass
+class Resize:
+    """Asks the allocator for a block of `size` bytes that keeps its contents. 0 frees it."""
+
+    block: Address
+    size: Expression
+
+
+class Result(Enum):
+    ARENA_BYTES = auto()
+    SCRATCH_BYTES = auto()
+    OUTPUT_DIMENSION = auto()
+
+
+@dataclass
+class Report:
+    """Tells the host a size."""
+
+    result: Result
+    value: Expression
+    position: int = 0
+
+
+Statement = (
+    Let
+    | Assign
+    | Point
+    | Advance
+    | Reserve
+    | Store
+    | Prefetch
+    | For
+    | If
+    | Forever
+    | Break
+    | Launch
+    | Invoke
+    | Fail
+    | Resize
+    | Report
+)
+
+THREADS = local("threads", INDEX)  # What `Module.plan` is given, besides the dimensions.
+
+
+@dataclass(eq=False)
+class Kernel:
+    name: str
+    description: str  # The generator and its schedule, for people.
+    buffers: Sequence[Buffer]  # The first is the output.
+    sizes: Sequence[Expression]  # Symbols.
+    body: list[Statement]  # It does the tasks from FIRST_TASK up to END_TASK.
+    tasks: Expression
+    work: Expression  # Roughly how many cycles one task takes.
+    scratch_bytes: Expression = ZERO  # For each thread.
+    fewest_tasks: int = 1  # That a thread should take at a time, where each start has a cost.
+
+    @property
+    def parts(self) -> list[Kernel]:
+        """Those that it invokes."""
+        return [one.kernel for one in all_statements(self.body) if isinstance(one, Invoke)]
+
+
+@dataclass
+class Module:
+    dimensions: Sequence[Expression]
+    kernels: Sequence[Kernel]
+    plan: list[Statement]
+    run: list[Statement]
+    heap_blocks: int
+
+
+def blocks_of(statement: Statement) -> list[list[Statement]]:
+    if isinstance(statement, If):
+        return [statement.body, statement.otherwise]
+    return [statement.body] if isinstance(statement, For | Forever) else []
+
+
+def expressions_of(statement: Statement) -> Iterator[Expression]:
+    """What a statement evaluates, not counting the statements inside it."""
+    declared = {"name", "variable"} if isinstance(statement, Let | For) else set()
+    for name, value in vars(statement).items():
+        if name not in declared and name not in ("body", "otherwise"):
+            for part in value if type(value) in (list, tuple) else [value]:
+                if isinstance(part, Address):
+                    yield part.offset
+                elif isinstance(part, Expression):
+                    yield part
+
+
+def all_statements(block: list[Statement]) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        for inner in blocks_of(statement):
+            yield from all_statements(inner)
+
+
+def free_names(block: list[Statement]) -> tuple[list[Buffer], list[Expression]]:
+    """The buffers and symbols that statements use and do not declare."""
+    statements = list(all_statements(block))
+    roots = [root for statement in statements for root in expressions_of(statement)]
+    used = {buffer for root in roots for buffer in root.sources}
+    used |= {one for each in statements for one in vars(each).values() if isinstance(one, Buffer)}
+    used |= {one for each in statements if isinstance(each, Invoke) for one in each.buffers}
+    used -= {one.buffer for one in statements if isinstance(one, Point | Reserve)}
+    declared = {one.name for one in statements if isinstance(one, Let)}
+    symbols = [one for one in find(Opcode.SYMBOL, *roots) if one not in declared]
+    return sorted(used, key=lambda buffer: buffer.name), symbols

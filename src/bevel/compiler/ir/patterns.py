@@ -1,0 +1,83 @@
+"""Shapes of expression that both the passes and the kernel generators look for."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bevel.compiler.ir import index
+from bevel.compiler.ir.expression import Expression, Opcode, Reduction, walk
+from bevel.compiler.ir.graph import Compute, Node
+
+# A register tile works out its rows' addresses anew before each run along its innermost axis.
+SHORTEST_RUN = 8
+LONGEST_PLAIN_SUM = 2048
+
+
+class Contraction(NamedTuple):
+    """A sum of products of two loads, in which elements are used more than once.
+
+    Matrix products and all convolutions are such. The right operand is the one to pack.
+    """
+
+    reduction: Expression
+    left: Expression
+    right: Expression
+
+    @property
+    def depth(self) -> tuple[Expression, ...]:
+        return self.reduction.operands[1:]
+
+    @property
+    def columns(self) -> frozenset[Expression]:
+        return (self.right.variables - self.left.variables) & self.reduction.variables
+
+    @property
+    def shared(self) -> frozenset[Expression]:
+        return self.left.variables & self.right.variables & self.reduction.variables
+
+    def runs(self) -> list[Expression]:
+        """The summed axes that are long enough, and free enough of padding, to be innermost."""
+        guard = self.left.operands[0]
+        return [
+            axis
+            for axis in self.depth
+            if axis not in guard.variables and (axis.extent.known or SHORTEST_RUN) >= SHORTEST_RUN
+        ]
+
+
+def as_contraction(
+    reduction: Expression, constants: frozenset[object] = frozenset()
+) -> Contraction | None:
+    """`constants` are the sources that can be packed when compiling."""
+    term = reduction.operands[0]
+    if reduction.attribute is not Reduction.SUM or term.opcode is not Opcode.MULTIPLY:
+        return None
+    left, right = term.operands
+    if {left.opcode, right.opcode} != {Opcode.LOAD} or left.variables == right.variables:
+        return None
+    contraction, mirrored = Contraction(reduction, left, right), Contraction(reduction, right, left)
+    packs_early = left.sources <= constants and not right.sources <= constants
+    return mirrored if packs_early and mirrored.columns else contraction
+
+
+def contraction_in(node: Node) -> Contraction | None:
+    """A node's only reduction, if that is a product."""
+    reductions = reductions_in(node.value) if isinstance(node, Compute) else []
+    constants = frozenset(tensor for tensor in node.own_reads if tensor.data is not None)
+    return as_contraction(reductions[0], constants) if len(reductions) == 1 else None
+
+
+def is_long_sum(terms: Expression) -> bool:
+    """Whether there may be so many that adding them one by one in float32 would lose digits."""
+    return index.bounds(terms)[1] > LONGEST_PLAIN_SUM
+
+
+def reductions_in(*roots: Expression) -> list[Expression]:
+    """Inner ones first."""
+    return [node for node in walk(roots) if node.opcode is Opcode.REDUCE]
+
+
+def loads_in(root: Expression) -> list[Expression]:
+    """Those that are not inside a reduction."""
+    nodes = walk([root], lambda node: bool(node.sources) and node.opcode is not Opcode.REDUCE)
+    return [node for node in nodes if node.opcode is Opcode.LOAD]

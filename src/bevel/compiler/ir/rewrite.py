@@ -1,0 +1,117 @@
+"""Rebuilding expressions with parts replaced. Results are simplified again on the way up."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+from bevel.compiler.ir import arithmetic, index
+from bevel.compiler.ir.expression import TRUE, Expression, Opcode, constant, make, memoized, walk
+
+_STRUCTURAL = (Opcode.BROADCAST, Opcode.VECTOR, Opcode.LANE, Opcode.VECTOR_LOAD, Opcode.DOT_ADD)
+
+
+def rebuild(node: Expression, operands: Sequence[Expression]) -> Expression:
+    """The operation of `node` on other operands."""
+    match node.opcode:
+        case Opcode.SUM:
+            return index.combine(zip(operands, node.attribute, strict=True))
+        case Opcode.PRODUCT:
+            return index.product(operands)
+        case Opcode.SELECT:
+            return arithmetic.select(*operands)
+        case Opcode.CAST:
+            return arithmetic.cast(operands[0], node.dtype)
+        case Opcode.REINTERPRET:
+            return arithmetic.reinterpret(operands[0], node.dtype)
+        case Opcode.LOAD:
+            return arithmetic.load(node.attribute, operands[1:], operands[0])
+        case Opcode.REDUCE:
+            return arithmetic.reduce(node.attribute, operands[0], operands[1:])
+    if node.opcode in _STRUCTURAL or node.attribute is not None:
+        return make(node.opcode, node.dtype, tuple(operands), node.attribute, node.lanes)
+    return arithmetic.apply(node.opcode, *operands)
+
+
+def rewrite(
+    root: Expression,
+    rule: Callable[[Expression], Expression],
+    descend: Callable[[Expression], bool] | None = None,
+) -> Expression:
+    """Applies `rule` to each node, after its operands. Nodes that `descend` rejects stay whole."""
+    done: dict[Expression, Expression] = {}
+    for node in walk([root], descend):
+        if descend is None or descend(node):
+            done[node] = rule(_with_operands(node, done))
+    return done.get(root, root)
+
+
+def _with_operands(node: Expression, done: Mapping[Expression, Expression]) -> Expression:
+    operands = tuple([done.get(operand, operand) for operand in node.operands])
+    if operands == node.operands:
+        return node
+    if node.sources or any(operand.sources for operand in operands):
+        return rebuild(node, operands)
+    return _rebuild_without_loads(node, operands)
+
+
+_rebuild_without_loads = memoized(rebuild)
+
+
+def substitute(root: Expression, replacements: Mapping[Expression, Expression]) -> Expression:
+    """Replaces whole nodes, all at once. Reductions' own variables may only be renamed."""
+    done = dict(replacements)
+    for node in walk([root], lambda node: node not in replacements):
+        if node not in replacements:
+            done[node] = _with_operands(node, done)
+    return done[root]
+
+
+def bind(root: Expression, values: Mapping[Expression, Expression]) -> Expression:
+    """Gives values to free variables: `substitute`, passing over all that cannot change."""
+    done = dict(values)
+    for node in walk([root], lambda node: not node.variables.isdisjoint(values)):
+        if node not in values and not node.variables.isdisjoint(values):
+            done[node] = _with_operands(node, done)
+    return done.get(root, root)
+
+
+def rewrite_loads(root: Expression, rule: Callable[[Expression], Expression]) -> Expression:
+    """Applies `rule` once to each load, and not again where `max(a, a)` simplifies to one."""
+    done: dict[Expression, Expression] = {}
+    for node in walk([root], lambda node: bool(node.sources)):
+        if node.sources:
+            rebuilt = _with_operands(node, done)
+            is_load = node.opcode is rebuilt.opcode is Opcode.LOAD
+            done[node] = rule(rebuilt) if is_load else rebuilt
+    return done.get(root, root)
+
+
+def guarded(condition: Expression, value: Expression) -> Expression:
+    """`value` where `condition` holds. Elsewhere it reads nothing, and is of no use."""
+    if condition is TRUE:
+        return value
+    return rewrite_loads(
+        value, lambda load: rebuild(load, (condition & load.operands[0], *load.operands[1:]))
+    )
+
+
+def unroll(reduction: Expression) -> Expression:
+    """A reduction over fixed extents, written out term by term."""
+    term, *axes = reduction.operands
+    points = itertools.product(*(map(constant, range(int(axis.extent))) for axis in axes))
+    terms = (bind(term, dict(zip(axes, point, strict=True))) for point in points)
+    return functools.reduce(functools.partial(arithmetic.accumulate, reduction.attribute), terms)
+
+
+def estimate(size: Expression, typical: Mapping[Expression, int], otherwise: int = 64) -> int:
+    """The value of a size when its symbols have their typical values."""
+    if size.known is None:
+        size = rewrite(
+            size,
+            lambda node: (
+                constant(typical.get(node, otherwise)) if node.opcode is Opcode.SYMBOL else node
+            ),
+        )
+    return otherwise if size.known is None else size.known

@@ -1,0 +1,116 @@
+"""The manifest of a lowered graph."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
+
+from bevel.artifact import manifest
+from bevel.compiler.ir.expression import Expression, symbols_in
+from bevel.compiler.ir.graph import Graph, Origin, Shape, Tensor
+from bevel.compiler.ir.rewrite import estimate, substitute
+from bevel.compiler.lowering.module import Lowered
+from bevel.compiler.lowering.steps import Call
+from bevel.compiler.lowering.storage import size_in_bytes
+from bevel.support.version import VERSION
+
+# Of one tensor. A vast concatenation that many kernels read must not square the manifest.
+_MOST_SOURCES = 16
+
+
+def describe(
+    lowered: Lowered,
+    records: manifest.RecordUse | None = None,
+    static: manifest.StaticLayout | None = None,
+) -> manifest.Manifest:
+    graph, target = lowered.graph, lowered.context.target
+    origins = sorted({origin for call in lowered.calls for origin in call.origins})
+    positions = {origin: position for position, origin in enumerate(origins)}
+    return manifest.Manifest(
+        compiler_version=VERSION,
+        interface_version=manifest.INTERFACE_VERSION,
+        system=manifest.TargetInfo.of(target),
+        dimensions=tuple(_dimensions(graph)),
+        inputs=tuple(_tensors(graph, graph.inputs, graph.input_aliases)),
+        outputs=tuple(_tensors(graph, graph.outputs, graph.output_aliases)),
+        index_limits={
+            name: graph.index_limits[tensor]
+            for name, tensor in graph.inputs.items()
+            if tensor in graph.index_limits
+        },
+        state_bytes=lowered.storage.state_bytes,
+        typical_arena_bytes=lowered.storage.typical_arena_bytes,
+        typical_boundary_bytes=sum(
+            estimate(size_in_bytes(tensor.shape, tensor.stored), graph.dimensions, otherwise=0)
+            for tensor in (*graph.inputs.values(), *graph.outputs.values())
+        ),
+        nodes=tuple(map(_node, origins)),
+        kernels=tuple(_calls(graph, lowered.calls, positions)),
+        records=records,
+        fingerprints=graph.fingerprints,
+        input_forms=graph.input_forms,
+        output_forms=graph.output_forms,
+        static=static,
+        failures=tuple(
+            manifest.Failure(node=next(map(_node, check.origins), None), message=check.message)
+            for check in lowered.failures
+        ),
+    )
+
+
+def _dimensions(graph: Graph) -> Iterator[manifest.Dimension]:
+    places = defaultdict(list)
+    for name, tensor in graph.inputs.items():
+        for axis, size in enumerate(tensor.shape):
+            places[size].append((name, axis))
+    for size in graph.open_dimensions:
+        typical = graph.dimensions[size]
+        yield manifest.Dimension(name=str(size), typical=typical, places=tuple(places[size]))
+
+
+def _calls(
+    graph: Graph, calls: Sequence[Call], positions: Mapping[Origin, int]
+) -> Iterator[manifest.KernelCall]:
+    writers: dict[Tensor, list[int]] = defaultdict(list)
+    for number, call in enumerate(calls):
+        read = [one for one in call.operands[1:] if isinstance(one, Tensor) and one.data is None]
+        sources = {writer for one in read for writer in writers[one][-_MOST_SOURCES:]}
+        yield manifest.KernelCall(
+            function=call.kernel.name,
+            nodes=tuple(sorted(positions[origin] for origin in call.origins)),
+            shape=_shape(graph, call.output.shape),
+            typical_operations=estimate(
+                call.operations * call.rounds, graph.dimensions, otherwise=0
+            ),
+            input_shapes=tuple(_shape(graph, tensor.shape) for tensor in read),
+            sources=tuple(sorted(sources)),
+        )
+        writers[call.output].append(number)
+
+
+def _node(origin: Origin) -> manifest.SourceNode:
+    return manifest.SourceNode(name=origin.name, operator=origin.operator)
+
+
+def _tensors(
+    graph: Graph, side: Mapping[str, Tensor], aliases: Mapping[str, str]
+) -> Iterator[manifest.TensorInfo]:
+    for name, tensor in side.items():
+        kind = cast(manifest.TypeName, graph.narrow_types.get(tensor, str(tensor.stored)))
+        scale, zero_point = graph.quantization.get(tensor, (None, None))
+        yield manifest.TensorInfo(
+            name, _shape(graph, tensor.shape), kind, scale, zero_point, aliases.get(name)
+        )
+
+
+def _shape(graph: Graph, shape: Shape) -> tuple[int | str, ...]:
+    def dimension(size: Expression) -> int | str:
+        if size.known is not None:
+            return size.known
+        if not all(one in graph.dimensions for one in symbols_in(size)):
+            return "?"
+        by_name = substitute(size, graph.namesakes)
+        return str(size if by_name.is_constant else by_name)
+
+    return tuple(map(dimension, shape))

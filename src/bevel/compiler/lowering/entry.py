@@ -1,0 +1,170 @@
+"""The module's two entry points: `plan`, which checks and reports sizes, and `run`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.ir import index, loops
+from bevel.compiler.ir.arithmetic import all_of, maximum, select
+from bevel.compiler.ir.expression import ZERO, Expression, constant, symbols_in
+from bevel.compiler.ir.graph import Graph, If, Loop, Measure, Require
+from bevel.compiler.ir.loops import Buffer, Result, Statement
+from bevel.compiler.lowering.nests import flatten_loads
+from bevel.compiler.lowering.steps import BlockEnd, Call, Step
+from bevel.compiler.lowering.storage import Storage, size_in_bytes
+from bevel.targets import Target
+
+# Handing work to another thread costs about this many cycles, so none gets less.
+_LEAST_SHARED_WORK = 8000
+
+
+class EntryWriter:
+    def __init__(
+        self, graph: Graph, steps: Sequence[Step], storage: Storage, target: Target
+    ) -> None:
+        self._graph, self._steps, self._storage, self._target = graph, steps, storage, target
+        self.calls: list[Call] = []
+        self.failures: list[Require] = []
+        self._is_static = storage.is_static
+        self._paths = list(storage.planned_paths(steps))
+        self._checked_by_plan = {
+            step: ~_reached(path) | step.condition
+            for step, path in self._paths
+            if isinstance(step, Require)
+            and not self._is_static
+            and None not in path
+            and storage.is_planned(*step.expressions)
+        }
+
+    def plan(self) -> list[Statement]:
+        emitter, storage = Emitter(self._target), self._storage
+        firsts: dict[Expression, Require] = {}
+        for check, condition in self._checked_by_plan.items():
+            if firsts.setdefault(condition, check) is check:
+                self._check(emitter, check, condition)
+        emitter.add(loops.Report(Result.ARENA_BYTES, storage.lay_out_arena(emitter)))
+        sizes = dict.fromkeys(
+            select(_reached(path), step.kernel.scratch_bytes, 0)
+            for step, path in self._paths
+            if isinstance(step, Call)
+        )
+        each = (
+            index.ceiling_divide(functools.reduce(maximum, sizes, ZERO), loops.ALIGNMENT)
+            * loops.ALIGNMENT
+        )
+        emitter.add(loops.Report(Result.SCRATCH_BYTES, emitter.lower(loops.THREADS * each)))
+        for position, size in enumerate(self._output_dimensions()):
+            known = emitter.lower(size) if storage.is_planned(size) else constant(-1)
+            emitter.add(loops.Report(Result.OUTPUT_DIMENSION, known, position))
+        return self._with_derived_sizes(emitter.statements)
+
+    def run(self) -> list[Statement]:
+        emitter = Emitter(self._target)
+        self._storage.lay_out_arena(emitter)
+        measured = [step.symbol for step in self._steps if isinstance(step, Measure)]
+        counters = [step.counter for step in self._steps if isinstance(step, Loop)]
+        for symbol in dict.fromkeys([*measured, *counters]):
+            emitter.declare_mutable(symbol, ZERO)
+        self._run_block(emitter, iter(enumerate(self._steps)))
+        for position, size in enumerate(self._output_dimensions()):
+            emitter.add(loops.Report(Result.OUTPUT_DIMENSION, emitter.lower(size), position))
+        return self._with_derived_sizes(emitter.statements)
+
+    def _with_derived_sizes(self, body: list[Statement]) -> list[Statement]:
+        """Defines those that `body` needs. Each depends only on earlier dimensions."""
+        derived, definitions = self._graph.derived, list[Statement]()
+        needed = set(loops.free_names(body)[1] if derived else ())
+        for size in reversed(self._graph.dimensions):
+            if size in derived and size in needed:
+                definitions.append(loops.Let(size, derived[size]))
+                needed.update(symbols_in(derived[size]))
+        return [*reversed(definitions), *body]
+
+    def _output_dimensions(self) -> list[Expression]:
+        outputs = () if self._is_static else self._graph.outputs.values()
+        return [size for tensor in outputs for size in tensor.shape]
+
+    def _run_block(self, emitter: Emitter, steps: Iterator[tuple[int, Step]]) -> int:
+        """Up to the end of the innermost block, whose step number it returns."""
+        for number, step in steps:
+            if isinstance(step, BlockEnd):
+                return number
+            last = number
+            if isinstance(step, Call):
+                self._call(emitter, step)
+            elif isinstance(step, Loop):
+                last = self._loop(emitter, step, steps)
+            elif isinstance(step, If):
+                last = self._branch(emitter, step, steps)
+            elif isinstance(step, Measure):
+                emitter.assign(step.symbol, self._scalar(emitter, step.value))
+            elif isinstance(step, Require) and step not in self._checked_by_plan:
+                self._check(emitter, step, step.condition)
+            for tensor in self._storage.freed_after[last]:
+                emitter.add(loops.Resize(self._storage.address(tensor), ZERO))
+        return len(self._steps)
+
+    def _loop(self, emitter: Emitter, loop: Loop, steps: Iterator[tuple[int, Step]]) -> int:
+        emitter.assign(loop.counter, ZERO)
+        statement = loops.Forever()
+        emitter.add(statement)
+        with emitter.block(statement.body):
+            for _ in emitter.when(~self._scalar(emitter, loop.condition)):
+                emitter.add(loops.Break())
+            end = self._run_block(emitter, steps)
+            emitter.assign(loop.counter, loop.counter + 1)
+        return end
+
+    def _branch(self, emitter: Emitter, node: If, steps: Iterator[tuple[int, Step]]) -> int:
+        statement = loops.If(emitter.lower(self._scalar(emitter, node.condition)))
+        emitter.add(statement)
+        for body in statement.body, statement.otherwise:
+            with emitter.block(body):
+                end = self._run_block(emitter, steps)
+        return end
+
+    def _call(self, emitter: Emitter, call: Call) -> None:
+        storage, kernel = self._storage, call.kernel
+        if not storage.is_planned(*call.output.shape):
+            size = emitter.lower(size_in_bytes(call.output_shape, call.output.stored))
+            emitter.add(loops.Resize(storage.address(call.output), size))
+        grain = index.ceiling_divide(_LEAST_SHARED_WORK, maximum(kernel.work, 1))
+        grain = maximum(grain, kernel.fewest_tasks)
+        # An empty result may still have a vast number of tasks, each with nothing to do.
+        tasks = select(all_of(extent > 0 for extent in call.output_shape), kernel.tasks, 0)
+        figures = (tasks, grain, call.operations, call.traffic)
+        tasks, grain, operations, traffic = map(emitter.lower, figures)
+        addresses = [storage.address(operand) for operand in call.operands]
+        launch = (
+            len(self.calls),
+            kernel,
+            addresses,
+            kernel.sizes,
+            tasks,
+            grain,
+            operations,
+            traffic,
+        )
+        emitter.add(loops.Launch(*launch, storage.scratch_of(call), storage.backwards(call)))
+        self.calls.append(call)
+
+    def _check(self, emitter: Emitter, check: Require, condition: Expression) -> None:
+        for _ in emitter.when(~self._scalar(emitter, condition)):
+            values = [emitter.lower(self._scalar(emitter, value)) for value in check.values]
+            emitter.add(loops.Fail(len(self.failures), values))
+        self.failures.append(check)
+
+    def _scalar(self, emitter: Emitter, value: Expression) -> Expression:
+        """`value`, with its tensors read through new pointers, and so read afresh."""
+        buffers = {
+            tensor: emitter.point(Buffer("scalar", tensor.dtype), self._storage.address(tensor))
+            for tensor in sorted(value.sources, key=lambda tensor: tensor.name)
+        }
+        return flatten_loads(value, buffers)
+
+
+def _reached(path: Sequence[Expression | None]) -> Expression:
+    """What the sizes have to be like for a step to run."""
+    return all_of(one for one in path if one is not None)

@@ -1,0 +1,22 @@
+"""A module, with all that went into it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.ir.graph import Graph, Require
+from bevel.compiler.ir.loops import Module
+from bevel.compiler.lowering.steps import Call, Step
+from bevel.compiler.lowering.storage import Storage
+
+
+@dataclass
+class Lowered:
+    graph: Graph
+    context: Context
+    module: Module
+    storage: Storage
+    calls: list[Call]  # By the numbers that the module reports.
+    failures: list[Require]
+    steps: list[Step]

@@ -1,0 +1,60 @@
+"""Turns a node into a nest, by applying the layouts of its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from bevel.compiler.backends.common.nest import Nest, ScanNest, ScatterNest
+from bevel.compiler.backends.common.traversal import TraversalNest
+from bevel.compiler.ir.expression import ZERO, Expression, Opcode, find, variable
+from bevel.compiler.ir.graph import Compute, Elementwise, Scan, Scatter, Tensor, Traversal
+from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.patterns import reductions_in
+from bevel.compiler.ir.rewrite import rewrite_loads, substitute
+
+
+def buffer_for(tensor: Tensor, name: str) -> Buffer:
+    return Buffer(name, tensor.dtype, tensor.encoding)
+
+
+def flatten_loads(root: Expression, buffers: Mapping[Tensor, Buffer]) -> Expression:
+    """`root`, reading flat buffers in place of tensors."""
+
+    def flatten(load: Expression) -> Expression:
+        guard, *indices = load.operands
+        return buffers[load.attribute].read(load.attribute.offset(tuple(indices)), guard)
+
+    return rewrite_loads(root, flatten)
+
+
+def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
+    """`buffers` has the output's, and gains the others."""
+    output = buffers[node.output]
+    for load in find(Opcode.LOAD, *node.expressions):
+        buffers.setdefault(load.attribute, buffer_for(load.attribute, f"input_{len(buffers) - 1}"))
+    constants = frozenset(buffer for tensor, buffer in buffers.items() if tensor.data is not None)
+    axes = tuple(axis for axis in node.axes if axis is not ZERO)
+    offset = flatten_loads(node.output.offset(node.destination), buffers)
+    parts = (output, axes, offset, flatten_loads(node.value, buffers), constants)
+    if isinstance(node, Scan):
+        return ScanNest(*parts, node.along, node.kind)
+    if isinstance(node, Traversal):
+        (path, position), step = node.axes[-2:], flatten_loads(node.step, buffers)
+        start = flatten_loads(node.start, buffers)
+        return TraversalNest(*parts, path, position, start, step, node.steps, node.kind)
+    if isinstance(node, Scatter):
+        return ScatterNest(*parts, flatten_loads(node.guard, buffers))
+    return canonical(
+        Nest(*parts, allows_winograd=isinstance(node, Compute) and node.allows_winograd)
+    )
+
+
+def canonical(nest: Nest) -> Nest:
+    """With variables named by position, so that two layers that are alike are equal."""
+    summed = dict.fromkeys(axis for node in reductions_in(nest.value) for axis in node.operands[1:])
+    names = {axis: variable(f"i{number}", axis.extent) for number, axis in enumerate(nest.axes)}
+    names |= {axis: variable(f"k{number}", axis.extent) for number, axis in enumerate(summed)}
+    axes = tuple(names[axis] for axis in nest.axes)
+    offset, value = substitute(nest.offset, names), substitute(nest.value, names)
+    return replace(nest, axes=axes, offset=offset, value=value)

@@ -1,0 +1,186 @@
+"""Turns nodes into a flat list of steps, most of which call a kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from bevel.compiler.backends.common.nest import BuiltNest, GroupNest, Nest
+from bevel.compiler.backends.common.workloads import Workload
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import capped_product, minimum
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, Opcode, constant, find
+from bevel.compiler.ir.graph import (
+    Compute,
+    Control,
+    Copy,
+    Elementwise,
+    Group,
+    Measure,
+    Node,
+    Origin,
+    Require,
+    Shape,
+    Tensor,
+    axes_for,
+)
+from bevel.compiler.ir.loops import Buffer, Kernel
+from bevel.compiler.ir.patterns import as_contraction, reductions_in
+from bevel.compiler.ir.remarks import about
+from bevel.compiler.ir.rewrite import substitute
+from bevel.compiler.lowering.kernels import Chooser, Kernels, by_cost
+from bevel.compiler.lowering.nests import buffer_for, canonical, nest_of
+from bevel.compiler.lowering.stand_ins import Renaming, StandIns, with_own_sizes
+from bevel.compiler.lowering.weights import Packed
+
+Operand = Tensor | Packed
+
+
+@dataclass(eq=False)
+class Call:
+    kernel: Kernel
+    operands: Sequence[Operand]  # For the kernel's buffers.
+    output: Tensor
+    output_shape: Shape  # Once this call is done: the output may be growing.
+    origins: set[Origin]
+    operations: Expression
+    traffic: Expression  # The bytes that it reads and writes, each counted once.
+    workload: Workload | None  # A preparation has that of the kernel that it is for.
+    is_last: bool = True  # Of the calls for its node.
+    rounds: Expression = ONE  # How often it is made in a run, as far as that is known.
+
+
+@dataclass(eq=False)
+class BlockEnd:
+    owner: Control
+    is_last: bool  # Of its owner's blocks.
+
+
+Step = Call | Require | Measure | Control | BlockEnd  # A control node stands for its own start.
+
+
+# The nest for a group's parts together, or None where they are better off apart.
+Fuser = Callable[[Group, Sequence[Nest], dict[Tensor, Buffer]], GroupNest | None]
+
+
+class StepWriter:
+    def __init__(self, kernels: Kernels, choose: Chooser, fuse: Fuser, stand_ins: StandIns) -> None:
+        self._kernels, self._choose, self._fuse, self._stand_ins = kernels, choose, fuse, stand_ins
+        self._numbers = itertools.count()
+
+    def steps(self, nodes: Sequence[Node]) -> Iterator[Step]:
+        for node in nodes:
+            if isinstance(node, Group):
+                yield from self._calls_for_group(node)
+            elif isinstance(node, Control):
+                yield from self._steps_for_control(node)
+            elif isinstance(node, Require | Measure):
+                yield node
+            else:
+                yield from self._calls_for(node)
+
+    def _steps_for_control(self, node: Control) -> Iterator[Step]:
+        yield node
+        for block in node.blocks:
+            for step in self.steps(block):
+                if isinstance(step, Call):
+                    step.rounds *= node.rounds
+                yield step
+            yield BlockEnd(node, block is node.blocks[-1])
+
+    def _calls_for_group(self, group: Group) -> Iterator[Call]:
+        nodes, origins = group.nodes, set().union(*(node.origins for node in group.nodes))
+        buffers = {
+            node.output: buffer_for(node.output, f"step_{at}") for at, node in enumerate(nodes)
+        }
+        with about(origins):
+            nest = self._fuse(group, [nest_of(node, buffers) for node in nodes], buffers)
+        if not nest:
+            yield from (call for node in nodes for call in self._calls_for(node))
+            return
+        (shared, sizes), output = self._stand_ins.for_nest(nest), nodes[-1].output
+        yield from self._calls(shared, sizes, _inverted(buffers), output, output.shape, origins)
+
+    def _calls_for(self, node: Node) -> Iterator[Call]:
+        shape = node.writes[0].shape
+        if isinstance(node, Copy):
+            axes = axes_for(node.source.shape)
+            corner = None
+            if node.start is not None:
+                corner = (node.start, *[ZERO] * len(axes[1:]))
+                shape = (node.start + node.source.shape[0], *shape[1:])
+            node = Compute(node.output, axes, node.source[axes], corner, origins=node.origins)
+        assert isinstance(node, Elementwise)
+        buffers = {node.output: buffer_for(node.output, "output")}
+        nest, sizes = self._stand_ins.for_nest(nest_of(node, buffers))
+        yield from self._calls(nest, sizes, _inverted(buffers), node.output, shape, node.origins)
+
+    def _calls(
+        self,
+        nest: Nest,
+        sizes: Renaming,
+        given: Mapping[Buffer, Operand],
+        output: Tensor,
+        shape: Shape,
+        origins: set[Origin],
+        choose: Chooser | None = None,
+    ) -> Iterator[Call]:
+        """`sizes` says what the symbols in `nest` stand for in this call."""
+        with about(origins):
+            plan = self._kernels.plan_for(nest, choose or self._choose)
+        workload, operands = self._kernels.workloads.get(nest), {**given, nest.output: output}
+        for preparation in plan.preparations:
+            operands[preparation.output], calls = self._prepare(preparation, sizes, given, origins)
+            yield from (replace(call, workload=workload, is_last=False) for call in calls)
+        by_name = {buffer.name: buffer for buffer in operands}
+        used = [by_name[raw.name] for raw in plan.kernel.buffers]
+        arguments = [operands[buffer] for buffer in used]
+        touched = (_bytes_touched(nest, sizes, one, operands[one]) for one in used)
+        figures = (
+            substitute(_operations_in(nest), sizes),
+            index.combine((one, 1) for one in touched),
+        )
+        kernel = with_own_sizes(plan.kernel, sizes)
+        yield Call(kernel, arguments, output, shape, origins, *figures, workload)
+
+    def _prepare(
+        self, nest: Nest, sizes: Renaming, given: Mapping[Buffer, Operand], origins: set[Origin]
+    ) -> tuple[Operand, list[Call]]:
+        """When compiling if it can be, and otherwise by calls."""
+        sources = {buffer: given[buffer] for buffer in nest.value.sources}
+        if not isinstance(nest, BuiltNest):
+            if packed := Packed.if_constant(nest, sources):
+                return packed, []
+            nest = canonical(nest)
+        extents = tuple(substitute(axis.extent, sizes) for axis in nest.axes)
+        name, output = f"staged{next(self._numbers)}", nest.output
+        staged = Tensor(name, output.dtype, extents, encoding=output.encoding)
+        return staged, list(self._calls(nest, sizes, sources, staged, extents, origins, by_cost))
+
+
+def _inverted(buffers: Mapping[Tensor, Buffer]) -> dict[Buffer, Operand]:
+    return {buffer: tensor for tensor, buffer in buffers.items()}
+
+
+def _operations_in(nest: Nest) -> Expression:
+    """Two for each term of a sum of products. Other work is not counted."""
+    return index.combine(
+        (capped_product(axis.extent for axis in (*part.axes, *node.operands[1:])), 2)
+        for part in (nest.parts if isinstance(nest, GroupNest) else [nest])
+        for node in reductions_in(part.value)
+        if as_contraction(node)
+    )
+
+
+def _bytes_touched(nest: Nest, sizes: Renaming, buffer: Buffer, operand: Operand) -> Expression:
+    """Less than the whole where a kernel picks from a table, or fills one piece of a tensor."""
+    if isinstance(operand, Packed):
+        return constant(operand.size_in_bytes)
+    loads = [load for load in find(Opcode.LOAD, nest.value) if load.attribute == buffer]
+    reaches = [nest.axes] if buffer == nest.output else [load.variables for load in loads]
+    elements = capped_product(operand.shape)
+    if len(reaches) == 1:
+        extents = sorted((axis.extent for axis in reaches[0]), key=lambda extent: extent.rank)
+        elements = minimum(elements, substitute(capped_product(extents), sizes))
+    return elements * operand.stored.size

@@ -1,0 +1,109 @@
+"""The weights: every constant that a kernel reads, in the form and the order that it is read in."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from bevel.compiler.backends.common.nest import Nest
+from bevel.compiler.ir.encodings import encode
+from bevel.compiler.ir.evaluate import evaluate_into
+from bevel.compiler.ir.expression import symbols_in
+from bevel.compiler.ir.graph import Tensor, axes_for, points_in
+from bevel.compiler.ir.loops import Buffer
+from bevel.support.types import Array, DataType
+from bevel.targets.host import usable_cores
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A constant that a kernel wants in another form. It is worked out straight into its place."""
+
+    nest: Nest
+    sources: frozenset[tuple[Buffer, Tensor]]
+
+    @classmethod
+    def if_constant(cls, nest: Nest, sources: Mapping[Buffer, object]) -> Packed | None:
+        known = {
+            buffer: tensor
+            for buffer, tensor in sources.items()
+            if isinstance(tensor, Tensor) and tensor.data is not None
+        }
+        if len(known) < len(sources) or symbols_in(nest.value, *nest.axes):
+            return None
+        return cls(nest, frozenset(known.items()))
+
+    @property
+    def size_in_bytes(self) -> int:
+        return int(points_in(self.nest.axes)) * self.nest.output.raw.dtype.size
+
+    def write(self, destination: Array) -> None:
+        nest, sources = self.nest, dict(self.sources)
+        shaped = destination.view(nest.output.raw.dtype.numpy).reshape(
+            [int(a.extent) for a in nest.axes]
+        )
+        flat = functools.cache(lambda buffer: _as_stored(sources[buffer]).reshape(-1))
+        evaluate_into(shaped, encode(nest.value, nest.output.encoding), nest.axes, flat)
+
+
+def _as_stored(tensor: Tensor) -> Array:
+    assert tensor.data is not None
+    return tensor.data.transpose(tensor.order or range(tensor.rank))
+
+
+class Weights:
+    def __init__(self, alignment: int) -> None:
+        self._alignment = alignment
+        self._offsets: dict[Tensor | Packed, int] = {}
+        self.size = 0
+
+    def place(self, constant: Tensor | Packed) -> int:
+        """The offset in bytes. Each follows the one before, so prefetching runs on into it."""
+        if constant not in self._offsets:
+            self._offsets[constant] = self.size
+            self.size += -(-_size_in_bytes(constant) // self._alignment) * self._alignment
+        return self._offsets[constant]
+
+    def bytes_of(self, operand: Tensor | Packed) -> int:
+        return _size_in_bytes(operand) if operand in self._offsets else 0
+
+    @property
+    def is_mostly_float(self) -> bool:
+        floats = (one for one in self._offsets if _type_of(one).is_float)
+        return 2 * sum(map(_size_in_bytes, floats)) > self.size
+
+    def write(self, memory: Array) -> None:
+        """On all cores, since NumPy lets go of the GIL."""
+
+        def write_one(constant: Tensor | Packed) -> None:
+            destination = memory[self._offsets[constant] :][: _size_in_bytes(constant)]
+            if isinstance(constant, Packed):
+                constant.write(destination)
+            else:
+                _write_plain(constant, destination)
+
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            list(pool.map(write_one, sorted(self._offsets, key=_size_in_bytes, reverse=True)))
+
+
+def _write_plain(constant: Tensor, destination: Array) -> None:
+    data, axes = _as_stored(constant), axes_for(constant.shape)
+    shaped = destination.view(constant.stored.numpy).reshape(data.shape)
+    if constant.encoding is None:
+        shaped[...] = data
+    else:
+        ordered = [axes[at] for at in constant.order or range(constant.rank)]
+        value = encode(constant[axes], constant.encoding)
+        evaluate_into(shaped, value, ordered, lambda tensor: tensor.data)
+
+
+def _size_in_bytes(constant: Tensor | Packed) -> int:
+    if isinstance(constant, Packed):
+        return constant.size_in_bytes
+    return int(constant.size) * constant.stored.size
+
+
+def _type_of(constant: Tensor | Packed) -> DataType:
+    return constant.nest.output.dtype if isinstance(constant, Packed) else constant.dtype

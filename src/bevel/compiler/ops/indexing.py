@@ -1,0 +1,158 @@
+"""Operations whose indices or sizes come from data. Indices are checked before any is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from bevel.compiler.ir.arithmetic import cast, select
+from bevel.compiler.ir.expression import ONE, TRUE, Expression, Opcode, Reduction
+from bevel.compiler.ir.graph import Indices, Scan, Scatter, Tensor, axes_for, points_in
+from bevel.compiler.ir.patterns import is_long_sum
+from bevel.compiler.ops.builder import Builder
+from bevel.compiler.ops.elementwise import map_elements
+from bevel.compiler.ops.movement import narrow
+from bevel.compiler.ops.reduction import reduce_all
+from bevel.compiler.ops.sizes import as_index, clamp_size, replaced
+from bevel.errors import ModelError
+from bevel.support.types import FLOAT32, FLOAT64, INDEX, DataType
+
+Merge = Callable[[Expression, Expression], Expression]  # The old element and its update.
+
+
+def require_in_range(
+    builder: Builder, indices: Tensor, extent: Expression, *, from_end: bool = True
+) -> None:
+    message = "index {} is out of range for an axis of size {}"
+    is_empty = indices.size.equals(0)
+    lowest = as_index(builder.resolve(reduce_all(builder, indices, Reduction.MINIMUM)[()]))
+    highest = as_index(builder.resolve(reduce_all(builder, indices, Reduction.MAXIMUM)[()]))
+    builder.require(is_empty | (clamp_size(highest) < extent), message, highest, extent)
+    builder.require(
+        is_empty | (clamp_size(lowest) >= (-extent if from_end else 0)), message, lowest, extent
+    )
+    builder.note_index_limit(indices, extent)
+
+
+def require_lengths(builder: Builder, lengths: Tensor, most: Expression) -> None:
+    require_in_range(builder, lengths, most + 1, from_end=False)
+
+
+def _position(builder: Builder, value: Expression, extent: Expression) -> Expression:
+    """Negative indices count from the end."""
+    position = as_index(builder.resolve(value))
+    return select(position < 0, position + extent, position)
+
+
+def gather(builder: Builder, x: Tensor, indices: Tensor, axis: int, batch: int = 0) -> Tensor:
+    """The first `batch` axes of both go together."""
+    if not 0 <= batch <= min(axis, indices.rank):
+        raise ModelError(f"{batch} batch dimensions do not fit")
+    builder.require_same_shape(indices.shape[:batch], x.shape[:batch])
+    extent, end = x.shape[axis], axis + indices.rank - batch
+    require_in_range(builder, indices, extent)
+
+    def element(at: Indices) -> Expression:
+        position = _position(builder, indices[(*at[:batch], *at[axis:end])], extent)
+        return x[(*at[:axis], position, *at[end:])]
+
+    return builder.compute(replaced(x.shape, axis, *indices.shape[batch:]), element)
+
+
+def _element_indices(
+    builder: Builder, x: Tensor, indices: Tensor, axis: int
+) -> Callable[[Indices], Indices]:
+    if indices.rank != x.rank:
+        raise ModelError(f"the indices have rank {indices.rank}, and the data rank {x.rank}")
+    for used, extent in zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=True):
+        builder.require(used <= extent, "indices span {} of an axis of size {}", used, extent)
+    require_in_range(builder, indices, x.shape[axis])
+    return lambda at: replaced(at, axis, _position(builder, indices[at], x.shape[axis]))
+
+
+def gather_elements(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    locate = _element_indices(builder, x, indices, axis)
+    return builder.compute(indices.shape, lambda at: x[locate(at)])
+
+
+def _tuple_indices(
+    builder: Builder, x: Tensor, indices: Tensor, batch: int
+) -> tuple[Indices, Callable[[Indices], Indices]]:
+    """The shape that tuples along the last axis of `indices` pick, and where each element is."""
+    last, depth = indices.rank - 1, indices.shape[-1].known
+    if depth is None or not 0 <= batch <= last or batch + depth > x.rank:
+        raise ModelError(f"index tuples of length {indices.shape[-1]} do not fit rank {x.rank}")
+    for one, other in zip(indices.shape[:batch], x.shape, strict=False):
+        builder.require(one.equals(other), "batch dimensions of {} and {} must match", one, other)
+    extents = x.shape[batch : batch + depth]
+    for number, extent in enumerate(extents):
+        require_in_range(builder, narrow(builder, indices, last, number, ONE), extent)
+
+    def locate(at: Indices) -> Indices:
+        picked = [_position(builder, indices[(*at[:last], n)], e) for n, e in enumerate(extents)]
+        return (*at[:batch], *picked, *at[last:])
+
+    return (*indices.shape[:last], *x.shape[batch + depth :]), locate
+
+
+def gather_tuples(builder: Builder, x: Tensor, indices: Tensor, batch: int) -> Tensor:
+    shape, locate = _tuple_indices(builder, x, indices, batch)
+    return builder.compute(shape, lambda at: x[locate(at)])
+
+
+def scatter_elements(
+    builder: Builder, x: Tensor, indices: Tensor, updates: Tensor, axis: int, merge: Merge
+) -> Tensor:
+    locate = _element_indices(builder, x, indices, axis)
+    return _scatter(builder, x, indices.shape, locate, updates, merge)
+
+
+def scatter_tuples(
+    builder: Builder, x: Tensor, indices: Tensor, updates: Tensor, merge: Merge
+) -> Tensor:
+    shape, locate = _tuple_indices(builder, x, indices, 0)
+    return _scatter(builder, x, shape, locate, updates, merge)
+
+
+def _scatter(
+    builder: Builder,
+    x: Tensor,
+    shape: Indices,
+    locate: Callable[[Indices], Indices],
+    updates: Tensor,
+    merge: Merge,
+) -> Tensor:
+    builder.require_same_shape(updates.shape, shape)
+    axes = axes_for(shape)
+    place, update = locate(axes), updates[axes]
+    # Only updates that differ along these axes can meet in one element.
+    meeting = points_in(axis for axis in axes if axis not in place)
+    is_long = merge(x[place], update).opcode is Opcode.ADD and is_long_sum(meeting)
+    dtype = FLOAT64 if is_long and x.dtype is FLOAT32 else x.dtype
+    output = builder.materialize(_converted(builder, x, dtype))
+    builder.add(Scatter(output, axes, merge(output[place], cast(update, dtype)), place, TRUE))
+    return _converted(builder, output, x.dtype)
+
+
+def _converted(builder: Builder, x: Tensor, dtype: DataType) -> Tensor:
+    return x if x.dtype is dtype else map_elements(builder, lambda one: cast(one, dtype), x)
+
+
+def reverse_each(builder: Builder, x: Tensor, lengths: Tensor, batch: int, time: int) -> Tensor:
+    """Along `time`, each item's first `lengths` elements change places."""
+    builder.require_same_shape(lengths.shape, (x.shape[batch],))
+    require_lengths(builder, lengths, x.shape[time])
+
+    def element(at: Indices) -> Expression:
+        length = cast(lengths[at[batch]], INDEX)
+        return x[replaced(at, time, select(at[time] < length, length - 1 - at[time], at[time]))]
+
+    return builder.compute(x.shape, element)
+
+
+def running(builder: Builder, x: Tensor, axis: int, kind: Reduction) -> Tensor:
+    """The reduction up to and including each position of an axis."""
+    if x.shape[axis] is ONE:
+        return x
+    output, axes = builder.tensor(x.dtype, x.shape), axes_for(x.shape)
+    builder.add(Scan(output, axes, x[axes], axes[axis], kind))
+    return output

@@ -1,0 +1,139 @@
+"""Chooses how narrowly each tensor is stored, to suit the instructions that will multiply it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from bevel.compiler.ir.arithmetic import load
+from bevel.compiler.ir.encodings import BFLOAT16, decode, encode
+from bevel.compiler.ir.evaluate import evaluate
+from bevel.compiler.ir.expression import Opcode, find
+from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor, axes_for, copy_of
+from bevel.compiler.ir.patterns import Contraction, contraction_in
+from bevel.compiler.ir.rewrite import substitute
+from bevel.compiler.passes.ranges import Range, ranges_in
+from bevel.support.types import FLOAT32, INT8, INT16, INT32, UINT8, DataType, Encoding
+from bevel.targets import Target
+
+
+def narrow_integers(graph: Graph, target: Target) -> None:
+    ranges = ranges_in(graph)
+    fixed = _must_stay(graph)
+    ranges = {tensor: span for tensor, span in ranges.items() if tensor not in fixed}
+    for tensor, span in ranges.items():
+        # An offset would cost an operation at each load, so only a product is worth one.
+        stored = (INT8, UINT8, INT16) if tensor.data is not None else (INT16,)
+        plain = (Encoding(one) for one in stored if _offset_to_fit(span, one) == 0)
+        tensor.encoding = next(plain, None)
+    wishes: dict[Tensor, list[Encoding]] = defaultdict(list)
+    for node in graph.all_nodes():
+        contraction = contraction_in(node)
+        if contraction and contraction.columns and contraction.reduction.dtype is INT32:
+            for tensor, encoding in _wishes(contraction, ranges, target):
+                wishes[tensor].append(encoding)
+    for tensor, encodings in wishes.items():
+        tensor.encoding = max(encodings, key=lambda encoding: encoding.stored.size)
+    for tensor, (low, high) in ranges.items():
+        if tensor.encoding:
+            tensor.encoding = tensor.encoding._replace(is_small=max(-low, high) <= 255)
+
+
+def narrow_to_bytes(graph: Graph) -> None:
+    """Where memory is short, each as narrowly as it goes. A constant gets no offset."""
+    fixed = _must_stay(graph)
+    for tensor, span in ranges_in(graph).items():
+        offsets = ((one, _offset_to_fit(span, one)) for one in (INT8, INT16))
+        usable = (
+            Encoding(stored, offset)
+            for stored, offset in offsets
+            if offset == 0 or (offset is not None and tensor.data is None)
+        )
+        if tensor not in fixed:
+            tensor.encoding = next(usable, None)
+
+
+def _must_stay(graph: Graph) -> set[Tensor]:
+    """Those that something other than a kernel reads or writes."""
+    others = (node for node in graph.all_nodes() if not isinstance(node, Elementwise))
+    return graph.boundary.union(*(node.own_reads for node in others))
+
+
+def _wishes(
+    contraction: Contraction, ranges: Mapping[Tensor, Range], target: Target
+) -> Iterator[tuple[Tensor, Encoding]]:
+    """For the best instruction whose types hold both operands. Only the left may have an offset."""
+    left, right = (ranges.get(one.attribute) for one in (contraction.left, contraction.right))
+    if not (left and right):
+        return
+    for dot in (one.dot for one in target.isa.instructions if one.dot and one.dtype is INT32):
+        offset = _offset_to_fit(left, dot.left)
+        if offset is not None and _offset_to_fit(right, dot.right) == 0:
+            yield contraction.left.attribute, Encoding(dot.left, offset)
+            if contraction.right.attribute.data is None:
+                yield contraction.right.attribute, Encoding(dot.right)
+            return
+
+
+def _offset_to_fit(span: Range, stored: DataType) -> int | None:
+    """The smallest that brings a range within a type's."""
+    least, most = int(stored.lowest) - span[0], int(stored.highest) - span[1]
+    return None if least > most else min(max(least, 0), most)
+
+
+def multiply_in_bfloat16(graph: Graph) -> None:
+    """Rounds both operands of each product with weights. Sums, and all other uses, stay float32."""
+    products = {node: one for node in graph.all_nodes() if (one := _product_with_weights(node))}
+    precise = _must_stay(graph)
+    for node in graph.all_nodes():
+        spared = {products[node].left} if node in products else set()
+        precise |= {
+            one.attribute for one in find(Opcode.LOAD, *node.expressions) if one not in spared
+        }
+        precise |= set() if isinstance(node, Compute) else set(node.own_writes)
+    weights: dict[Tensor, Tensor] = {}
+    for block in graph.blocks():
+        result: list[Node] = []
+        copies: dict[Tensor, Tensor] = {}
+        for node in block:
+            if isinstance(node, Compute) and (contraction := products.get(node)):
+                left, right = contraction.left.attribute, contraction.right.attribute
+                if left not in precise:
+                    left.encoding = BFLOAT16
+                elif left not in copies:
+                    copies[left] = _narrow_twin(left, f"_for_{node.output.name}")
+                    result.append(copy_of(left, copies[left], node.origins))
+                if right not in weights:
+                    weights[right] = _rounded(right)
+                _redirect(node, contraction, copies.get(left, left), weights[right])
+            for tensor in node.writes:
+                copies.pop(tensor, None)
+            result.append(node)
+        block[:] = result
+
+
+def _product_with_weights(node: Node) -> Contraction | None:
+    contraction = contraction_in(node)
+    if not (contraction and contraction.columns and contraction.reduction.dtype is FLOAT32):
+        return None
+    left, right = contraction.left.attribute, contraction.right.attribute
+    return contraction if left.data is None and right.data is not None else None
+
+
+def _narrow_twin(tensor: Tensor, suffix: str) -> Tensor:
+    return Tensor(tensor.name + suffix, FLOAT32, tensor.shape, None, tensor.order, BFLOAT16)
+
+
+def _rounded(weights: Tensor) -> Tensor:
+    twin, axes = _narrow_twin(weights, "_rounded"), axes_for(weights.shape)
+    value = decode(encode(weights[axes], BFLOAT16), BFLOAT16, FLOAT32)
+    twin.data = evaluate(value, axes, lambda tensor: tensor.data)
+    return twin
+
+
+def _redirect(node: Compute, contraction: Contraction, *sources: Tensor) -> None:
+    loads = {
+        old: load(source, old.operands[1:], old.operands[0])
+        for old, source in zip((contraction.left, contraction.right), sources, strict=True)
+    }
+    node.value = substitute(node.value, loads)

@@ -1,7 +1,0 @@
-"""The ONNX front end: `reader` opens a model, `importer` walks it, `operators` define its nodes."""
-
-from bevel.frontends.onnx.importer import import_model
-from bevel.frontends.onnx.reader import OnnxModel, read_model
-from bevel.frontends.onnx.selection import select
-
-__all__ = ["OnnxModel", "import_model", "read_model", "select"]
