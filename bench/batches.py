@@ -48,5 +48,5 @@ def of_vgg16(threads: Sequence[int], rounds: int) -> Iterator[tuple[str, str]]:
             ]
         label = f"time for each picture at batch {_BATCH} over batch 1, threads {count}"
         yield label, f"{statistics.median(turns):.2f}"
-    ours, plain = batched._manifest.typical_arena_bytes, _layer_by_layer(model)
+    ours, plain = batched.manifest.typical_arena_bytes, _layer_by_layer(model)
     yield "arena, against layer by layer", f"{ours / 1e6:.0f} MB against {plain / 1e6:,.0f} MB"

@@ -115,7 +115,7 @@ def _compare_code(base: str, model: Path, target: str, options: dict[str, Any]) 
             _compile(
                 commit, folder / "model.bevel", model=model, target=target, dump=folder, **options
             )
-        weights = hashlib.sha256(read_artifact(folder / "model.bevel")._weights.data).digest()
+        weights = hashlib.sha256(read_artifact(folder / "model.bevel").weights.data).digest()
         sides.append((Counter(_without_names(folder / "c")), weights))
     (theirs, their_weights), (ours, our_weights) = sides
     verdict = "same" if our_weights == their_weights else "different"

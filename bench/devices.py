@@ -110,7 +110,7 @@ def of_arm_loops(names: Sequence[str]) -> Iterator[Sequence[object]]:
             found, lowest = loops.inner_loops(artifact), dict[str, float]()
             for loop in (one for one in found if not one.is_fallback):
                 lowest[loop.kernel] = min(loop.share, lowest.get(loop.kernel, 1))
-            calls = [call for call in artifact._manifest.kernels if call.function in lowest]
+            calls = [call for call in artifact.manifest.kernels if call.function in lowest]
             shares = np.array([lowest[call.function] for call in calls])
             weights = [call.typical_operations for call in calls]
             mean, under = (

@@ -33,7 +33,7 @@ class Loop(NamedTuple):
 def inner_loops(artifact: bevel.Artifact) -> list[Loop]:
     """Those along the depth of a register tile: they multiply by a lane, and store no result."""
     with tempfile.NamedTemporaryFile() as file:
-        file.write(artifact._code)
+        file.write(artifact.code)
         file.flush()
         command = [
             OBJDUMPS[artifact.target.partition("+")[0]],

@@ -48,7 +48,7 @@ def of_tflite(rounds: int) -> Rows:
             yield name, "not in $BEVEL_PUBLISHED_MODELS", "", "", ""
             continue
         feed, pair = (
-            made_up_inputs(bevel.compile(path)._manifest),
+            made_up_inputs(bevel.compile(path).manifest),
             {"ours": engines.bevel, "peer": engines.litert},
         )
         comparison = bevel.check(path, feed)

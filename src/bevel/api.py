@@ -67,7 +67,7 @@ def compile(
     if calibrate is not None:
         model = _calibrated(model, calibrate, options, None, **calibration)
     artifact = compile_or_reuse(model, options)
-    _warn_of_unused(artifact._manifest.records)
+    _warn_of_unused(artifact.manifest.records)
     return artifact
 
 

@@ -45,7 +45,7 @@ def test_each_core_runs_a_model_with_a_small_agent(core):
         assert_close(model.run(graph.feed), graph.expected())
         flash, ram = model._session._module.firmware.overhead
     assert flash <= 8192
-    assert ram - model._manifest.static.stack_bytes <= 1024
+    assert ram - model.manifest.static.stack_bytes <= 1024
 
 
 def test_a_wrong_memory_map_is_not_blamed_on_the_emulator(tmp_path):

@@ -39,7 +39,7 @@ def test_check_finds_the_layer_with_little_memory(monkeypatch):
     x = graph.input((64, 16))  # Each tensor has 4 KB.
     for number in range(4):
         x = graph.MatMul(x, graph.normal(16, 16), name=f"layer{number}")
-    least = bevel.compile(graph.output(x).model(), target="cortex-m4")._manifest.typical_arena_bytes
+    least = bevel.compile(graph.output(x).model(), target="cortex-m4").manifest.typical_arena_bytes
     with emulated(f"cortex-m4?ram={3 * least + 2048}") as device:
         assert bevel.check(graph.model(), graph.feed, device=device)
         second, run_reference = graph.nodes[1].output[0], onnx_reference.run_reference
@@ -104,7 +104,7 @@ def test_tuning_with_no_room_to_see_the_layers(products, tmp_path, monkeypatch, 
         return spoil(plan) if schedule == self.all_schedules()[1] else plan
 
     monkeypatch.setattr(Im2colGenerator, "build", spoiled)
-    ram = bevel.compile(products.model(), target="cortex-m4")._manifest.typical_arena_bytes
+    ram = bevel.compile(products.model(), target="cortex-m4").manifest.typical_arena_bytes
     result = bevel.tune(
         products.model(), path, budget="1h", device=f"qemu://cortex-m4?ram={ram + 2048}"
     )

@@ -66,7 +66,7 @@ def test_check_agrees(kind):
 def test_check_makes_up_every_value_of_a_small_integer():
     g = Graph(opset=21)
     g.output(g.Cast(g.input(np.zeros(200, "int4")), to=code("int32")))
-    (drawn,) = made_up_inputs(compile_for(g.model())._manifest).values()
+    (drawn,) = made_up_inputs(compile_for(g.model()).manifest).values()
     assert set(drawn.tolist()) == set(range(-8, 8))
 
 
@@ -93,5 +93,5 @@ def test_an_export_takes_bits_and_says_so(kind, tmp_path):
 @pytest.mark.parametrize("kind", ["bfloat16", "float8_e5m2", "int4"])
 def test_calibration_samples_keep_their_type(kind):
     g = save_negation(kind)
-    with closing(Samples(g.feed, compile_for(g.model())._manifest, Normalization())) as samples:
+    with closing(Samples(g.feed, compile_for(g.model()).manifest, Normalization())) as samples:
         assert (samples[0]["x"].dtype, samples[0]["x"].tolist()) == (kind, VALUES.tolist())

@@ -25,7 +25,7 @@ def assert_refused(artifact, device, kind, message):
     before, agent = device.bytes_sent, agent_of(device)
     with pytest.raises(kind, match=message):
         bevel.load(artifact, device=device)
-    assert device.bytes_sent - before < len(artifact._code) + artifact._weights.size
+    assert device.bytes_sent - before < len(artifact.code) + artifact.weights.size
     assert agent_of(device) == agent
 
 
@@ -145,7 +145,7 @@ def test_each_rule_of_the_loader_holds_from_its_level(make, fine, refused, messa
 
 @pytest.mark.parametrize("target", ["android-arm64", "android-armv7", "android-x86-64"])
 def test_bevel_s_own_libraries_break_no_rule(target, network):
-    code = bevel.compile(network.model(), target=target)._code
+    code = bevel.compile(network.model(), target=target).code
     for level in 21, 23, 24, 26, 36:
         assert broken_rules(code, phone(level, 16384, targets.resolve(target).architecture)) == []
     assert "not a valid ELF" in broken_rules(code[:200], phone(30))[0]

@@ -117,7 +117,7 @@ class Flash(Bench):
 def test_a_board_s_flash_is_written_over_for_the_next_holder(farm, become, tmp_path):
     g = integer_layers(columns=LARGE, rows=1)
     large, small = (bevel.compile(one.model(), target="cortex-m4") for one in (g, integer_layers()))
-    last_weights, board = large._weights.tobytes()[-256:], Flash(tmp_path)
+    last_weights, board = large.weights.tobytes()[-256:], Flash(tmp_path)
 
     def leave_a_model():
         become("ada")

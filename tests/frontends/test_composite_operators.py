@@ -19,7 +19,7 @@ def check_with_onnx_reference(g, tolerance=1e-5):
 
 def planned_bytes(g):
     sizes = {name: one.shape for name, one in g.feed.items()}
-    return bevel.compile(g.model(), typical_shapes=sizes)._manifest.typical_arena_bytes
+    return bevel.compile(g.model(), typical_shapes=sizes).manifest.typical_arena_bytes
 
 
 def test_mean_variance_normalization_far_from_zero_and_in_float16():

@@ -200,7 +200,7 @@ def test_weights_stay_in_their_few_bits(has_zero_points, bits):
         )
     )
     check_at(g, [g.normal(1, 3, depth)], [g.normal(1, 30, depth)])
-    assert bevel.compile(g.model())._weights.size < (bits / 8 + 0.3) * depth * columns
+    assert bevel.compile(g.model()).weights.size < (bits / 8 + 0.3) * depth * columns
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
@@ -212,7 +212,7 @@ def test_gathering_from_packed_bytes(bits):
     for more in (), (zero_points,):
         g.output(g.GatherBlockQuantized(*operands, *more, bits=bits, block_size=32, **DOMAIN))
     g.check(tolerance=0)
-    assert bevel.compile(g.model())._weights.size < 2 * (table.size + 70 * 5 * 6)
+    assert bevel.compile(g.model()).weights.size < 2 * (table.size + 70 * 5 * 6)
 
 
 @pytest.mark.parametrize("kind", [ml_dtypes.int4, ml_dtypes.uint4])

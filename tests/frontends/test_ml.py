@@ -141,7 +141,7 @@ def test_deep_trees_and_many_trees_cost_no_code():
     np.testing.assert_array_equal(deep.ravel(), [0, 1, 2000, 3000, 3000])
     np.testing.assert_allclose(many.ravel(), 50_001 * np.array([0.7, *[0.1] * 4]), 1e-4)
     assert kernel_kinds(artifact).count("traverse") == 2
-    assert len(artifact._code) < 40_000
+    assert len(artifact.code) < 40_000
 
 
 def test_trees_that_test_membership():

@@ -189,7 +189,7 @@ def test_a_standard_function_is_one_node_in_a_profile_and_serves_open_sizes():
     table = g.input((2, 5, 4), ["batch", "tokens", 4])
     g.output(g.RotaryEmbedding(x, table, g.Neg(table)))
     check_at(g, [g.normal(1, 4, 33, 8), g.normal(1, 33, 4)])
-    nodes = bevel.compile(g.model())._manifest.nodes
+    nodes = bevel.compile(g.model()).manifest.nodes
     assert {node.operator for node in nodes} == {"RotaryEmbedding", "Neg"}
 
 
@@ -217,7 +217,7 @@ def test_finding_what_is_not_zero_takes_no_memory_for_each_element(shape):
     g.output(g.Compress(g.input(np.arange(mask.size, dtype=np.int32)), g.input(mask.ravel())))
     g.check()
     artifact = bevel.compile(g.model(), typical_shapes={"mask": mask.shape})
-    assert artifact._manifest.typical_arena_bytes < mask.size // 16
+    assert artifact.manifest.typical_arena_bytes < mask.size // 16
 
 
 def test_forms_that_only_old_opsets_have():

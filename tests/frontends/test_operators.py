@@ -268,4 +268,4 @@ def test_a_bias_or_a_scale_is_not_stored_for_each_row():
     g = Graph()
     x = g.Gemm(g.input((200, 16)), g.normal(16, 64), g.normal(64))
     g.output(g.PRelu(g.LayerNormalization(x, g.normal(64), g.normal(64)), g.normal(64))).check()
-    assert bevel.compile(g.model())._weights.size < 4 * 200 * 64
+    assert bevel.compile(g.model()).weights.size < 4 * 200 * 64

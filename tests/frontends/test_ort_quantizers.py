@@ -56,7 +56,7 @@ def test_weights_in_the_formats_of_bitsandbytes():
     x = g.input((1, 96), ["tokens", 96])
     g.output(bnb4(g, x, 96, 150, 64, quant_type=0), bnb4(g, x, 96, 150, 32, quant_type=1))
     check_at(g, [g.normal(2, 96)], [g.normal(9, 96)])
-    assert bevel.compile(g.model())._weights.size < 2 * 0.75 * 96 * 150
+    assert bevel.compile(g.model()).weights.size < 2 * 0.75 * 96 * 150
     g = Graph()
     x = g.input((2, 7))
     g.output(bnb4(g, x, 7, 5, 16, quant_type=1))

@@ -30,7 +30,7 @@ def test_tiles_multiply_and_never_spill(target, share):
     require(OBJDUMPS[target], f"an objdump for {target}")
     artifact = bevel.compile(layers(), target=target)
     loops = inner_loops(artifact)
-    products = {call.function for call in artifact._manifest.kernels if call.typical_operations}
+    products = {call.function for call in artifact.manifest.kernels if call.typical_operations}
     assert [loop for loop in loops if loop.vector_spills] == []
     usual = [loop for loop in loops if not loop.is_fallback]
     assert {loop.kernel for loop in usual} == products

@@ -63,7 +63,7 @@ def test_open_sizes_on_any_number_of_threads():
 def test_the_scores_are_never_stored_whole():
     g = Graph()
     attention(g, "", (1, 1000, 2, 16), 1000)
-    assert bevel.compile(g.model())._manifest.typical_arena_bytes < 1000 * 1000
+    assert bevel.compile(g.model()).manifest.typical_arena_bytes < 1000 * 1000
     g.check()
 
 

@@ -36,7 +36,7 @@ def test_only_the_operands_of_products_are_rounded(target):
         reference = layers(True)
         feed = {name: x[:rows] if len(x) == 13 else x for name, x in reference.feed.items()}
         expected = list(reference.expected(feed).values())
-        names = [one.name for one in artifact._manifest.inputs]
+        names = [one.name for one in artifact.manifest.inputs]
         like = dict(enumerate(expected))
         actual = run_guarded(artifact, dict(zip(names, feed.values(), strict=True)), like)
         assert_close(actual, like)
@@ -47,7 +47,7 @@ def test_weights_take_half_the_room(target):
     g = Graph()
     g.output(g.MatMul(g.input((4, 256)), g.normal(256, 256)))
     wide, narrow = (bevel.compile(g.model(), target=target, precision=p) for p in ("fp32", "bf16"))
-    assert narrow._weights.size < 0.6 * wide._weights.size
+    assert narrow.weights.size < 0.6 * wide.weights.size
 
 
 def test_infinities_and_nan_survive_the_rounding():

@@ -42,7 +42,7 @@ def test_long_products_with_weights(depth):
     steps = products(g, depth, depth, g.weight(weights(depth)))
     artifact = bevel.compile(g.output(*steps).model())
     assert_products(bevel.load(artifact).run(g.feed), steps, depth)
-    assert artifact._weights.nbytes < 2 * 2 * 16 * depth * len(steps)
+    assert artifact.weights.nbytes < 2 * 2 * 16 * depth * len(steps)
 
 
 def test_a_dynamic_depth():

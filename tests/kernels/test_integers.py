@@ -123,4 +123,4 @@ def test_any_schedule_gives_the_same_bytes(target, seed, monkeypatch):
 @pytest.mark.parametrize("name", ["x86-64-v4", "x86-64-v4+vnni"])
 def test_instructions_that_this_cpu_may_lack_assemble(name):
     artifact = compile_for(network().contents(), targets.resolve(name))
-    assert ("avx512_vnni" in artifact._manifest.system.features) == name.endswith("vnni")
+    assert ("avx512_vnni" in artifact.manifest.system.features) == name.endswith("vnni")

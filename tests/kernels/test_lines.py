@@ -47,7 +47,7 @@ def test_instruction_sets(target):
 def test_the_wide_tensor_is_never_stored(batch):
     g = layers("strided", (batch, 8, 200, 200), 64)
     artifact = bevel.compile(g.model())
-    assert artifact._manifest.typical_arena_bytes < 200 * 200 * 64 * 4 / 3
+    assert artifact.manifest.typical_arena_bytes < 200 * 200 * 64 * 4 / 3
     assert_close(bevel.load(artifact, threads=5).run(g.feed), g.expected())
 
 

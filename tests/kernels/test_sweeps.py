@@ -210,7 +210,7 @@ def test_gcc_builds_the_same_code_without_warnings(fill, tmp_path):
 def test_modules_import_nothing_and_have_no_variables(target, tmp_path):
     graph = rows(small_network(Graph()), (3, 9), ["rows", "length"])
     graph.output(graph.NonZero(graph.input((4,))), graph.RandomNormal(shape=[3]))
-    (tmp_path / "module").write_bytes(compile_for(graph.model(), target=target)._code)
+    (tmp_path / "module").write_bytes(compile_for(graph.model(), target=target).code)
     with (tmp_path / "module").open("rb") as stream:
         module = ELFFile(stream)
         symbols = {one.name for one in module.get_section_by_name(".dynsym").iter_symbols()}

@@ -83,6 +83,6 @@ def test_helium_compares_nan_rightly():
 @pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55"])
 def test_keyword_spotting_equals_tflite_micro(core):
     path = published("kws_ref_model.tflite")
-    feed = made_up_inputs(bevel.compile(path, target=core)._manifest)
+    feed = made_up_inputs(bevel.compile(path, target=core).manifest)
     expected = run_micro(micro(path.read_bytes()), list(feed.values()), 1)
     np.testing.assert_array_equal(list(run_on(core, path, feed).values()), expected)

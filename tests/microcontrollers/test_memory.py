@@ -64,7 +64,7 @@ def test_random_graphs_in_the_least_ram(seed):
     ],
 )
 def test_the_default_build_of_a_published_model_is_small(name, ram, flash):
-    manifest = bevel.compile(published(f"{name}.tflite"), target="cortex-m4")._manifest
+    manifest = bevel.compile(published(f"{name}.tflite"), target="cortex-m4").manifest
     assert manifest.typical_arena_bytes <= ram
     assert manifest.static.flash_bytes <= flash
     assert manifest.static.stack_bytes <= 1024

@@ -17,7 +17,7 @@ def network(batch, declared=None):
 
 
 def arena_bytes(graph):
-    return bevel.compile(graph.model())._manifest.typical_arena_bytes
+    return bevel.compile(graph.model()).manifest.typical_arena_bytes
 
 
 def test_memory_hardly_grows_with_the_batch():
@@ -46,7 +46,7 @@ def test_layers_that_read_other_items_see_them_all(mix):
 
 
 def test_operations_count_every_item():
-    one, many = (bevel.compile(network(batch)[0].model())._manifest.kernels for batch in (1, 4))
+    one, many = (bevel.compile(network(batch)[0].model()).manifest.kernels for batch in (1, 4))
     each = 2 * (96 * 96 * 16 * (3 * 9 + 16 * 9 + 32) + 16 * 12 * 12 * 10)
     assert [sum(call.typical_operations for call in calls) for calls in (one, many)] == [
         each,

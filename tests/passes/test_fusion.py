@@ -55,7 +55,7 @@ def test_layers_that_are_alike_share_one_kernel():
     x = g.input((4, 16))
     for _ in range(5):
         x = g.Tanh(g.MatMul(x, g.normal(16, 16) / 4))
-    calls = bevel.compile(g.output(x).model())._manifest.kernels
+    calls = bevel.compile(g.output(x).model()).manifest.kernels
     assert (len(calls), len({call.function for call in calls})) == (5, 1)
 
 

@@ -37,7 +37,7 @@ def test_each_chosen_schedule_goes_to_its_own_kernel(stored, monkeypatch):
     )
     artifact = bevel.compile(g.model(), records=records, threads=1)
     assert [offer.name for offer in built] == chosen_in(records)
-    assert artifact._manifest.records.used == len(built)
+    assert artifact.manifest.records.used == len(built)
     assert_close(bevel.load(artifact).run(g.feed), g.expected())
 
 

@@ -75,5 +75,5 @@ def test_equal_layers_on_axes_of_one_name_share_a_kernel():
     for _ in range(3):
         g.output(g.Softmax(g.input((4, 8), ["n", 8])))
     artifact = bevel.compile(g.model())
-    assert len({call.function for call in artifact._manifest.kernels}) == 1
+    assert len({call.function for call in artifact.manifest.kernels}) == 1
     agrees_at(g, [(1, 8), (5, 8), (2, 8)])

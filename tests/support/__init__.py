@@ -137,10 +137,10 @@ def floats(*values):
 
 def kernel_operators(artifact):
     """The source operators of each kernel that an artifact calls."""
-    manifest = artifact._manifest
+    manifest = artifact.manifest
     return [[manifest.nodes[node].operator for node in call.nodes] for call in manifest.kernels]
 
 
 def kernel_kinds(artifact):
     """Such as "contract" and "map", for each kernel that an artifact calls."""
-    return [call.function.partition("_")[0] for call in artifact._manifest.kernels]
+    return [call.function.partition("_")[0] for call in artifact.manifest.kernels]

@@ -50,7 +50,7 @@ def float_layers():
 def by_hand(core, body):
     """A module whose last layer, 'largest', runs that C. `words` are its input's first bytes."""
     artifact = bevel.compile(integer_layers().model(), target=core)
-    manifest = artifact._manifest
+    manifest = artifact.manifest
     source = f"""
         #include "bevel_static.h"
         int32_t bevel_run_static(const char *weights, char *arena, char *state,
@@ -61,7 +61,7 @@ def by_hand(core, body):
             return 0;
         }}"""
     code = bare_metal.build_object([Unit("by_hand", source)], targets.resolve(core))
-    return Artifact(manifest, code, artifact._weights)
+    return Artifact(manifest, code, artifact.weights)
 
 
 def words(*values):

@@ -77,7 +77,7 @@ def _harness(architecture):
 
 def run_guarded(artifact, feed, like, code=None):
     """`like` gives the outputs' shapes. The guards go after each block, and then before it."""
-    manifest = artifact._manifest
+    manifest = artifact.manifest
     sizes = {
         name: size
         for info in manifest.inputs
@@ -88,11 +88,11 @@ def run_guarded(artifact, feed, like, code=None):
     def block(array):
         return struct.pack("q", array.nbytes) + array.tobytes()
 
-    job = [block(dimensions), block(artifact._weights), struct.pack("q", len(manifest.inputs))]
+    job = [block(dimensions), block(artifact.weights), struct.pack("q", len(manifest.inputs))]
     job += [block(feed[info.name]) for info in manifest.inputs]
     job += [struct.pack("q", size) for size in (len(like), *(one.nbytes for one in like.values()))]
     module = Path(_FOLDER.name, "module.so")
-    module.write_bytes(code or artifact._code)
+    module.write_bytes(code or artifact.code)
     command = [*_harness(manifest.system.architecture), module]
     after, before = (
         subprocess.run([*command, *flag], input=b"".join(job), stdout=subprocess.PIPE, check=True)

@@ -41,7 +41,7 @@ def acting(body="", target="host"):
 
 
 def with_code(artifact, code):
-    return Artifact(artifact._manifest, code, artifact._weights)
+    return Artifact(artifact.manifest, code, artifact.weights)
 
 
 def runs_so_far(model):

@@ -30,7 +30,7 @@ class OnHost:
     def __init__(self, model, shapes=None, ram=None):
         pipeline = Pipeline(CompileOptions.of("riscv32", shapes=shapes, ram=ram))
         self.lowered, self.artifact = pipeline.compile(pipeline.optimize(model))
-        self.manifest, module = self.artifact._manifest, self.lowered.module
+        self.manifest, module = self.artifact.manifest, self.lowered.module
         kernels = file_of(list(map(pipeline.backend.kernel_source, module.kernels)))
         entry = pipeline.backend.entry_unit(module)
         units = [Unit("kernels", kernels), entry, Unit("wrapper", _WRAPPER)]
@@ -50,7 +50,7 @@ class OnHost:
         for info, offset in zip(manifest.inputs, layout.input_offsets, strict=True):
             np.ndarray(info.shape, info.type, arena, offset)[...] = feed[info.name]
         watch = np.zeros(6, np.int64)
-        blocks = self.artifact._weights, arena, self._state, watch
+        blocks = self.artifact.weights, arena, self._state, watch
         status = self._run(*(ctypes.c_void_p(one.ctypes.data) for one in blocks))
         np.testing.assert_array_equal(np.r_[memory[:_GUARD], memory[-_GUARD:]], guards)
         if status:

@@ -28,7 +28,7 @@ def test_every_layer_equals_tflite_micro(name):
     )
     layers = [one.name for one in model.main.operators]
     whole, exposed = (bevel.load(compile_for(one)) for one in (model, model.with_outputs(layers)))
-    feed = made_up_inputs(whole._manifest)
+    feed = made_up_inputs(whole.manifest)
     numbers = {one: at for at, one in enumerate(model.main.tensors)}
     numbers |= {port.name: numbers[port.tensor] for port in model.outputs}
     for _ in range(2):  # The second run starts from the first one's state.
@@ -63,7 +63,7 @@ def test_uint8_scales_are_multiplied_in_float64():
 def test_int8_weights_with_float_activations():
     path = published("kws_ref_model_float32.tflite")
     model = bevel.load(bevel.compile(path))
-    feed = made_up_inputs(model._manifest)
+    feed = made_up_inputs(model.manifest)
     (expected,) = run_litert(reference_kernels(path.read_bytes()), list(feed.values()), 1)
     np.testing.assert_allclose(*model.run(feed).values(), expected, atol=1e-3)
 

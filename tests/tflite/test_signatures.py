@@ -78,7 +78,7 @@ def test_files_have_both_names(artifact, tmp_path):
     np.save(tmp_path / "x.npy", X)
     np.savez(tmp_path / "x.npz", t0=X, other=-X)
     for argument in f"t0={tmp_path}/x.npy", f"x={tmp_path}/x.npy", f"{tmp_path}/x.npz":
-        assert_close(read_inputs([argument], artifact._manifest, Normalization()), {"x": X})
+        assert_close(read_inputs([argument], artifact.manifest, Normalization()), {"x": X})
     write_outputs(tmp_path / "y.npz", bevel.load(artifact).run(X), artifact.outputs)
     assert list(np.load(tmp_path / "y.npz")) == ["y", "size", "again", "t2", "t3"]
     bevel.export(functions(), tmp_path / "c", target="cortex-m4", prefix="net")

@@ -34,9 +34,9 @@ def compiled(tmp_path, text, graph=None, threads=2):
     (tmp_path / "records").write_bytes(text.encode() if isinstance(text, str) else text)
     options = {"records": tmp_path / "records", "dump": tmp_path / "dump", "threads": threads}
     artifact = bevel.compile((graph or layer()).model(), target="x86-64-v2", **options)
-    (source,) = tmp_path.glob(f"dump/c/{artifact._manifest.kernels[0].function}.c")
+    (source,) = tmp_path.glob(f"dump/c/{artifact.manifest.kernels[0].function}.c")
     (schedule,) = (line for line in source.read_text().splitlines() if "Schedule(" in line)
-    return artifact._manifest.records, schedule
+    return artifact.manifest.records, schedule
 
 
 def test_a_record_is_used(tmp_path):

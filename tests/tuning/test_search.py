@@ -51,7 +51,7 @@ def test_the_best_is_chosen_and_a_second_search_repeats_nothing(model, tmp_path,
     assert result.tuned_seconds == pytest.approx(0.8 * result.default_seconds)
     first = outcomes(records)
     assert first[-2:] == [("chosen", 2)] * 2
-    assert bevel.compile(model, records=records)._manifest.records.used == 2
+    assert bevel.compile(model, records=records).manifest.records.used == 2
     bevel.tune(model, records, budget="1h")
     assert {rows for _, rows in outcomes(records)[len(first) :]} == {2}
 

@@ -37,30 +37,30 @@ class Artifact:
     """A compiled model. It holds native code, so trust it as you would a program."""
 
     def __init__(self, manifest: Manifest, code: bytes, weights: Array) -> None:
-        self._manifest, self._code, self._weights = manifest, code, weights
+        self.manifest, self.code, self.weights = manifest, code, weights
 
     @property
     def target(self) -> str:
-        return self._manifest.system.target
+        return self.manifest.system.target
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return self._manifest.inputs
+        return self.manifest.inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._manifest.outputs
+        return self.manifest.outputs
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the file whole, or leaves what was there."""
-        manifest = self._manifest.model_dump_json().encode()
-        lengths = (len(manifest), len(self._code), self._weights.size)
+        manifest = self.manifest.model_dump_json().encode()
+        lengths = (len(manifest), len(self.code), self.weights.size)
         fields = _FIELDS.pack(MAGIC, FORMAT_VERSION, *lengths)
         parts: list[bytes | memoryview] = [
             manifest,
-            self._code,
+            self.code,
             bytes(_padding(*lengths[:2])),
-            self._weights.data,
+            self.weights.data,
         ]
         try:
             with replacing(as_path(path)) as stream:
@@ -72,7 +72,7 @@ class Artifact:
         raise ArtifactError("an Artifact cannot be pickled. Save it, and load the file there.")
 
     def _repr_html_(self) -> str:
-        facts = {"target": self.target, "weights": show_bytes(self._weights.size)}
+        facts = {"target": self.target, "weights": show_bytes(self.weights.size)}
         return notebook.interface("Artifact", facts, self.inputs, self.outputs)
 
     def __repr__(self) -> str:

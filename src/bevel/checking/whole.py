@@ -47,9 +47,9 @@ def check_model(
     rounded = onnx_reference.rounded_in(model) if isinstance(model, OnnxModel) else []
     judge = _Judge(references.producers_in(model), tolerance, frozenset())
     with loaded(model) as compiled:
-        feed = compiled._feed(inputs_for(compiled._manifest))
+        feed = compiled._feed(inputs_for(compiled.manifest))
         results = compiled.run(feed)
-    values = presented(compiled._manifest.input_forms, feed)
+    values = presented(compiled.manifest.input_forms, feed)
     reference, expected = references.run_reference(model, values)
     makers = {one.name: one.alias or one.name for one in compiled.outputs}
     by_output = {name: judge.producers.get(tensor, ("", "")) for name, tensor in makers.items()}
@@ -69,7 +69,7 @@ def check_model(
             with loaded(exposed, roomy) as compiled:
                 return compiled.run(feed | given)
 
-        groups = _in_groups(list(judge.producers), run_exposing, compiled._manifest, outputs)
+        groups = _in_groups(list(judge.producers), run_exposing, compiled.manifest, outputs)
         layers = (one for names, actual in groups for one in judge.all_of(names, actual, expected))
         first = next((layer for layer in layers if not layer.passed), None)
         if rounded and first is None:

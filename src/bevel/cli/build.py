@@ -127,16 +127,16 @@ class Job:
             )
         artifact = read_artifact(self._source)
         budget = budget_for(artifact.target, flags.ram, flags.flash)
-        if artifact._manifest.static:
+        if artifact.manifest.static:
             advice = "Compile the model again with that --ram, which can take less."
-            require_fit(artifact._manifest, budget, "for it", advice)
+            require_fit(artifact.manifest, budget, "for it", advice)
         return artifact
 
     @contextmanager
     def loaded(self) -> Iterator[Model]:
         with self.connected():
             artifact = self.open_or_compile()
-            if self._flags.records and (use := artifact._manifest.records):
+            if self._flags.records and (use := artifact.manifest.records):
                 notice(wording.record_use(use.model_dump()))
             yield load_model(artifact, self._flags.threads, self.device, self._progress)
 

@@ -127,7 +127,7 @@ def _run(
         job = Job(model, flags, progress)
         job.refuse_shapes_for_artifact()
         with job.loaded() as loaded:
-            manifest = loaded._manifest
+            manifest = loaded.manifest
             path = output and destinations.outputs_destination(output, given.inputs or (), manifest)
             progress("running", 0, 1)
             results = loaded._run_tensors(given.read(manifest))
@@ -160,7 +160,7 @@ def _bench(
         schedule = schedule_of(repeat=repeat, **vars(samples))
         job = Job(model, flags.with_agent(), progress)
         with job.loaded() as loaded:
-            feed = job.feed(given, loaded._manifest)
+            feed = job.feed(given, loaded.manifest)
             with loaded._measuring(feed, schedule, progress) as measurement:
                 timing = measurement.benchmark()
     show(timing._record(), tables.timing, as_json)
@@ -198,7 +198,7 @@ def _profile(
         schedule = schedule_of(repeat=repeat, **vars(samples))
         job = Job(model, flags.with_agent(), progress)
         with job.loaded() as loaded:
-            feed = job.feed(given, loaded._manifest)
+            feed = job.feed(given, loaded.manifest)
             with loaded._measuring(feed, schedule, progress) as measurement:
                 profile = measurement.profile(events)
         for path in paths:

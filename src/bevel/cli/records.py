@@ -19,7 +19,7 @@ _PREVIEWED = 5
 
 
 def of_artifact(artifact: Artifact) -> Record:
-    manifest = artifact._manifest
+    manifest = artifact.manifest
     working = manifest.typical_arena_bytes + manifest.typical_boundary_bytes + manifest.state_bytes
     return {
         "target": manifest.system.target,
@@ -35,11 +35,11 @@ def of_artifact(artifact: Artifact) -> Record:
         "operations": sum(call.typical_operations for call in manifest.kernels),
         "kernel_calls": len(manifest.kernels),
         "kernels": len({call.function for call in manifest.kernels}),
-        "code_bytes": len(artifact._code),
-        "weights_bytes": artifact._weights.size,
+        "code_bytes": len(artifact.code),
+        "weights_bytes": artifact.weights.size,
         "arena_bytes": manifest.typical_arena_bytes,
         "ram_bytes": working,
-        "flash_bytes": len(artifact._code) + artifact._weights.size,
+        "flash_bytes": len(artifact.code) + artifact.weights.size,
         "stack_bytes": None,
         "memory_by_layer": [],
         **_of_static(manifest),

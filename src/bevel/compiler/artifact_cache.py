@@ -35,7 +35,7 @@ def compile_or_reuse(
         return read_artifact(cache.path_to_read(key))
     artifact = compile_anew(file)
     # The key does not cover data files.
-    if not file.has_siblings and cache.has_room_for(artifact._weights.size):
+    if not file.has_siblings and cache.has_room_for(artifact.weights.size):
         with suppress(ArtifactError, OSError):
             artifact.save(path := cache.path_to_write(key))
             cache.count_written(path.stat().st_size)

@@ -49,9 +49,9 @@ class Pipeline:
     def compile(self, graph: Graph) -> tuple[Lowered, Artifact]:
         """Within the back end's budgets."""
         lowered, artifact = self._attempt(graph, context := self.backend.context_for(graph))
-        if thriftier := self.backend.context_to_retry(context, artifact._manifest):
+        if thriftier := self.backend.context_to_retry(context, artifact.manifest):
             lowered, artifact = self._attempt(graph, thriftier)
-        self.backend.require_fit(artifact._manifest)
+        self.backend.require_fit(artifact.manifest)
         return lowered, artifact
 
     def _attempt(self, graph: Graph, context: Context) -> tuple[Lowered, Artifact]:

@@ -70,7 +70,7 @@ class Module:
     def __init__(
         self, device: AgentDevice, artifact: Artifact, threads: int, progress: Progress = silent
     ) -> None:
-        self.device, self.threads, self.manifest = device, threads, artifact._manifest
+        self.device, self.threads, self.manifest = device, threads, artifact.manifest
         self._artifact = _for_linux(artifact) if device._is_stand_in else artifact
         self._handle = next(device._handles)
         outputs = self.manifest.outputs
@@ -196,7 +196,7 @@ class Module:
     def _load(self, agent: Agent, progress: Progress) -> None:
         device, artifact, manifest = self.device, self._artifact, self.manifest
         require_device(artifact, device.info, device.url, device.target)
-        needed, purpose = len(artifact._code) + artifact._weights.size, "loading the model"
+        needed, purpose = len(artifact.code) + artifact.weights.size, "loading the model"
         if not manifest.dimensions:  # Then what a run needs is known too.
             working = manifest.typical_arena_bytes + manifest.typical_boundary_bytes
             needed, purpose = needed + max(working - agent.working_bytes, 0), "the model"
@@ -269,11 +269,11 @@ class Module:
 def _for_linux(artifact: Artifact) -> Artifact:
     """On Armv7, Linux refuses a library that says it passes floats as Android does. A module passes
     none."""
-    code = bytearray(artifact._code)
-    if artifact._manifest.system.architecture != "armv7" or not code[_FLOAT_ABI_BYTE:]:
+    code = bytearray(artifact.code)
+    if artifact.manifest.system.architecture != "armv7" or not code[_FLOAT_ABI_BYTE:]:
         return artifact
     code[_FLOAT_ABI_BYTE] = 0
-    return Artifact(artifact._manifest, bytes(code), artifact._weights)
+    return Artifact(artifact.manifest, bytes(code), artifact.weights)
 
 
 def _or_empty(array: Array | None, shape: tuple[int, ...], info: TensorInfo) -> Array:
@@ -306,7 +306,7 @@ def flat(array: Array) -> memoryview:
 
 
 def _blobs(artifact: Artifact) -> tuple[Bytes, Bytes]:
-    return artifact._code, artifact._weights.data
+    return artifact.code, artifact.weights.data
 
 
 def _keys(artifact: Artifact) -> list[bytes]:

@@ -34,7 +34,7 @@ def variant_of(model: object, options: CompileOptions, progress: Progress) -> Va
     require_planned_outputs(graph := pipeline.optimize(model))
     if options.target.is_bare_metal:  # Only machine code shows whether it fits in flash.
         lowered, artifact = pipeline.compile(graph)
-        manifest, weights = artifact._manifest, artifact._weights
+        manifest, weights = artifact.manifest, artifact.weights
     else:
         lowered, use = pipeline.lower(graph)
         manifest, weights = describe(lowered, use), pipeline.pack(lowered)

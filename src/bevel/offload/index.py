@@ -61,7 +61,7 @@ def _variant(variant: Variant) -> bytes:
 
 def write_subgraph(folder: Path, graph: HostGraph, cut: Cut, artifact: Artifact) -> bytes:
     """Returns its entry in the index."""
-    manifest = artifact._manifest
+    manifest = artifact.manifest
     labels, axes = [one.name for one in manifest.dimensions], manifest.open_axes
 
     def port(info: TensorInfo, is_input: bool) -> bytes:
@@ -77,8 +77,8 @@ def write_subgraph(folder: Path, graph: HostGraph, cut: Cut, artifact: Artifact)
     return b"".join(
         [
             numbers(graph.positions[at] for at in cut.members),
-            _stored(folder, artifact._code, "so"),
-            _stored(folder, artifact._weights.data, "weights"),
+            _stored(folder, artifact.code, "so"),
+            _stored(folder, artifact.weights.data, "weights"),
             listing(map(text, labels)),
             listing(port(info, True) for info in manifest.inputs),
             listing(port(info, False) for info in manifest.outputs),

@@ -117,7 +117,7 @@ class Maker:
     def _quantized(self, number: int, cut: Cut) -> tuple[Model, Record]:
         from bevel.quantization import session
 
-        manifest, request = self._float(number, cut)._manifest, self._request
+        manifest, request = self._float(number, cut).manifest, self._request
         self._announce(f"calibrating subgraph {number}", cut)
         model, typical = self._graph.model_of(cut)
         wishes = session.Request(

@@ -120,7 +120,7 @@ def quantize_model(
     inner = [name for layer in rewriter.layers for name in layer.tensors]
     with (
         load(rewriter.model.with_outputs(list(dict.fromkeys(inner)))) as exposed,
-        closing(Samples(request.data, exposed._manifest, request.normalization)) as samples,
+        closing(Samples(request.data, exposed.manifest, request.normalization)) as samples,
     ):
         return _Session(rewriter, request, exposed, samples, load, progress).run(bits)
 

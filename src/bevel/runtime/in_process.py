@@ -52,7 +52,7 @@ class Workspace:
         self.context = interface.Context(
             size=ctypes.sizeof(interface.Context),
             dimensions=self.dimensions,
-            weights=loaded.artifact._weights.ctypes.data,
+            weights=loaded.artifact.weights.ctypes.data,
             inputs=self.inputs,
             outputs=self.outputs,
             output_dimensions=self.output_dimensions,
@@ -83,9 +83,9 @@ class Workspace:
 
 class InProcessSession(Session):
     def __init__(self, artifact: Artifact, threads: int) -> None:
-        super().__init__(artifact._manifest, threads)
+        super().__init__(artifact.manifest, threads)
         require_cpu(self.manifest, host.cpu(), "this", _REMEDY)
-        module, pool = interface.Module(artifact._code), interface.Pool(threads)
+        module, pool = interface.Module(artifact.code), interface.Pool(threads)
         self._open: Loaded | None = Loaded(module, pool, artifact)
         self._idle: list[Workspace] = []  # Its pop and append are atomic, so no lock is needed.
 

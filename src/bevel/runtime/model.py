@@ -87,7 +87,7 @@ class Model:
     def __init__(self, session: Session) -> None:
         if not isinstance(session, Session):
             raise InputError("a Model comes from bevel.load.")
-        self._manifest, self._threads = session.manifest, session.threads
+        self.manifest, self._threads = session.manifest, session.threads
         self._session, self._output_names = session, names_by_alias(session.manifest.outputs)
         self._state = self._new_state()
         self._binding: Binding | None = None
@@ -96,11 +96,11 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return self._manifest.inputs
+        return self.manifest.inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._manifest.outputs
+        return self.manifest.outputs
 
     @property
     def threads(self) -> int:
@@ -117,12 +117,12 @@ class Model:
         `out` names, in the same way, arrays to write outputs into in place of new ones.
         Strings, maps, sequences and optionals are as in ONNX Runtime.
         """
-        results, forms = self._run_tensors(inputs, out), self._manifest.output_forms
+        results, forms = self._run_tensors(inputs, out), self.manifest.output_forms
         return presentation.presented(forms, results) if forms else results
 
     def _run_tensors(self, inputs: Any, out: Any = None) -> dict[str, Array]:
         """Gives the outputs as the module has them."""
-        inputs = presentation.flattened(self._manifest, inputs)
+        inputs = presentation.flattened(self.manifest, inputs)
         if self._state is None and self._binding is None:
             results = self._session.run(inputs, out, None)
         else:
@@ -206,23 +206,23 @@ class Model:
 
     def _repr_html_(self) -> str:
         place = self.device.url if self.device else "this process"
-        facts = {"target": self._manifest.system.target, "runs in": place, "threads": self.threads}
+        facts = {"target": self.manifest.system.target, "runs in": place, "threads": self.threads}
         return notebook.interface("Model", facts, self.inputs, self.outputs)
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a Model cannot be pickled. Save its artifact, and load that there.")
 
     def _new_state(self) -> Array | None:
-        if not self._manifest.state_bytes:
+        if not self.manifest.state_bytes:
             return None
-        state = allocate(self._manifest.state_bytes, "the model's state")
+        state = allocate(self.manifest.state_bytes, "the model's state")
         _reseed(state)
         return state
 
     def _feed(self, inputs: Any) -> dict[str, Array]:
         """The inputs as the module gets them, with those that are missing made up."""
-        given = arrays.made_up_inputs(self._manifest, inputs)
-        dense, _ = arrays.prepare_inputs(self._manifest, given)
+        given = arrays.made_up_inputs(self.manifest, inputs)
+        dense, _ = arrays.prepare_inputs(self.manifest, given)
         return {info.name: array for info, array in zip(self.inputs, dense, strict=True)}
 
     @contextmanager
@@ -230,8 +230,8 @@ class Model:
         self, inputs: Any, schedule: Schedule, progress: Progress
     ) -> Iterator[Measurement]:
         """With a state of its own, so that measuring does not change what `run` gives next."""
-        given = arrays.made_up_inputs(self._manifest, inputs)
-        dense, dimensions = arrays.prepare_inputs(self._manifest, given)
+        given = arrays.made_up_inputs(self.manifest, inputs)
+        dense, dimensions = arrays.prepare_inputs(self.manifest, given)
         job = Job(self._session.plan(dimensions), dense, self._new_state())
         with self._session.measuring(job, schedule, progress) as measurement:
             yield measurement

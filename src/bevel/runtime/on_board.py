@@ -37,7 +37,7 @@ class BoardSession(Session):
             raise InputError(
                 f"a microcontroller runs one thread, not {threads}. Leave threads out."
             )
-        super().__init__(artifact._manifest, threads)
+        super().__init__(artifact.manifest, threads)
         self.device, self._owns_device = device, owns_device
         self._open: BoardModule | None = BoardModule(device, artifact, progress)
 

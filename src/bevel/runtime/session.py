@@ -112,7 +112,7 @@ class DeviceSession(Session):
         owns_device: bool,
         progress: Progress,
     ) -> None:
-        super().__init__(artifact._manifest, threads)
+        super().__init__(artifact.manifest, threads)
         self.device, self._owns_device = device, owns_device
         self._open: Module | None = Module(device, artifact, threads, progress)
         self._names = [info.name for info in self.manifest.outputs]

@@ -23,7 +23,7 @@ class BoardTrials(Trials):
     """A kernel that hangs needs no timeout here: the board falls silent, having named it."""
 
     def __init__(self, builder: Builder, device: Device, threads: int) -> None:
-        builder.backend.require_fit(builder.default.timed._manifest)
+        builder.backend.require_fit(builder.default.timed.manifest)
         super().__init__(builder, device, threads)
 
     def check(self, build: Build, choices: Choices) -> None:
@@ -34,14 +34,14 @@ class BoardTrials(Trials):
     def _flaw(self, build: Build, choices: Choices) -> Rejected | None:
         """One that no single candidate can be blamed for yet."""
         try:
-            self._builder.backend.require_fit(build.timed._manifest)
+            self._builder.backend.require_fit(build.timed.manifest)
             with self._blaming(build, choices):
                 results = self._results(build)
         except OutOfMemoryError:
             return Rejected("", None)
         if results.keys() & self._expected.keys() >= set(self._builder.results.values()):
             self._compare(results, choices)
-        names = (output.name for output in build.timed._manifest.outputs)
+        names = (output.name for output in build.timed.manifest.outputs)
         errors = (relative_error(results[name], self._expected[name]) for name in names)
         return Rejected("", "wrong") if max(errors, default=0) > DEFAULT_TOLERANCE else None
 

@@ -37,7 +37,7 @@ class Rejected(Exception):
 class Trials:
     def __init__(self, builder: Builder, device: Device, threads: int) -> None:
         self._builder, self._device, self._threads = builder, device, threads
-        self._feed = made_up_inputs(builder.default.timed._manifest)
+        self._feed = made_up_inputs(builder.default.timed.manifest)
         self._timeout: float | None = None
         self._expected = self._results(builder.default)
         self._default = self._load(builder.default.timed)
@@ -96,7 +96,7 @@ class Trials:
         try:
             yield
         except (DeviceCrashed, DeviceTimeout) as error:
-            functions = (call.function for call in build.timed._manifest.kernels)
+            functions = (call.function for call in build.timed.manifest.kernels)
             key = dict(zip(functions, build.keys, strict=True)).get(error.kernel or "")
             if key is None or key not in choices:
                 raise

@@ -91,7 +91,7 @@ class Executor:
 
     def __init__(self, artifact: Artifact, device: Device | None) -> None:
         self._model = load(artifact, device=device)
-        self._fingerprints = artifact._manifest.fingerprints
+        self._fingerprints = artifact.manifest.fingerprints
         self._inputs: dict[str, Array] = {}
         self._outputs: list[Array] | None = None
         self._cpu = Cpu(device)

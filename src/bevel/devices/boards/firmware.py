@@ -86,8 +86,8 @@ def build_firmware(
     artifact: Artifact, board: Board, port_code: bytes | None, target: Target, url: str
 ) -> Firmware:
     """Or refuses the model. The copy of the inputs is the first thing to go."""
-    manifest = artifact._manifest
-    objects = {"agent.o": native.build_board_agent(target), "model.o": artifact._code}
+    manifest = artifact.manifest
+    objects = {"agent.o": native.build_board_agent(target), "model.o": artifact.code}
     if port_code:
         objects["port.o"] = port_code
     builder = _Builder(artifact, board, target, objects)
@@ -102,8 +102,8 @@ class _Builder:
         self, artifact: Artifact, board: Board, target: Target, objects: dict[str, bytes]
     ) -> None:
         self._artifact, self._board, self._target, self._objects = artifact, board, target, objects
-        assert artifact._manifest.static
-        self._manifest, self._layout = artifact._manifest, artifact._manifest.static
+        assert artifact.manifest.static
+        self._manifest, self._layout = artifact.manifest, artifact.manifest.static
         extra = board.port.stack if board.port else 0
         self._stack_bytes = _aligned(self._layout.stack_bytes + _AGENT_STACK_BYTES + extra)
 
@@ -124,7 +124,7 @@ class _Builder:
         state_offset = _aligned(self._manifest.typical_arena_bytes)
         end = state_offset + self._manifest.state_bytes
         memory_bytes = max(end + _input_bytes(self._manifest) * has_spare, 1)
-        script, weights = self._script(), self._artifact._weights
+        script, weights = self._script(), self._artifact.weights
         parts = [
             *self._objects.values(),
             weights.tobytes(),

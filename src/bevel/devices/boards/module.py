@@ -39,7 +39,7 @@ class Count(NamedTuple):
 
 class BoardModule:
     def __init__(self, device: BoardDevice, artifact: Artifact, progress: Progress) -> None:
-        self.device, self.manifest = device, artifact._manifest
+        self.device, self.manifest = device, artifact.manifest
         target = targets.resolve(device.target)
         _require_core(artifact, target, device.url)
         progress("building the firmware", 0, 1)
@@ -175,7 +175,7 @@ def _require_core(artifact: Artifact, target: targets.Target, url: str) -> None:
         is_same = targets.resolve(artifact.target).isa.flags == target.isa.flags
     except UnsupportedError:
         is_same = False
-    if not (is_same and artifact._manifest.static):
+    if not (is_same and artifact.manifest.static):
         raise ArtifactError(
             f"the artifact is for {artifact.target}, and {url} is a {target.name}. "
             f"Compile the model again for its target, {target.name}."
