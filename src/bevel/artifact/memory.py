@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
+from bevel.targets.host import usable_cores
+
 import math
 import mmap
 import os
@@ -17,6 +20,7 @@ from bevel.support.types import Array
 from bevel.targets.host import require_memory
 from bevel.targets.resources import ALWAYS_GRANTED
 
+_SHARED_BYTES = 2**27
 _HUGE_PAGE = 2 * 2**20
 
 
@@ -39,12 +43,21 @@ def _granted(size: int, purpose: str, create: Callable[[], Array]) -> Array:
         with _granting:
             require_memory(size, purpose)
             array = create()
-            array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE] = 0
+            _touch(array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE])
             return array
     except (MemoryError, OSError, ValueError) as error:
         raise OutOfMemoryError(
             f"{purpose} needs {show_bytes(size)}, which the system refused: {error}."
         ) from error
+
+
+def _touch(pages: Array) -> None:
+    """The system clears each page as it is first written, so cores share a large block."""
+    if pages.size * mmap.PAGESIZE < _SHARED_BYTES:
+        pages.fill(0)
+        return
+    with ThreadPoolExecutor(cores := usable_cores()) as pool:
+        list(pool.map(lambda part: np.copyto(part, 0), np.array_split(pages, cores)))
 
 
 def _mapped(size: int) -> Array:

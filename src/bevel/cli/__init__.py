@@ -1,5 +1,6 @@
 """The `bevel` command."""
 
+import gc
 import io
 import signal
 import sys
@@ -14,4 +15,5 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names are any text.
     withhold_token()
+    gc.set_threshold(100_000)  # The compiler makes millions of small objects, and few cycles.
     app(prog_name="bevel")

@@ -1,9 +1,12 @@
 """Compiles a model file only if the cache does not already hold its artifact.
 
-A hit needs neither the compiler nor the onnx package, which alone takes a second to import.
+A hit needs neither the compiler nor the onnx package, which take long to import.
 """
 
 from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from bevel.targets.host import usable_cores
 
 import hashlib
 import os
@@ -15,6 +18,8 @@ from bevel.errors import ArtifactError
 from bevel.options import CompileOptions
 from bevel.support.progress import Progress, silent
 from bevel.toolchain.cache import Cache, compiler_identity, key_of
+
+_PIECE_BYTES = 2**23
 
 
 def compile_or_reuse(
@@ -29,8 +34,7 @@ def compile_or_reuse(
         return compile_anew(model)
     progress("reading", 0, 1)
     file, cache = locate(model), Cache()
-    digest = hashlib.sha256(file.view()).hexdigest()
-    key = key_of([compiler_identity(), digest, repr(options)])
+    key = key_of([compiler_identity(), *_digests(memoryview(file.view())), repr(options)])
     with suppress(ArtifactError):
         return read_artifact(cache.path_to_read(key))
     artifact = compile_anew(file)
@@ -41,3 +45,10 @@ def compile_or_reuse(
             cache.count_written(path.stat().st_size)
         cache.trim()
     return artifact
+
+
+def _digests(contents: memoryview) -> list[str]:
+    """Piece by piece, so that all cores share the work."""
+    pieces = (contents[at : at + _PIECE_BYTES] for at in range(0, len(contents), _PIECE_BYTES))
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        return [one.hexdigest() for one in pool.map(hashlib.sha256, pieces)]

@@ -21,10 +21,13 @@ class Observed(NamedTuple):
     observer: Observer
 
 
-def read_model(source: object, selection: Selection = Selection()) -> OnnxModel | TfliteModel:  # noqa: B008
+def read_model(
+    source: object, selection: Selection | None = None, *, is_in_place: bool = False
+) -> OnnxModel | TfliteModel:
     """One that has been read stays as it is. Each reader takes long to import, so only one is."""
     if isinstance(source, TfliteModel):
         return source
+    selection = selection or Selection()
     if isinstance(source, str | os.PathLike):
         source = locate(source)
     contents = source.view() if isinstance(source, ModelFile) else source
@@ -40,12 +43,12 @@ def read_model(source: object, selection: Selection = Selection()) -> OnnxModel 
 
     if isinstance(source, onnx.OnnxModel):
         return source
-    return onnx.select(onnx.read_model(source), selection)
+    return onnx.select(onnx.read_model(source, is_in_place), selection)
 
 
 def import_model(source: object, options: CompileOptions) -> Graph:
     model, observer = source if isinstance(source, Observed) else (source, unobserved)
-    model = read_model(model, options.selection)
+    model = read_model(model, options.selection, is_in_place=True)
     fixed, typical = options.shapes, options.typical_shapes
     if isinstance(model, TfliteModel):
         from bevel.compiler.frontends.tflite import importer

@@ -6,6 +6,8 @@ transposing or packing gigabytes costs one copy and no more.
 
 from __future__ import annotations
 
+from collections import Counter
+
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -95,12 +97,20 @@ def _evaluate_whole(value: Expression, axes: Sequence[Expression], memory: Memor
     if 0 in _shape_of(axes):
         return np.empty(_shape_of(axes), value.dtype.numpy)
     values: dict[Expression, Array] = {}
-    for node in walk([value], lambda node: not _is_view(node)):
+    nodes = list(walk([value], lambda node: not _is_view(node)))
+    uses = Counter(operand for node in nodes if not _is_view(node) for operand in node.operands)
+    for node in nodes:
         if _is_view(node):
-            values[node] = _view(node, grid, memory(node.attribute))
-        else:
-            operands = [values[operand] for operand in node.operands]
-            values[node] = np.asarray(_evaluate_node(node, operands, grid, memory))
+            view = _view(node, grid, memory(node.attribute))
+            # Once in order, and not across memory at each use.
+            values[node] = view.copy() if uses[node] > 1 else view
+            continue
+        operands = [values[operand] for operand in node.operands]
+        values[node] = np.asarray(_evaluate_node(node, operands, grid, memory))
+        uses.subtract(node.operands)
+        for operand in node.operands:
+            if not uses[operand]:  # Its memory serves the next, while it is still in the cache.
+                values.pop(operand, None)
     result = values[value]
     return result.reshape(result.shape[: len(axes)])
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bevel.compiler.frontends.onnx.in_place import OWN_FILE, without_large_weights
+
 import errno
 import math
 import os
@@ -79,7 +81,7 @@ class OnnxModel:
             self._data_files[location] = self._open_data_file(location)
         contents = self._data_files[location]
         if int(entries.get("length", size)) not in (size, 0) or start < 0:
-            raise ValueError("its place in the data file does not match its shape")
+            raise ValueError("its bytes do not match its shape")
         if start + size > contents.size:
             raise ModelError(
                 f"the data file {location!r} has {contents.size:,} bytes, but the tensor "
@@ -105,21 +107,27 @@ class OnnxModel:
         return np.frombuffer(contents, np.uint8)
 
 
-def read_model(source: object) -> OnnxModel:
-    """From a path, a Hub address, bytes, a ModelProto, or what `torch.onnx.export` returns."""
+def read_model(source: object, is_in_place: bool = False) -> OnnxModel:
+    """From a path, a Hub address, bytes, a ModelProto, or what `torch.onnx.export` returns.
+
+    `is_in_place` is faster, and is for a model whose proto will not be handed on.
+    """
     if isinstance(source, OnnxModel):
         return source
-    model = _opened(source)
+    model = _opened(source, is_in_place)
     return replace(model, proto=densified(model.proto, model.array))
 
 
-def _opened(source: object) -> OnnxModel:
+def _opened(source: object, is_in_place: bool) -> OnnxModel:
     if isinstance(source, str | os.PathLike):
         source = locate(source)
     if isinstance(source, ModelFile):
-        proto = _parse(source.contents, source.name, source.path)
+        contents = source.contents
         del source.contents  # Its parse is a copy.
-        return OnnxModel(proto, source)
+        if not is_in_place:
+            return OnnxModel(_parse(contents, source.name, source.path), source)
+        proto = _parse(without_large_weights(contents), source.name, source.path)
+        return OnnxModel(proto, source, {OWN_FILE: np.frombuffer(contents, np.uint8)})
     if isinstance(source, bytes | bytearray | memoryview):
         return OnnxModel(_parse(bytes(source), "the model"))
     given = getattr(source, "model_proto", source)

@@ -113,13 +113,19 @@ def _are_ordinary(filters: Array) -> bool:
     if not filters.min() < 0 < filters.max():
         return False
     # A filter or a channel that is all zero adds exact zeros, by either method.
-    sizes = sizes[sizes.any((1, 2))][..., sizes.any((0, 1))]
+    if not sizes.all():
+        sizes = sizes[sizes.any((1, 2))][..., sizes.any((0, 1))]
     return not (_any_counts(sizes.reshape(len(sizes), -1)) or _any_selects(sizes))
 
 
 def _any_counts(sizes: Array) -> bool:
+    """The first few weights clear nearly every trained filter, and sorting all would take long."""
+    return bool(_counting(sizes[_counting(sizes[:, : 4 * _MOST_LEVELS])]).any())
+
+
+def _counting(sizes: Array) -> Array:
     levels = np.count_nonzero(np.diff(np.sort(sizes)), axis=1) + 1
-    return bool(np.any((levels <= _MOST_LEVELS) | np.all(sizes == np.rint(sizes), axis=1)))
+    return np.asarray((levels <= _MOST_LEVELS) | np.all(sizes == np.rint(sizes), axis=1))
 
 
 def _any_selects(sizes: Array) -> bool:
