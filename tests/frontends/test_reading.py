@@ -10,6 +10,7 @@ import pytest
 from onnx import helper
 
 import bevel
+from bevel.compiler.frontends.onnx.in_place import without_large_weights
 from bevel.support import limits
 from tests.support import Graph, assert_close
 
@@ -359,3 +360,21 @@ def test_feeding_a_weight_that_is_listed_as_an_input_says_what_to_do():
         bevel.InputError, match=r"'bias' is a weight.*remove it from the initializers"
     ):
         g.run()
+
+
+def test_large_weights_are_read_in_place_whatever_their_alignment(tmp_path):
+    for name in "a", "ab", "abc", "abcd":
+        g = Graph(prefix=name)
+        y = g.MatMul(g.input((2, 130)), g.normal(130, 130))
+        path = g.output(g.Add(y, g.normal(130))).save(tmp_path / "model.onnx")
+        assert len(without_large_weights(path.read_bytes())) < 2000
+        assert_close(bevel.load(bevel.compile(path)).run(g.feed), g.expected())
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(bevel.ModelError, match="cut short"):
+        bevel.compile(path)
+    model = onnx.load_from_string(whole)
+    model.graph.initializer[0].raw_data += bytes(4)
+    onnx.save(model, path)
+    with pytest.raises(bevel.ModelError, match="is damaged"):
+        bevel.compile(path)

@@ -224,3 +224,15 @@ def test_each_round_of_a_loop_draws_anew():
     b.output(b.Identity(goes), b.RandomNormalLike(floats(0), seed=1.0))
     (rounds,) = g.output(g.Loop(20, None, body=b.graph())).run()
     assert len(set(rounds.ravel())) == 20
+
+
+@pytest.mark.parametrize("window", [1, 3])
+def test_a_feature_map_far_smaller_than_typical(window):
+    """Its tiles have heights that got no code of their own."""
+    g = Graph()
+    x = g.input((1, 32, 4, 4), [1, 32, "height", "width"])
+    g.output(g.Conv(x, g.normal(32, 32, window, window), pads=[window // 2] * 4))
+    model = g.load(typical_shapes={"height": 400, "width": 400})
+    for width in 1, 2, 3, 4, 5, 7, 9, 13, 19, 26, 50:
+        feed = {x: g.normal(1, 32, 1, width)}
+        assert_close(model.run(feed), g.expected(feed))

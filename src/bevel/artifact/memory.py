@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-from bevel.targets.host import usable_cores
-
 import math
 import mmap
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -17,7 +15,7 @@ import numpy as np
 from bevel.errors import OutOfMemoryError
 from bevel.support.text import show_bytes
 from bevel.support.types import Array
-from bevel.targets.host import require_memory
+from bevel.targets.host import require_memory, usable_cores
 from bevel.targets.resources import ALWAYS_GRANTED
 
 _SHARED_BYTES = 2**27

@@ -5,11 +5,9 @@ A hit needs neither the compiler nor the onnx package, which take long to import
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
-from bevel.targets.host import usable_cores
-
 import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from bevel.artifact import Artifact, read_artifact
@@ -17,6 +15,7 @@ from bevel.compiler.frontends.sources import locate
 from bevel.errors import ArtifactError
 from bevel.options import CompileOptions
 from bevel.support.progress import Progress, silent
+from bevel.targets.host import usable_cores
 from bevel.toolchain.cache import Cache, compiler_identity, key_of
 
 _PIECE_BYTES = 2**23

@@ -6,9 +6,8 @@ transposing or packing gigabytes costs one copy and no more.
 
 from __future__ import annotations
 
-from collections import Counter
-
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -61,7 +61,9 @@ class GemmGenerator:
         return sizes.points(gemm.batch) * costs.with_streaming(target, panels * each, weights)
 
     def build(self, schedule: GemmSchedule) -> Plan:
-        return GemmLoops(self._gemm, schedule, self._context.target).write()
+        return GemmLoops(
+            self._gemm, schedule, self._context.target, self._context.points(self._gemm.m)
+        ).write()
 
     def _with_blocks(self, rows: int, vectors: int) -> GemmSchedule:
         target, instruction = self._context.target, self._gemm.instruction

@@ -44,6 +44,7 @@ class _Place:
     """Where one tile lies in the result."""
 
     batch: Point
+    tile: Expression
     top: Expression
     height: Expression
     panel: Expression
@@ -57,13 +58,15 @@ class GemmLoops:
     panel together, as a *pass*.
     """
 
-    def __init__(self, gemm: TiledGemm, schedule: GemmSchedule, target: Target) -> None:
+    def __init__(
+        self, gemm: TiledGemm, schedule: GemmSchedule, target: Target, typical_m: int = 0
+    ) -> None:
         self._gemm, self._schedule = gemm, schedule
         self._emitter = Emitter(target, gemm.nest.output)
         self._dtype, self._lanes = gemm.instruction.dtype, gemm.instruction.lanes
         self._width = schedule.vectors * self._lanes
         self._rows, self._columns = points_in(gemm.m), points_in(gemm.n)
-        self.tiles = RowTiles(self._rows, schedule.rows, schedule.tiles_in_block)
+        self.tiles = RowTiles(self._rows, schedule.rows, schedule.tiles_in_block, typical_m)
         self._panels = index.ceiling_divide(self._columns, self._width)
         is_whole_sum = schedule.slice is None and len(self.tiles.heights()) <= 2
         self._is_direct = is_whole_sum and is_short_epilogue(gemm)
@@ -108,8 +111,8 @@ class GemmLoops:
         zeros, vectors = self._zeros.output if self._zeros else None, self._schedule.vectors
         for span, is_last in self._slices():
             for number in emitter.loop("tile", self.tiles.in_block, *tiles):
-                top = emitter.let(self.tiles.top(first_tile + number), "top")
-                place = _Place(batch, top, self.tiles.height(first_tile + number), panel, counted)
+                top = emitter.let(self.tiles.top(own := first_tile + number), "top")
+                place = _Place(batch, own, top, self.tiles.height(own), panel, counted)
                 ahead = self._lookahead(packed, span, number)
                 tile = microkernel_for(gemm.instruction)(
                     gemm.instruction, vectors, gemm.k, packed, zeros, ahead
@@ -169,9 +172,9 @@ class GemmLoops:
                 total = select(is_resumed, total, first)
             return lanes.vectorize(total)
 
-        for height in self.tiles.heights():
-            for _ in emitter.when(place.height.equals(height)):
-                points = [coordinates(place.top + row, gemm.m) for row in range(height)]
+        for applies, offsets in self.tiles.variants(place.tile):
+            for _ in emitter.when(applies):
+                points = [coordinates(place.top + row, gemm.m) for row in offsets]
                 rows = [bind(gemm.left, place.batch | point) for point in points]
                 yield tile.emit(emitter, rows, span, start_from)
 

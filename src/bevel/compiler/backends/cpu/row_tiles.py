@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import minimum, select
-from bevel.compiler.ir.expression import Expression
+from bevel.compiler.ir.expression import Expression, constant
+
+_MARGIN = (
+    8  # How many times smaller than typical a dynamic size can be, and still be at its fastest.
+)
 
 
 class RowTiles:
     """Tiles differ by at most one row. A last one of a row or two would have too few sums to hide
     the latency of each. Blocks are made equal in the same spirit."""
 
-    def __init__(self, rows: Expression, tallest: int, most_in_block: int) -> None:
+    def __init__(
+        self, rows: Expression, tallest: int, most_in_block: int, typical: int = 0
+    ) -> None:
         self._rows, self._tallest = rows, tallest
+        # From about a tile's height squared on, only the two tallest heights occur.
+        self._is_mostly_tall = typical >= _MARGIN * (tallest - 1) ** 2
         self.count = index.ceiling_divide(rows, tallest)
         self.blocks = index.ceiling_divide(self.count, most_in_block)
         self.in_block = index.ceiling_divide(self.count, self.blocks)
@@ -29,12 +38,27 @@ class RowTiles:
         return select(tile < self._tall_tiles, self._short + 1, self._short)
 
     def heights(self) -> list[int]:
-        """All that `height` can be."""
+        """Those that get code of their own, from the tallest down."""
         rows = self._rows.known
         if rows is None:
-            return list(range(self._tallest, 0, -1))
+            every = list(range(self._tallest, 0, -1))
+            return [*every[:2], *every[2:][-1:]] if self._is_mostly_tall else every
         count = max(int(self.count), 1)
         return sorted({rows // count, math.ceil(rows / count)} - {0}, reverse=True)
+
+    def variants(self, tile: Expression) -> Iterator[tuple[Expression, list[Expression]]]:
+        """For each of `heights`, when a tile takes it, and its rows counted from the top.
+
+        A tile whose height has no code takes the next taller, and repeats its last row.
+        """
+        height, heights = self.height(tile), self.heights()
+        for own, lower in zip(heights, [*heights[1:], 0], strict=False):
+            rows = list(map(constant, range(own)))
+            if self._rows.is_constant or lower == own - 1:
+                yield height.equals(own), rows
+            else:
+                repeated = (minimum(row, height - 1) for row in rows[lower + 1 :])
+                yield (height > lower) & (height <= own), [*rows[: lower + 1], *repeated]
 
     def first_in(self, block: Expression) -> Expression:
         """Also for the block after the last."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import NamedTuple
+
 import onnx
 
 OWN_FILE = "\0"  # No other file can have this name.

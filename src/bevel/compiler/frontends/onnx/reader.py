@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from bevel.compiler.frontends.onnx.in_place import OWN_FILE, without_large_weights
-
 import errno
 import math
 import os
@@ -16,6 +14,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from bevel.compiler.frontends import other_formats
+from bevel.compiler.frontends.onnx.in_place import OWN_FILE, without_large_weights
 from bevel.compiler.frontends.onnx.sparse import densified
 from bevel.compiler.frontends.onnx.types import ElementType, bits_in, element_type
 from bevel.compiler.frontends.sources import ModelFile, locate

@@ -58,9 +58,8 @@ class WinogradGenerator:
         return costs.over_likely_sizes(self._context, lambda sizes: self._cost(schedule, sizes))
 
     def build(self, schedule: WinogradSchedule) -> Plan:
-        return PatchLoops(self._window, schedule, self._target).write(
-            self._cost(schedule, self._context), self._context
-        )
+        loops = PatchLoops(self._window, schedule, self._context)
+        return loops.write(self._cost(schedule, self._context))
 
     def _cost(self, schedule: WinogradSchedule, sizes: Context) -> float:
         target, instruction = self._target, self._window.instruction

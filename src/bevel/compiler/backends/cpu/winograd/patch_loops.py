@@ -29,22 +29,24 @@ from bevel.compiler.ir.arithmetic import cast
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
 from bevel.compiler.ir.loops import ALIGNMENT, Buffer
 from bevel.support.types import INT32, DataType
-from bevel.targets import Target
 
 
 class PatchLoops:
-    def __init__(self, window: Window, schedule: WinogradSchedule, target: Target) -> None:
-        self._window, self._schedule, self._target = window, schedule, target
+    def __init__(self, window: Window, schedule: WinogradSchedule, context: Context) -> None:
+        self._window, self._schedule, self._context = window, schedule, context
+        self._target = context.target
         self._patches = patches = Patches(window, schedule)
         self._matrices, self._weights = transforms(schedule.side), Weights(patches)
         self._step_size = patches.width * window.instruction.depth  # In a panel.
-        self._tiles = RowTiles(patches.count, schedule.rows, schedule.tiles_in_block)
+        self._tiles = RowTiles(
+            patches.count, schedule.rows, schedule.tiles_in_block, context.typical(patches.count)
+        )
         self._most_patches = schedule.rows * (self._tiles.in_block.known or schedule.tiles_in_block)
         self._zeros = window.nest.zeros_for(window.contraction.left, window.channel)
         # Integers are exact, so they need no screening.
         self._scales = channel_scales(window) if window.operands.is_float else None
 
-    def write(self, cycles: float, context: Context) -> Plan:
+    def write(self, cycles: float) -> Plan:
         window, patches, is_staged = self._window, self._patches, self._schedule.is_staged
         emitter, sums = Emitter(self._target, window.nest.output), window.instruction.dtype
         products, scratch = self._in_scratch(
@@ -71,7 +73,7 @@ class PatchLoops:
                 if fallback:
                     self._fall_back(fallback, group, (first, end), inputs)
         tasks = index.product(extents)
-        work = math.ceil(cycles / context.typical(tasks))
+        work = math.ceil(cycles / self._context.typical(tasks))
         kernel = emitter.kernel("winograd", self._schedule, tasks, work, scratch)
         preparations = [staging] if is_staged else self._input_constants()
         preparations += [self._weights.packed, *([self._weights.residuals] if fallback else [])]
@@ -222,16 +224,16 @@ class PatchLoops:
             self._window.channel,
             Lanes.full(self._patches.lanes).vectorize(constant(0, tile.instruction.dtype)),
         )
-        for height in self._tiles.heights():
-            for _ in emitter.when(self._tiles.height(number).equals(height)):
+        for applies, offsets in self._tiles.variants(number):
+            for _ in emitter.when(applies):
                 rows = [
                     source[0].read(source[1] + row * self._patches.channels + channel)
-                    for row in range(height)
+                    for row in offsets
                 ]
                 sums = tile.emit(
                     emitter, rows, (ZERO, constant(self._window.steps)), lambda *_: zero
                 )
-                for row, totals in enumerate(sums):
+                for row, totals in zip(offsets, sums, strict=True):
                     for vector, total in enumerate(totals):
                         within = row * self._patches.group_width + vector * self._patches.lanes
                         emitter.store(destination[0], destination[1] + within, total)
