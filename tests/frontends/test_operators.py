@@ -269,3 +269,8 @@ def test_a_bias_or_a_scale_is_not_stored_for_each_row():
     x = g.Gemm(g.input((200, 16)), g.normal(16, 64), g.normal(64))
     g.output(g.PRelu(g.LayerNormalization(x, g.normal(64), g.normal(64)), g.normal(64))).check()
     assert bevel.compile(g.model()).weights.size < 4 * 200 * 64
+
+
+def test_prelu_broadcasts_its_input_too():
+    g = Graph()
+    g.output(g.PRelu(g.input((3, 2, 1)), g.normal(12))).check()

@@ -194,7 +194,7 @@ def try_seed(seed, folder, drawer, checker):
 def fuzz(seeds, folder, workers):
     tally, reached, start = collections.Counter(), collections.Counter(), time.monotonic()
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For the workers. Its threads spin when idle.
-    multiprocessing.set_forkserver_preload(["tests.support.wide_graphs", "bevel.compiler"])
+    multiprocessing.set_forkserver_preload(["tests.support.wide_graphs", "bevel.compiler.pipeline"])
     attempt = functools.partial(try_seed, folder=folder, drawer=Process(), checker=Process())
     pool = ThreadPoolExecutor(workers)
     for done, (kind, operators) in enumerate(pool.map(attempt, seeds), 1):

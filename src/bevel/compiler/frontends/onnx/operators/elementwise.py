@@ -23,7 +23,6 @@ from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops import elementwise as scalar
 from bevel.compiler.ops import trigonometry
 from bevel.compiler.ops.elementwise import map_elements
-from bevel.compiler.ops.movement import fitted
 from bevel.compiler.ops.narrow import Narrow, PowerOfTwo
 from bevel.compiler.ops.reduction import reduce_all
 from bevel.errors import ModelError
@@ -140,8 +139,10 @@ def _power(call: Call) -> Tensor:
 
 @operator("PRelu")
 def _parametric_relu(call: Call) -> Tensor:
-    slopes = fitted(call.builder, call[1], call[0].shape)
-    return map_elements(call.builder, lambda x, slope: select(x < 0, x * slope, x), call[0], slopes)
+    """As in ONNX Runtime, the input may broadcast to the slopes too."""
+    return map_elements(
+        call.builder, lambda x, slope: select(x < 0, x * slope, x), call[0], call[1]
+    )
 
 
 @operator("Gelu")
