@@ -5,7 +5,7 @@ EXPORT_VENV ?= .venv-export
 # One more than the cores, up to eight, since many tests wait for other processes.
 JOBS ?= $(shell $(PYTHON) -c 'import os; print(min(len(os.sched_getaffinity(0)) + 1, 8))')
 TABLES ?= latency bf16 avx2 int8 tflite calibration layers tiny agent open light batch \
-	families decoding building devices arm nodes offload farm chaos crews
+	families decoding building devices arm nodes offload farm chaos farm-tuning
 
 .PHONY: demo install test lint bench
 
@@ -26,8 +26,7 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/has-openvino $(EXPORT_VENV)/has-torch
-	BEVEL_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(VENV)/bin/python -m bench $(TABLES) \
-		--chart docs/performance.svg
+	BEVEL_EXPORT_PYTHON=$(EXPORT_VENV)/bin/python $(VENV)/bin/python -m bench $(TABLES) --write
 
 $(VENV)/bin/pip $(EXPORT_VENV)/bin/pip:
 	$(PYTHON) -m venv $(@:/bin/pip=)

@@ -4,7 +4,8 @@ import argparse
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,10 +24,12 @@ from bench import (
     farm,
     microcontrollers,
     models,
+    page,
     quantized,
     tuning,
 )
-from bench.race import Result, in_heats, race
+from bench.page import Rows, Unmeasurable
+from bench.race import Result, compare
 
 PEERS = {"ONNX Runtime": engines.onnx_runtime, "OpenVINO": engines.openvino}
 OPEN_CASES = [
@@ -39,8 +42,7 @@ OPEN_CASES = [
 ARM_MODELS = ["resnet50", "mobilenetv2", "minilm", "vit_base", *models.QUANTIZED]
 OFFLOADED = ["resnet50", "minilm"]
 TOLERANCE = 1e-4
-
-Rows = Iterator[Sequence[object]]
+THREADS = (1, 2)
 
 
 def error_of(result: Result, reference: Result, tolerance: float = TOLERANCE) -> str:
@@ -74,42 +76,30 @@ def bfloat16(options: argparse.Namespace) -> Rows:
     """Errors are against ONNX Runtime in float32."""
     yield "model", "threads", "Bevel, ms", "OpenVINO, ms", "ratio", "error", "OpenVINO's error"
     names = options.models or models.MAIN
-    pair = {
-        "Bevel": functools.partial(engines.bevel, precision="bf16"),
-        "OpenVINO": functools.partial(engines.openvino, precision="bf16"),
-    }
+    pair = [functools.partial(one, precision="bf16") for one in (engines.bevel, engines.openvino)]
     if "+bf16" not in bevel.connect("local").target:
-        yield "This CPU has no bfloat16 instructions.", *[""] * 6
-        return
+        raise Unmeasurable("this CPU has no bfloat16 instructions")
     for name, threads in itertools.product(names, options.threads):
         path = models.path_of(name)
         feed = models.inputs_for(onnx.load(path))
-        both = list(race(pair, path, feed, threads, options.rounds).values())
+        ratio, *both = compare(pair, path, feed, threads, options.rounds)
         reference = Result(list(engines.onnx_runtime(path, 1)(feed)))
         times = (f"{result.milliseconds:.1f}" for result in both)
         errors = (error_of(result, reference, math.inf) for result in both)
-        yield name, threads, *times, f"{both[0].over(both[1]):.2f}", *errors
+        yield name, threads, *times, ratio, *errors
 
 
 def narrower_vectors(options: argparse.Namespace) -> Rows:
     yield "model", "AVX2, ms", "AVX-512, ms", "ratio"
-    pair = {
-        "AVX2": functools.partial(engines.bevel, target="x86-64-v3"),
-        "AVX-512": engines.bevel,
-    }
+    pair = [functools.partial(engines.bevel, target="x86-64-v3"), engines.bevel]
     if not bevel.connect("local").target.startswith("x86-64-v4"):
-        yield "This CPU has no AVX-512.", *[""] * 3
-        return
+        raise Unmeasurable("this CPU has no AVX-512")
     for name in options.models or models.MAIN:
         path = models.path_of(name)
         feed = models.inputs_for(onnx.load(path))
-        narrow, wide = race(pair, path, feed, 1, -(-options.rounds // 3)).values()
+        ratio, narrow, wide = compare(pair, path, feed, 1, -(-options.rounds // 3))
         error_of(narrow, wide)
-        yield (
-            name,
-            *(f"{one.milliseconds:.1f}" for one in (narrow, wide)),
-            f"{narrow.over(wide):.2f}",
-        )
+        yield name, *(f"{one.milliseconds:.1f}" for one in (narrow, wide)), ratio
 
 
 def latency(names: Sequence[str], options: argparse.Namespace) -> Rows:
@@ -118,54 +108,51 @@ def latency(names: Sequence[str], options: argparse.Namespace) -> Rows:
     for name, threads in itertools.product(options.models or names, options.threads):
         path = models.path_of(name)
         feed = models.inputs_for(onnx.load(path))
-        ours, *peers = race(
-            {"Bevel": engines.bevel, **PEERS}, path, feed, threads, options.rounds
-        ).values()
-        ratio = max(map(ours.over, peers))
+        contest = [engines.bevel, *PEERS.values()]
+        ratio, ours, *peers = compare(contest, path, feed, threads, options.rounds)
         times = (f"{result.milliseconds:.1f}" for result in (ours, *peers))
         limit = f"{direct_at_peak(path, threads) / ours.milliseconds:.0%}"
-        yield name, threads, *times, f"{ratio:.2f}", limit, error_of(ours, peers[0])
+        yield name, threads, *times, ratio, limit, error_of(ours, peers[0])
 
 
-def open_shapes(options: argparse.Namespace) -> Rows:
-    """The open artifact is compiled with no hint, so it is the same one at every size."""
-    yield "model", "sizes", "threads", "open, ms", "fixed, ms", "ratio", "error"
+def dynamic_shapes(options: argparse.Namespace) -> Rows:
+    """The dynamic artifact is compiled with no hint, so it is the same one at every size."""
+    yield "model", "sizes", "threads", "dynamic, ms", "static, ms", "ratio", "error"
     for (name, sizes), threads in itertools.product(OPEN_CASES, options.threads):
         path = models.path_of(name)
         feed = models.inputs_for(onnx.load(path), **sizes)
-        pair = {"open": engines.bevel, "fixed": functools.partial(engines.bevel, shapes=sizes)}
-        opened, fixed = in_heats(pair, path, feed, threads, -(-options.rounds // 3), 5).values()
+        pair = [engines.bevel, functools.partial(engines.bevel, shapes=sizes)]
+        ratio, opened, fixed = compare(pair, path, feed, threads, -(-options.rounds // 3), heats=5)
         reference = Result(list(engines.onnx_runtime(path, 1)(feed)))
         times = (f"{result.milliseconds:.2f}" for result in (opened, fixed))
-        ratio = f"{opened.over(fixed):.2f}"
         shape = "x".join(map(str, sizes.values()))
         yield name.removesuffix("_open"), shape, threads, *times, ratio, error_of(opened, reference)
 
 
 def other_families(options: argparse.Namespace) -> Rows:
-    """The language model decodes one token, after 256 that are in its cache."""
+    """The language model decodes one token, after 256 that are in its KV cache."""
     yield "model", "threads", "Bevel, ms", "ONNX Runtime, ms", "ratio", "error"
-    pair = {"ours": engines.bevel, "peer": engines.onnx_runtime}
+    pair = [engines.bevel, engines.onnx_runtime]
     for name in options.models or models.FAMILIES:
         path = models.path_of(name)
         feed = models.inputs_for(onnx.load(path), past=0)
         feed = after_decoding(path, feed, 256) if name.endswith("_step") else feed
         for threads in options.threads:
-            ours, peer = race(pair, path, feed, threads, -(-options.rounds // 3)).values()
+            ratio, ours, peer = compare(pair, path, feed, threads, -(-options.rounds // 3))
             times = (f"{result.milliseconds:.1f}" for result in (ours, peer))
-            yield name, threads, *times, f"{ours.over(peer):.2f}", error_of(ours, peer)
+            yield name, threads, *times, ratio, error_of(ours, peer)
 
 
 def offloaded(options: argparse.Namespace) -> Rows:
-    yield "model", "threads", "through the provider, ms", "Bevel, ms", "ratio", "error"
-    pair = {"provider": engines.provider, "own": engines.bevel}
+    yield "model", "threads", "inside ONNX Runtime, ms", "Bevel, ms", "ratio", "error"
+    pair = [engines.provider, engines.bevel]
     for name, threads in itertools.product(options.models or OFFLOADED, options.threads):
         path = models.path_of(name)
         feed = models.inputs_for(onnx.load(path))
-        inside, own = in_heats(pair, path, feed, threads, -(-options.rounds // 2), 2).values()
+        ratio, inside, own = compare(pair, path, feed, threads, -(-options.rounds // 2), heats=2)
         reference = Result(list(engines.onnx_runtime(path, 1)(feed)))
         times = (f"{result.milliseconds:.2f}" for result in (inside, own))
-        yield name, threads, *times, f"{inside.over(own):.2f}", error_of(inside, reference)
+        yield name, threads, *times, ratio, error_of(inside, reference)
 
 
 def after_decoding(path: Path, feed: engines.Feed, tokens: int) -> engines.Feed:
@@ -198,15 +185,12 @@ def agents(options: argparse.Namespace) -> Rows:
 def demo(options: argparse.Namespace) -> Rows:
     """Needs neither PyTorch nor OpenVINO."""
     yield "MiniLM on 128 tokens, threads", "Bevel, ms", "ONNX Runtime, ms", "ratio", "error"
-    path, pair = (
-        models.path_of("minilm_open"),
-        {"ours": engines.bevel, "peer": engines.onnx_runtime},
-    )
+    path, pair = models.path_of("minilm_open"), [engines.bevel, engines.onnx_runtime]
     feed = models.inputs_for(onnx.load(path), batch_size=1, sequence_length=128)
     for threads in options.threads:
-        ours, peer = race(pair, path, feed, threads, options.rounds).values()
+        ratio, ours, peer = compare(pair, path, feed, threads, options.rounds)
         times = (f"{result.milliseconds:.1f}" for result in (ours, peer))
-        yield threads, *times, f"{ours.over(peer):.2f}", error_of(ours, peer)
+        yield threads, *times, ratio, error_of(ours, peer)
 
 
 TABLES = {
@@ -222,7 +206,7 @@ TABLES = {
     "tiny": lambda _: microcontrollers.of_models(),
     "agent": lambda _: microcontrollers.of_agent(),
     "nodes": lambda _: conformance.of_node_tests(),
-    "open": open_shapes,
+    "open": dynamic_shapes,
     "light": functools.partial(latency, models.LIGHT),
     "families": other_families,
     "decoding": lambda options: decoding.of_smollm2(-(-options.rounds // 5)),
@@ -234,7 +218,7 @@ TABLES = {
     "offload": offloaded,
     "farm": lambda options: farm.of_costs(-(-options.rounds // 3)),
     "chaos": lambda _: farm.of_chaos(),
-    "crews": lambda _: farm.of_tuning(),
+    "farm-tuning": lambda _: farm.of_tuning(),
     "demo": demo,
     "same-code": lambda given: commits.of_code(given.base),
     "compile-time": lambda given: commits.of_compile_time(
@@ -246,31 +230,44 @@ TABLES = {
 }
 
 
-def show(rows: Iterable[Sequence[object]]) -> list[Sequence[object]]:
-    shown = []
+def measure(name: str, options: argparse.Namespace) -> None:
+    """Prints a table as it is measured, and with --write puts it into the page."""
+    rows = ([str(cell) for cell in row] for row in TABLES[name](options))
+    headings = next(rows)
+    table = page.Table(page.caption_for(headings), headings)
+    writes = options.write and page.has_place(options.page, name)
+    is_partial = options.models or options.threads is not THREADS
+    old = page.read(options.page, name) if writes and is_partial else None
+    table.over(old)  # Refuses now, and not after minutes of measuring.
+    print(table, flush=True)
     for row in rows:
-        print("|", " | ".join(map(str, row)), "|", flush=True)
-        if not shown:
-            print("|---" * len(row) + "|")
-        shown.append(row)
+        print(page.line_of(row), flush=True)
+        table.rows.append(row)
     print()
-    return shown
+    if writes:
+        page.write(options.page, name, table := table.over(old))
+        if name == "latency":
+            chart.draw(table, options.page.with_suffix(".svg"))
+    elif options.write:
+        print(f"{options.page} has no markers for {name}, so it was only printed.", file=sys.stderr)
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m bench", description=__doc__)
     parser.add_argument("tables", nargs="+", choices=TABLES)
     parser.add_argument("--models", nargs="+", metavar="NAME")
     parser.add_argument("--base", default="HEAD", help="the commit to compare with")
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--threads", nargs="+", type=int, default=THREADS)
     parser.add_argument("--rounds", type=int, default=15, help="turns for each engine")
     parser.add_argument("--budgets", nargs="+", default=["5m", "30m", "5m!"], help="for tuning")
-    parser.add_argument("--chart", type=Path, help="an SVG file, for the table of latencies")
-    options = parser.parse_args()
-    for table in options.tables:
-        rows = show(TABLES[table](options))
-        if table == "latency" and options.chart:
-            chart.draw(rows, options.chart)
+    parser.add_argument("--write", action="store_true", help="put the tables into the page")
+    parser.add_argument("--page", type=Path, default=page.PAGE, help="the page to write to")
+    options = parser.parse_args(arguments)
+    for name in options.tables:
+        try:
+            measure(name, options)
+        except Unmeasurable as reason:
+            print(f"{name} is skipped: {reason}.", file=sys.stderr)
 
 
 if __name__ == "__main__":

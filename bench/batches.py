@@ -1,7 +1,7 @@
-"""What a large batch costs, for each picture and in memory."""
+"""What a large batch costs, for each image and in memory."""
 
+import functools
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,6 +9,7 @@ import onnx
 
 import bevel
 from bench import models
+from bench.ratios import Ratio, steady
 
 _BATCH = 64
 
@@ -36,17 +37,21 @@ def _layer_by_layer(model: onnx.ModelProto) -> int:
     return max(sizes[node.input[0]] + sizes[node.output[0]] for node in convolutions)
 
 
+def _per_image(many: bevel.Model, one: bevel.Model, rounds: int) -> list[Ratio]:
+    turns = [
+        (many.benchmark(repeat=1).median / _BATCH, one.benchmark(repeat=9).median)
+        for _ in range(rounds)
+    ]
+    return [Ratio(*zip(*turns, strict=True))]
+
+
 def of_vgg16(threads: Sequence[int], rounds: int) -> Iterator[tuple[str, str]]:
     path = models.path_of("vgg16")
     single, model = bevel.compile(path), _with_batch(onnx.load(path), _BATCH)
     batched = bevel.compile(model)
     for count in threads:
         with bevel.load(single, threads=count) as one, bevel.load(batched, threads=count) as many:
-            turns = [
-                many.benchmark(repeat=1).median / _BATCH / one.benchmark(repeat=9).median
-                for _ in range(rounds)
-            ]
-        label = f"time for each picture at batch {_BATCH} over batch 1, threads {count}"
-        yield label, f"{statistics.median(turns):.2f}"
+            (ratio,) = steady(functools.partial(_per_image, many, one, rounds))
+        yield f"time for each image at batch {_BATCH} over batch 1, threads {count}", str(ratio)
     ours, plain = batched.manifest.typical_arena_bytes, _layer_by_layer(model)
     yield "arena, against layer by layer", f"{ours / 1e6:.0f} MB against {plain / 1e6:,.0f} MB"

@@ -22,9 +22,9 @@ import onnx
 from onnx import numpy_helper
 
 from bench import engines, models
-from bench.race import in_heats
-
-Rows = Iterator[Sequence[object]]
+from bench.page import Rows
+from bench.race import compare
+from bench.ratios import Ratio, steady
 
 _ROOT = Path(__file__).parents[1]
 COMPILED = ("resnet50", "ch_PP-OCRv4_det_infer", "yolo_open", "smollm2_step")
@@ -145,21 +145,30 @@ def _without_names(folder: Path) -> Iterator[str]:
 
 def of_compile_time(base: str, names: Sequence[str], rounds: int) -> Rows:
     """Of the command, from an empty cache; and then of the same graph with other weights."""
-    yield "model", f"{base}, s", "cold, s", "ratio", "new weights, s", "ratio"
+    yield (
+        "model",
+        f"{source_of(base).parent.name[:7]}, s",
+        "cold, s",
+        "ratio",
+        "new weights, s",
+        "ratio",
+    )
     for commit in base, None:
         _python(commit, "-m", "compileall", "-q", source_of(commit))
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             path, retrained = models.path_of(name), Path(folder, "retrained.onnx")
             onnx.save(_retrained(onnx.load(path)), retrained)
-            runs = [_time_compiling(base, path, retrained) for _ in range(rounds)]
-        before, *ours = zip(*runs, strict=True)
-        figures = ((f"{statistics.median(one):.1f}", _ratio(one, before)) for one in ours)
-        yield name, f"{statistics.median(before):.1f}", *itertools.chain(*figures)
+            row = steady(functools.partial(_compile_times, base, path, retrained, rounds))
+        yield name, *row
 
 
-def _ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
-    return f"{np.median(np.divide(ours, theirs)):.2f}"
+def _compile_times(base: str, path: Path, retrained: Path, rounds: int) -> Sequence[object]:
+    before, *ours = zip(
+        *(_time_compiling(base, path, retrained) for _ in range(rounds)), strict=True
+    )
+    figures = ((f"{statistics.median(one):.1f}", Ratio(one, before)) for one in ours)
+    return f"{statistics.median(before):.1f}", *itertools.chain(*figures)
 
 
 def _time_compiling(base: str, path: Path, retrained: Path) -> list[float]:
@@ -189,12 +198,14 @@ def of_speed(base: str, names: Sequence[str], threads: Sequence[int], rounds: in
     for name in names:
         path = models.path_of(name)
         with tempfile.TemporaryDirectory() as folder:
-            pair = {}
-            for commit in base, None:
+            pair = []
+            for commit in None, base:
                 _compile(commit, artifact := Path(folder, f"{commit}.bevel"), model=path)
-                pair[str(commit)] = functools.partial(engines.artifact, artifact)
+                pair.append(functools.partial(engines.artifact, artifact))
             feed = models.inputs_for(onnx.load(path), **models.USUAL_SIZES)
             for count in threads:
-                theirs, ours = in_heats(pair, path, feed, count, -(-rounds // 3), 3).values()
+                ratio, ours, theirs = compare(
+                    pair, path, feed, count, -(-rounds // 3), heats=3, digits=3
+                )
                 times = (f"{one.milliseconds:.2f}" for one in (theirs, ours))
-                yield name, count, *times, f"{ours.over(theirs):.3f}"
+                yield name, count, *times, ratio

@@ -22,12 +22,12 @@ import numpy as np, bevel
 def status(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 
-picture = np.ones((1, 3, 224, 224), np.float32)
+image = np.ones((1, 3, 224, 224), np.float32)
 before, start = status("VmRSS"), time.perf_counter()
 model = bevel.load(sys.argv[1])
 seconds = time.perf_counter() - start
 for _ in range(5):
-    model.run(picture)
+    model.run(image)
 print(seconds, status("VmHWM") - before)
 """
 _COMPILE = """

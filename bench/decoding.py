@@ -1,19 +1,22 @@
-"""A language model that decodes greedily, with a cache that grows from nothing."""
+"""A language model that decodes greedily, with a KV cache that grows from nothing."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-import numpy as np
 import onnx
 
 import bevel
 from bench import engines, models
+from bench.page import Rows
+from bench.ratios import Ratio, steady
 
 _TOKENS = 128
 
 
-def of_smollm2(rounds: int) -> Iterator[Sequence[object]]:
+def of_smollm2(rounds: int) -> Rows:
     """On one thread, so that an engine that waits for its turn takes nothing from the other."""
     yield "SmolLM2-135M, 128 tokens", "ms for a token", "ratio", "same tokens", "bytes sent for one"
     path = models.path_of("smollm2_step")
@@ -26,22 +29,25 @@ def of_smollm2(rounds: int) -> Iterator[Sequence[object]]:
             "Bevel, bound": lambda: _bound(here, start),
             "Bevel, bound in an agent": lambda: _bound(there, start),
         }
-        times, tokens, before = {name: [] for name in decoders}, {}, agent.bytes_sent
-        for _ in range(rounds):
-            for name, decode in decoders.items():
+
+        def measure() -> Sequence[Any]:
+            times, tokens, before = {name: [] for name in decoders}, {}, agent.bytes_sent
+            for _, (name, decode) in itertools.product(range(rounds), decoders.items()):
                 began = time.perf_counter()
                 tokens[name] = list(decode())
                 times[name].append(1e3 * (time.perf_counter() - began) / _TOKENS)
-        sent = f"{(agent.bytes_sent - before) // (rounds * _TOKENS):,}"
-    for name, each in times.items():
-        ratio = np.median(np.divide(each, times["ONNX Runtime"]))
+            ratios = (Ratio(each, times["ONNX Runtime"]) for each in times.values())
+            return times, tokens, (agent.bytes_sent - before) // (rounds * _TOKENS), *ratios
+
+        times, tokens, sent, *ratios = steady(measure)
+    for (name, each), ratio in zip(times.items(), ratios, strict=True):
         is_same = "yes" if tokens[name] == tokens["ONNX Runtime"] else "no"
         yield (
             name,
             f"{statistics.median(each):.1f}",
-            f"{ratio:.2f}",
+            ratio,
             is_same,
-            sent * ("agent" in name),
+            f"{sent:,}" * ("agent" in name),
         )
 
 

@@ -1,17 +1,19 @@
 """What it costs to have an agent, and ssh, between the caller and the model."""
 
-import operator
+import functools
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import bevel
 from bench import loops, models
+from bench.ratios import Ratio, steady
 from tests.support import Graph, sshd
 
 _WEIGHTS_BYTES = 100 * 10**6
@@ -24,10 +26,6 @@ def _seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
-
-
-def _median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    return statistics.median(map(operator.truediv, ours, theirs))
 
 
 def of_calls(rounds: int) -> Rows:
@@ -78,11 +76,14 @@ def of_uploads(rounds: int) -> Rows:
             Path(name, "copy").unlink(missing_ok=True)
             return load()[0], cat(f"{name}/copy"), cat("/dev/null"), *load()
 
-        ours, *peers, again, sent = zip(*[turn() for _ in range(1 + rounds)][1:], strict=True)
-    for label, theirs in zip(("a file", "/dev/null"), peers, strict=True):
+        def measure() -> Sequence[Any]:
+            ours, *peers, again, sent = zip(*[turn() for _ in range(1 + rounds)][1:], strict=True)
+            return ours, peers, again, sent, *(Ratio(ours, theirs) for theirs in peers)
+
+        ours, peers, again, sent, *ratios = steady(measure)
+    for label, theirs, ratio in zip(("a file", "/dev/null"), peers, ratios, strict=True):
         times = f"{statistics.median(ours):.2f} s against {statistics.median(theirs):.2f} s"
-        ratio = _median_ratio(ours, theirs)
-        yield f"loading 100 MB by ssh, over `ssh cat` into {label}", f"{ratio:.2f} ({times})"
+        yield f"loading 100 MB by ssh, over `ssh cat` into {label}", f"{ratio}: {times}"
     yield "loading it again", f"{max(sent)} bytes sent, in {statistics.median(again):.2f} s"
 
 
@@ -91,13 +92,16 @@ def of_profiles(rounds: int, threads: Sequence[int]) -> Rows:
     artifact = bevel.compile(models.path_of("resnet50"))
     for count in threads:
         with bevel.load(artifact, threads=count, device="local") as model:
-            options = {"repeat": 3, "progress": False}
-            turns = [
-                (model.profile(**options).seconds, model.benchmark(**options).median)
-                for _ in range(rounds)
-            ]
-        ratio = _median_ratio(*zip(*turns, strict=True))
-        yield f"ResNet-50, threads {count}: a profile's sum over the whole model", f"{ratio:.3f}"
+            (ratio,) = steady(functools.partial(_profiled_over_whole, model, rounds))
+        yield f"ResNet-50, threads {count}: a profile's sum over the whole model", str(ratio)
+
+
+def _profiled_over_whole(model: bevel.Model, rounds: int) -> list[Ratio]:
+    options = {"repeat": 3, "progress": False}
+    turns = [
+        (model.profile(**options).seconds, model.benchmark(**options).median) for _ in range(rounds)
+    ]
+    return [Ratio(*zip(*turns, strict=True), digits=3)]
 
 
 def of_arm_loops(names: Sequence[str]) -> Iterator[Sequence[object]]:

@@ -78,5 +78,5 @@ def openvino(path: Path, threads: int, precision: str = "f32") -> Runner:
         hint.inference_precision: precision,  # It would choose bf16 where there is that.
         hint.enable_hyper_threading: True,  # Or it would leave one of two sibling cores idle.
     }
-    request = openvino.Core().compile_for(path, "CPU", settings).create_infer_request()
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()

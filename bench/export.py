@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from yolo import Detector
 
-PICTURE = (1, 3, 224, 224)
+IMAGE = (1, 3, 224, 224)
 
 
 class FirstOutput(nn.Module):
@@ -108,7 +108,7 @@ def with_random_weights(model: nn.Module) -> nn.Module:
             nn.init.normal_(parameter, std=(2 / parameter[0].numel()) ** 0.5)
         elif name.endswith("bias"):
             nn.init.uniform_(parameter, 0, 1)
-    torch.optim.swa_utils.update_bn([torch.randn(4, *PICTURE[1:])], model)
+    torch.optim.swa_utils.update_bn([torch.randn(4, *IMAGE[1:])], model)
     return model
 
 
@@ -151,7 +151,7 @@ def export(name: str, path: str) -> None:
     """A name that ends in _open gets an open batch."""
     torch.manual_seed(0)
     base = name.removesuffix("_open")
-    example, dynamic = EXAMPLES.get(base, torch.zeros(PICTURE)), None
+    example, dynamic = EXAMPLES.get(base, torch.zeros(IMAGE)), None
     if name != base:
         example, dynamic = torch.cat([example, example]), ({0: "batch"},)
     program = torch.onnx.export(

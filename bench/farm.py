@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 
 import bevel
+from bench.page import Rows
 from bevel.targets.resources import fields
 from tests.support import Graph
 from tests.support.chaos import run_chaos
@@ -21,8 +22,6 @@ from tests.support.simulated import upload
 _LEASES = 1000
 _UPLOAD_MEGABYTES = 200
 _SLOW_BYTES_A_SECOND = 50e6
-
-Rows = Iterator[Sequence[object]]
 
 
 @contextmanager

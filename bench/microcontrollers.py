@@ -1,20 +1,19 @@
 """Instructions under QEMU, and memory, for the microcontroller targets."""
 
 import statistics
-from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 import bevel
 from bench import models
+from bench.page import Rows, Unmeasurable
 from bevel.cli.records import of_artifact
 from tests.support import Graph
 
 TINY = ("kws_ref_model", "vww_96_int8", "pretrainedResnet_quant", "ad01_int8")
 CORES = (*(f"cortex-{core}" for core in ("m0plus", "m3", "m4", "m7", "m33", "m55")), "riscv32")
+_TINY_CORES = ("cortex-m0plus", "cortex-m4", "cortex-m55", "riscv32")
 _BUDGETS = {"vww_96_int8": 34_000}  # Below its largest tensor.
-
-Rows = Iterator[Sequence[object]]
 
 
 def of_layers() -> Rows:
@@ -35,9 +34,8 @@ def of_models() -> Rows:
     yield "model", "core", "instructions", "RAM", "stack", "flash"
     for name in TINY:
         if not (path := models.published_file(name)):
-            yield name, "not in $BEVEL_PUBLISHED_MODELS", "", "", "", ""
-            continue
-        builds = [(core, None) for core in CORES]
+            raise Unmeasurable(f"{name} is not in $BEVEL_PUBLISHED_MODELS")
+        builds = [(core, None) for core in _TINY_CORES]
         for core, ram in builds + [("cortex-m4", _BUDGETS.get(name))] * (name in _BUDGETS):
             instructions, record = _measure(path, core, ram)
             figures = instructions, *(record[f"{part}_bytes"] for part in ("ram", "stack", "flash"))

@@ -22,10 +22,10 @@ _VIEWS = ((0, 0, 1, 1), (0, 0, 0.7, 0.7), (0.3, 0, 1, 0.7), (0, 0.3, 0.7, 1), (0
 
 
 def inputs(names: Sequence[str], views: int = 1) -> Iterator[np.ndarray]:
-    """Each picture whole, and then up to four corners of it."""
+    """Each image whole, and then up to four corners of it."""
     for name in names:
-        picture = Image.open(importlib.resources.files("skimage") / "data" / name).convert("RGB")
+        image = Image.open(importlib.resources.files("skimage") / "data" / name).convert("RGB")
         for view in _VIEWS[:views]:
-            box = tuple(np.multiply(view, picture.size * 2))
-            values = np.float32(picture.resize((224, 224), Image.Resampling.BILINEAR, box)) / 255
+            box = tuple(np.multiply(view, image.size * 2))
+            values = np.float32(image.resize((224, 224), Image.Resampling.BILINEAR, box)) / 255
             yield np.ascontiguousarray(((values - _MEAN) / _DEVIATION).transpose(2, 0, 1)[None])

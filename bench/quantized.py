@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,8 @@ import onnx
 
 import bevel
 from bench import engines, models, photos
-from bench.race import race
+from bench.page import Rows, Unmeasurable
+from bench.race import compare
 from bevel.runtime.arrays import made_up_inputs
 
 TFLITE = (
@@ -22,22 +23,20 @@ TFLITE = (
 )
 _VIEWS = 3
 
-Rows = Iterator[Sequence[object]]
-
 
 def of_onnx(names: Sequence[str], threads: Sequence[int], rounds: int) -> Rows:
     """A time counts only if each layer is within one step of ONNX Runtime's plain operators."""
     yield "model", "threads", "Bevel, ms", "ONNX Runtime, ms", "OpenVINO, ms", "ratio"
-    contest = {"ours": engines.bevel, "first": engines.onnx_runtime, "second": engines.openvino}
+    contest = [engines.bevel, engines.onnx_runtime, engines.openvino]
     for name in names:
         path = models.path_of(name)
         feed = models.inputs_for(onnx.load(path))
         if name.endswith("_qdq") and not (comparison := bevel.check(path, feed)):
             raise SystemExit(f"{name} differs at {comparison.first_difference}.")
         for count in threads:
-            ours, *peers = race(contest, path, feed, count, rounds).values()
-            times = (f"{result.milliseconds:.1f}" for result in (ours, *peers))
-            yield name, count, *times, f"{max(map(ours.over, peers)):.2f}"
+            ratio, *results = compare(contest, path, feed, count, rounds)
+            times = (f"{result.milliseconds:.1f}" for result in results)
+            yield name, count, *times, ratio
 
 
 def of_tflite(rounds: int) -> Rows:
@@ -45,24 +44,20 @@ def of_tflite(rounds: int) -> Rows:
     for name in TFLITE:
         path = models.published_file(name)
         if path is None:
-            yield name, "not in $BEVEL_PUBLISHED_MODELS", "", "", ""
-            continue
-        feed, pair = (
-            made_up_inputs(bevel.compile(path).manifest),
-            {"ours": engines.bevel, "peer": engines.litert},
-        )
+            raise Unmeasurable(f"{name} is not in $BEVEL_PUBLISHED_MODELS")
+        feed = made_up_inputs(bevel.compile(path).manifest)
         comparison = bevel.check(path, feed)
         is_equal = comparison.passed and comparison.reference.startswith("TFLite Micro")
-        ours, peer = race(pair, path, feed, 1, rounds).values()
-        times = (f"{1e3 * result.milliseconds:.1f}" for result in (ours, peer))
-        yield name, *times, f"{ours.over(peer):.2f}", "yes" if is_equal else "NO"
+        ratio, *results = compare([engines.bevel, engines.litert], path, feed, 1, rounds)
+        times = (f"{1e3 * result.milliseconds:.1f}" for result in results)
+        yield name, *times, ratio, "yes" if is_equal else "NO"
 
 
 def of_calibration() -> Rows:
     """All are run by ONNX Runtime's plain operators, which unlike its fused ones never saturate."""
     from onnxruntime import quantization
 
-    yield "ResNet-50 quantized by", "error of the logits", "same first class"
+    yield "quantized by Bevel or ONNX Runtime", "error of the logits", "same top-1"
     source, judged = models.path_of("resnet50"), list(photos.inputs(photos.OTHERS, 5))
     expected = _logits(source, judged)
 

@@ -5,12 +5,11 @@ turns. So its threads may spin as they like, and still take nothing from the oth
 """
 
 import multiprocessing
-import operator
 import os
 import signal
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -19,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.engines import Engine, Feed, Runner
+from bench.ratios import Ratio, steady
 
 _WARM_UP_SECONDS = 0.04
 _TURN_SECONDS = 0.12
@@ -33,26 +33,22 @@ class Result:
     def milliseconds(self) -> float:
         return 1e3 * statistics.median(self.turns)
 
-    def over(self, other: "Result") -> float:
-        """Round by round, since a shared machine changes its speed from one second to the next."""
-        return statistics.median(map(operator.truediv, self.turns, other.turns))
-
 
 def race(
-    engines: Mapping[str, Engine], path: Path, feed: Feed, threads: int, rounds: int
-) -> dict[str, Result]:
-    spawner, lanes, results = multiprocessing.get_context("spawn"), [], {}
+    engines: Sequence[Engine], path: Path, feed: Feed, threads: int, rounds: int
+) -> list[Result]:
+    spawner, lanes, results = multiprocessing.get_context("spawn"), [], []
     with ExitStack() as cleanup:
-        for name, engine in engines.items():
+        for engine in engines:
             ours, theirs = spawner.Pipe()
             process = spawner.Process(target=_compete, args=(engine, path, feed, threads, theirs))
             process.start()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
             theirs.close()
-            results[name] = Result(ours.recv())
+            results.append(Result(ours.recv()))
             os.kill(process.pid, signal.SIGSTOP)
-            lanes.append((process.pid, ours, results[name]))
+            lanes.append((process.pid, ours, results[-1]))
         for _ in range(rounds):
             lanes.reverse()  # No engine always follows the same other.
             for process_id, pipe, result in lanes:
@@ -63,18 +59,28 @@ def race(
     return results
 
 
-def in_heats(
-    engines: Mapping[str, Engine], path: Path, feed: Feed, threads: int, rounds: int, heats: int
-) -> dict[str, Result]:
-    """Several races in new processes, pooled.
+def compare(
+    engines: Sequence[Engine],
+    path: Path,
+    feed: Feed,
+    threads: int,
+    rounds: int,
+    heats: int = 1,
+    digits: int = 2,
+) -> tuple[Ratio, *tuple[Result, ...]]:
+    """The first engine's time over the fastest other's, and then each engine's result.
 
-    A model that is bound by memory runs faster or slower with where its process's pages fell, and
-    more rounds in one process do not average that out.
+    Heats are races in new processes, pooled. A model that is bound by memory runs faster or slower
+    with where its process's pages fell, and more rounds in one process do not average that out.
     """
-    first, *others = (race(engines, path, feed, threads, rounds) for _ in range(heats))
-    for name, result in first.items():
-        result.turns += [turn for other in others for turn in other[name].turns]
-    return first
+
+    def measure() -> tuple[Ratio, *tuple[Result, ...]]:
+        results, *others = (race(engines, path, feed, threads, rounds) for _ in range(heats))
+        for at, result in enumerate(results):
+            result.turns += [turn for other in others for turn in other[at].turns]
+        return Ratio(*(result.turns for result in results), digits=digits), *results
+
+    return steady(measure)
 
 
 def _compete(engine: Engine, path: Path, feed: Feed, threads: int, pipe: Connection) -> None:

@@ -13,6 +13,7 @@ import onnx
 import bevel
 from bench import engines, models
 from bench.race import race
+from bench.ratios import Ratio, steady
 from bevel.compiler.backends.common.workloads import Offer
 
 _WRONGNESS = 1.0  # The deviation of the logarithm of the factor that each cost is off by.
@@ -45,6 +46,12 @@ def of_resnet50(budgets: list[str], threads: int, rounds: int) -> Iterator[tuple
                 _misled if is_misled else engines.bevel, records=records
             )
             results[label] = result.measured, f"{result.improved} of {result.workloads}"
-        times = race(builds, path, models.inputs_for(onnx.load(path)), threads, rounds)
-    for label in list(builds)[1:]:
-        yield label, *results.get(label, ("", "")), f"{times[label].over(times['default']):.3f}"
+        feed = models.inputs_for(onnx.load(path))
+
+        def measure() -> list[Ratio]:
+            default, *others = race(list(builds.values()), path, feed, threads, rounds)
+            return [Ratio(other.turns, default.turns, digits=3) for other in others]
+
+        ratios = steady(measure)
+    for label, ratio in zip(list(builds)[1:], ratios, strict=True):
+        yield label, *results.get(label, ("", "")), ratio
