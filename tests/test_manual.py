@@ -9,7 +9,8 @@ import typer
 from bevel.cli.commands import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CONTRIBUTING", "SECURITY")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 
 
 def prose_of(page):
