@@ -7,7 +7,7 @@ import numpy as np
 import bevel
 from bench import models
 from bench.page import Rows, Unmeasurable
-from bevel.cli.records import of_artifact
+from bevel.cli.summaries import ArtifactSummary
 from tests.support import Graph
 
 TINY = ("kws_ref_model", "vww_96_int8", "pretrainedResnet_quant", "ad01_int8")
@@ -23,8 +23,8 @@ def of_layers() -> Rows:
     for core, theirs in CMSIS_NN.items():
         ratios = []
         for (name, model), peer in zip(LAYERS.items(), theirs, strict=True):
-            instructions, record = _measure(model.contents(), core, None)
-            ours = instructions / (record["operations"] / 2)
+            instructions, summary = _measure(model.contents(), core, None)
+            ours = instructions / (summary.operations / 2)
             ratios.append(ours / peer)
             yield name, core, f"{ours:.3f}", peer, f"{ratios[-1]:.2f}"
         yield "geometric mean", core, "", "", f"{statistics.geometric_mean(ratios):.2f}"
@@ -37,8 +37,9 @@ def of_models() -> Rows:
             raise Unmeasurable(f"{name} is not in $BEVEL_PUBLISHED_MODELS")
         builds = [(core, None) for core in _TINY_CORES]
         for core, ram in builds + [("cortex-m4", _BUDGETS.get(name))] * (name in _BUDGETS):
-            instructions, record = _measure(path, core, ram)
-            figures = instructions, *(record[f"{part}_bytes"] for part in ("ram", "stack", "flash"))
+            instructions, summary = _measure(path, core, ram)
+            memory = summary.memory
+            figures = instructions, memory.ram_bytes, memory.stack_bytes, memory.flash_bytes
             label = f"{core}, --ram {ram}" if ram else core
             yield name, label, *(f"{figure:,}" for figure in figures)
 
@@ -52,10 +53,10 @@ def of_agent() -> Rows:
         artifact = bevel.compile(graph.model(), target=core)
         with bevel.load(artifact, device=f"qemu://{core}") as model:
             flash, ram = model._session._module.firmware.overhead
-        yield core, f"{flash:,}", f"{ram - of_artifact(artifact)['stack_bytes']:,}"
+        yield core, f"{flash:,}", f"{ram - artifact.manifest.static.stack_bytes:,}"
 
 
-def _measure(model: object, core: str, ram: int | None) -> tuple[int, dict]:
+def _measure(model: object, core: str, ram: int | None) -> tuple[int, ArtifactSummary]:
     """A count means nothing for a wrong result, so that ends the run."""
     with bevel.connect(f"qemu://{core}") as device:
         comparison = bevel.check(model, device=device, tolerance=0, ram=ram)
@@ -63,4 +64,4 @@ def _measure(model: object, core: str, ram: int | None) -> tuple[int, dict]:
             raise SystemExit(f"On {core}, the outputs are not TFLite Micro's.")
         artifact = bevel.compile(model, target=core, ram=ram)
         timing = bevel.load(artifact, device=device).benchmark(repeat=1, progress=False)
-    return timing.instructions, of_artifact(artifact)
+    return timing.instructions, ArtifactSummary(artifact)

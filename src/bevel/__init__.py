@@ -23,8 +23,17 @@ from bevel.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from bevel.results import Comparison, Difference, LayerError, Quantization, Tuning
-from bevel.runtime import Model, Profile, ProfileRow, Timing, load
+from bevel.results import (
+    Comparison,
+    Difference,
+    LayerError,
+    Profile,
+    ProfileRow,
+    Quantization,
+    Timing,
+    Tuning,
+)
+from bevel.runtime import Model, load
 from bevel.support.version import VERSION
 
 __version__ = VERSION

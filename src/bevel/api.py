@@ -17,8 +17,8 @@ from bevel.artifact.shapes import GivenShapes
 from bevel.devices import Device, connect
 from bevel.devices.transports.local import WITHOUT_STORE
 from bevel.options import CompileOptions, Keywords
-from bevel.report import wording
 from bevel.results import DEFAULT_TOLERANCE, Comparison, Quantization, Tuning
+from bevel.results.quantization import skipped_files
 from bevel.support.progress import progress_bar
 
 
@@ -121,7 +121,7 @@ def _unexpected_keyword(function: Callable[..., object], keyword: str) -> str:
 
 def _warn_of_unused(use: RecordUse | None) -> None:
     if use and (use.outdated or use.too_new or not use.used):
-        warnings.warn(wording.record_use(use.model_dump()), stacklevel=3)
+        warnings.warn(use.describe(), stacklevel=3)
 
 
 def _calibrated(
@@ -141,9 +141,9 @@ def _calibrated(
 
     request = Request(data, Normalization.of(mean, std), **choices)
     with progress_bar(progress) as bar:
-        result, record = quantize_model(model, request, options, bar, check)
-    if record["skipped"]:
-        warnings.warn(wording.skipped_files(record), stacklevel=3)
+        result, errors = quantize_model(model, request, options, bar, check)
+    if errors.skipped:
+        warnings.warn(skipped_files(errors), stacklevel=3)
     return result
 
 
@@ -183,7 +183,7 @@ def quantize(
     with progress_bar(progress) as bar:
         result = quantize_onnx(model, request, options, bar)
     if result.skipped:
-        warnings.warn(wording.skipped_files(result._record()), stacklevel=2)
+        warnings.warn(skipped_files(result), stacklevel=2)
     return result
 
 

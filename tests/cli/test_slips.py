@@ -1,9 +1,11 @@
 """Common slips get their cause and their remedy."""
 
+from dataclasses import replace
+
 import pytest
 
 import bevel
-from bevel.report import wording
+from bevel.results import tuning
 from tests.support import Graph
 
 
@@ -26,7 +28,6 @@ def test_a_size_for_a_model_whose_sizes_are_fixed(model):
 
 
 def test_a_search_that_timed_nothing_does_not_claim_that_nothing_is_faster():
-    record = dict.fromkeys(("measured", "wrong", "crashed", "hung", "improved", "clock_hz"), 0)
-    record |= {"default_seconds": 1, "tuned_seconds": 1, "workloads": 1, "devices": 1, "notes": []}
-    assert "budget is too short" in wording.of_tuning(record)["tuned"]
-    assert "reliably faster" in wording.of_tuning(record | {"measured": 3})["tuned"]
+    idle = bevel.Tuning(1, 1, workloads=1, improved=0, measured=0, wrong=0, crashed=0, hung=0)
+    assert "budget is too short" in tuning.facts(idle)["tuned"]
+    assert "reliably faster" in tuning.facts(replace(idle, measured=3))["tuned"]

@@ -28,7 +28,7 @@ def offload():
 
 
 def quantization():
-    return Quantization(None, 0.01, (LayerError(NAME, "Conv", "int8", 0.01),), 8, 2, ())
+    return Quantization(0.01, (LayerError(NAME, "Conv", "int8", 0.01),), 8, 2, (), None)
 
 
 @pytest.fixture(scope="module")

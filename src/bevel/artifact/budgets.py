@@ -37,8 +37,7 @@ def ram_bytes(manifest: Manifest) -> int:
 
 def layer_name(manifest: Manifest, call: int) -> str:
     nodes = [manifest.nodes[at] for at in manifest.kernels[call].nodes]
-    record = {"operators": [one.operator for one in nodes], "nodes": [one.name for one in nodes]}
-    pairs = wording.main_first(record)
+    pairs = wording.main_first((one.operator, one.name) for one in nodes)
     named = (f"the {operator} node {short_name(name)!r}" for operator, name in pairs)
     return next(named, "a copy")
 

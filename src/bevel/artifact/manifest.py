@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from bevel.artifact.forms import Form
 from bevel.artifact.shapes import Place, open_axes
+from bevel.support.text import show_count
 from bevel.support.types import Array
 from bevel.targets import Target
 
@@ -98,6 +99,22 @@ class RecordUse(_Record):
     for_other_targets: NonNegativeInt
     torn: NonNegativeInt  # Lines.
     too_new: NonNegativeInt
+
+    def describe(self) -> str:
+        counts = {
+            "whose schedule Bevel no longer has (tune again)": self.outdated,
+            "for layers or shapes that this model does not have": self.for_other_layers,
+            "for other targets": self.for_other_targets,
+            "from a newer Bevel": self.too_new,
+            "torn or unreadable": self.torn,
+        }
+        passed = ", ".join(f"{count} {reason}" for reason, count in counts.items() if count)
+        used = f"Used {show_count(self.used, 'tuning record')}"
+        if passed:
+            return f"{used}; passed over {passed}."
+        return (
+            f"{used}." if self.used else f"{used}: no finished search has found a faster schedule."
+        )
 
 
 class StaticCall(_Record):

@@ -18,7 +18,6 @@ from bevel.datafiles.tensors import read_inputs
 from bevel.devices import Device, connect
 from bevel.devices.transports.local import WITHOUT_STORE
 from bevel.options import CompileOptions, Keywords, budget_for
-from bevel.report import wording
 from bevel.runtime import Model
 from bevel.runtime.arrays import made_up_inputs
 from bevel.runtime.model import load_model
@@ -137,7 +136,7 @@ class Job:
         with self.connected():
             artifact = self.open_or_compile()
             if self._flags.records and (use := artifact.manifest.records):
-                notice(wording.record_use(use.model_dump()))
+                notice(use.describe())
             yield load_model(artifact, self._flags.threads, self.device, self._progress)
 
     def refuse_shapes_for_artifact(self) -> None:

@@ -12,7 +12,7 @@ import typer
 from bevel.cli import options
 from bevel.datafiles.pictures import Normalization
 from bevel.options import CompileOptions
-from bevel.report import Record
+from bevel.results import QuantizationErrors
 from bevel.support.progress import Progress
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class CalibrationFlags:
         settings: CompileOptions,
         progress: Progress,
         check: Callable[[Any], None] | None = None,
-    ) -> tuple[object, Record | None]:
+    ) -> tuple[object, QuantizationErrors | None]:
         """The model to compile and, if it was quantized on `data`, its errors."""
         if data is None:
             if flag := next(iter(self._given()), None):

@@ -1,29 +1,30 @@
-"""The commands. Each does its work inside `working`, and then shows one record."""
+"""The commands. Each does its work inside `working`, and then shows its result."""
 
 from __future__ import annotations
 
 import functools
 import shutil
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from bevel.cli import destinations, farm, options
+from bevel.cli import destinations, drawings, farm, options
 from bevel.cli.build import CompileFlags, InputFlags, Job, ModelFlags
 from bevel.cli.calibration import CalibrationFlags
 from bevel.cli.console import show, working
 from bevel.cli.exporting import export
 from bevel.cli.groups import with_groups
 from bevel.cli.offload import offload
-from bevel.cli.records import of_artifact, of_comparison, of_outputs
+from bevel.cli.summaries import ArtifactSummary, previews
 from bevel.datafiles.tensors import write_outputs
 from bevel.devices.counters import EVENTS, chosen
 from bevel.options import CompileOptions
 from bevel.report import tables
-from bevel.results import DEFAULT_TOLERANCE, save_report
+from bevel.results import DEFAULT_TOLERANCE, profile, timing, tuning
 from bevel.runtime.measuring import schedule_of
 from bevel.support.version import VERSION
 
@@ -73,9 +74,12 @@ def _compile(
             artifact = job.compile(source)
         artifact.save(path)
         if page and errors:
-            save_report(errors, page)
-    done = {"path": output, "seconds": time.perf_counter() - start, "quantization": errors}
-    show(done | of_artifact(artifact), tables.compiled, as_json)
+            errors.save_report(page)
+    summary, seconds = ArtifactSummary(artifact), time.perf_counter() - start
+    drawing = chain(
+        drawings.of_quantization(errors), drawings.of_compiled(summary, output, seconds)
+    )
+    show(drawing, as_json, {"path": output, "seconds": seconds, "quantization": errors}, summary)
 
 
 @app.command("quantize")
@@ -104,7 +108,8 @@ def _quantize(
         if page:
             result.save_report(page)
     paths = [output, *filter(None, [calibration.report])]
-    show(result._record() | {"paths": paths}, tables.quantization, as_json)
+    drawing = chain(drawings.of_quantization(result), tables.written(*paths))
+    show(drawing, as_json, result, {"paths": paths})
 
 
 @app.command("run", context_settings={"allow_extra_args": True})
@@ -133,7 +138,9 @@ def _run(
             results = loaded._run_tensors(given.read(manifest))
         if path:
             write_outputs(path, results, manifest.outputs)
-    show({"path": output} | of_outputs(results, manifest), tables.outputs, as_json)
+    outputs = previews(results, manifest)
+    drawing = chain(drawings.of_outputs(outputs), tables.written(output))
+    show(drawing, as_json, {"path": output, "outputs": outputs})
 
 
 @dataclass(frozen=True)
@@ -162,8 +169,8 @@ def _bench(
         with job.loaded() as loaded:
             feed = job.feed(given, loaded.manifest)
             with loaded._measuring(feed, schedule, progress) as measurement:
-                timing = measurement.benchmark()
-    show(timing._record(), tables.timing, as_json)
+                result = measurement.benchmark()
+    show([tables.facts(timing.facts(result))], as_json, result)
 
 
 @app.command("profile")
@@ -200,11 +207,11 @@ def _profile(
         with job.loaded() as loaded:
             feed = job.feed(given, loaded.manifest)
             with loaded._measuring(feed, schedule, progress) as measurement:
-                profile = measurement.profile(events)
+                result = measurement.profile(events)
         for path in paths:
-            profile.save(path)
-    draw = functools.partial(tables.profile, top=top, width=shutil.get_terminal_size().columns)
-    show(profile._record() | {"paths": output or []}, draw, as_json)
+            result.save(path)
+    drawing = profile.drawing(result, top, shutil.get_terminal_size().columns)
+    show(chain(drawing, tables.written(*output or ())), as_json, result, {"paths": output or []})
 
 
 @app.command("check")
@@ -227,7 +234,7 @@ def _check(
         with job.connected():
             feed = functools.partial(job.feed, given)
             comparison = check_model(model, feed, job.options(), tolerance, job.device, progress)
-    show(of_comparison(comparison), tables.comparison, as_json)
+    show(drawings.of_comparison(comparison), as_json, comparison)
     raise typer.Exit(0 if comparison.passed else 1)
 
 
@@ -241,8 +248,8 @@ def _inspect(
         job = Job(model, flags, progress)
         job.refuse_shapes_for_artifact()
         with job.connected():
-            artifact = job.open_or_compile()
-    show(of_artifact(artifact), tables.artifact, as_json)
+            summary = ArtifactSummary(job.open_or_compile())
+    show(drawings.of_artifact(summary), as_json, summary)
 
 
 @app.command("tune")
@@ -266,10 +273,10 @@ def _tune(
         job = Job(model, flags.with_agent(), progress)
         with job.connected():
             assert job.device
-            tuning = tune_model(
+            result = tune_model(
                 model, records, budget, job.device, job.options(), progress, cluster
             )
-    show(asdict(tuning) | {"records": str(records)}, tables.tuning, as_json)
+    show([tables.facts(tuning.facts(result, records))], as_json, result, {"records": str(records)})
 
 
 app.command("export")(export)

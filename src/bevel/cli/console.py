@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import typer
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 from bevel.errors import BevelError, DeviceError, OutOfMemoryError
-from bevel.report import Record
-from bevel.report.tables import Drawing, plain
+from bevel.report import serialize
+from bevel.report.tables import plain
 from bevel.support.progress import Progress, progress_bar
 
 
-def show(record: Record, draw: Callable[[Record], Drawing], as_json: bool) -> None:
+def show(drawing: Iterable[RenderableType], as_json: bool, *results: object) -> None:
+    """The drawing, or one JSON object with the fields of all the results."""
     with _reporting_failure(as_json=False):
         if as_json:
-            print(json.dumps(record, indent=2, allow_nan=False), flush=True)
+            print(serialize.dumps(*results), flush=True)
             return
         console = Console(highlight=False)
-        for part in draw(record):
+        for part in drawing:
             console.print(part)
 
 
@@ -58,7 +59,7 @@ def _reporting_failure(as_json: bool) -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def _details(error: Exception) -> Record:
+def _details(error: Exception) -> dict[str, object]:
     if not isinstance(error, DeviceError):
         return {}
     samples = [1e3 * sample for sample in error.samples]

@@ -11,7 +11,7 @@ import typer
 from bevel.artifact import Manifest, is_artifact
 from bevel.datafiles.tensors import split_argument
 from bevel.errors import InputError
-from bevel.report.exports import format_of
+from bevel.results.profile import format_of
 
 
 def destination(text: str) -> Path:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict
+from collections.abc import Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bevel.artifact.budgets import ram_bytes
-from bevel.cli import destinations, options
+from bevel.cli import destinations, drawings, options
 from bevel.cli.build import CompileFlags, Job
 from bevel.cli.calibration import CalibrationFlags
 from bevel.cli.console import show, working
 from bevel.cli.groups import with_groups
+from bevel.cli.summaries import MemoryUse
 from bevel.errors import InputError
-from bevel.report import Record, tables, wording
-from bevel.results import save_report
+from bevel.report.tables import Drawing, facts, plain
 from bevel.support.text import show_bytes
 
 if TYPE_CHECKING:
@@ -52,45 +52,47 @@ def export(
         )
         result = export_model(source, order, progress)
         if page and errors:
-            save_report(errors, page)
-    done = {"path": output, "prefix": prefix, "seconds": time.perf_counter() - start}
-    show(done | _record(result) | {"quantization": errors}, _drawing, as_json)
+            errors.save_report(page)
+    summary, seconds = _ExportSummary(result), time.perf_counter() - start
+    drawing = chain(drawings.of_quantization(errors), summary.drawing(output, seconds))
+    done = {"path": output, "prefix": prefix, "seconds": seconds}
+    show(drawing, as_json, done, summary, {"quantization": errors})
 
 
-def _record(result: Exported) -> Record:
-    manifests = [variant.manifest for variant in result.variants]
-    first, layout = manifests[0], manifests[0].static
-    return {
-        "files": [path.name for path in result.paths],
-        "targets": [one.system.target for one in manifests],
-        "inputs": [asdict(info) for info in first.inputs],
-        "outputs": [asdict(info) for info in first.outputs],
-        "open_dimensions": first.open_dimensions,
-        "arena_bytes": max(one.typical_arena_bytes for one in manifests),
-        "weights_bytes": sum(map(len, {variant.weights for variant in result.variants})),
-        "ram_bytes": layout and ram_bytes(first),
-        "flash_bytes": layout and layout.flash_bytes,
-        "code_bytes": layout and layout.code_bytes,
-        "stack_bytes": layout and layout.stack_bytes,
-        "records": {
-            one.system.target: one.records.model_dump() for one in manifests if one.records
-        },
-    }
+class _ExportSummary:
+    def __init__(self, result: Exported) -> None:
+        manifests = [variant.manifest for variant in result.variants]
+        self._first = manifests[0]
+        self._files = [path.name for path in result.paths]
+        self._targets = [one.system.target for one in manifests]
+        self._arena = max(one.typical_arena_bytes for one in manifests)
+        self._weights = sum(map(len, {variant.weights for variant in result.variants}))
+        self._static = MemoryUse.of(self._first, 0, self._weights) if self._first.static else None
+        self._records = {one.system.target: one.records for one in manifests if one.records}
 
+    def drawing(self, path: str, seconds: float) -> Drawing:
+        targets, files = ", ".join(self._targets), ", ".join(self._files)
+        yield plain(f"Wrote {path} for {targets} in {seconds:.1f} s: {files}.")
+        if self._static:
+            yield facts(drawings.memory_facts(self._static))
+        else:
+            weights, arena = show_bytes(self._weights), show_bytes(self._arena)
+            yield plain(f"The weights take {weights}, and the arena {arena}.")
+        yield from (plain(f"{target}: {use.describe()}") for target, use in self._records.items())
+        yield from drawings.of_open_dimensions(self._first)
 
-def _drawing(record: Record) -> tables.Drawing:
-    if record["quantization"]:
-        yield from tables.quantization(record["quantization"])
-    targets, files = ", ".join(record["targets"]), ", ".join(record["files"])
-    weights, arena = show_bytes(record["weights_bytes"]), show_bytes(record["arena_bytes"])
-    yield tables.plain(
-        f"Wrote {record['path']} for {targets} in {record['seconds']:.1f} s: {files}."
-    )
-    if record["stack_bytes"] is None:
-        yield tables.plain(f"The weights take {weights}, and the arena {arena}.")
-    else:
-        yield tables.memory(record)
-    for target, use in record["records"].items():
-        yield tables.plain(f"{target}: {wording.record_use(use)}")
-    if record["open_dimensions"]:
-        yield tables.plain(f"These dimensions stay open: {', '.join(record['open_dimensions'])}.")
+    def _json_fields(self) -> Mapping[str, object]:
+        return {
+            "files": self._files,
+            "targets": self._targets,
+            "inputs": self._first.inputs,
+            "outputs": self._first.outputs,
+            "open_dimensions": self._first.open_dimensions,
+            "arena_bytes": self._arena,
+            "weights_bytes": self._weights,
+            "ram_bytes": self._static and self._static.ram_bytes,
+            "flash_bytes": self._static and self._static.flash_bytes,
+            "code_bytes": self._static and self._static.code_bytes,
+            "stack_bytes": self._static and self._static.stack_bytes,
+            "records": self._records,
+        }

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import typer
@@ -12,7 +13,9 @@ import typer
 from bevel.cli import options
 from bevel.cli.console import notice, show, working
 from bevel.devices import connect
-from bevel.report import Record, farm_tables, tables
+from bevel.devices.description import facts
+from bevel.report import tables
+from bevel.results.farm import FarmStatus, TokenStatus, TrackerLocation, status_tables, token_table
 from bevel.support import limits
 
 _TRACKER = typer.Option("--tracker", metavar="URL", help="Such as farm://HOST:PORT.")
@@ -47,10 +50,10 @@ def tracker(
     from bevel.farm.service import run_until_stopped
     from bevel.farm.tracker import Settings, run_tracker
 
-    def announce(record: Record) -> None:
-        notice(f"Listening on {record['url']}, with its state in {record['state']}.")
+    def announce(location: TrackerLocation) -> None:
+        notice(f"Listening on {location['url']}, with its state in {location['state']}.")
         if as_json:
-            print(json.dumps(record), flush=True)
+            print(json.dumps(location), flush=True)
 
     settings = Settings(host, port, state, tls_cert, tls_key, no_tls, cool_down)
     with working(as_json):
@@ -102,11 +105,12 @@ def devices(
     if address is not None and device is not None:
         raise typer.BadParameter("give --device or --tracker, and not both.")
     if address is not None:
-        show(_request(address, as_json, "GET", "/v1/status"), farm_tables.status, as_json)
+        status: FarmStatus = _request(address, as_json, "GET", "/v1/status")
+        show(status_tables(status), as_json, status)
         return
     with working(as_json), connect("local" if device is None else device) as connected:
-        record = connected._record() | {"free_memory_bytes": connected.free_memory()}
-    show({"devices": [record]}, tables.devices, as_json)
+        summary = replace(connected._summary(), free_memory_bytes=connected.free_memory())
+    show([tables.facts(facts(summary))], as_json, {"devices": [summary]})
 
 
 @tokens.command("add")
@@ -117,14 +121,17 @@ def _add_token(
     as_json: options.AsJson = False,
 ) -> None:
     """Make a token and print it. The tracker cannot show it again."""
-    record = _request(address, as_json, "POST", "/v1/tokens", {"name": name, "role": role})
-    print(json.dumps(record, indent=2) if as_json else record["token"])
+    made: dict[str, str] = _request(
+        address, as_json, "POST", "/v1/tokens", {"name": name, "role": role}
+    )
+    print(json.dumps(made, indent=2) if as_json else made["token"])
 
 
 @tokens.command("list")
 def _list_tokens(address: TrackerAddress = _HERE, as_json: options.AsJson = False) -> None:
     """Show who has one."""
-    show(_request(address, as_json, "GET", "/v1/tokens"), farm_tables.tokens, as_json)
+    answer: dict[str, list[TokenStatus]] = _request(address, as_json, "GET", "/v1/tokens")
+    show(token_table(answer["tokens"]), as_json, answer)
 
 
 @tokens.command("revoke")
@@ -134,13 +141,12 @@ def _revoke_token(
     as_json: options.AsJson = False,
 ) -> None:
     """Refuse a token from now on, and end its leases and connections."""
-    record = _request(address, as_json, "DELETE", f"/v1/tokens/{quote(name, safe='')}")
-    show(record, farm_tables.revoked, as_json)
+    answer = _request(address, as_json, "DELETE", f"/v1/tokens/{quote(name, safe='')}")
+    show([tables.plain(f"Revoked the token {name}.")], as_json, answer)
 
 
-def _request(address: str, as_json: bool, method: str, route: str, body: object = None) -> Record:
+def _request(address: str, as_json: bool, method: str, route: str, body: object = None) -> Any:
     from bevel.devices.leased.trackers import Tracker
 
     with working(as_json):
-        record: Record = Tracker.at(address).request(method, route, body)
-    return record
+        return Tracker.at(address).request(method, route, body)

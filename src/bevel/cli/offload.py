@@ -11,7 +11,6 @@ from bevel.cli import options
 from bevel.cli.console import show, working
 from bevel.datafiles.pictures import Normalization
 from bevel.devices import connect
-from bevel.report import offload as words
 
 
 def offload(
@@ -41,6 +40,7 @@ def offload(
 ) -> None:
     """Compile for use inside ONNX Runtime or LiteRT. They run what Bevel cannot take."""
     from bevel.cli.offloading import Order, make_folder
+    from bevel.results.offload import drawing
 
     given = _pairs(option or [])
     sizes = {"shapes": shape, "typical_shapes": typical_shape}
@@ -58,8 +58,8 @@ def offload(
         given |= {"artifacts_folder": str(output)} | ({"target": target} if target else {})
         hints = {**options.parse_shapes(typical_shape), **options.parse_shapes(shape)}
         order = Order(given, data, Normalization(*numbers), hints, custom_ops or [], threads)
-        record = make_folder(model, order)
-    show(record, words.drawing, as_json)
+        plan = make_folder(model, order)
+    show(drawing(plan), as_json, plan)
 
 
 def _pairs(texts: list[str]) -> dict[str, str]:

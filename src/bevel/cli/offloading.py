@@ -29,7 +29,7 @@ from bevel.datafiles.samples import Feed, Samples
 from bevel.errors import BevelError, InputError, ModelError
 from bevel.offload import layout, plugin
 from bevel.offload.reports import OffloadReport, report
-from bevel.report import Record
+from bevel.results.offload import OffloadPlan
 from bevel.runtime.arrays import made_up_inputs
 from bevel.support.telemetry import import_onnxruntime
 
@@ -49,7 +49,7 @@ class Order:
     threads: int | None
 
 
-def make_folder(source: str, order: Order) -> Record:
+def make_folder(source: str, order: Order) -> OffloadPlan:
     """The folder is made anew, since nothing tells whether the samples are those of last time."""
     file, options = locate(source), {**order.options, "bevel:remake": "1"}
     is_litert, folder = is_tflite(file.view()), Path(options["artifacts_folder"])
@@ -68,9 +68,9 @@ def make_folder(source: str, order: Order) -> Record:
             assert samples
             run(samples[number])
         notes = _time(run, lambda: samples[0] if samples else made_up_inputs(signature))
-        record = {**report(folder)._record, "folder": str(folder), "notes": notes}
-    OffloadReport(record).save(folder / layout.PAGE)
-    return record
+        plan: OffloadPlan = {**report(folder)._plan, "folder": str(folder), "notes": notes}
+    OffloadReport(plan).save(folder / layout.PAGE)
+    return plan
 
 
 def _limit_frames(options: dict[str, str], samples: int) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
-from bevel.devices.description import DeviceInfo
+from bevel.devices.description import DeviceInfo, DeviceSummary, facts
 from bevel.errors import InputError
 from bevel.report import notebook
 from bevel.targets import TargetName
@@ -69,14 +69,13 @@ class Device:
         return f"<bevel.Device {self.url}: {self.target}>"
 
     def _repr_html_(self) -> str:
-        return notebook.device(self._record())
+        return notebook.facts(facts(self._summary()))
 
     def __reduce__(self) -> NoReturn:
         raise InputError("a Device cannot be pickled. Pass its url, and connect there.")
 
-    def _record(self) -> dict[str, Any]:
-        facts = vars(self._info) | {"features": sorted(self._info.features)}
-        return {"device": self.url, "target": str(self.target), **facts}
+    def _summary(self) -> DeviceSummary:
+        return DeviceSummary(self.url, str(self.target), self._info)
 
     def _require_open(self) -> None:
         if self._is_closed:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from bevel.devices import protocol
 from bevel.devices.link import Link
 from bevel.devices.protocol import Kind
 from bevel.devices.stream import as_text
+from bevel.report.wording import Facts, megahertz, pairs
+from bevel.support.text import show_bytes
 from bevel.targets import Cpu, resources
 from bevel.targets.platforms import Platform, features_in
 
@@ -33,6 +35,65 @@ class DeviceInfo:
     @property
     def _cpu(self) -> Cpu:
         return Cpu(self.architecture, self.features, self.cache_bytes, self.system)
+
+
+@dataclass(frozen=True)
+class BoardSummary:
+    ram_bytes: int
+    flash_bytes: int
+    clock_hz: int
+
+
+@dataclass(frozen=True)
+class DeviceSummary:
+    """What `bevel devices` and a notebook show."""
+
+    url: str
+    target: str
+    info: DeviceInfo
+    board: BoardSummary | None = None
+    name: str | None = None  # In a farm.
+    free_memory_bytes: int | None = None
+
+    def _json_fields(self) -> Mapping[str, object]:
+        return {
+            "device": self.url,
+            "target": self.target,
+            **vars(self.info),
+            **(vars(self.board) if self.board else {}),
+            **({} if self.name is None else {"name": self.name}),
+            "free_memory_bytes": self.free_memory_bytes,
+        }
+
+
+def facts(device: DeviceSummary) -> Facts:
+    info, free, features = (
+        device.info,
+        device.free_memory_bytes,
+        " ".join(sorted(device.info.features)),
+    )
+    place = f"{device.url}{', emulated' * info.is_emulated}"
+    identity = {"device": place, "name": device.name, "target": device.target}
+    if board := device.board:
+        return {
+            **identity,
+            "features": features,
+            "clock": not info.is_emulated and megahertz(board.clock_hz),
+            "RAM": f"{board.ram_bytes:,} bytes" + (f", {free:,} for a model" if free else ""),
+            "flash": f"{board.flash_bytes:,} bytes",
+        }
+    level = f", API level {info.api_level}" * bool(info.api_level)
+    cores, big = len(info.cores), len(info.big_cores)
+    caches = {f"L{at}": f"{size // 1024:,} KiB" for at, size in info.cache_bytes.items()}
+    return {
+        **identity,
+        "system": f"{info.system.capitalize()}{level}, kernel {info.release}",
+        "features": features,
+        "cores": f"{cores}{f', of which {big} are big' * (big < cores)}",
+        "threads": f"{info.threads} by default",
+        "caches": pairs(caches, " "),
+        "free memory": free is not None and show_bytes(free),
+    }
 
 
 def describe(link: Link, platform: Platform, is_emulated: bool) -> DeviceInfo:

@@ -7,8 +7,8 @@ from collections import Counter as Tally
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.exposition import generate_latest
 
-from bevel.farm.database import Row
 from bevel.farm.state import STATES
+from bevel.results.farm import FarmStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS = (0.01, 0.1, 1, 10, 60, 600, 3600)
@@ -39,7 +39,7 @@ class Metrics:
     def failed(self, reason: str) -> None:
         self._failures.labels(reason).inc()
 
-    def render(self, status: Row) -> bytes:
+    def render(self, status: FarmStatus) -> bytes:
         counts = Tally((device["key"], device["state"]) for device in status["devices"])
         self._devices.clear()
         self._waiting.clear()

@@ -5,14 +5,15 @@ from __future__ import annotations
 import time
 from collections import Counter
 
-from bevel.farm.database import Database, Row
+from bevel.farm.database import Database
 from bevel.farm.scheduler import Scheduler
 from bevel.farm.state import Claim, Offered
+from bevel.results.farm import ClaimStatus, DeviceStatus, FarmStatus, LeaseStatus
 
 _FAILURES_SHOWN = 50
 
 
-def status_of(scheduler: Scheduler, database: Database) -> Row:
+def status_of(scheduler: Scheduler, database: Database) -> FarmStatus:
     offered = sorted(scheduler.devices.values(), key=lambda device: (device.key, device.name))
     devices = [_device(device) for device in offered]
     total = Counter(row["key"] for row in devices if row["state"] != "offline")
@@ -30,7 +31,7 @@ def status_of(scheduler: Scheduler, database: Database) -> Row:
     }
 
 
-def _device(device: Offered) -> Row:
+def _device(device: Offered) -> DeviceStatus:
     return {
         "name": device.name,
         "key": device.key,
@@ -43,12 +44,12 @@ def _device(device: Offered) -> Row:
     }
 
 
-def _lease(device: Offered, claim: Claim) -> Row:
+def _lease(device: Offered, claim: Claim) -> LeaseStatus:
     since = time.monotonic() if claim.began is None else claim.began
-    return _claim(claim, since) | {"device": device.name, "limit": claim.ask.lease or None}
+    return {**_claim(claim, since), "device": device.name, "limit": claim.ask.lease or None}
 
 
-def _claim(claim: Claim, since: float) -> Row:
+def _claim(claim: Claim, since: float) -> ClaimStatus:
     return {
         "key": claim.ask.key,
         "holder": claim.holder,

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from bevel.devices.leased.credentials import TOKEN_VARIABLE
 from bevel.devices.leased.messages import WORD, WORD_RULE
 from bevel.errors import InputError
-from bevel.farm.database import Database, Row
+from bevel.farm.database import Database
+from bevel.results.farm import TokenStatus
 
 RIGHTS = {
     "person": ("look", "lease devices"),
@@ -44,10 +45,12 @@ class Tokens:
     def bearer_of(self, token: str) -> Bearer | None:
         return self._bearers.get(_hash(token))
 
-    def listing(self) -> list[Row]:
+    def listing(self) -> list[TokenStatus]:
         made = {row["name"]: row["made"] for row in self._database.tokens()}
         bearers = sorted(self._bearers.values())
-        return [bearer._asdict() | {"made": made.get(bearer.name)} for bearer in bearers]
+        return [
+            TokenStatus(name=one.name, role=one.role, made=made.get(one.name)) for one in bearers
+        ]
 
     def provide_first(self, path: Path) -> bool:
         """Writes an admin's token there, unless there is an admin. Returns whether it did."""

@@ -20,10 +20,11 @@ from aiohttp.http import HttpProcessingError
 from bevel.devices.leased.credentials import TOKEN_VARIABLE, token_from_environment
 from bevel.devices.leased.trackers import is_loopback
 from bevel.errors import InputError
-from bevel.farm.database import Database, Row
+from bevel.farm.database import Database
 from bevel.farm.door import Door
 from bevel.farm.routes import Routes
 from bevel.farm.tokens import Tokens
+from bevel.results.farm import TrackerLocation
 from bevel.support import limits
 
 _SECONDS_BETWEEN_TICKS = 0.5
@@ -43,7 +44,7 @@ class Settings:
     cool_down: float
 
 
-async def run_tracker(settings: Settings, announce: Callable[[Row], None]) -> NoReturn:
+async def run_tracker(settings: Settings, announce: Callable[[TrackerLocation], None]) -> NoReturn:
     context, given = _tls(settings), token_from_environment()
     folder = settings.state or platformdirs.user_state_path("bevel") / f"tracker-{settings.port}"
     with closing(Database(folder)) as database:
@@ -124,7 +125,7 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-def _whereabouts(settings: Settings, server: asyncio.Server, folder: Path) -> Row:
+def _whereabouts(settings: Settings, server: asyncio.Server, folder: Path) -> TrackerLocation:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     port = server.sockets[0].getsockname()[1]
     url = f"{'https' if settings.certificate else 'http'}://{host}:{port}"

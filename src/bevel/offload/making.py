@@ -18,18 +18,19 @@ from bevel.errors import InputError, ModelError
 from bevel.offload import choices, index, layout
 from bevel.offload.graphs import Cut, HostGraph, Node
 from bevel.offload.partition import partition
-from bevel.offload.plans import plan_record
+from bevel.offload.plans import plan_of
 from bevel.offload.records import Reader
 from bevel.offload.request import ONNX_RUNTIME, Request
 from bevel.options import CompileOptions
 from bevel.quantization.layers import Model
-from bevel.report import Record, page
+from bevel.results.offload import SubgraphPrecision, as_page
 from bevel.support.types import Array
 from bevel.targets import Target, host
 from bevel.targets.platforms import platforms_of
 from bevel.toolchain import native
 
 _MOST_SINGLED_OUT = 8  # Nodes that fail only within their subgraph. Then all of that falls back.
+_UNCHANGED = SubgraphPrecision(bits=None, error=None, note=None)
 
 
 class Log(Protocol):
@@ -73,7 +74,7 @@ class Maker:
         (self._staging / "reasons").write_text(json.dumps(reasons))
         models = [self._graph.model_of(cut)[0] for cut in cuts]
         is_calibrating = self._request.bits < 32 and bool(cuts)
-        self._write(cuts, models, [{} for _ in cuts], self._request.frames * is_calibrating)
+        self._write(cuts, models, [_UNCHANGED] * len(cuts), self._request.frames * is_calibrating)
 
     def calibrate(self) -> None:
         reasons = json.loads((self._staging / "reasons").read_text())
@@ -82,7 +83,7 @@ class Maker:
         cuts = self._cuts()
         results = [self._quantized(number, cut) for number, cut in enumerate(cuts)]
         self._floats.clear()
-        self._write(cuts, [model for model, _ in results], [facts for _, facts in results], 0)
+        self._write(cuts, [model for model, _ in results], [one for _, one in results], 0)
 
     def _cuts(self) -> list[Cut]:
         takes_small = bool(self._request.items(choices.ALLOWED))
@@ -114,7 +115,7 @@ class Maker:
             model, CompileOptions.of(target, typical_shapes=typical), self._log.progress
         )
 
-    def _quantized(self, number: int, cut: Cut) -> tuple[Model, Record]:
+    def _quantized(self, number: int, cut: Cut) -> tuple[Model, SubgraphPrecision]:
         from bevel.quantization import session
 
         manifest, request = self._float(number, cut).manifest, self._request
@@ -129,14 +130,18 @@ class Maker:
         )
         options = CompileOptions.of(typical_shapes=typical)
         try:
-            result, record = session.quantize_model(model, wishes, options, self._log.progress)
+            result, errors = session.quantize_model(model, wishes, options, self._log.progress)
         except (ModelError, InputError) as error:  # Such as a mask of infinities from the host.
             self._log.notice(f"subgraph {number} stays as it is: {error}")
-            return model, {"note": str(error)}
-        return result, {"bits": request.bits, "error": record["error"]}
+            return model, _UNCHANGED | {"note": str(error)}
+        return result, {"bits": request.bits, "error": errors.error, "note": None}
 
     def _write(
-        self, cuts: Sequence[Cut], models: Sequence[Model], facts: Sequence[Record], frames: int
+        self,
+        cuts: Sequence[Cut],
+        models: Sequence[Model],
+        precisions: Sequence[SubgraphPrecision],
+        frames: int,
     ) -> None:
         layout.remove_modules(self._staging)
         wanted = [self._here] if frames else list(dict.fromkeys([self._target, self._here]))
@@ -147,9 +152,9 @@ class Maker:
         index.write_index(
             self._staging, self._request, self._graph.identity(cuts), frames, variants
         )
-        record = plan_record(self._graph, cuts, facts, self._request, self._target, frames)
-        (self._staging / layout.REPORT).write_text(json.dumps(record, indent=1))
-        (self._staging / layout.PAGE).write_text(page.of_offload(record), encoding="utf-8")
+        plan = plan_of(self._graph, cuts, precisions, self._request, self._target, frames)
+        (self._staging / layout.REPORT).write_text(json.dumps(plan, indent=1))
+        (self._staging / layout.PAGE).write_text(as_page(plan), encoding="utf-8")
         platforms = platforms_of(self._target.architecture)
         platform = next(one for one in platforms if one.system == self._target.system.name)
         (self._staging / native.OFFLOAD_LIBRARY).write_bytes(native.build_offload(platform))

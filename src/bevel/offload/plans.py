@@ -6,24 +6,24 @@ from collections.abc import Sequence
 
 from bevel.offload.graphs import Cut, HostGraph
 from bevel.offload.request import Request
-from bevel.report import Record
+from bevel.results.offload import NodePlacement, OffloadPlan, SubgraphPrecision, SubgraphSummary
 from bevel.targets import Target
 
 VERSION = 1
 _CONSTANT = "it reads only weights, and any subgraph that needs its result has that compiled in"
 
 
-def plan_record(
+def plan_of(
     graph: HostGraph,
     cuts: Sequence[Cut],
-    facts: Sequence[Record],
+    precisions: Sequence[SubgraphPrecision],
     request: Request,
     target: Target,
     frames: int,
-) -> Record:
+) -> OffloadPlan:
     owners = {at: number for number, cut in enumerate(cuts) for at in cut.members}
     makers = {name: at for at, node in enumerate(graph.nodes) for name in node.outputs}
-    nodes = [
+    nodes: list[NodePlacement] = [
         {
             "name": node.name,
             "operator": node.operator,
@@ -34,9 +34,15 @@ def plan_record(
         for at, node in enumerate(graph.nodes)
     ]
     subgraphs = [
-        {"nodes": len(cut.members), "inputs": cut.inputs, "outputs": cut.outputs}
-        | {"bits": None, "error": None, "note": None, **more}
-        for cut, more in zip(cuts, facts, strict=True)
+        SubgraphSummary(
+            nodes=len(cut.members),
+            inputs=cut.inputs,
+            outputs=cut.outputs,
+            bits=precision["bits"],
+            error=precision["error"],
+            note=precision["note"],
+        )
+        for cut, precision in zip(cuts, precisions, strict=True)
     ]
     return {
         "version": VERSION,

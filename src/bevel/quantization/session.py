@@ -11,7 +11,6 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any
 
 from bevel.compiler.frontends.models import read_model
 from bevel.compiler.frontends.onnx import OnnxModel
@@ -27,8 +26,7 @@ from bevel.quantization.onnx_rewriter import OnnxRewriter
 from bevel.quantization.ranges import METHODS
 from bevel.quantization.sensitivity import Step, steps_by_gain
 from bevel.quantization.tflite_rewriter import TfliteRewriter
-from bevel.report import Record
-from bevel.results import LayerError, Quantization
+from bevel.results import LayerError, Quantization, QuantizationErrors
 from bevel.runtime import Model as Loaded
 from bevel.support.progress import Progress
 
@@ -80,13 +78,9 @@ def quantize_onnx(
             "quantize writes ONNX, from an ONNX model. For a TFLite model, use "
             "`bevel compile --calibrate`, which goes straight to an artifact."
         )
-    result, record = quantize_model(model, request, options, progress)
+    result, errors = quantize_model(model, request, options, progress)
     assert isinstance(result, OnnxModel)
-    fields: dict[str, Any] = {
-        **record,
-        "layers": tuple(LayerError(**one) for one in record["layers"]),
-    }
-    return Quantization(result.proto, **fields)
+    return Quantization(**vars(errors), model_proto=result.proto)
 
 
 def quantize_model(
@@ -95,7 +89,7 @@ def quantize_model(
     options: CompileOptions,
     progress: Progress,
     check: Callable[[Graph], None] | None = None,
-) -> tuple[Model, Record]:
+) -> tuple[Model, QuantizationErrors]:
     """What the target would refuse, or `check` for its graph, is refused before the long work."""
     progress("compiling the float model", 0, 1)
     model = read_model(source, options.selection)
@@ -172,27 +166,22 @@ class _Session:
         self._statistics = gather_statistics(exposed, rewriter.layers, samples, used, progress)
         self._outputs = rewriter.model.output_names
 
-    def run(self, bits: dict[Layer, int]) -> tuple[Model, Record]:
+    def run(self, bits: dict[Layer, int]) -> tuple[Model, QuantizationErrors]:
         scheme, limit = self._scheme(bits, ()), self._request.max_error
         errors = self._measure(scheme)
         if limit is not None and errors.worst(self._outputs) > limit:
             scheme, errors = self._raised(scheme, limit)
-        layers = [
-            {
-                "node": one.name,
-                "operator": one.operator,
-                "precision": scheme.precision_of(one),
-                "error": errors.of(one.output),
-            }
+        layers = tuple(
+            LayerError(one.name, one.operator, scheme.precision_of(one), errors.of(one.output))
             for one in self._rewriter.layers
-        ]
-        return self._rewriter.write(scheme), {
-            "error": errors.worst(self._outputs),
-            "layers": layers,
-            "samples": len(self._samples) - len(self._aside),
-            "samples_set_aside": len(self._aside),
-            "skipped": tuple(self._samples.skipped),
-        }
+        )
+        return self._rewriter.write(scheme), QuantizationErrors(
+            error=errors.worst(self._outputs),
+            layers=layers,
+            samples=len(self._samples) - len(self._aside),
+            samples_set_aside=len(self._aside),
+            skipped=tuple(self._samples.skipped),
+        )
 
     def _scheme(self, bits: Mapping[Layer, int], steps: Sequence[Step]) -> Scheme:
         raised = dict(bits)

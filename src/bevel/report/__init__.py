@@ -1,5 +1,1 @@
-"""Results for people and for other programs. It draws records: plain values, as in JSON."""
-
-from typing import Any
-
-Record = dict[str, Any]
+"""The means to show a result, whatever it is: terminal tables, HTML, plots and JSON."""

@@ -14,7 +14,7 @@ _MARGIN = 8
 _FURTHEST_SWING = 48
 
 
-class Drawing(NamedTuple):
+class GraphLayout(NamedTuple):
     width: int
     height: int
     corners: list[tuple[float, float]]  # The top left of each box.
@@ -22,7 +22,7 @@ class Drawing(NamedTuple):
     box: tuple[int, int] = (BOX_WIDTH, BOX_HEIGHT)
 
 
-def lay_out(sources: Sequence[Sequence[int]]) -> Drawing:
+def lay_out(sources: Sequence[Sequence[int]]) -> GraphLayout:
     """`sources` has, for each kernel, the earlier ones that it reads from."""
     depths, layers = _depths(sources), defaultdict[int, list[int]](list)
     for kernel, depth in enumerate(depths):
@@ -43,7 +43,7 @@ def lay_out(sources: Sequence[Sequence[int]]) -> Drawing:
         for kernel, read in enumerate(sources)
         for source in read
     ]
-    return Drawing(width, 2 * _MARGIN + (max(depths, default=0) + 1) * _LAYER, corners, edges)
+    return GraphLayout(width, 2 * _MARGIN + (max(depths, default=0) + 1) * _LAYER, corners, edges)
 
 
 def _depths(sources: Sequence[Sequence[int]]) -> list[int]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
-
-from bevel.report import Record
 
 _WIDTH, _HEIGHT = 720, 380
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, _WIDTH - 16, 14, _HEIGHT - 44
@@ -43,17 +41,19 @@ class Plot(NamedTuple):
     size: tuple[int, int] = (_WIDTH, _HEIGHT)
 
 
-def lay_out(record: Record) -> Plot | None:
-    """None if no kernel has arithmetic to count."""
+class Kernel(NamedTuple):
+    operations: int
+    bytes: int
+    gflops: float
+    share: float  # Of the time.
+
+
+def lay_out(kernels: Sequence[Kernel], peak: float, slopes: Mapping[str, float]) -> Plot | None:
+    """The roofs are in GFLOP/s and GB/s. None if no kernel has arithmetic to count."""
     points = {
-        at: (row["operations"] / row["bytes"], row["gflops"])
-        for at, row in enumerate(record["rows"])
-        if row["gflops"] > 0 and row["bytes"] > 0
-    }
-    peak = record["peak_gflops"]
-    slopes = {
-        "memory": record["peak_gigabytes_per_second"],
-        "cache": record["peak_cache_gigabytes_per_second"],
+        at: (one.operations / one.bytes, one.gflops)
+        for at, one in enumerate(kernels)
+        if one.gflops > 0 and one.bytes > 0
     }
     if not points or min(peak, *slopes.values()) <= 0:
         return None
@@ -61,7 +61,7 @@ def lay_out(record: Record) -> Plot | None:
     across = Axis.around([*intensities, *(peak / one for one in slopes.values())], _LEFT, _RIGHT)
     up = Axis.around([*speeds, peak, peak / 4], _BOTTOM, _TOP)
     dots = [
-        (at, across.place(x), up.place(y), 3 + 16 * math.sqrt(record["rows"][at]["share"]))
+        (at, across.place(x), up.place(y), 3 + 16 * math.sqrt(kernels[at].share))
         for at, (x, y) in points.items()
     ]
     roofs = {name: _roof(across, up, slope, peak) for name, slope in slopes.items()}

@@ -1,6 +1,5 @@
 """Runs artifacts, here or on a device. It imports no front end, pass or kernel generator."""
 
-from bevel.runtime.measurements import Profile, ProfileRow, Timing
 from bevel.runtime.model import Model, load
 
-__all__ = ["Model", "Profile", "ProfileRow", "Timing", "load"]
+__all__ = ["Model", "load"]

@@ -20,7 +20,7 @@ from bevel.devices.failures import Activity
 from bevel.devices.module import Job, Module, Sample, Schedule
 from bevel.devices.peaks import peaks_of
 from bevel.errors import DeviceError, InputError
-from bevel.runtime.measurements import Profile, ProfileRow, Timing
+from bevel.results import Profile, ProfileRow, Timing
 from bevel.support import limits
 from bevel.support.progress import Progress
 from bevel.support.text import show_count, show_milliseconds

@@ -18,10 +18,10 @@ from bevel.devices.device import AgentDevice
 from bevel.devices.module import Job, Schedule
 from bevel.errors import ArtifactError, InputError
 from bevel.report import notebook
+from bevel.results import Profile, Timing
 from bevel.runtime import arrays, presentation
 from bevel.runtime.binding import Binding
 from bevel.runtime.in_process import InProcessSession
-from bevel.runtime.measurements import Profile, Timing
 from bevel.runtime.measuring import Measurement, schedule_of
 from bevel.runtime.session import DeviceSession, Session
 from bevel.support.progress import Progress, progress_bar, silent

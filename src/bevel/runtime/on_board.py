@@ -16,7 +16,7 @@ from bevel.devices.boards.device import BoardDevice
 from bevel.devices.boards.module import BoardModule, Runner
 from bevel.devices.module import Job, Sample, Schedule
 from bevel.errors import InputError
-from bevel.runtime.measurements import Profile, Timing
+from bevel.results import Profile, Timing
 from bevel.runtime.measuring import Measurement, profile_rows
 from bevel.runtime.session import Session, closed
 from bevel.support import limits

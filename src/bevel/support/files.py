@@ -26,6 +26,15 @@ def as_path(value: object) -> Path:
     return Path(value)
 
 
+def write_file(path: str | os.PathLike[str], contents: bytes) -> None:
+    """For a file that the user has named."""
+    try:
+        with replacing(as_path(path)) as stream:
+            stream.write(contents)
+    except OSError as error:
+        raise InputError(f"cannot write {os.fspath(path)!r}: {error.strerror}.") from error
+
+
 @contextmanager
 def replacing(path: Path, *, sweeps: bool = True) -> Iterator[BinaryIO]:
     """A stream whose contents take the place of `path` only once all of them are written."""
@@ -64,7 +73,7 @@ def locked(path: Path) -> Iterator[None]:
     """Waits for any other holder. Where there are no locks, it goes on without one."""
     with ExitStack() as stack:
         with suppress(OSError, ImportError):
-            import fcntl  # Not on Windows, where compiling still works.
+            import fcntl
 
             # NFS locks a file only if it is open for writing.
             descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_WRONLY)

@@ -14,7 +14,8 @@ from bevel.devices import connect
 from bevel.devices.leased.trackers import Tracker, refuse_token_in
 from bevel.devices.transports.base import Address
 from bevel.errors import DeviceDisconnected, InputError
-from bevel.report import farm_tables, tables
+from bevel.report import tables
+from bevel.results.farm import FarmStatus, status_tables
 from bevel.support.files import as_path
 
 __all__ = ["LocalSession", "RPCSession", "TrackerSession", "connect_tracker"]
@@ -56,7 +57,7 @@ class TrackerSession:
         }
 
     def text_summary(self) -> str:
-        return tables.as_text(farm_tables.status(self._status()), _WIDTH)
+        return tables.as_text(status_tables(self._status()), _WIDTH)
 
     def request(
         self,
@@ -92,8 +93,9 @@ class TrackerSession:
     def close(self) -> None:
         """No connection is kept between calls, and sessions outlast this object."""
 
-    def _status(self) -> Any:
-        return self._tracker.request("GET", "/v1/status")
+    def _status(self) -> FarmStatus:
+        status: FarmStatus = self._tracker.request("GET", "/v1/status")
+        return status
 
 
 class RPCSession:

@@ -14,7 +14,8 @@ from bevel.compat.tvm.nd import Device as Cpu
 from bevel.compat.tvm.nd import NDArray
 from bevel.devices import Device
 from bevel.errors import InputError
-from bevel.runtime import Profile, load
+from bevel.results import Profile
+from bevel.runtime import load
 from bevel.support.types import Array
 
 __all__ = ["BenchmarkResult", "Executor", "Library", "Report", "load_module"]

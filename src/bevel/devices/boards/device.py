@@ -8,8 +8,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from bevel import targets
 from bevel.devices.base import Device
@@ -19,7 +19,7 @@ from bevel.devices.boards.files import BUILT_IN_FOLDER, Board, Memory, read_boar
 from bevel.devices.boards.firmware import Firmware, room_on
 from bevel.devices.boards.ports import build_port
 from bevel.devices.boards.wire import Faulted, Interrupted, Reset, Wire
-from bevel.devices.description import DeviceInfo
+from bevel.devices.description import BoardSummary, DeviceInfo, DeviceSummary
 from bevel.devices.failures import Activity
 from bevel.devices.protocol import Damaged
 from bevel.devices.stream import Expired, Silent
@@ -59,10 +59,9 @@ class BoardDevice(Device):
         """What its timer counts."""
         return "instructions" if self._info.is_emulated else "cycles"
 
-    def _record(self) -> dict[str, Any]:
-        board = self._board
-        sizes = {"ram_bytes": board.ram.size, "flash_bytes": board.flash.size}
-        return super()._record() | sizes | {"clock_hz": board.clock_hz}
+    def _summary(self) -> DeviceSummary:
+        board = BoardSummary(self._board.ram.size, self._board.flash.size, self._board.clock_hz)
+        return replace(super()._summary(), board=board)
 
     @contextmanager
     def _using(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
 from bevel import targets
 from bevel.devices.base import Device
+from bevel.devices.description import DeviceSummary
 from bevel.devices.device import Agent, AgentDevice
 from bevel.devices.failures import Activity
 from bevel.devices.leased.facts import AgentFacts
@@ -25,8 +26,8 @@ class LeasedDevice(Device):
         self._tenancy.end()  # That also ends a call that is waiting for a device.
         super().close()
 
-    def _record(self) -> dict[str, Any]:
-        return super()._record() | {"name": self._tenancy.device_name}
+    def _summary(self) -> DeviceSummary:
+        return replace(super()._summary(), name=self._tenancy.device_name)
 
 
 class LeasedAgent(LeasedDevice, AgentDevice):

@@ -1,0 +1,21 @@
+"""What the commands and the API return: one module for each result, with the words that show it."""
+
+from bevel.results.comparison import DEFAULT_TOLERANCE, Comparison, Difference
+from bevel.results.profile import Profile
+from bevel.results.profile_rows import ProfileRow
+from bevel.results.quantization import LayerError, Quantization, QuantizationErrors
+from bevel.results.timing import Timing
+from bevel.results.tuning import Tuning
+
+__all__ = [
+    "DEFAULT_TOLERANCE",
+    "Comparison",
+    "Difference",
+    "LayerError",
+    "Profile",
+    "ProfileRow",
+    "Quantization",
+    "QuantizationErrors",
+    "Timing",
+    "Tuning",
+]
