@@ -56,6 +56,11 @@ def test_the_best_is_chosen_and_a_second_search_repeats_nothing(model, tmp_path,
     assert {rows for _, rows in outcomes(records)[len(first) :]} == {2}
 
 
+def test_the_precision_reaches_the_compiler(model, tmp_path):
+    with pytest.raises(bevel.UnsupportedError, match="x86-64-v2 has no bfloat16 instructions"):
+        bevel.tune(model, tmp_path / "records", target="x86-64-v2", precision="bf16")
+
+
 def test_nothing_is_chosen_unless_the_whole_model_is_faster(model, tmp_path, monkeypatch):
     pretend(monkeypatch, whole=1.01)
     result = bevel.tune(model, records := tmp_path / "records", budget="1h")

@@ -58,8 +58,9 @@ def check_model(
     if not all(output.passed for output in outputs):
         expected = references.run_reference(model.with_outputs(list(judge.producers)), values)[1]
         judge = replace(judge, rounded=frozenset(rounded))
-        # The user's budgets are for the model, and not for a look at its layers.
-        roomy = replace(options, budget=budget_for(device.target)) if device else options
+        # The user's budgets and dump are for the model, and not for a look at its layers.
+        budget = budget_for(device.target) if device else options.budget
+        roomy = replace(options, budget=budget, dump=None)
 
         def run_exposing(names: Sequence[str]) -> Tensors:
             exposed, given = model.with_outputs(names), dict[str, Array]()
