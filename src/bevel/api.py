@@ -52,8 +52,8 @@ def compile(
     """Compiles an ONNX or TFLite model to native code.
 
     `model` is a path, `hf:OWNER/REPO/FILE[@REVISION]`, bytes, an `onnx.ModelProto`, or what
-    `torch.onnx.export` returns. `shapes` fixes open dimensions, by the name of an input or of a
-    dimension; the others stay open. `typical_shapes` and `threads` are hints that bind nothing.
+    `torch.onnx.export` returns. `shapes` fixes dynamic dimensions, by the name of an input or of a
+    dimension; the others stay dynamic. `typical_shapes` and `threads` are hints that bind nothing.
     `signature` chooses a function of a TFLite file, and `outputs` ends the model at those tensors.
     `dump` is a folder to write each stage's result to. `records` is a file from `tune`.
     `precision="bf16"` rounds the operands of GEMMs with weights, on CPUs where that is faster.
@@ -86,10 +86,12 @@ def export(
     For Linux and Android it also writes a shared library, and `target` may be several feature sets
     of one architecture. `prefix` begins every name. The other arguments are those of `compile`.
     """
-    from bevel.exporting import Order, export_model, require_planned_outputs
+    from bevel.exporting import ExportOrder, export_model, require_planned_outputs
 
     own, calibration = _split(export, keywords, calibrate)
-    order = Order.of(folder, prefix, target, lambda one: CompileOptions.of(one, records, **own))
+    order = ExportOrder.of(
+        folder, prefix, target, lambda one: CompileOptions.of(one, records, **own)
+    )
     if calibrate is not None:
         best = order.variants[0]
         model = _calibrated(model, calibrate, best, require_planned_outputs, **calibration)
@@ -136,10 +138,10 @@ def _calibrated(
     progress: bool = True,
     **choices: Any,
 ) -> object:
-    from bevel.datafiles.pictures import Normalization
-    from bevel.quantization.session import Request, quantize_model
+    from bevel.datafiles.images import Normalization
+    from bevel.quantization.session import QuantizationRequest, quantize_model
 
-    request = Request(data, Normalization.of(mean, std), **choices)
+    request = QuantizationRequest(data, Normalization.of(mean, std), **choices)
     with progress_bar(progress) as bar:
         result, errors = quantize_model(model, request, options, bar, check)
     if errors.skipped:
@@ -172,14 +174,14 @@ def quantize(
     ranges: "least-error", "percentile" or "min-max". `keep_float` names nodes or operators. With
     `max_error`, the most sensitive layers get more bits until samples set aside are within it.
     """
-    from bevel.datafiles.pictures import Normalization
-    from bevel.quantization.session import Request, quantize_onnx
+    from bevel.datafiles.images import Normalization
+    from bevel.quantization.session import QuantizationRequest, quantize_onnx
 
     options = CompileOptions.of(
         shapes=shapes, typical_shapes=typical_shapes, outputs=outputs, threads=threads
     )
     choices = bits, method, percentile, bias_correction, keep_float, max_error, integer_io
-    request = Request(data, Normalization.of(mean, std), *choices)
+    request = QuantizationRequest(data, Normalization.of(mean, std), *choices)
     with progress_bar(progress) as bar:
         result = quantize_onnx(model, request, options, bar)
     if result.skipped:

@@ -8,7 +8,7 @@ import pytest
 import xxhash
 
 import bevel
-from bevel.runtime.interface import Context
+from bevel.runtime.interface import ModuleContext
 from bevel.support import files
 from bevel.targets import host
 from tests.support import Graph, assert_close
@@ -51,7 +51,7 @@ def test_version_1_is_laid_out_as_released(path):
     assert json.loads(whole[48 : 48 + manifest])["interface_version"] == 1
     assert whole[48 + manifest :].startswith(b"\x7fELF")
     assert len(whole) == math.ceil((48 + manifest + code) / 16384) * 16384 + weights
-    offsets = {name: getattr(Context, name).offset for name in ("inputs", "error", "kernel")}
+    offsets = {name: getattr(ModuleContext, name).offset for name in ("inputs", "error", "kernel")}
     assert offsets == {"inputs": 56, "error": 128, "kernel": 168}
 
 

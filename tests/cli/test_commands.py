@@ -111,12 +111,12 @@ def test_run_reads_every_kind_of_tensor_file(graph):
 def identity(shape, dtype=np.float32):
     g = Graph()
     array = np.zeros([size if isinstance(size, int) else 1 for size in shape], dtype)
-    g.output(g.Identity(g.input(array, shape))).save("picture.onnx")
-    return "picture.onnx"
+    g.output(g.Identity(g.input(array, shape))).save("image.onnx")
+    return "image.onnx"
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "CMYK"])
-def test_a_picture_is_resized_and_normalized(mode):
+def test_an_image_is_resized_and_normalized(mode):
     Image.new("RGB", (20, 10), (255, 51, 0)).convert(mode).save("photo.TIFF")
     flags = ["-i", "photo.TIFF", "--mean", "0.5, 0.1, 0", "--std", "0.25"]
     (first,) = outputs(identity([1, 3, 4, 6]), *flags).values()
@@ -125,7 +125,7 @@ def test_a_picture_is_resized_and_normalized(mode):
     np.testing.assert_array_equal(first, last.transpose(0, 3, 1, 2))
 
 
-def test_a_picture_is_turned_upright_and_keeps_its_size_where_that_is_open():
+def test_an_image_is_turned_upright_and_keeps_its_size_where_that_is_open():
     pixels, exif = np.uint8([[1, 2, 3], [4, 5, 6]]), Image.Exif()
     exif[0x0112] = 6  # To be turned a quarter clockwise.
     Image.fromarray(pixels).save("photo.png", exif=exif)
@@ -147,7 +147,7 @@ def test_open_channels_take_the_size_that_the_weights_need():
     assert record("run", "any.onnx", "-i", "photo.jpg")["outputs"][0]["shape"] == [1, 2, 6, 5]
 
 
-def test_a_picture_of_sixteen_bits_keeps_its_brightness():
+def test_an_image_of_sixteen_bits_keeps_its_brightness():
     Image.fromarray(np.full((2, 2), 13107, np.uint16)).save("deep.png")
     np.testing.assert_allclose(*outputs(identity([1, 3, 2, 2]), "-i", "deep.png").values(), 0.2)
 
@@ -224,10 +224,10 @@ def test_check_handles_external_data_and_the_newest_opset(graph):
         (["run", "model.onnx", "-i", "y=x.npy", "-o", "o.npz"], "no input 'y'"),
         (["run", "model.onnx", "-i", "cut.npy", "-o", "o.npz"], "cannot read 'cut.npy'"),
         (["run", "model.onnx", "-i", "objects.npy", "-o", "o.npz"], "cannot read 'objects.npy'"),
-        (["run", "model.onnx", "-i", "photo.png", "-o", "o.npz"], "a picture does not fit"),
-        (["run", "model.onnx", "-i", "x.npy", "--mean", "0.5"], "apply to pictures"),
-        (["run", "picture.onnx", "-i", "photo.png", "--mean", "127.5"], "divide them by 255"),
-        (["run", "picture.onnx", "-i", "model.onnx"], "cannot read 'model.onnx'"),
+        (["run", "model.onnx", "-i", "photo.png", "-o", "o.npz"], "an image does not fit"),
+        (["run", "model.onnx", "-i", "x.npy", "--mean", "0.5"], "apply to images"),
+        (["run", "image.onnx", "-i", "photo.png", "--mean", "127.5"], "divide them by 255"),
+        (["run", "image.onnx", "-i", "model.onnx"], "cannot read 'model.onnx'"),
         (["bench", "empty.bevel"], "is empty"),
         (["check", "start.bevel"], "is an artifact"),
         (["compile", "model.onnx", "-o", "x.npy"], "would overwrite 'x.npy'"),
@@ -235,7 +235,7 @@ def test_check_handles_external_data_and_the_newest_opset(graph):
         (["compile", "model.onnx", "-o", "new/out"], "there is no folder 'new'"),
         (["run", "model.onnx", "-i", "x=o.npz", "-o", "o.npz"], "would overwrite the input"),
         (["run", "model.onnx", "-i", "lr=0.1/x.npy"], "cannot read 'lr=0.1/x.npy'"),
-        (["run", "model.onnx", "-i", "picture.onnx"], "Inputs are .npy"),
+        (["run", "model.onnx", "-i", "image.onnx"], "Inputs are .npy"),
     ],
 )
 def test_a_failure_is_one_message_and_leaves_no_file(graph, tmp_path, arguments, message):

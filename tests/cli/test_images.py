@@ -8,14 +8,14 @@ from PIL import Image
 
 import bevel
 from bevel.artifact import TensorInfo
-from bevel.datafiles.pictures import Normalization, read_picture
+from bevel.datafiles.images import Normalization, read_image
 
 SAMPLES = np.array([[0, 1, 300], [513, 1000, 1023]])
 
 
 def read(path, channels=1, dtype="float32"):
     info = TensorInfo(name="x", type=dtype, shape=(1, 2, 3, channels))
-    return read_picture(path, info, {}, Normalization())[0].transpose(2, 0, 1)
+    return read_image(path, info, {}, Normalization())[0].transpose(2, 0, 1)
 
 
 def pgm(largest):

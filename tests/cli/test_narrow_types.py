@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from bevel.datafiles.pictures import Normalization
+from bevel.datafiles.images import Normalization
 from bevel.datafiles.samples import Samples
 from bevel.runtime.arrays import made_up_inputs
 from tests.cli.test_commands import bevel, in_a_folder, outputs, record  # noqa: F401

@@ -23,7 +23,7 @@ def test_a_misspelt_keyword_is_told_from_one_that_needs_samples(model, tmp_path)
 
 
 def test_a_size_for_a_model_whose_sizes_are_fixed(model):
-    with pytest.raises(bevel.InputError, match=r"no open dimensions\. Leave that shape out"):
+    with pytest.raises(bevel.InputError, match=r"no dynamic dimensions\. Leave that shape out"):
         bevel.compile(model, shapes={"batch": 1})
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import bevel
 from bevel.devices.module import Schedule
-from bevel.targets.resources import Memory
+from bevel.targets.resources import FreeMemory
 from tests.support.modules import acting, runs_so_far
 from tests.support.processes import agent_of, descendants, is_running, times_asleep, wait_until
 
@@ -115,7 +115,7 @@ def test_a_kill_for_memory_comes_with_its_evidence(memory_cap):
 
 def test_a_kill_near_the_limit_is_put_down_to_memory(local):
     """As when a daemon kills before the kernel has to."""
-    local._agent.memory_at_start = Memory(60 * 10**6, "on the device")
+    local._agent.memory_at_start = FreeMemory(60 * 10**6, "on the device")
     grab = (
         "volatile char *p = calloc(55 << 20, 1); for (int i = 0; i < 55 << 20; i += 4096) p[i] = 1;"
     )

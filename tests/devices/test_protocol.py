@@ -19,7 +19,7 @@ import bevel
 from bevel import targets
 from bevel.devices import protocol
 from bevel.devices.pipe import Pipe
-from bevel.devices.protocol import FIRST, LAST, Failure, Kind, pack
+from bevel.devices.protocol import FIRST, LAST, FailureCode, Kind, pack
 from bevel.toolchain import INCLUDE_FOLDER, Unit, build
 from bevel.toolchain.native import NATIVE_FOLDER
 from tests.support import assert_close
@@ -162,14 +162,14 @@ def test_a_session_through_small_frames(agent, tmp_path, capacity):
 @pytest.mark.parametrize(
     ("wrong", "code"),
     [
-        (b"login: " * 9, Failure.DAMAGED_FRAME),
-        (frame(Kind.DESCRIBE, b"", length=2**32 - 1), Failure.DAMAGED_FRAME),
-        (frame(Kind.UNLOAD, pack(1))[:-1] + b"!", Failure.DAMAGED_FRAME),
-        (frame(Kind.UNLOAD, pack(1), LAST), Failure.DAMAGED_FRAME),
-        (frame(Kind.UNLOAD, b"short"), Failure.BAD_REQUEST),
-        (framed(Kind.DESCRIBE, bytes(500), 64), Failure.BAD_REQUEST),
-        (frame(Kind.READ, pack(11) + b"/etc/passwd"), Failure.BAD_REQUEST),
-        (frame(33, b""), Failure.BAD_REQUEST),
+        (b"login: " * 9, FailureCode.DAMAGED_FRAME),
+        (frame(Kind.DESCRIBE, b"", length=2**32 - 1), FailureCode.DAMAGED_FRAME),
+        (frame(Kind.UNLOAD, pack(1))[:-1] + b"!", FailureCode.DAMAGED_FRAME),
+        (frame(Kind.UNLOAD, pack(1), LAST), FailureCode.DAMAGED_FRAME),
+        (frame(Kind.UNLOAD, b"short"), FailureCode.BAD_REQUEST),
+        (framed(Kind.DESCRIBE, bytes(500), 64), FailureCode.BAD_REQUEST),
+        (frame(Kind.READ, pack(11) + b"/etc/passwd"), FailureCode.BAD_REQUEST),
+        (frame(33, b""), FailureCode.BAD_REQUEST),
     ],
 )
 def test_one_refusal_and_then_the_agent_goes_on(agent, tmp_path, wrong, code):

@@ -18,8 +18,8 @@ from bevel.devices.leased.channel import Lost
 from bevel.devices.leased.lease import Lease
 from bevel.devices.leased.messages import Ask
 from bevel.devices.leased.trackers import Tracker, in_background
+from bevel.farm.admission import Admission
 from bevel.farm.database import VERSION, Database
-from bevel.farm.door import Door
 from bevel.farm.routes import Routes
 from bevel.farm.tokens import Tokens
 from bevel.support.progress import silent
@@ -52,7 +52,7 @@ def password(token):
 def routes(tmp_path):
     """All that the application has, so that none can be added and left open."""
     with closing(Database(tmp_path / "scratch")) as database:
-        router = Routes(database, Tokens(database, None), Door(), 0).application().router
+        router = Routes(database, Tokens(database, None), Admission(), 0).application().router
     return [
         (one.method.replace("*", "PUT"), one.resource.canonical.format(name="kept", path="other"))
         for one in router.routes()
@@ -237,7 +237,7 @@ def test_a_bad_message_is_refused(farm, said, cause):
 
 
 def test_limits_on_queues_and_connections(tmp_path):
-    sizes = {"STRANGERS": 8, "WAITING_FOR_A_TOKEN": 2, "CONNECTIONS": 12}
+    sizes = {"UNAUTHENTICATED": 8, "WAITING_FOR_A_TOKEN": 2, "CONNECTIONS": 12}
     small = "; ".join(f"limits.FARM_{name} = {size}" for name, size in sizes.items())
     with Farm(tmp_path, preamble=small) as farm:
         idle = [socket.create_connection(("127.0.0.1", farm.port), 60) for _ in range(9)]

@@ -14,7 +14,7 @@ import pytest
 import bevel
 from bevel.devices.leased import relay, tenancy
 from bevel.devices.leased.leasing import lease_another
-from bevel.devices.leased.messages import Ask, Offer, Ready
+from bevel.devices.leased.messages import Ask, DeviceOffer, Ready
 from bevel.devices.leased.trackers import Tracker
 from bevel.farm.database import Database
 from bevel.farm.metrics import Metrics
@@ -68,10 +68,12 @@ def test_a_client_that_was_suspended_is_told_so(tmp_path):
 def test_a_name_is_kept_for_its_worker_between_leases(tmp_path):
     async def offer_between_leases():
         scheduler, channel = Scheduler(database, Metrics(), 0), Mock()
-        device = scheduler.join(Offer(key="pc", name="phone", instance="first"), "rack", channel)
+        device = scheduler.join(
+            DeviceOffer(key="pc", name="phone", instance="first"), "rack", channel
+        )
         scheduler.ready(device, Ready(target="any", kind="any"))
         scheduler.end(scheduler.ask(Ask(key="pc"), "ada", channel), "released")
-        second = Offer(key="pc", name="phone", instance="second")
+        second = DeviceOffer(key="pc", name="phone", instance="second")
         with pytest.raises(Refusal, match="another worker"):
             scheduler.join(second, "rack", channel)
         device.idle_since -= 60

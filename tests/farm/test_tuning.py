@@ -12,7 +12,7 @@ import bevel
 from bevel.artifact.tuning_records import read_records
 from bevel.compiler.backends.cpu.gemm import GemmGenerator
 from bevel.compiler.backends.cpu.gemm_loops import GemmSchedule
-from bevel.tuning import crews, trials
+from bevel.tuning import device_pools, trials
 from bevel.tuning.cluster import cluster_at
 from tests.support import Graph
 
@@ -22,7 +22,7 @@ OFFERED = [GemmSchedule(rows, columns, 3) for rows in (1, 2, 3, 4) for columns i
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     monkeypatch.setattr(GemmGenerator, "all_schedules", lambda _: OFFERED)
-    monkeypatch.setattr(crews, "_SECONDS_BETWEEN_RECRUITS", 0.1)
+    monkeypatch.setattr(device_pools, "_SECONDS_BETWEEN_LEASES", 0.1)
     g = Graph()
     return g.output(g.MatMul(g.input((40, 64)), g.normal(64, 48))).save(tmp_path / "model.onnx")
 

@@ -10,7 +10,7 @@ from onnx import helper
 
 import bevel.cli.offloading
 import bevel.onnxruntime
-from bevel.datafiles.pictures import Normalization
+from bevel.datafiles.images import Normalization
 from bevel.offload.layout import INDEX
 from tests.support import Graph, assert_close, onnxruntime
 from tests.support.hosts import PROVIDER, assignment, outputs_of, session_of

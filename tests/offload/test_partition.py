@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bevel.offload.graphs import HostGraph, Node
+from bevel.offload.graphs import HostGraph, HostNode
 from bevel.offload.partition import partition
 
 
@@ -16,7 +16,7 @@ def random_graph(generator, groups_nodes_itself):
         inputs = tuple(generator.choices(names[-6:] + names[:2], k=generator.randrange(1, 4)))
         reason = "unknown" * (generator.random() < 0.25)
         work = generator.randrange(3)
-        nodes.append(Node(f"n{number}", "Any", inputs, (f"t{number}",), (), reason, work=work))
+        nodes.append(HostNode(f"n{number}", "Any", inputs, (f"t{number}",), (), reason, work=work))
         names.append(f"t{number}")
     outputs = set(names[2:]) - {name for node in nodes for name in node.inputs}
     graph = SimpleNamespace(
@@ -48,7 +48,7 @@ def test_there_is_no_cycle_and_each_tensor_that_the_host_needs_is_made(groups_no
 
 def test_branches_beside_the_hosts_node_join_a_subgraph():
     def node(name, *inputs, reason=""):
-        return Node(name, "Any", inputs, (name,), (), reason, work=1)
+        return HostNode(name, "Any", inputs, (name,), (), reason, work=1)
 
     nodes = [node("a", "x"), node("odd", "a", reason="unknown"), node("b", "a")]
     nodes += [node("c", "odd", "b"), node("other", "x", reason="unknown"), node("d", "other", "a")]

@@ -42,13 +42,13 @@ def test_a_folder_as_people_have_them(folder):
     random, data = np.random.default_rng(0), folder / "data"
     turned = Image.Exif()
     turned[0x0112] = 6
-    pictures = {
+    images = {
         "a.JPG": (30, 20, 3),
         "inner/grey.png": (9, 40),
         "alpha.PNG": (12, 12, 4),
         "b.bmp": (5, 5, 3),
     }
-    for name, shape in pictures.items():
+    for name, shape in images.items():
         Image.fromarray(random.integers(0, 256, shape, np.uint8)).save(data / name, exif=turned)
     np.save(data / "three.npy", np.concatenate(samples(3)))
     np.savez(data / "one.npz", x=samples(1)[0][0].astype(np.float64))
@@ -103,10 +103,10 @@ def test_memory_does_not_grow_with_the_samples():
     assert peak(210)[0] - few < 10 * g.normal(*shape).nbytes
 
 
-def test_compiling_with_calibration_and_running_on_a_picture(folder):
+def test_compiling_with_calibration_and_running_on_an_image(folder):
     (folder / "float.tflite").write_bytes(float_tflite().contents())
-    picture = folder / "data" / "a.png"
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)).save(picture)
+    image = folder / "data" / "a.png"
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)).save(image)
     flags = ["--mean", "0.5", "--std", "0.2"]
     results = []
     for more in [], ["--integer-io"]:
@@ -122,7 +122,7 @@ def test_compiling_with_calibration_and_running_on_a_picture(folder):
         )
         assert "DEPTHWISE_CONV_2D" in made.stdout
         results.append(
-            json.loads(command("run", folder / "m.bevel", "-i", picture, *flags, "--json").stdout)[
+            json.loads(command("run", folder / "m.bevel", "-i", image, *flags, "--json").stdout)[
                 "outputs"
             ][0]["first"]
         )

@@ -148,7 +148,7 @@ def test_each_task_is_done_once_and_all_threads_start_on_equal_ranges(threads, t
             all_in.wait()
 
     pool = interface.Pool(threads)
-    context = interface.Context(
+    context = interface.ModuleContext(
         parallel_for_data=pool.handle, scratch=64, scratch_bytes=64 * threads
     )
     launch = Launch(Kernel(kernel), None, (tasks, 1, 0, 0))

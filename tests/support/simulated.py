@@ -20,7 +20,7 @@ from bevel.devices.leased.lease import Lease
 from bevel.devices.leased.messages import Ask, Over, Ready, Stopped
 from bevel.devices.leased.trackers import Tracker
 from bevel.farm.service import run_until_stopped
-from bevel.farm.sources import Source
+from bevel.farm.sources import DeviceSource
 from bevel.farm.worker import Worker
 from bevel.support.progress import silent
 
@@ -33,7 +33,7 @@ def key_of(number):
     return "rare" if number % 50 == 0 else KEYS[number % 3]
 
 
-class Simulated(Source):
+class Simulated(DeviceSource):
     def __init__(self):
         self.answers = asyncio.Queue()
 

@@ -7,7 +7,7 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 import bevel
-from bevel.datafiles.pictures import Normalization
+from bevel.datafiles.images import Normalization
 from bevel.datafiles.tensors import read_inputs, write_outputs
 from tests.support import assert_close
 from tests.support.tflite import Flat

@@ -12,7 +12,7 @@ from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.pipeline import Pipeline
 from bevel.options import CompileOptions
-from bevel.tuning.builds import Builder
+from bevel.tuning.builds import TrialBuilder
 from tests.support import Graph, assert_close, lowered
 
 # As version 2 writes it. The key is that of the layer below, and must stay so.
@@ -98,7 +98,7 @@ def test_another_kind_of_file_is_neither_read_nor_added_to(tmp_path):
 
 def builder_for(g):
     pipeline = Pipeline(CompileOptions.of())
-    return Builder(pipeline, pipeline.optimize(g.model()))
+    return TrialBuilder(pipeline, pipeline.optimize(g.model()))
 
 
 def key_of(size=9, batch=1, dtype="float32", name="conv", finish="Relu", bias=None, **attributes):

@@ -22,7 +22,7 @@ def names_by_alias(tensors: Iterable[Named]) -> dict[str, str]:
 
 
 def without_aliases(given: Mapping[str, Any], tensors: Iterable[Named]) -> Mapping[str, Any]:
-    """Keys are tensors, or their open dimensions, as in "input[1]"."""
+    """Keys are tensors, or their dynamic dimensions, as in "input[1]"."""
     names = names_by_alias(tensors)
     if not names:
         return given

@@ -33,7 +33,7 @@ class _Record(BaseModel):
 class TensorInfo:
     """An input or an output.
 
-    In a shape, text is an open dimension: its name or, for an output, how it follows from those
+    In a shape, text is a dynamic dimension: its name or, for an output, how it follows from those
     of the inputs. "?" is a size that depends on data.
     """
 
@@ -162,7 +162,7 @@ class Manifest(_Record):
 
     @functools.cached_property
     def open_axes(self) -> dict[Place, int]:
-        """Which of the dimensions each open axis of the inputs is."""
+        """Which of the dimensions each dynamic axis of the inputs is."""
         labels = open_axes({info.name: info.shape for info in self.inputs})
         return {
             place: position

@@ -27,7 +27,7 @@ class Status(IntEnum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     dimensions: tuple[int, ...]
     arena_bytes: int
     scratch_bytes: int
@@ -45,7 +45,7 @@ class Plan:
         arena_bytes: int,
         scratch_bytes: int,
         sizes: Sequence[int],
-    ) -> Plan:
+    ) -> RunPlan:
         shapes = shapes_in(manifest, sizes)
         output_bytes = sum(
             math.prod(shape) * np.dtype(info.type).itemsize

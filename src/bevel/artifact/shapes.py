@@ -70,8 +70,8 @@ def sizes_by_axis(inputs: Labelled, given: Shapes) -> dict[Place, int]:
                 (name, axis): size for axis, size in enumerate(wanted) if (name, axis) in axes
             }
         else:
-            rest = f"its open dimensions, which take one size, are {list(labels)}."
-            rest = rest if labels else "it has no open dimensions. Leave that shape out."
+            rest = f"its dynamic dimensions, which take one size, are {list(labels)}."
+            rest = rest if labels else "it has no dynamic dimensions. Leave that shape out."
             raise InputError(
                 f"a shape of {wanted} was given for {name!r}, but the model's inputs are "
                 f"{list(inputs)}, and {rest}"

@@ -13,7 +13,7 @@ from bevel.artifact import Artifact, Manifest, is_artifact, read_artifact
 from bevel.artifact.budgets import require_fit
 from bevel.cli import options
 from bevel.cli.console import notice
-from bevel.datafiles.pictures import Normalization
+from bevel.datafiles.images import Normalization
 from bevel.datafiles.tensors import read_inputs
 from bevel.devices import Device, connect
 from bevel.devices.transports.local import WITHOUT_STORE
@@ -85,7 +85,7 @@ class InputFlags:
         return read_inputs(self.inputs or (), manifest, Normalization(*numbers))
 
 
-class Job:
+class ModelJob:
     """A model or an artifact, on its way to a device."""
 
     def __init__(self, source: str, flags: CompileFlags, progress: Progress) -> None:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from bevel.cli import options
-from bevel.datafiles.pictures import Normalization
+from bevel.datafiles.images import Normalization
 from bevel.options import CompileOptions
 from bevel.results import QuantizationErrors
 from bevel.support.progress import Progress
 
 if TYPE_CHECKING:
-    from bevel.quantization.session import Request
+    from bevel.quantization.session import QuantizationRequest
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class CalibrationFlags:
 
         return quantize_model(model, self.request(data), settings, progress, check)
 
-    def request(self, data: Path) -> Request:
-        from bevel.quantization.session import Request  # Slow to import.
+    def request(self, data: Path) -> QuantizationRequest:
+        from bevel.quantization.session import QuantizationRequest  # Slow to import.
 
         choices = {name: one for name, one in self._given().items() if name != "report"}
         numbers = (
@@ -67,4 +67,4 @@ class CalibrationFlags:
             and choices.setdefault("method", "percentile") != "percentile"
         ):
             raise typer.BadParameter("--percentile goes with --method percentile.")
-        return Request(data, normalization, **choices)
+        return QuantizationRequest(data, normalization, **choices)

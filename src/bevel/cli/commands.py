@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from bevel.cli import destinations, drawings, farm, options
-from bevel.cli.build import CompileFlags, InputFlags, Job, ModelFlags
+from bevel.cli.build import CompileFlags, InputFlags, ModelFlags, ModelJob
 from bevel.cli.calibration import CalibrationFlags
 from bevel.cli.console import show, working
 from bevel.cli.exporting import export
@@ -68,7 +68,10 @@ def _compile(
     start = time.perf_counter()
     with working(as_json) as progress:
         path = destinations.artifact_destination(output)
-        page, job = destinations.page_destination(calibration.report), Job(model, flags, progress)
+        page, job = (
+            destinations.page_destination(calibration.report),
+            ModelJob(model, flags, progress),
+        )
         with job.connected():
             source, errors = calibration.applied(calibrate, model, job.options(), progress)
             artifact = job.compile(source)
@@ -87,7 +90,7 @@ def _compile(
 def _quantize(
     model: options.OnnxSource,
     data: Annotated[
-        Path, typer.Option(metavar="PATH", help="Pictures or arrays: a folder or a file.")
+        Path, typer.Option(metavar="PATH", help="Images or arrays: a folder or a file.")
     ],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE.onnx", help="The QDQ model.")
@@ -129,7 +132,7 @@ def _run(
     if context.args:
         context.fail(f"If {context.args[0]!r} is an input, write --input before it.")
     with working(as_json) as progress:
-        job = Job(model, flags, progress)
+        job = ModelJob(model, flags, progress)
         job.refuse_shapes_for_artifact()
         with job.loaded() as loaded:
             manifest = loaded.manifest
@@ -165,7 +168,7 @@ def _bench(
     """Measure latency, spread and peak memory. Inputs that are not given are made up."""
     with working(as_json) as progress:
         schedule = schedule_of(repeat=repeat, **vars(samples))
-        job = Job(model, flags.with_agent(), progress)
+        job = ModelJob(model, flags.with_agent(), progress)
         with job.loaded() as loaded:
             feed = job.feed(given, loaded.manifest)
             with loaded._measuring(feed, schedule, progress) as measurement:
@@ -203,7 +206,7 @@ def _profile(
         paths = [destinations.profile_destination(text) for text in output or ()]
         events = chosen(",".join(counter) if counter else counters)
         schedule = schedule_of(repeat=repeat, **vars(samples))
-        job = Job(model, flags.with_agent(), progress)
+        job = ModelJob(model, flags.with_agent(), progress)
         with job.loaded() as loaded:
             feed = job.feed(given, loaded.manifest)
             with loaded._measuring(feed, schedule, progress) as measurement:
@@ -230,7 +233,7 @@ def _check(
     from bevel.checking import check_model
 
     with working(as_json) as progress:
-        job = Job(model, flags, progress)
+        job = ModelJob(model, flags, progress)
         with job.connected():
             feed = functools.partial(job.feed, given)
             comparison = check_model(model, feed, job.options(), tolerance, job.device, progress)
@@ -245,7 +248,7 @@ def _inspect(
 ) -> None:
     """Show inputs, outputs, operations, memory, target and versions."""
     with working(as_json) as progress:
-        job = Job(model, flags, progress)
+        job = ModelJob(model, flags, progress)
         job.refuse_shapes_for_artifact()
         with job.connected():
             summary = ArtifactSummary(job.open_or_compile())
@@ -270,7 +273,7 @@ def _tune(
     from bevel.tuning.session import tune_model
 
     with working(as_json) as progress:
-        job = Job(model, flags.with_agent(), progress)
+        job = ModelJob(model, flags.with_agent(), progress)
         with job.connected():
             assert job.device
             result = tune_model(

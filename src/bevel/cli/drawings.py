@@ -37,7 +37,7 @@ def of_compiled(summary: ArtifactSummary, path: str, seconds: float) -> Drawing:
 
 def of_open_dimensions(manifest: Manifest) -> Drawing:
     if manifest.open_dimensions:
-        yield plain(f"These dimensions stay open: {', '.join(manifest.open_dimensions)}.")
+        yield plain(f"These dimensions stay dynamic: {', '.join(manifest.open_dimensions)}.")
 
 
 def of_artifact(summary: ArtifactSummary) -> Drawing:
@@ -55,7 +55,7 @@ def of_artifact(summary: ArtifactSummary) -> Drawing:
             "operators": pairs(summary.operators, " "),
             "kernels": f"{summary.kernels}, in {show_count(len(manifest.kernels), 'call')}",
             "figures are for": pairs(manifest.open_dimensions, "="),
-            "arithmetic": f"{summary.operations / 1e9:.3g} GFLOP in products and convolutions",
+            "arithmetic": f"{summary.operations / 1e9:.3g} GFLOP in GEMMs and convolutions",
             **memory_facts(summary.memory),
             "tuning": manifest.records and manifest.records.describe(),
             "versions": pairs(summary.versions, " "),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bevel.cli import destinations, drawings, options
-from bevel.cli.build import CompileFlags, Job
+from bevel.cli.build import CompileFlags, ModelJob
 from bevel.cli.calibration import CalibrationFlags
 from bevel.cli.console import show, working
 from bevel.cli.groups import with_groups
@@ -38,15 +38,18 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Write C sources and a header for firmware and apps. Linux and Android get a library too."""
-    from bevel.exporting import Order, export_model, require_planned_outputs
+    from bevel.exporting import ExportOrder, export_model, require_planned_outputs
 
     start = time.perf_counter()
     with working(as_json) as progress:
-        page, job = destinations.page_destination(calibration.report), Job(model, flags, progress)
+        page, job = (
+            destinations.page_destination(calibration.report),
+            ModelJob(model, flags, progress),
+        )
         if job.is_artifact:
             raise InputError(f"{model!r} is an artifact, which holds no C. Export its model.")
         with job.connected():
-            order = Order.of(output, prefix, target or job.target, flags.options_for)
+            order = ExportOrder.of(output, prefix, target or job.target, flags.options_for)
         source, errors = calibration.applied(
             calibrate, model, order.variants[0], progress, require_planned_outputs
         )

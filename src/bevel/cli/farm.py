@@ -48,14 +48,14 @@ def tracker(
 ) -> None:
     """Lease a team's devices by key."""
     from bevel.farm.service import run_until_stopped
-    from bevel.farm.tracker import Settings, run_tracker
+    from bevel.farm.tracker import TrackerSettings, run_tracker
 
     def announce(location: TrackerLocation) -> None:
         notice(f"Listening on {location['url']}, with its state in {location['state']}.")
         if as_json:
             print(json.dumps(location), flush=True)
 
-    settings = Settings(host, port, state, tls_cert, tls_key, no_tls, cool_down)
+    settings = TrackerSettings(host, port, state, tls_cert, tls_key, no_tls, cool_down)
     with working(as_json):
         run_until_stopped(run_tracker(settings, announce))
 

@@ -9,7 +9,7 @@ import typer
 
 from bevel.cli import options
 from bevel.cli.console import show, working
-from bevel.datafiles.pictures import Normalization
+from bevel.datafiles.images import Normalization
 from bevel.devices import connect
 
 
@@ -39,7 +39,7 @@ def offload(
     as_json: options.AsJson = False,
 ) -> None:
     """Compile for use inside ONNX Runtime or LiteRT. They run what Bevel cannot take."""
-    from bevel.cli.offloading import Order, make_folder
+    from bevel.cli.offloading import OffloadOrder, make_folder
     from bevel.results.offload import drawing
 
     given = _pairs(option or [])
@@ -57,7 +57,7 @@ def offload(
                 target = connected.target
         given |= {"artifacts_folder": str(output)} | ({"target": target} if target else {})
         hints = {**options.parse_shapes(typical_shape), **options.parse_shapes(shape)}
-        order = Order(given, data, Normalization(*numbers), hints, custom_ops or [], threads)
+        order = OffloadOrder(given, data, Normalization(*numbers), hints, custom_ops or [], threads)
         plan = make_folder(model, order)
     show(drawing(plan), as_json, plan)
 

@@ -24,7 +24,7 @@ from bevel.compiler.frontends.tflite.reader import parse
 from bevel.compiler.frontends.tflite.records import Port, TensorRecord, TfliteModel
 from bevel.compiler.frontends.tflite.selection import first_graph
 from bevel.compiler.ops.builder import Builder
-from bevel.datafiles.pictures import Normalization
+from bevel.datafiles.images import Normalization
 from bevel.datafiles.samples import Feed, Samples
 from bevel.errors import BevelError, InputError, ModelError
 from bevel.offload import layout, plugin
@@ -40,7 +40,7 @@ Runner = Callable[[Feed], object]
 
 
 @dataclass(frozen=True)
-class Order:
+class OffloadOrder:
     options: Mapping[str, str]
     data: Path | None
     normalization: Normalization
@@ -49,7 +49,7 @@ class Order:
     threads: int | None
 
 
-def make_folder(source: str, order: Order) -> OffloadPlan:
+def make_folder(source: str, order: OffloadOrder) -> OffloadPlan:
     """The folder is made anew, since nothing tells whether the samples are those of last time."""
     file, options = locate(source), {**order.options, "bevel:remake": "1"}
     is_litert, folder = is_tflite(file.view()), Path(options["artifacts_folder"])
@@ -121,7 +121,7 @@ def _manifest(inputs: Sequence[TensorInfo], typical: Mapping[str, int]) -> Manif
     return Manifest.model_construct(**fields)
 
 
-def _session(path: Path, options: Mapping[str, str], order: Order) -> Runner:
+def _session(path: Path, options: Mapping[str, str], order: OffloadOrder) -> Runner:
     runtime = import_onnxruntime()
     onnxruntime.register()
     settings = runtime.SessionOptions()
@@ -134,7 +134,7 @@ def _session(path: Path, options: Mapping[str, str], order: Order) -> Runner:
     return _speaking_for("ONNX Runtime")(lambda feed: session.run(None, feed))
 
 
-def _interpreter(path: Path, options: Mapping[str, str], order: Order) -> Runner:
+def _interpreter(path: Path, options: Mapping[str, str], order: OffloadOrder) -> Runner:
     if order.custom_operators:
         raise InputError("--custom-ops is for ONNX Runtime. A TFLite model's folder needs none.")
     delegates = [litert.delegate(path, options)]

@@ -47,7 +47,7 @@ FixedShapes = Annotated[
 TypicalShapes = Annotated[
     list[str] | None,
     typer.Option(
-        "--typical-shape", metavar="[NAME=]1x128", help="The usual size of what stays open."
+        "--typical-shape", metavar="[NAME=]1x128", help="The usual size of what stays dynamic."
     ),
 ]
 Signature = Annotated[
@@ -82,13 +82,13 @@ Flash = Annotated[
 ]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", "-i", metavar="[NAME=]FILE", help=".npy, .npz, .pb or a picture."),
+    typer.Option("--input", "-i", metavar="[NAME=]FILE", help=".npy, .npz, .pb or an image."),
 ]
 Mean = Annotated[
-    str | None, typer.Option(metavar="R,G,B", help="Subtracted from a picture's values of 0 to 1.")
+    str | None, typer.Option(metavar="R,G,B", help="Subtracted from an image's values of 0 to 1.")
 ]
 Deviation = Annotated[
-    str | None, typer.Option("--std", metavar="R,G,B", help="Then divides a picture's values.")
+    str | None, typer.Option("--std", metavar="R,G,B", help="Then divides an image's values.")
 ]
 Samples = Annotated[
     Path | None, typer.Option(metavar="PATH", help="Quantize first, on these samples.")

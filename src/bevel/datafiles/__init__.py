@@ -1,1 +1,1 @@
-"""Inputs from users' files: arrays, pictures and folders of samples."""
+"""Inputs from users' files: arrays, images and folders of samples."""

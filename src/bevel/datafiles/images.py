@@ -1,4 +1,4 @@
-"""A picture as a model's input."""
+"""An image as a model's input."""
 
 from __future__ import annotations
 
@@ -56,10 +56,10 @@ class Normalization:
         )
 
 
-def read_picture(
+def read_image(
     path: Path, info: TensorInfo, typical: Mapping[str, int], normalization: Normalization
 ) -> Array:
-    """Upright, and resized to the input. An open height or width keeps the picture's."""
+    """Upright, and resized to the input. A dynamic height or width keeps the image's."""
     with Image.open(path) as opened:
         is_channels_first, channels, height, width = _layout(info, typical)
         planes = _planes(opened, channels, path)
@@ -95,7 +95,7 @@ def _layout(info: TensorInfo, typical: Mapping[str, int]) -> tuple[bool, int, in
         if last in _MODES:
             return False, last, sides[0], sides[1]
     raise InputError(
-        f"a picture does not fit the input {describe(info)}, which would need a height, a width "
+        f"an image does not fit the input {describe(info)}, which would need a height, a width "
         "and 1, 3 or 4 channels. Fix its shape with --shape, or pass a .npy file."
     )
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from bevel.artifact import Manifest
+from bevel.datafiles.images import Normalization
 from bevel.datafiles.narrow import narrowed, widened
-from bevel.datafiles.pictures import Normalization
 from bevel.datafiles.tensors import FileReader, assign
 from bevel.errors import InputError
 from bevel.runtime.arrays import by_name, prepare_inputs
@@ -63,11 +63,11 @@ class Samples:
             place = repr(os.fspath(data)) if isinstance(data, str | os.PathLike) else "the data"
             skipped = f" These were skipped: {', '.join(self.skipped[:5])}." if self.skipped else ""
             raise InputError(
-                f"there are no samples in {place}: they are pictures, or .npy, .npz or .pb "
+                f"there are no samples in {place}: they are images, or .npy, .npz or .pb "
                 f"files.{skipped}"
             )
-        if normalization.is_given and not self._reader.has_read_a_picture:
-            raise InputError("--mean and --std apply to pictures, and no sample is one.")
+        if normalization.is_given and not self._reader.has_read_an_image:
+            raise InputError("--mean and --std apply to images, and no sample is one.")
 
     def _sources(self, data: object) -> Iterator[tuple[str, Any]]:
         if isinstance(data, str | os.PathLike):

@@ -14,8 +14,8 @@ import numpy as np
 
 from bevel.artifact import Manifest, TensorInfo
 from bevel.artifact.aliases import names_by_alias, without_aliases
+from bevel.datafiles.images import Normalization, read_image
 from bevel.datafiles.narrow import narrowed, widened
-from bevel.datafiles.pictures import Normalization, read_picture
 from bevel.errors import BevelError, InputError
 from bevel.runtime.arrays import by_name
 from bevel.support.files import replacing
@@ -42,8 +42,8 @@ def read_inputs(
             if key in inputs:
                 raise InputError(f"the input {key!r} was given twice.")
             inputs[key] = array
-    if normalization.is_given and not reader.has_read_a_picture:
-        raise InputError("--mean and --std apply to pictures, and no input is one.")
+    if normalization.is_given and not reader.has_read_an_image:
+        raise InputError("--mean and --std apply to images, and no input is one.")
     return inputs
 
 
@@ -78,7 +78,7 @@ def assign(found: Mapping[str, Array], free: Sequence[TensorInfo], path: Path) -
 class FileReader:
     manifest: Manifest
     normalization: Normalization
-    has_read_a_picture: bool = False
+    has_read_an_image: bool = False
 
     def read(self, path: Path, info: TensorInfo) -> dict[str, Array]:
         """The arrays in a file, by the names that they have there."""
@@ -89,14 +89,14 @@ class FileReader:
             contents = path.read_bytes()
             if contents.startswith(_NUMPY_MAGIC):
                 return _read_numpy(contents, path)
-            self.has_read_a_picture = True
+            self.has_read_an_image = True
             typical = self.manifest.open_dimensions
-            return {"": read_picture(path, info, typical, self.normalization)}
+            return {"": read_image(path, info, typical, self.normalization)}
         except BevelError:
             raise
         except Exception as error:  # Each of these libraries has its own errors for a damaged file.
             reason = getattr(error, "strerror", None) or str(error).rstrip(".")
-            kinds = "Inputs are .npy, .npz, ONNX .pb tensors or pictures."
+            kinds = "Inputs are .npy, .npz, ONNX .pb tensors or images."
             raise InputError(f"cannot read {str(path)!r}: {reason}. {kinds}") from error
 
 

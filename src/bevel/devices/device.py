@@ -29,7 +29,7 @@ class Agent:
     link: Link
     handles: set[int] = field(default_factory=set)
     working_bytes: int = 0  # It keeps the largest block that a run has needed.
-    memory_at_start: resources.Memory | None = None
+    memory_at_start: resources.FreeMemory | None = None
 
 
 class AgentDevice(Device):
@@ -96,7 +96,7 @@ class AgentDevice(Device):
         finally:
             self._turn.release()
 
-    def _memory(self, agent: Agent) -> resources.Memory | None:
+    def _memory(self, agent: Agent) -> resources.FreeMemory | None:
         read = functools.partial(read_files, agent.link)
         return resources.memory(read, "the agent's", "on the device")
 

@@ -11,7 +11,7 @@ from bevel.devices.protocol import Damaged
 from bevel.devices.stream import Expired, Silent, Stream
 from bevel.errors import DeviceCrashed, DeviceDisconnected, DeviceError, DeviceTimeout
 from bevel.support.text import show_bytes, show_count
-from bevel.targets.resources import Memory
+from bevel.targets.resources import FreeMemory
 
 _NEARLY_ALL = 0.8  # Of the memory that was left: as much suggests that a kill was for memory.
 _NODES_NAMED = 4
@@ -74,7 +74,7 @@ class Loss:
     link: Link
     cause: Exception
     activity: Activity
-    memory: Memory | None  # What was left, before the agent took any.
+    memory: FreeMemory | None  # What was left, before the agent took any.
     is_remote: bool
 
     @property

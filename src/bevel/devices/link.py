@@ -101,7 +101,7 @@ class Link:
             return kind
         code, failure, *values = self.numbers(6)
         text = self.text()
-        if code == protocol.Failure.DAMAGED_FRAME:
+        if code == protocol.FailureCode.DAMAGED_FRAME:
             raise Damaged("word that a frame from this side reached it damaged")
         raise Refused(code, failure, values, as_text(text))
 

@@ -15,13 +15,13 @@ import xxhash
 
 from bevel.artifact import Artifact, TensorInfo
 from bevel.artifact.memory import empty
-from bevel.artifact.plans import Plan, Status, error_for, shapes_in
+from bevel.artifact.plans import RunPlan, Status, error_for, shapes_in
 from bevel.devices import protocol
 from bevel.devices.description import read_files
 from bevel.devices.device import Agent, AgentDevice
 from bevel.devices.failures import Activity
 from bevel.devices.link import Link, Refused
-from bevel.devices.protocol import Bytes, Damaged, Failure, Kind, pack
+from bevel.devices.protocol import Bytes, Damaged, FailureCode, Kind, pack
 from bevel.devices.suitability import require_device
 from bevel.errors import BevelError, DeviceError, InputError
 from bevel.support.progress import Progress, silent
@@ -60,13 +60,13 @@ class Kept:
     nbytes: int
 
 
-class Job(NamedTuple):
-    plan: Plan
+class AgentJob(NamedTuple):
+    plan: RunPlan
     inputs: Sequence[Array]
     state: Array | None
 
 
-class Module:
+class AgentModule:
     def __init__(
         self, device: AgentDevice, artifact: Artifact, threads: int, progress: Progress = silent
     ) -> None:
@@ -88,7 +88,7 @@ class Module:
         if self._forget.detach():
             self.device._release(self._handle)
 
-    def plan(self, dimensions: tuple[int, ...]) -> Plan:
+    def plan(self, dimensions: tuple[int, ...]) -> RunPlan:
         inputs = pack(*[0] * len(self.manifest.inputs))
         with self.using(Activity("planning a run")) as agent:
             link = agent.link
@@ -98,9 +98,9 @@ class Module:
             link.end()
             if min(sizes, default=0) < -1:
                 raise Damaged("a size below zero")
-        return Plan.of(self.manifest, dimensions, arena_bytes, scratch_bytes, sizes)
+        return RunPlan.of(self.manifest, dimensions, arena_bytes, scratch_bytes, sizes)
 
-    def run(self, job: Job, outputs: Sequence[Array | None]) -> list[Array]:
+    def run(self, job: AgentJob, outputs: Sequence[Array | None]) -> list[Array]:
         """Where an output is None, its size depends on data. The job's state moves on."""
         with self.device._using(self._running) as agent:
             self._require_loaded(agent)
@@ -115,7 +115,7 @@ class Module:
 
     def run_bound(
         self,
-        plan: Plan,
+        plan: RunPlan,
         inputs: Sequence[Array | Kept],
         state: Array | None,
         outputs: Sequence[Array | None],
@@ -143,7 +143,7 @@ class Module:
     def measure(
         self,
         agent: Agent,
-        job: Job,
+        job: AgentJob,
         schedule: Schedule,
         on_sample: Callable[[Sample], None],
         counters: int | None = None,
@@ -226,7 +226,7 @@ class Module:
         return missing
 
     def _encode(
-        self, agent: Agent, plan: Plan, inputs: Sequence[Array | Kept], state: Array | None
+        self, agent: Agent, plan: RunPlan, inputs: Sequence[Array | Kept], state: Array | None
     ) -> list[Bytes]:
         """A job's tables and then its tensors, once it is known to fit."""
         sizes = [array.nbytes for array in inputs]
@@ -251,17 +251,17 @@ class Module:
 
     def _error(self, refusal: Refused, sizes: tuple[int, ...] | None) -> BevelError | Refused:
         url = self.device.url
-        if refusal.code == Failure.LOADER:
+        if refusal.code == FailureCode.LOADER:
             return DeviceError(
                 f"the loader of {url} rejected the artifact's library: {refusal.text}. Compile the "
                 "model again. If that does not help, let the agent run code in another ?folder=."
             )
-        if refusal.code == Failure.SYSTEM:
+        if refusal.code == FailureCode.SYSTEM:
             return DeviceError(
                 f"the agent on {url} could not write the artifact's library: {refusal.text}. "
                 "Free some space there, or choose another ?folder=."
             )
-        if refusal.code >= min(Failure):
+        if refusal.code >= min(FailureCode):
             return refusal
         return error_for(self.manifest, refusal.code, refusal.failure, refusal.values, sizes, url)
 

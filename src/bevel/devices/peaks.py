@@ -10,7 +10,7 @@ from bevel import targets
 from bevel.artifact import Artifact, manifest
 from bevel.devices.device import AgentDevice
 from bevel.devices.failures import Activity
-from bevel.devices.module import Job, Module, Sample, Schedule
+from bevel.devices.module import AgentJob, AgentModule, Sample, Schedule
 from bevel.support.version import VERSION
 from bevel.toolchain.native import build_peaks
 
@@ -39,9 +39,9 @@ def peaks_of(device: AgentDevice, threads: int) -> Peaks:
 
 def _measure(device: AgentDevice, threads: int) -> Peaks:
     target, samples = targets.resolve(device.target), list[Sample]()
-    module = Module(device, _artifact(target), threads)
+    module = AgentModule(device, _artifact(target), threads)
     try:
-        job = Job(module.plan(_dimensions(device, target, threads)), (), None)
+        job = AgentJob(module.plan(_dimensions(device, target, threads)), (), None)
         with module.using(Activity("measuring its peaks")) as agent:
             module.measure(agent, job, _SCHEDULE, samples.append, counters=0)
     finally:

@@ -55,7 +55,7 @@ class Pipe(Stream):
         _all_pipes.add(self)
 
     def _watch(self, process: subprocess.Popen[bytes]) -> None:
-        import fcntl  # Not on Windows, where compiling still works.
+        import fcntl
 
         assert process.stdin and process.stdout and process.stderr
         self._input, self._output = process.stdin.fileno(), process.stdout.fileno()

@@ -51,7 +51,7 @@ class Kind(IntEnum):
     DIED = 69
 
 
-class Failure(IntEnum):
+class FailureCode(IntEnum):
     """Those below 16 are a module's own statuses."""
 
     DAMAGED_FRAME = 16

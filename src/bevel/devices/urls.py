@@ -9,7 +9,7 @@ from bevel import targets
 from bevel.devices.base import Device
 from bevel.devices.direct import DirectDevice
 from bevel.devices.transports import SCHEMES, Transport
-from bevel.devices.transports.base import Address
+from bevel.devices.transports.base import DeviceUrl
 from bevel.errors import InputError
 from bevel.support import limits
 
@@ -40,8 +40,8 @@ def connect(url: str = "local", *, timeout: float = DEFAULT_TIMEOUT) -> Device:
     return DirectDevice(transport_for(address), float(timeout))
 
 
-def address_of(url: object) -> Address:
-    address = Address(url.strip()) if isinstance(url, str) and "\0" not in url else None
+def address_of(url: object) -> DeviceUrl:
+    address = DeviceUrl(url.strip()) if isinstance(url, str) and "\0" not in url else None
     if not address or address.scheme not in (*SCHEMES, "serial", "farm"):
         raise InputError(
             f"{url!r} is not a device. Give local, ssh://[USER@]HOST[:PORT], adb://[SERIAL], "
@@ -58,13 +58,13 @@ def _hint(url: object) -> str:
     return f" Did you mean ssh://{text}?" if re.fullmatch(r"[\w.-]+@[\w.-]+", text) else ""
 
 
-def transport_for(address: Address) -> Transport:
+def transport_for(address: DeviceUrl) -> Transport:
     transport = SCHEMES[address.scheme](address)
     address.refuse_unread_options()
     return transport
 
 
-def is_board(address: Address) -> bool:
+def is_board(address: DeviceUrl) -> bool:
     target = targets.TARGETS.get(address.place.partition("+")[0])
     is_emulated_board = address.scheme == "qemu" and target is not None and target.is_bare_metal
     return address.scheme == "serial" or is_emulated_board

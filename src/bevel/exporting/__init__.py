@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 from bevel.exporting import library, sources
 from bevel.exporting.folder import write_folder
-from bevel.exporting.order import Order
-from bevel.exporting.variants import Variant, require_planned_outputs, variant_of
+from bevel.exporting.order import ExportOrder
+from bevel.exporting.variants import ExportVariant, require_planned_outputs, variant_of
 from bevel.support.progress import Progress, silent
 
-__all__ = ["Order", "export_model", "require_planned_outputs"]
+__all__ = ["ExportOrder", "export_model", "require_planned_outputs"]
 
 
 class Exported(NamedTuple):
     paths: list[Path]
-    variants: list[Variant]  # The best first.
+    variants: list[ExportVariant]  # The best first.
 
 
-def export_model(model: object, order: Order, progress: Progress = silent) -> Exported:
+def export_model(model: object, order: ExportOrder, progress: Progress = silent) -> Exported:
     variants = [variant_of(model, options, progress) for options in order.variants]
     progress("writing C", 0, 1)
     files = sources.files_of(order.prefix, variants)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from bevel.exporting.variants import Variant
+from bevel.exporting.variants import ExportVariant
 from bevel.support.progress import Progress
 from bevel.targets import portable
 from bevel.targets.platforms import platforms_of
@@ -14,7 +14,7 @@ from bevel.toolchain.native import kernel_header_flags, stand_ins
 
 
 def build(
-    prefix: str, variants: Sequence[Variant], files: Mapping[str, bytes], progress: Progress
+    prefix: str, variants: Sequence[ExportVariant], files: Mapping[str, bytes], progress: Progress
 ) -> dict[str, bytes]:
     first = variants[0].target
     platform = next(

@@ -28,7 +28,7 @@ _TAKEN = re.compile(
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportOrder:
     folder: Path
     prefix: str
     variants: tuple[CompileOptions, ...]  # One for each feature set, the best first.
@@ -40,7 +40,7 @@ class Order:
         prefix: object,
         names: str | Sequence[str],
         options_for: Callable[[str], CompileOptions],
-    ) -> Order:
+    ) -> ExportOrder:
         chosen = tuple(map(options_for, _feature_sets(names)))
         if folder == "":
             raise InputError("the folder's name is empty. Give one, or '.' for the current folder.")

@@ -13,7 +13,7 @@ import jinja2
 from bevel.compiler.backends.cpu import source as cpu_source
 from bevel.compiler.backends.mcu import source as mcu_source
 from bevel.exporting import spelling
-from bevel.exporting.variants import Variant
+from bevel.exporting.variants import ExportVariant
 from bevel.support import limits
 from bevel.support.version import VERSION
 from bevel.targets import portable
@@ -24,7 +24,7 @@ from bevel.toolchain.native import NATIVE_FOLDER
 _MOST_WEIGHTS_AS_TEXT = 2**20
 
 
-def files_of(prefix: str, variants: Sequence[Variant]) -> dict[str, bytes]:
+def files_of(prefix: str, variants: Sequence[ExportVariant]) -> dict[str, bytes]:
     first = variants[0]
     render = functools.partial(
         _render, prefix=prefix, PREFIX=prefix.upper(), variants=variants, manifest=first.manifest
@@ -40,7 +40,7 @@ def files_of(prefix: str, variants: Sequence[Variant]) -> dict[str, bytes]:
 
 
 def _firmware(
-    prefix: str, variants: Sequence[Variant], render: functools.partial[bytes]
+    prefix: str, variants: Sequence[ExportVariant], render: functools.partial[bytes]
 ) -> dict[str, bytes]:
     (variant,) = variants
     code = mcu_source.whole_source(variant.module)
@@ -51,7 +51,7 @@ def _firmware(
 
 
 def _library(
-    prefix: str, variants: Sequence[Variant], render: functools.partial[bytes]
+    prefix: str, variants: Sequence[ExportVariant], render: functools.partial[bytes]
 ) -> dict[str, bytes]:
     # Feature sets that pack the weights alike share them.
     names: dict[bytes, str] = {}

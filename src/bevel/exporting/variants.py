@@ -17,7 +17,7 @@ from bevel.targets import Target
 
 
 @dataclass(frozen=True)
-class Variant:
+class ExportVariant:
     target: Target
     module: Module
     manifest: Manifest
@@ -29,7 +29,7 @@ class Variant:
         return re.sub(r"\W", "_", self.target.name)
 
 
-def variant_of(model: object, options: CompileOptions, progress: Progress) -> Variant:
+def variant_of(model: object, options: CompileOptions, progress: Progress) -> ExportVariant:
     pipeline = Pipeline(options, progress)
     require_planned_outputs(graph := pipeline.optimize(model))
     if options.target.is_bare_metal:  # Only machine code shows whether it fits in flash.
@@ -38,7 +38,7 @@ def variant_of(model: object, options: CompileOptions, progress: Progress) -> Va
     else:
         lowered, use = pipeline.lower(graph)
         manifest, weights = describe(lowered, use), pipeline.pack(lowered)
-    return Variant(options.target, lowered.module, manifest, weights.tobytes())
+    return ExportVariant(options.target, lowered.module, manifest, weights.tobytes())
 
 
 def require_planned_outputs(graph: Graph) -> None:

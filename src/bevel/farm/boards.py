@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 from bevel.devices import connect
-from bevel.devices.boards.connections import Attached, Cut, Image
+from bevel.devices.boards.connections import Attached, Image, StreamEnded
 from bevel.devices.boards.device import BoardDevice
 from bevel.devices.boards.firmware import BLANK_IDENTITY, blank_firmware
 from bevel.devices.boards.memory_map import CODE_OFFSET
@@ -105,7 +105,7 @@ class BoardSource(ThreadedSource):
     def _noting_cuts(self) -> Iterator[None]:
         try:
             yield
-        except Cut as cut:
+        except StreamEnded as cut:
             self._cut, self._used_bytes = str(cut), None
 
     async def stop(self) -> tuple[bytes, Stopped]:
@@ -152,7 +152,7 @@ class BoardSource(ThreadedSource):
             )
         except Silent:  # The firmware is not Bevel's.
             return False
-        except (Cut, Damaged, Faulted, OSError):
+        except (StreamEnded, Damaged, Faulted, OSError):
             return True
 
     def _install(self, firmware: Image) -> None:
@@ -163,7 +163,7 @@ class BoardSource(ThreadedSource):
                 self._marker.touch()
         try:
             self._device._install(firmware)
-        except (Cut, Damaged, Faulted) as cause:
-            reason = cause if isinstance(cause, Cut) else "it had a fault."
+        except (StreamEnded, Damaged, Faulted) as cause:
+            reason = cause if isinstance(cause, StreamEnded) else "it had a fault."
             raise DeviceError(f"{self._url} did not start after flashing: {reason}") from None
         self._is_open = True

@@ -11,18 +11,18 @@ from collections.abc import Sequence
 from bevel.devices import sandbox
 from bevel.devices.boards.device import reach
 from bevel.devices.leased.messages import LONGEST_NAME
-from bevel.devices.transports.local import Local
+from bevel.devices.transports.local import LocalTransport
 from bevel.devices.urls import address_of, is_board, transport_for
 from bevel.errors import InputError
 from bevel.farm.boards import BoardSource
-from bevel.farm.sources import AgentSource, Source, digest
+from bevel.farm.sources import AgentSource, DeviceSource, digest
 
 _SUFFIX_LENGTH = 8
 
 _log = logging.getLogger(__name__)
 
 
-def source_for(url: str) -> Source:
+def source_for(url: str) -> DeviceSource:
     """A slip in the URL is refused here, whereas a device that is not there is waited for."""
     address = address_of(url)
     if address.scheme == "farm":
@@ -31,12 +31,12 @@ def source_for(url: str) -> Source:
         reach(address)
         return BoardSource(url)
     transport = transport_for(address)
-    if isinstance(transport, Local):
+    if isinstance(transport, LocalTransport):
         _confine(transport)
     return AgentSource(transport)
 
 
-def _confine(transport: Local) -> None:
+def _confine(transport: LocalTransport) -> None:
     """Its store is shared neither with the account's own use nor with another device."""
     transport.confine(_first_unused("bevel-store"))
     if not sandbox.landlock_version():

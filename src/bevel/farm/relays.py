@@ -54,7 +54,7 @@ class Relays:
 
     async def attend_worker(self, channel: Channel, worker: str) -> None:
         offer = await self._first(channel, worker)
-        if not isinstance(offer, messages.Offer):
+        if not isinstance(offer, messages.DeviceOffer):
             return
         try:
             device = self._scheduler.join(offer, worker, channel)
@@ -100,7 +100,7 @@ class Relays:
                 return
             if isinstance(item, messages.Leave):
                 self._scheduler.forget(device)
-            elif isinstance(item, messages.Failure):
+            elif isinstance(item, messages.DeviceFailure):
                 self._scheduler.fail(device, item.text)
             elif isinstance(item, messages.Ready):
                 self._scheduler.ready(device, item)

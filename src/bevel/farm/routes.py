@@ -16,8 +16,8 @@ from bevel.devices.leased.channel import Channel
 from bevel.devices.leased.credentials import TOKEN_VARIABLE
 from bevel.devices.leased.trackers import REASON_HEADER
 from bevel.errors import InputError
+from bevel.farm.admission import Admission
 from bevel.farm.database import Database
-from bevel.farm.door import Door
 from bevel.farm.metrics import CONTENT_TYPE, Metrics
 from bevel.farm.relays import Relays
 from bevel.farm.scheduler import Scheduler
@@ -32,8 +32,10 @@ _Route = Callable[[web.Request, Bearer], Awaitable[web.StreamResponse]]
 
 
 class Routes:
-    def __init__(self, database: Database, tokens: Tokens, door: Door, cool_down: float) -> None:
-        self._database, self._tokens, self._door = database, tokens, door
+    def __init__(
+        self, database: Database, tokens: Tokens, admission: Admission, cool_down: float
+    ) -> None:
+        self._database, self._tokens, self._admission = database, tokens, admission
         self._metrics = Metrics()
         self.scheduler = Scheduler(database, self._metrics, cool_down)
         self.relays = Relays(self.scheduler, self._metrics)
@@ -68,7 +70,7 @@ class Routes:
                 return _refusal(
                     403, f"the token {bearer.name}, a {bearer.role}'s, may not {right}."
                 )
-            if not self._door.admit(request.protocol):
+            if not self._admission.admit(request.protocol):
                 return _refusal(
                     503, f"it is at its limit of {limits.FARM_CONNECTIONS} connections."
                 )

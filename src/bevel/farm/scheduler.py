@@ -15,7 +15,16 @@ import time
 from collections.abc import Iterator
 
 from bevel.devices.leased.channel import Channel
-from bevel.devices.leased.messages import Ask, Leased, Offer, Over, Queued, Ready, Start, Wanted
+from bevel.devices.leased.messages import (
+    Ask,
+    DeviceOffer,
+    Leased,
+    Over,
+    Queued,
+    Ready,
+    Start,
+    Wanted,
+)
 from bevel.farm.database import Database
 from bevel.farm.metrics import Metrics
 from bevel.farm.state import FAILURES_TO_SET_ASIDE, Claim, Offered
@@ -56,7 +65,7 @@ class Scheduler:
 
     # What workers do.
 
-    def join(self, offer: Offer, worker: str, channel: Channel) -> Offered:
+    def join(self, offer: DeviceOffer, worker: str, channel: Channel) -> Offered:
         device = self.devices.get(offer.name) or self._add(offer, worker)
         if device.is_served and (device.instance, device.worker) != (offer.instance, worker):
             raise Refusal(
@@ -70,7 +79,7 @@ class Scheduler:
         device.channel, device.is_expected = channel, False
         return device
 
-    def _add(self, offer: Offer, worker: str) -> Offered:
+    def _add(self, offer: DeviceOffer, worker: str) -> Offered:
         if len(self.devices) >= limits.FARM_DEVICES:
             gone = [device for device in self.devices.values() if device.state == "offline"]
             if not gone:

@@ -26,7 +26,7 @@ from bevel.devices.pipe import Pipe
 from bevel.devices.protocol import Kind
 from bevel.devices.stream import Ended
 from bevel.devices.transports import Transport
-from bevel.devices.transports.local import Local
+from bevel.devices.transports.local import LocalTransport
 from bevel.devices.urls import DEFAULT_TIMEOUT
 from bevel.errors import DeviceError
 from bevel.targets import resources
@@ -50,7 +50,7 @@ class Files:
         return self.by_kind[kind]
 
 
-class Source(ABC):
+class DeviceSource(ABC):
     """A failure of the device is a `BevelError`."""
 
     @abstractmethod
@@ -84,7 +84,7 @@ class Source(ABC):
         raise DeviceError("this device takes no firmware.")
 
 
-class ThreadedSource(Source):
+class ThreadedSource(DeviceSource):
     """All that blocks takes its turn on one thread, even a call whose caller has been cancelled."""
 
     def __init__(self, url: str) -> None:
@@ -118,7 +118,7 @@ class AgentSource(ThreadedSource):
             self._device = DirectDevice(self._transport, DEFAULT_TIMEOUT)
         elif not (self._device._agent and self._pipe.is_open):
             self._device._start()
-        if isinstance(self._transport, Local):
+        if isinstance(self._transport, LocalTransport):
             self._offer_for_memory_kills()
         self._tail, self._has_ended = bytearray(), False
         target, info = self._device.target, self._device.info
@@ -137,7 +137,7 @@ class AgentSource(ThreadedSource):
         await self._call(self._clear)
 
     def _clear(self) -> None:
-        if not isinstance(self._transport, Local):
+        if not isinstance(self._transport, LocalTransport):
             self._ask_agent_to_clear()
             return
         self._stop()

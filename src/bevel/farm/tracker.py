@@ -20,8 +20,8 @@ from aiohttp.http import HttpProcessingError
 from bevel.devices.leased.credentials import TOKEN_VARIABLE, token_from_environment
 from bevel.devices.leased.trackers import is_loopback
 from bevel.errors import InputError
+from bevel.farm.admission import Admission
 from bevel.farm.database import Database
-from bevel.farm.door import Door
 from bevel.farm.routes import Routes
 from bevel.farm.tokens import Tokens
 from bevel.results.farm import TrackerLocation
@@ -34,7 +34,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Settings:
+class TrackerSettings:
     host: str
     port: int
     state: Path | None
@@ -44,16 +44,18 @@ class Settings:
     cool_down: float
 
 
-async def run_tracker(settings: Settings, announce: Callable[[TrackerLocation], None]) -> NoReturn:
+async def run_tracker(
+    settings: TrackerSettings, announce: Callable[[TrackerLocation], None]
+) -> NoReturn:
     context, given = _tls(settings), token_from_environment()
     folder = settings.state or platformdirs.user_state_path("bevel") / f"tracker-{settings.port}"
     with closing(Database(folder)) as database:
-        tokens, door, token_path = Tokens(database, given), Door(), folder / "token"
-        routes = Routes(database, tokens, door, settings.cool_down)
+        tokens, admission, token_path = Tokens(database, given), Admission(), folder / "token"
+        routes = Routes(database, tokens, admission, settings.cool_down)
         runner = _runner(routes)
         await runner.setup()
-        door.server = runner.server
-        server = await _listen(door, settings, context)
+        admission.server = runner.server
+        server = await _listen(admission, settings, context)
         try:
             if tokens.provide_first(token_path):
                 command = f"export {TOKEN_VARIABLE}=$(cat {shlex.quote(str(token_path))})"
@@ -83,15 +85,17 @@ def _runner(routes: Routes) -> web.AppRunner:
     )
 
 
-async def _listen(door: Door, settings: Settings, context: ssl.SSLContext | None) -> asyncio.Server:
+async def _listen(
+    admission: Admission, settings: TrackerSettings, context: ssl.SSLContext | None
+) -> asyncio.Server:
     try:
         return await asyncio.get_running_loop().create_server(
-            door.open,
+            admission.open,
             settings.host,
             settings.port,
-            backlog=limits.FARM_STRANGERS // 2,  # All that are accepted at once are strangers.
+            backlog=limits.FARM_UNAUTHENTICATED // 2,  # None of those has shown a token.
             ssl=context,
-            ssl_handshake_timeout=limits.FARM_SECONDS_AS_A_STRANGER if context else None,
+            ssl_handshake_timeout=limits.FARM_SECONDS_TO_AUTHENTICATE if context else None,
         )
     except (OSError, UnicodeError) as error:  # The second is for a name such as a..b.
         number = getattr(error, "errno", None) or 0
@@ -102,7 +106,7 @@ async def _listen(door: Door, settings: Settings, context: ssl.SSLContext | None
         ) from None
 
 
-def _tls(settings: Settings) -> ssl.SSLContext | None:
+def _tls(settings: TrackerSettings) -> ssl.SSLContext | None:
     if not settings.certificate:
         if settings.private_key:
             raise InputError("--tls-key goes with --tls-cert.")
@@ -125,7 +129,9 @@ def _tls(settings: Settings) -> ssl.SSLContext | None:
     return context
 
 
-def _whereabouts(settings: Settings, server: asyncio.Server, folder: Path) -> TrackerLocation:
+def _whereabouts(
+    settings: TrackerSettings, server: asyncio.Server, folder: Path
+) -> TrackerLocation:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     port = server.sockets[0].getsockname()[1]
     url = f"{'https' if settings.certificate else 'http'}://{host}:{port}"

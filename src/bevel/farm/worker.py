@@ -16,7 +16,7 @@ from bevel.devices.leased import messages
 from bevel.devices.leased.channel import Channel, Item, Lost, race
 from bevel.devices.leased.trackers import Forbidden, Tracker, Unreachable
 from bevel.errors import BevelError, DeviceError
-from bevel.farm.sources import Files, Source
+from bevel.farm.sources import DeviceSource, Files
 from bevel.support import limits
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 3.0  # In seconds, before trying again.
@@ -27,7 +27,7 @@ _KEY_LENGTH_IN_NAME = 40
 _log = logging.getLogger(__name__)
 
 
-async def serve(tracker: Tracker, key: str, sources: Mapping[str, Source]) -> None:
+async def serve(tracker: Tracker, key: str, sources: Mapping[str, DeviceSource]) -> None:
     """With a worker's token. Given an admin's, it makes one, and revokes that when it stops."""
     name = f"worker-{key[:_KEY_LENGTH_IN_NAME]}-{secrets.token_hex(4)}"
     made = await _make_token(tracker, name)
@@ -79,9 +79,9 @@ class _Retries:
 
 
 class Worker:
-    def __init__(self, tracker: Tracker, key: str, name: str, source: Source) -> None:
+    def __init__(self, tracker: Tracker, key: str, name: str, source: DeviceSource) -> None:
         self._tracker, self._source = tracker, source
-        self._offer = messages.Offer(key=key, name=name, instance=secrets.token_hex(8))
+        self._offer = messages.DeviceOffer(key=key, name=name, instance=secrets.token_hex(8))
         self._retries = _Retries(name)
         self._is_listed = False  # Whether the tracker has the device as this worker's.
 
@@ -125,7 +125,7 @@ class Worker:
         except Lost as lost:
             return "" if lease.has_begun else f"{self._tracker} {lost}."
         except BevelError as error:
-            await _send_last(channel, messages.Failure(text=str(error)))
+            await _send_last(channel, messages.DeviceFailure(text=str(error)))
             return str(error)
         except asyncio.CancelledError:
             await _send_last(channel, messages.Leave())
@@ -152,7 +152,7 @@ class Worker:
 
 
 class _Lease:
-    def __init__(self, channel: Channel, source: Source) -> None:
+    def __init__(self, channel: Channel, source: DeviceSource) -> None:
         self.channel, self._source = channel, source
         self.has_begun = False
 

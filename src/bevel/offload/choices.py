@@ -6,20 +6,20 @@ import difflib
 from collections.abc import Sequence
 
 from bevel.errors import InputError
-from bevel.offload.graphs import Node
-from bevel.offload.request import Request
+from bevel.offload.graphs import HostNode
+from bevel.offload.request import OffloadRequest
 
 _BY_TYPE = ("deny_list", "deny_list:layer_type")
 _DENIED, ALLOWED = "deny_list:layer_name", "allow_list:layer_name"
 
 
-def require_one_kind(request: Request) -> None:
+def require_one_kind(request: OffloadRequest) -> None:
     denials = [option for option in (*_BY_TYPE, _DENIED) if request.items(option)]
     if denials and request.items(ALLOWED):
         raise InputError(f"{ALLOWED} and {denials[0]} exclude each other. Give only one.")
 
 
-def apply_lists(nodes: Sequence[Node], request: Request) -> list[str]:
+def apply_lists(nodes: Sequence[HostNode], request: OffloadRequest) -> list[str]:
     """Returns notices. A list of types serves for many models, so an absent one is no error."""
     notices, present = [], {name.lower() for node in nodes for name in node.type_names}
     for option in _BY_TYPE:
@@ -37,14 +37,14 @@ def apply_lists(nodes: Sequence[Node], request: Request) -> list[str]:
     return notices
 
 
-def _keep(nodes: Sequence[Node], reason: str) -> None:
+def _keep(nodes: Sequence[HostNode], reason: str) -> None:
     for node in nodes:
         node.reason = reason
 
 
-def _named(nodes: Sequence[Node], request: Request, option: str) -> list[Node]:
+def _named(nodes: Sequence[HostNode], request: OffloadRequest, option: str) -> list[HostNode]:
     """ONNX Runtime calls a node that it has fused or copied NAME/SOMETHING."""
-    by_name: dict[str, list[Node]] = {}
+    by_name: dict[str, list[HostNode]] = {}
     for node in nodes:
         for name in {node.name, *node.outputs[:1]}:
             by_name.setdefault(name, []).append(node)

@@ -22,7 +22,7 @@ KEEPS_STATE = "it keeps state or draws random numbers, which stay the host's"
 
 
 @dataclass(eq=False)
-class Node:
+class HostNode:
     name: str
     operator: str
     inputs: tuple[str, ...]
@@ -31,8 +31,8 @@ class Node:
     reason: str = ""  # Why it stays with the host.
     is_constant: bool = False  # It reads only weights, and each subgraph that needs it folds it.
     work: int = 0  # Roughly, in operations. Nodes that only move or rename elements have none.
-    has_products: bool = False
-    follows: list[Node] = field(default_factory=list)  # Beyond those that make its inputs.
+    has_gemm: bool = False
+    follows: list[HostNode] = field(default_factory=list)  # Beyond those that make its inputs.
 
     @property
     def label(self) -> str:
@@ -45,7 +45,7 @@ class Node:
                 sums = list(find(Opcode.REDUCE, node.value))
                 terms = sum(estimate(ir.points_in(one.operands[1:]), typical) for one in sums)
                 self.work += estimate(ir.points_in(node.axes), typical) * max(terms, 1)
-                self.has_products |= any(len(one.sources) > 1 for one in sums)
+                self.has_gemm |= any(len(one.sources) > 1 for one in sums)
 
     def refuse(self, error: ModelError) -> None:
         self.reason = str(error).removeprefix(f"{self.label}: ").rstrip(".")
@@ -69,7 +69,7 @@ class Identity(NamedTuple):
 
 
 class HostGraph(ABC):
-    nodes: list[Node]  # In running order.
+    nodes: list[HostNode]  # In running order.
     positions: Sequence[int]  # The host's number for each.
     outputs: set[str]
     weights: set[str]
@@ -79,7 +79,7 @@ class HostGraph(ABC):
 
     @abstractmethod
     def model_of(self, cut: Cut) -> tuple[Model, Shapes]:
-        """With the typical sizes of its open dimensions."""
+        """With the typical sizes of its dynamic dimensions."""
 
     @abstractmethod
     def number_of(self, tensor: str) -> int:

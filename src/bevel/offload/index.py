@@ -18,7 +18,7 @@ from bevel.artifact.manifest import Failure, KernelCall
 from bevel.offload.graphs import Cut, HostGraph, Identity
 from bevel.offload.layout import INDEX
 from bevel.offload.records import listing, number, numbers, text
-from bevel.offload.request import Request
+from bevel.offload.request import OffloadRequest
 from bevel.support.text import printable
 from bevel.targets import Target, portable
 
@@ -28,7 +28,7 @@ _NODES_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Variant:
+class OffloadVariant:
     """All the subgraphs, for one target."""
 
     target: Target
@@ -37,7 +37,11 @@ class Variant:
 
 
 def write_index(
-    folder: Path, request: Request, identity: Identity, frames: int, variants: Sequence[Variant]
+    folder: Path,
+    request: OffloadRequest,
+    identity: Identity,
+    frames: int,
+    variants: Sequence[OffloadVariant],
 ) -> None:
     body = b"".join(
         [
@@ -52,7 +56,7 @@ def write_index(
     (folder / INDEX).write_bytes(header + body)
 
 
-def _variant(variant: Variant) -> bytes:
+def _variant(variant: OffloadVariant) -> bytes:
     target = variant.target
     labels = text(target.name) + text(f"{target.architecture} {target.system.name}")
     masks = numbers(portable.feature_masks(target))

@@ -13,14 +13,14 @@ from bevel import targets
 from bevel.artifact import Artifact, Manifest
 from bevel.compiler.frontends.tflite.records import TfliteModel
 from bevel.compiler.pipeline import compile_model
-from bevel.datafiles.pictures import Normalization
+from bevel.datafiles.images import Normalization
 from bevel.errors import InputError, ModelError
 from bevel.offload import choices, index, layout
-from bevel.offload.graphs import Cut, HostGraph, Node
+from bevel.offload.graphs import Cut, HostGraph, HostNode
 from bevel.offload.partition import partition
 from bevel.offload.plans import plan_of
 from bevel.offload.records import Reader
-from bevel.offload.request import ONNX_RUNTIME, Request
+from bevel.offload.request import ONNX_RUNTIME, OffloadRequest
 from bevel.options import CompileOptions
 from bevel.quantization.layers import Model
 from bevel.results.offload import SubgraphPrecision, as_page
@@ -44,7 +44,7 @@ class Log(Protocol):
 class Maker:
     def __init__(self, staging: Path, log: Log) -> None:
         self._staging, self._log = staging, log
-        self._request = request = Request.read(staging)
+        self._request = request = OffloadRequest.read(staging)
         choices.require_one_kind(request)
         self._target = request.target
         self._here = self._target if _runs_here(self._target) else targets.resolve("host")
@@ -121,7 +121,7 @@ class Maker:
         manifest, request = self._float(number, cut).manifest, self._request
         self._announce(f"calibrating subgraph {number}", cut)
         model, typical = self._graph.model_of(cut)
-        wishes = session.Request(
+        wishes = session.QuantizationRequest(
             _frames(self._staging / f"frames-{number}", manifest),
             Normalization(None, None),
             bits=request.bits,
@@ -161,7 +161,7 @@ class Maker:
 
     def _variant(
         self, cuts: Sequence[Cut], models: Sequence[Model], target: Target, is_traced: bool
-    ) -> index.Variant:
+    ) -> index.OffloadVariant:
         entries = []
         for number, (cut, model) in enumerate(zip(cuts, models, strict=True)):
             artifact = self._floats.get(cut) if (target, is_traced) == (self._here, False) else None
@@ -170,7 +170,7 @@ class Maker:
                 exposed = self._with_layers(model, cut) if is_traced else model
                 artifact = self._compiled(exposed, cut, target)
             entries.append(index.write_subgraph(self._staging, self._graph, cut, artifact))
-        return index.Variant(target, is_traced, entries)
+        return index.OffloadVariant(target, is_traced, entries)
 
     def _with_layers(self, model: Model, cut: Cut) -> Model:
         nodes = (self._graph.nodes[at] for at in cut.needed)
@@ -197,7 +197,7 @@ def _runs_here(target: Target) -> bool:
     return is_same_system and cpu.features.issuperset(target.isa.features)
 
 
-def _give_up(nodes: Sequence[Node], error: ModelError, is_whole: bool) -> None:
+def _give_up(nodes: Sequence[HostNode], error: ModelError, is_whole: bool) -> None:
     culprits = [] if is_whole else [one for one in nodes if str(error).startswith(f"{one.label}:")]
     for node in culprits or nodes:
         node.refuse(error)

@@ -17,9 +17,9 @@ from bevel.compiler.frontends.onnx.survey import Survey
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.rewrite import estimate
 from bevel.errors import ModelError, UnsupportedError
-from bevel.offload.graphs import KEEPS_STATE, Cut, HostGraph, Identity, Node, Watcher
+from bevel.offload.graphs import KEEPS_STATE, Cut, HostGraph, HostNode, Identity, Watcher
 from bevel.offload.onnx_stream import read_description
-from bevel.offload.request import Request
+from bevel.offload.request import OffloadRequest
 
 _QUANTIZED = {
     code
@@ -31,7 +31,7 @@ _QUANTIZED = {
 class OnnxGraph(HostGraph):
     groups_nodes_itself = False
 
-    def __init__(self, path: Path, request: Request, watch: Watcher) -> None:
+    def __init__(self, path: Path, request: OffloadRequest, watch: Watcher) -> None:
         self._description = read_description(path)
         self._model, graph = self._description.model, self._description.model.proto.graph
         self._survey = Survey(
@@ -44,12 +44,12 @@ class OnnxGraph(HostGraph):
         self.positions = range(len(self.nodes))
         self.mark_constants()
 
-    def _surveyed(self, proto: onnx.NodeProto, watch: Watcher) -> Node:
+    def _surveyed(self, proto: onnx.NodeProto, watch: Watcher) -> HostNode:
         inputs = dict.fromkeys([*proto.input, *sorted(structure.names_used(proto))])
         names = tuple(filter(None, inputs)), tuple(filter(None, proto.output))
         types = proto.op_type, structure.operator_of(proto)
         node, graph = (
-            Node(structure.name_of(proto), proto.op_type, *names, types),
+            HostNode(structure.name_of(proto), proto.op_type, *names, types),
             self._survey.builder.graph,
         )
         watch(node.label)
@@ -62,7 +62,7 @@ class OnnxGraph(HostGraph):
         node.reason = node.reason or KEEPS_STATE * (len(graph.state) > states)
         return node
 
-    def _require_no_replaced_inner_weight(self, node: Node) -> None:
+    def _require_no_replaced_inner_weight(self, node: HostNode) -> None:
         """Only what the main graph holds can be handed over."""
         for name in node.inputs:
             if name in self._description.replaced and name not in self._types:

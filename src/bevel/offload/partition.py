@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bevel.offload.graphs import Cut, HostGraph, Node
+from bevel.offload.graphs import Cut, HostGraph, HostNode
 
 _TOO_SMALL = "its subgraph would do too little to be worth a hand-over"
 _UNUSED = "nothing reads its result"
@@ -38,20 +38,20 @@ def partition(graph: HostGraph, most: int, takes_small: bool) -> list[Cut]:
                 node.reason = reason
 
 
-def _is_worthwhile(group: Sequence[Node]) -> bool:
+def _is_worthwhile(group: Sequence[HostNode]) -> bool:
     """No tensor is copied, so a hand-over costs little. But a lone map has nothing to fuse with."""
-    return any(node.has_products for node in group) or sum(node.work > 0 for node in group) > 1
+    return any(node.has_gemm for node in group) or sum(node.work > 0 for node in group) > 1
 
 
-def _turns(graph: HostGraph) -> list[list[Node]]:
+def _turns(graph: HostGraph) -> list[list[HostNode]]:
     """Bevel's. Turns are numbered, and even ones are the host's."""
     nodes = [node for node in graph.nodes if graph.groups_nodes_itself or not _is_folded(node)]
     is_ours = {node: not (node.reason or node.is_constant) for node in nodes}
     first = int(graph.groups_nodes_itself and bool(nodes) and is_ours[nodes[0]])
-    turn_of: dict[str | Node, int] = {}
-    groups: dict[int, list[Node]] = defaultdict(list)
+    turn_of: dict[str | HostNode, int] = {}
+    groups: dict[int, list[HostNode]] = defaultdict(list)
     for node in nodes:
-        needs: list[str | Node] = [*node.inputs, *node.follows]
+        needs: list[str | HostNode] = [*node.inputs, *node.follows]
         earliest = max([first, *(turn_of.get(one, 0) for one in needs)])
         turn = earliest + (earliest % 2 != is_ours[node])
         turn_of |= dict.fromkeys([node, *node.outputs], turn)
@@ -60,7 +60,7 @@ def _turns(graph: HostGraph) -> list[list[Node]]:
     return [groups[turn] for turn in sorted(groups)]
 
 
-def _is_folded(node: Node) -> bool:
+def _is_folded(node: HostNode) -> bool:
     return node.is_constant and not node.reason
 
 
@@ -69,15 +69,15 @@ class _Cutter:
         self._graph = graph
         self._places = {node: place for place, node in enumerate(graph.nodes)}
         self._folded = {name: one for one in graph.nodes if _is_folded(one) for name in one.outputs}
-        self._readers: dict[str, list[Node]] = defaultdict(list)
+        self._readers: dict[str, list[HostNode]] = defaultdict(list)
         for node in graph.nodes:
             for name in node.inputs:
                 self._readers[name].append(node)
 
-    def cuts(self, groups: Sequence[Sequence[Node]]) -> list[Cut]:
+    def cuts(self, groups: Sequence[Sequence[HostNode]]) -> list[Cut]:
         return [self._cut(group) for group in groups]
 
-    def _cut(self, group: Sequence[Node]) -> Cut:
+    def _cut(self, group: Sequence[HostNode]) -> Cut:
         members, constants = set(group), self._constants_for(group)
         outputs = [name for node in group for name in node.outputs if self._leaves(name, members)]
         for node in [] if self._graph.groups_nodes_itself else reversed(constants):
@@ -93,10 +93,10 @@ class _Cutter:
             tuple(outputs),
         )
 
-    def _leaves(self, name: str, members: set[Node]) -> bool:
+    def _leaves(self, name: str, members: set[HostNode]) -> bool:
         return name in self._graph.outputs or not members.issuperset(self._readers[name])
 
-    def _constants_for(self, group: Sequence[Node]) -> list[Node]:
+    def _constants_for(self, group: Sequence[HostNode]) -> list[HostNode]:
         """In running order."""
         found, pending = set(), list(group)
         while pending:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bevel.offload.graphs import Cut, HostGraph
-from bevel.offload.request import Request
+from bevel.offload.request import OffloadRequest
 from bevel.results.offload import NodePlacement, OffloadPlan, SubgraphPrecision, SubgraphSummary
 from bevel.targets import Target
 
@@ -17,7 +17,7 @@ def plan_of(
     graph: HostGraph,
     cuts: Sequence[Cut],
     precisions: Sequence[SubgraphPrecision],
-    request: Request,
+    request: OffloadRequest,
     target: Target,
     frames: int,
 ) -> OffloadPlan:

@@ -17,14 +17,14 @@ _TRACING_LEVEL = 3
 
 
 @dataclass(frozen=True)
-class Request:
+class OffloadRequest:
     host: str
     host_version: str
     recipe: str  # The options that are not the default, as NAME=VALUE lines.
     debug_level: int
 
     @classmethod
-    def read(cls, staging: Path) -> Request:
+    def read(cls, staging: Path) -> OffloadRequest:
         reader = Reader((staging / "request").read_bytes())
         return cls(reader.text(), reader.text(), reader.text(), reader.number())
 

@@ -18,8 +18,8 @@ from bevel.compiler.frontends.tflite.survey import Survey
 from bevel.compiler.ir.expression import symbols_in
 from bevel.compiler.ir.rewrite import estimate
 from bevel.errors import ModelError, UnsupportedError
-from bevel.offload.graphs import KEEPS_STATE, Cut, HostGraph, Identity, Node, Watcher
-from bevel.offload.request import Request
+from bevel.offload.graphs import KEEPS_STATE, Cut, HostGraph, HostNode, Identity, Watcher
+from bevel.offload.request import OffloadRequest
 
 _CALLING = (
     "CALL_ONCE", "IF", "WHILE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE", "STABLEHLO_REDUCE_WINDOW",
@@ -34,7 +34,7 @@ _NAME_FIELD, _DATA_FIELD = 10, 4  # In the tables of a tensor and of a buffer.
 class TfliteGraph(HostGraph):
     groups_nodes_itself = True
 
-    def __init__(self, path: Path, request: Request, watch: Watcher) -> None:
+    def __init__(self, path: Path, request: OffloadRequest, watch: Watcher) -> None:
         self._model = model = parse(path.read_bytes(), "the model")
         self._survey = Survey(model, request.shapes("shapes"), request.shapes("typical_shapes"))
         self._tensors = model.main.tensors
@@ -53,12 +53,12 @@ class TfliteGraph(HostGraph):
         for earlier, later in itertools.pairwise(ordered):  # LiteRT keeps their order.
             later.follows.append(earlier)
 
-    def _surveyed(self, operator: OperatorRecord, watch: Watcher) -> Node:
+    def _surveyed(self, operator: OperatorRecord, watch: Watcher) -> HostNode:
         code = getattr(
             tflite.BuiltinOperator, "CUSTOM" if operator.is_custom else operator.kind, ""
         )
         inputs = tuple(filter(None, operator.inputs))
-        node = Node(
+        node = HostNode(
             operator.name, operator.kind, inputs, operator.outputs, (operator.kind, str(code))
         )
         watch(node.label)
@@ -72,7 +72,7 @@ class TfliteGraph(HostGraph):
             self._unplanned.update(node.outputs)
         return node
 
-    def _require_passable(self, node: Node) -> None:
+    def _require_passable(self, node: HostNode) -> None:
         if node.operator in _CALLING:
             raise UnsupportedError("LiteRT runs the model's inner graphs itself")
         has_variables = any(self._tensors[name].is_variable for name in node.inputs)
@@ -86,13 +86,13 @@ class TfliteGraph(HostGraph):
         if self._unplanned.intersection(node.inputs):
             raise UnsupportedError("the size of its input may depend on data")
 
-    def _require_planned(self, node: Node) -> None:
+    def _require_planned(self, node: HostNode) -> None:
         sizes = symbols_in(*(size for name in node.outputs for size in self._survey.shape_of(name)))
         if any(size not in self._survey.builder.graph.dimensions for size in sizes):
             self._unplanned.update(node.outputs)
             raise UnsupportedError("the size of its result depends on data")
 
-    def _may_depend_on_data(self, operator: OperatorRecord, node: Node) -> bool:
+    def _may_depend_on_data(self, operator: OperatorRecord, node: HostNode) -> bool:
         """Converters mark such sizes as resizable, or leave the shape out."""
         records = [self._tensors[name] for name in node.outputs]
         batch = set() if operator.kind in _COUNTING else {0}
@@ -100,7 +100,7 @@ class TfliteGraph(HostGraph):
         is_sizing = operator.is_custom or operator.kind in _SIZING
         return bool(self._unplanned.intersection(node.inputs)) or (is_sizing and is_vague)
 
-    def _has_type(self, node: Node, kind: str) -> bool:
+    def _has_type(self, node: HostNode, kind: str) -> bool:
         return any(self._tensors[name].type == kind for name in (*node.inputs, *node.outputs))
 
     def model_of(self, cut: Cut) -> tuple[TfliteModel, Shapes]:

@@ -22,7 +22,7 @@ Model = OnnxModel | TfliteModel
 
 
 @dataclass(frozen=True, eq=False)
-class Weights:
+class LayerWeights:
     name: str
     values: Array
     axis: int  # Of the output's channels.
@@ -32,12 +32,12 @@ class Weights:
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class FloatLayer:
     name: str
     operator: str
     inputs: tuple[str, ...]  # Not its constants.
     output: str  # After its activation, if it has one.
-    weights: Weights | None = None
+    weights: LayerWeights | None = None
     keeps_scale: bool = False  # It only moves or picks elements.
     followers: tuple[str, ...] = ()  # The names and operators of its other nodes.
 
@@ -58,7 +58,7 @@ def refuse_integer(name: str) -> NoReturn:
     )
 
 
-class Settings(NamedTuple):
+class SchemeSettings(NamedTuple):
     method: str
     percentile: float
     corrects_bias: bool
@@ -69,7 +69,10 @@ class Scheme:
     """One precision for each layer, and what follows from that for the tensors."""
 
     def __init__(
-        self, bits: Mapping[Layer, int], statistics: Mapping[str, Statistics], settings: Settings
+        self,
+        bits: Mapping[FloatLayer, int],
+        statistics: Mapping[str, Statistics],
+        settings: SchemeSettings,
     ) -> None:
         self.bits, self.statistics, self.settings = dict(bits), statistics, settings
         around: dict[str, list[int]] = defaultdict(list)
@@ -93,7 +96,7 @@ class Scheme:
                 if source.bits == self.grids[layer.output].bits:
                     self.grids[layer.output] = source
 
-    def precision_of(self, layer: Layer) -> str:
+    def precision_of(self, layer: FloatLayer) -> str:
         if self.bits[layer] == FLOAT:
             return "float32"
         return f"int{max(self.grids[name].bits for name in layer.inputs)}"
@@ -101,7 +104,7 @@ class Scheme:
 
 class Rewriter(Protocol):
     model: Model  # In float, with the names that the layers have.
-    layers: list[Layer]
+    layers: list[FloatLayer]
     names: set[str]  # Of all nodes and operators.
 
     def write(self, scheme: Scheme, *, for_report: bool = False) -> Model:

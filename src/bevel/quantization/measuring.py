@@ -12,7 +12,7 @@ from bevel.compiler.pipeline import compile_model
 from bevel.datafiles.samples import Samples
 from bevel.errors import InputError
 from bevel.options import CompileOptions
-from bevel.quantization.layers import Layer
+from bevel.quantization.layers import FloatLayer
 from bevel.quantization.ranges import Statistics
 from bevel.runtime import Model
 from bevel.runtime.model import load_model
@@ -24,7 +24,7 @@ def loaded(model: object, options: CompileOptions) -> Model:
     return load_model(compile_model(model, options), options.threads, None)
 
 
-def empty_statistics(layers: Sequence[Layer]) -> dict[str, Statistics]:
+def empty_statistics(layers: Sequence[FloatLayer]) -> dict[str, Statistics]:
     axes: dict[str, set[int]] = defaultdict(set)
     for layer in layers:
         axes[layer.inputs[0]].update([layer.weights.input_axis] if layer.weights else [])
@@ -33,7 +33,7 @@ def empty_statistics(layers: Sequence[Layer]) -> dict[str, Statistics]:
 
 def gather_statistics(
     exposed: Model,
-    layers: Sequence[Layer],
+    layers: Sequence[FloatLayer],
     samples: Samples,
     numbers: Sequence[int],
     progress: Progress,

@@ -13,10 +13,10 @@ from bevel.compiler.frontends.onnx import OnnxModel, structure
 from bevel.quantization import weights as rounding
 from bevel.quantization.layers import (
     FLOAT,
-    Layer,
+    FloatLayer,
+    LayerWeights,
     Model,
     Scheme,
-    Weights,
     is_moderate,
     refuse_integer,
 )
@@ -39,8 +39,8 @@ class OnnxRewriter:
         self.names = {
             name for node in graph.node for name in (structure.name_of(node), node.op_type)
         }
-        self._heads: dict[str, Layer] = {}  # By the output of the layer's first node.
-        self._activations: dict[Layer, tuple[float, float]] = {}
+        self._heads: dict[str, FloatLayer] = {}  # By the output of the layer's first node.
+        self._activations: dict[FloatLayer, tuple[float, float]] = {}
         self._find_layers()
         self.layers = list(self._heads.values())
 
@@ -58,7 +58,7 @@ class OnnxRewriter:
                 followers = tuple(
                     name for one in nodes[1:] for name in (structure.name_of(one), one.op_type)
                 )
-                layer = Layer(
+                layer = FloatLayer(
                     structure.name_of(node),
                     node.op_type,
                     inputs,
@@ -75,7 +75,7 @@ class OnnxRewriter:
         tensor = self._constants.get(node.input[position]) if position < len(node.input) else None
         return None if tensor is None else numpy_helper.to_array(tensor)
 
-    def _weights_of(self, node: onnx.NodeProto) -> Weights | None:
+    def _weights_of(self, node: onnx.NodeProto) -> LayerWeights | None:
         if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
             return None
         values, bias, given = self._array(node, 1), self._array(node, 2), attributes_of(node)
@@ -97,7 +97,7 @@ class OnnxRewriter:
         )
         if not is_plain or has_other_bias or not values.size:
             return None
-        return Weights(node.input[1], values, *axes, None if bias is None else bias.ravel())
+        return LayerWeights(node.input[1], values, *axes, None if bias is None else bias.ravel())
 
     def _followers(self, node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         """A MatMul's bias, and an activation."""
@@ -120,7 +120,7 @@ class OnnxRewriter:
     def write(self, scheme: Scheme, *, for_report: bool = False) -> OnnxModel:
         has_16_bits = any(grid.bits == 16 for grid in scheme.grids.values())
         proto = at_opset(self._proto, 21 if has_16_bits else 13)
-        writer = _Writer(proto.graph, scheme, self._heads, self._activations)
+        writer = _OnnxWriter(proto.graph, scheme, self._heads, self._activations)
         writer.write()
         if scheme.settings.has_integer_ends and not for_report:
             writer.make_ends_integers()
@@ -135,15 +135,15 @@ def _is_float(value: onnx.ValueInfoProto) -> bool:
     return value.type.tensor_type.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.FLOAT)
 
 
-class _Writer:
+class _OnnxWriter:
     """A result keeps its name for what its readers get, so outputs and subgraphs need no change."""
 
     def __init__(
         self,
         graph: onnx.GraphProto,
         scheme: Scheme,
-        heads: dict[str, Layer],
-        activations: dict[Layer, tuple[float, float]],
+        heads: dict[str, FloatLayer],
+        activations: dict[FloatLayer, tuple[float, float]],
     ) -> None:
         self._graph, self._scheme, self._nodes = graph, scheme, list[onnx.NodeProto]()
         self._heads = {name: one for name, one in heads.items() if scheme.bits[one] < FLOAT}
@@ -210,7 +210,7 @@ class _Writer:
         low, high = (limit * grid.scale for limit in grid.limits)
         return low >= span[0] - grid.scale / 4 and high <= span[1] + grid.scale / 4
 
-    def _read_integers(self, node: onnx.NodeProto, layer: Layer) -> None:
+    def _read_integers(self, node: onnx.NodeProto, layer: FloatLayer) -> None:
         for position, name in enumerate(layer.inputs):
             if name not in self._pairs:
                 self._add_pair(name, name, self._new(name, "dequantized"))
@@ -225,7 +225,7 @@ class _Writer:
             count = 1 if node.op_type == "MatMul" else 2
             node.input[1:] = [self._stored(layer, *part) for part in list(parts)[:count]]
 
-    def _stored(self, layer: Layer, part: rounding.Rounded, role: str, axis: int) -> str:
+    def _stored(self, layer: FloatLayer, part: rounding.Rounded, role: str, axis: int) -> str:
         name = self._new(layer.output, role)
         zeros = np.zeros(part.scales.size, part.integers.dtype)
         operands = self._constants(

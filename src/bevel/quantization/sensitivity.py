@@ -19,7 +19,7 @@ from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.elementwise import map_elements
 from bevel.compiler.ops.quantized import round_within
 from bevel.datafiles.samples import Feed
-from bevel.quantization.layers import FLOAT, Layer, Model, Scheme
+from bevel.quantization.layers import FLOAT, FloatLayer, Model, Scheme
 from bevel.quantization.measuring import Errors
 from bevel.quantization.weights import rounded
 from bevel.runtime import Model as Loaded
@@ -29,8 +29,8 @@ from bevel.support.types import BOOL, FLOAT32
 _SWITCHES = "\0switches"
 
 
-class Step(NamedTuple):
-    layer: Layer
+class Promotion(NamedTuple):
+    layer: FloatLayer
     bits: int  # To raise it to.
     gain: float  # The square of the error that this takes away.
 
@@ -41,7 +41,7 @@ def steps_by_gain(
     load: Callable[[object], Loaded],
     feeds: Sequence[Feed],
     progress: Progress,
-) -> list[Step]:
+) -> list[Promotion]:
     """16 bits take away what a layer's tensors lose, and only float what its weights do."""
     switches = _Switches(scheme)
     with load(Observed(model, switches)) as simulation:
@@ -57,13 +57,15 @@ def steps_by_gain(
     owners = {one.output: one for one in layers} | {
         name: one for one in layers[::-1] for name in one.inputs
     }
-    gains: dict[tuple[Layer, int], float] = {
+    gains: dict[tuple[FloatLayer, int], float] = {
         (one, FLOAT): losses[one.weights.name] if one.weights else 0 for one in layers
     }
     for name, layer in owners.items():
         key = layer, 16 if scheme.grids[name].bits == 8 else FLOAT
         gains[key] = gains.get(key, 0) + losses[name]
-    return sorted((Step(*key, gain) for key, gain in gains.items()), key=lambda step: -step.gain)
+    return sorted(
+        (Promotion(*key, gain) for key, gain in gains.items()), key=lambda step: -step.gain
+    )
 
 
 def _losses(

@@ -16,15 +16,15 @@ from bevel.compiler.frontends.models import read_model
 from bevel.compiler.frontends.onnx import OnnxModel
 from bevel.compiler.ir.graph import Graph
 from bevel.compiler.pipeline import Pipeline
-from bevel.datafiles.pictures import Normalization
+from bevel.datafiles.images import Normalization
 from bevel.datafiles.samples import Samples
 from bevel.errors import InputError, ModelError, UnsupportedError
 from bevel.options import CompileOptions
-from bevel.quantization.layers import FLOAT, Layer, Model, Rewriter, Scheme, Settings
+from bevel.quantization.layers import FLOAT, FloatLayer, Model, Rewriter, Scheme, SchemeSettings
 from bevel.quantization.measuring import Errors, empty_statistics, gather_statistics, loaded
 from bevel.quantization.onnx_rewriter import OnnxRewriter
 from bevel.quantization.ranges import METHODS
-from bevel.quantization.sensitivity import Step, steps_by_gain
+from bevel.quantization.sensitivity import Promotion, steps_by_gain
 from bevel.quantization.tflite_rewriter import TfliteRewriter
 from bevel.results import LayerError, Quantization, QuantizationErrors
 from bevel.runtime import Model as Loaded
@@ -36,7 +36,7 @@ _MOST_FOR_SENSITIVITY = 3
 
 
 @dataclass(frozen=True)
-class Request:
+class QuantizationRequest:
     data: object
     normalization: Normalization
     bits: int = 8
@@ -65,12 +65,12 @@ class Request:
             )
 
     @property
-    def settings(self) -> Settings:
-        return Settings(self.method, self.percentile, self.bias_correction, self.integer_io)
+    def settings(self) -> SchemeSettings:
+        return SchemeSettings(self.method, self.percentile, self.bias_correction, self.integer_io)
 
 
 def quantize_onnx(
-    source: object, request: Request, options: CompileOptions, progress: Progress
+    source: object, request: QuantizationRequest, options: CompileOptions, progress: Progress
 ) -> Quantization:
     model = read_model(source, options.selection)
     if not isinstance(model, OnnxModel):
@@ -85,7 +85,7 @@ def quantize_onnx(
 
 def quantize_model(
     source: object,
-    request: Request,
+    request: QuantizationRequest,
     options: CompileOptions,
     progress: Progress,
     check: Callable[[Graph], None] | None = None,
@@ -103,9 +103,7 @@ def quantize_model(
         else TfliteRewriter(model, request.integer_io)
     )
     if not any(layer.weights for layer in rewriter.layers):
-        raise ModelError(
-            "the model has no convolution or matrix product with float32 weights to quantize."
-        )
+        raise ModelError("the model has no convolution or GEMM with float32 weights to quantize.")
     kept = _kept_in_float(rewriter, request.keep_float)
     if all(layer in kept for layer in rewriter.layers if layer.weights):
         raise InputError("every layer is kept in float, so there is nothing to quantize.")
@@ -119,14 +117,16 @@ def quantize_model(
         return _Session(rewriter, request, exposed, samples, load, progress).run(bits)
 
 
-def _rehearse(rewriter: Rewriter, bits: Mapping[Layer, int], request: Request) -> None:
+def _rehearse(
+    rewriter: Rewriter, bits: Mapping[FloatLayer, int], request: QuantizationRequest
+) -> None:
     """Integer ends and 16 bits are refused whatever the ranges, so empty ones show that."""
     if request.integer_io or request.bits == 16:
         rewriter.write(Scheme(bits, empty_statistics(rewriter.layers), request.settings))
 
 
-def _kept_in_float(rewriter: Rewriter, patterns: str | Iterable[str]) -> set[Layer]:
-    kept: set[Layer] = set()
+def _kept_in_float(rewriter: Rewriter, patterns: str | Iterable[str]) -> set[FloatLayer]:
+    kept: set[FloatLayer] = set()
     for pattern in map(str, [patterns] if isinstance(patterns, str) else patterns):
         known = rewriter.names | {layer.output for layer in rewriter.layers}
         names = {pattern} & known or {one for one in known if fnmatch.fnmatchcase(one, pattern)}
@@ -148,7 +148,7 @@ class _Session:
     def __init__(
         self,
         rewriter: Rewriter,
-        request: Request,
+        request: QuantizationRequest,
         exposed: Loaded,
         samples: Samples,
         load: Callable[[object], Loaded],
@@ -166,7 +166,7 @@ class _Session:
         self._statistics = gather_statistics(exposed, rewriter.layers, samples, used, progress)
         self._outputs = rewriter.model.output_names
 
-    def run(self, bits: dict[Layer, int]) -> tuple[Model, QuantizationErrors]:
+    def run(self, bits: dict[FloatLayer, int]) -> tuple[Model, QuantizationErrors]:
         scheme, limit = self._scheme(bits, ()), self._request.max_error
         errors = self._measure(scheme)
         if limit is not None and errors.worst(self._outputs) > limit:
@@ -183,7 +183,7 @@ class _Session:
             skipped=tuple(self._samples.skipped),
         )
 
-    def _scheme(self, bits: Mapping[Layer, int], steps: Sequence[Step]) -> Scheme:
+    def _scheme(self, bits: Mapping[FloatLayer, int], steps: Sequence[Promotion]) -> Scheme:
         raised = dict(bits)
         for step in steps:
             raised[step.layer] = max(raised[step.layer], step.bits)
@@ -200,7 +200,7 @@ class _Session:
         return errors
 
     def _raised(self, start: Scheme, limit: float) -> tuple[Scheme, Errors]:
-        """The fewest of the most gainful steps that meet the limit, in the real model."""
+        """The fewest steps that meet the limit in the real model, largest gain first."""
         feeds = [self._samples[number] for number in self._judged[:_MOST_FOR_SENSITIVITY]]
         steps = steps_by_gain(self._rewriter.model, start, self._load, feeds, self._progress)
 

@@ -16,10 +16,10 @@ from bevel.errors import ModelError
 from bevel.quantization import weights as rounding
 from bevel.quantization.layers import (
     FLOAT,
-    Layer,
+    FloatLayer,
+    LayerWeights,
     Model,
     Scheme,
-    Weights,
     is_moderate,
     refuse_integer,
 )
@@ -59,7 +59,10 @@ class TfliteRewriter:
         self.layers = list(filter(None, layers))
 
     def write(self, scheme: Scheme, *, for_report: bool = False) -> TfliteModel:
-        writer, layers = _Writer(self._model.main, scheme), {one.output: one for one in self.layers}
+        writer, layers = (
+            _TfliteWriter(self._model.main, scheme),
+            {one.output: one for one in self.layers},
+        )
         has_integer_ends = scheme.settings.has_integer_ends and not for_report
         for name in self._model.main.inputs if has_integer_ends else ():
             writer.make_input_integer(name)
@@ -103,14 +106,14 @@ def _with_float_weights(model: TfliteModel) -> TfliteModel:
     return model.with_main(tensors=tensors, operators=tuple(operators))
 
 
-def _layer_of(operator: OperatorRecord, graph: Subgraph) -> Layer | None:
+def _layer_of(operator: OperatorRecord, graph: Subgraph) -> FloatLayer | None:
     records = [graph.tensors[name] if name else None for name in operator.inputs]
     inputs = tuple(
         one.name for one in records if one and one.type == "float32" and one.data is None
     )
     if not inputs or len(operator.outputs) != 1 or graph.tensors[operator.name].type != "float32":
         return None
-    layer = Layer(operator.name, operator.kind, inputs, operator.name)
+    layer = FloatLayer(operator.name, operator.kind, inputs, operator.name)
     if operator.kind not in _WITH_WEIGHTS:
         is_known = operator.kind in (*_KEEPING_SCALE, *_RESCALING, *_SET_GRIDS, "HARD_SWISH")
         constants = (one.data for one in records if one and one.type == "float32")
@@ -123,13 +126,13 @@ def _layer_of(operator: OperatorRecord, graph: Subgraph) -> Layer | None:
     axis, depth_axis = _WITH_WEIGHTS[operator.kind]
     is_flattened = operator.kind == "FULLY_CONNECTED" and x.shape[-1:] != kernel.shape[-1:]
     shift = None if bias is None or bias.data is None else bias.data.ravel()
-    weights = Weights(
+    weights = LayerWeights(
         kernel.name, kernel.data, axis, None if is_flattened else depth_axis, -1, shift
     )
     return replace(layer, weights=weights)
 
 
-class _Writer:
+class _TfliteWriter:
     """Each tensor has a version in floats, under its own name, and one on each grid in use."""
 
     def __init__(self, graph: Subgraph, scheme: Scheme) -> None:
@@ -151,7 +154,7 @@ class _Writer:
             self._in_floats(name)
         self._operators.append(operator)
 
-    def add_in_integers(self, operator: OperatorRecord, layer: Layer) -> None:
+    def add_in_integers(self, operator: OperatorRecord, layer: FloatLayer) -> None:
         grids = self._scheme.grids
         bits = max(grids[name].bits for name in layer.inputs)
         if bits == 16 and operator.kind == "HARD_SWISH":
@@ -204,13 +207,13 @@ class _Writer:
         made = self._made_as.get(name)
         return made if made and made.bits == bits else self._grid(name, bits)
 
-    def _result_grid(self, layer: Layer, source: Grid) -> Grid:
+    def _result_grid(self, layer: FloatLayer, source: Grid) -> Grid:
         if layer.operator in _SET_GRIDS:
             return _SET_GRIDS[layer.operator] if source.bits == 8 else Grid(2**-15, 0, 16)
         if layer.keeps_scale:
             return source
         is_wide = layer.output in self._scheme.exact or self._scheme.grids[layer.output].bits == 16
-        # Only a product can give more bits than it takes.
+        # Only a GEMM or a convolution can give more bits than it takes.
         return self._grid(layer.output, (16 if is_wide else 8) if layer.weights else source.bits)
 
     def _operand(self, name: str | None, read: dict[str, Grid], bits: int) -> str | None:
@@ -225,7 +228,7 @@ class _Writer:
         steps = np.clip(np.rint(record.data / grid.scale), *grid.limits) + grid.zero_point
         return self._add(_on(replace(record, data=np.asarray(steps, grid.dtype)), grid))
 
-    def _weights(self, layer: Layer, source: Grid) -> list[str]:
+    def _weights(self, layer: FloatLayer, source: Grid) -> list[str]:
         assert layer.weights
         kernel, bias = rounding.with_bias(layer, self._scheme, source.scale)
         wide = bias.integers.astype(np.int64 if source.bits == 16 else np.int32)

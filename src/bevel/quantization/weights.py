@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bevel.quantization.layers import Layer, Scheme, Weights
+from bevel.quantization.layers import FloatLayer, LayerWeights, Scheme
 from bevel.support.types import Array
 
 _LARGEST_BIAS = 2**28
@@ -20,7 +20,7 @@ class Rounded(NamedTuple):
         return np.asarray(self.integers * _along(self.scales, axis, self.integers.ndim))
 
 
-def rounded(weights: Weights, least_scales: Array | float = 0) -> Rounded:
+def rounded(weights: LayerWeights, least_scales: Array | float = 0) -> Rounded:
     values = weights.values
     others = tuple(at for at in range(values.ndim) if at != weights.axis)
     scales = np.maximum(np.abs(values).max(others, initial=0) / 127, least_scales)
@@ -29,7 +29,7 @@ def rounded(weights: Weights, least_scales: Array | float = 0) -> Rounded:
     return Rounded(np.clip(steps, -127, 127).astype(np.int8), scales)
 
 
-def with_bias(layer: Layer, scheme: Scheme, step: float) -> tuple[Rounded, Rounded]:
+def with_bias(layer: FloatLayer, scheme: Scheme, step: float) -> tuple[Rounded, Rounded]:
     """`step` is the input's. Where the bias would not fit, the weights get coarser steps."""
     weights, (source,) = layer.weights, layer.inputs
     assert weights
@@ -44,7 +44,7 @@ def with_bias(layer: Layer, scheme: Scheme, step: float) -> tuple[Rounded, Round
     return result, Rounded(steps.astype(np.int32), scales)
 
 
-def _drift(weights: Weights, errors: Array, means: Array) -> Array | float:
+def _drift(weights: LayerWeights, errors: Array, means: Array) -> Array | float:
     """What the errors of the weights add to each channel of the output, on average."""
     if weights.depth_axis is None:
         return 0

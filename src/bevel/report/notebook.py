@@ -10,7 +10,7 @@ from bevel.report.wording import Facts
 from bevel.support.text import printable, show_shape
 
 
-class Tensor(Protocol):
+class _Described(Protocol):
     @property
     def name(self) -> str: ...
 
@@ -21,7 +21,9 @@ class Tensor(Protocol):
     def shape(self) -> Sequence[int | str]: ...
 
 
-def interface(kind: str, values: Facts, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str:
+def interface(
+    kind: str, values: Facts, inputs: Sequence[_Described], outputs: Sequence[_Described]
+) -> str:
     rows = [
         (side, info.name, info.type, show_shape(info.shape))
         for side, infos in (("input", inputs), ("output", outputs))

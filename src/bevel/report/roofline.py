@@ -41,14 +41,16 @@ class Plot(NamedTuple):
     size: tuple[int, int] = (_WIDTH, _HEIGHT)
 
 
-class Kernel(NamedTuple):
+class PlottedKernel(NamedTuple):
     operations: int
     bytes: int
     gflops: float
     share: float  # Of the time.
 
 
-def lay_out(kernels: Sequence[Kernel], peak: float, slopes: Mapping[str, float]) -> Plot | None:
+def lay_out(
+    kernels: Sequence[PlottedKernel], peak: float, slopes: Mapping[str, float]
+) -> Plot | None:
     """The roofs are in GFLOP/s and GB/s. None if no kernel has arithmetic to count."""
     points = {
         at: (one.operations / one.bytes, one.gflops)

@@ -203,7 +203,9 @@ def _as_page(profile: Profile) -> str:
 
     rows = profile.rows
     hottest = max((row.seconds for row in rows), default=0) or 1
-    kernels = [roofline.Kernel(row.operations, row.bytes, row.gflops, row.share) for row in rows]
+    kernels = [
+        roofline.PlottedKernel(row.operations, row.bytes, row.gflops, row.share) for row in rows
+    ]
     slopes = {
         "memory": profile.peak_bytes_per_second / 1e9,
         "cache": profile.peak_cache_bytes_per_second / 1e9,

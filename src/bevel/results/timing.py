@@ -103,7 +103,7 @@ def conditions(timing: Timing) -> Facts:
         "emulated": timing.is_emulated and _emulation(timing),
         "clock": timing.cycles is not None and timing.clock_hz and megahertz(timing.clock_hz),
         "inputs": shapes(timing.shapes),
-        "open sizes": sizes and f"{sizes} (choose others with --typical-shape)",
+        "dynamic sizes": sizes and f"{sizes} (choose others with --typical-shape)",
     }
 
 

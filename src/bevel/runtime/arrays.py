@@ -50,7 +50,7 @@ def by_name(
 def prepare_inputs(
     manifest: Manifest, given: Any, elsewhere: Mapping[str, tuple[int, ...]] | None = None
 ) -> tuple[list[Array], tuple[int, ...]]:
-    """Dense arrays in the model's order, and the size of each open dimension.
+    """Dense arrays in the model's order, and the size of each dynamic dimension.
 
     Inputs that are `elsewhere` have only a shape here, and are left out of the arrays.
     """
@@ -74,7 +74,7 @@ def prepare_inputs(
 def sizes_in(
     manifest: Manifest, named: Mapping[str, Any], asked: Mapping[Place, int] | None = None
 ) -> dict[Place, int]:
-    """Of the open axes that some inputs, or what is `asked`, settle. The rest follow namesakes."""
+    """Of the dynamic axes that some inputs, or what is `asked`, settle. Others follow by name."""
     axes, sizes = manifest.open_axes, _Sizes()
     for place, size in (asked or {}).items():
         _note_size(manifest, sizes, place, size, "the shape that was asked for")
@@ -91,7 +91,7 @@ def sizes_in(
 
 
 def shape_of(info: TensorInfo, sizes: Mapping[Place, int]) -> list[int]:
-    """Of an input. An open axis with no size is empty."""
+    """Of an input. A dynamic axis with no size is empty."""
     return [
         sizes.get((info.name, axis), 0) if isinstance(size, str) else size
         for axis, size in enumerate(info.shape)
@@ -206,7 +206,7 @@ def made_up_inputs(
 ) -> dict[str, Array]:
     """`given`, and valid values for the other inputs.
 
-    Open dimensions take their size from `given`, from `shapes`, or else their typical one.
+    Dynamic dimensions take their size from `given`, from `shapes`, or else their typical one.
     """
     given = presentation.flattened(manifest, given, omitted_is_empty=False)
     inputs = dict(

@@ -53,7 +53,7 @@ class Binding:
         self._inputs[output.name] = given
 
     def _beginnings(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Zeros. An open dimension that no given input has, such as the cache's length, is 0."""
+        """Zeros. A dynamic dimension that no given input has, such as the cache's length, is 0."""
         sizes = arrays.sizes_in(self._session.manifest, given)
         return {
             info.name: np.full(arrays.shape_of(info, sizes), info.zero_point or 0, info.type)

@@ -12,10 +12,10 @@ import numpy as np
 
 from bevel.artifact import Artifact, Manifest
 from bevel.artifact.memory import allocate, empty
-from bevel.artifact.plans import Plan, error_for, shapes_in
+from bevel.artifact.plans import RunPlan, error_for, shapes_in
 from bevel.devices import connect
 from bevel.devices.device import AgentDevice
-from bevel.devices.module import Job, Module, Schedule
+from bevel.devices.module import AgentJob, AgentModule, Schedule
 from bevel.devices.suitability import require_cpu
 from bevel.devices.transports.local import WITHOUT_STORE
 from bevel.runtime import interface
@@ -33,7 +33,7 @@ _REMEDY = "Compile the model again on this machine, or load it on a device that 
 class Loaded(NamedTuple):
     """What must outlive a run, even if another thread closes the model meanwhile."""
 
-    module: interface.Module
+    module: interface.NativeModule
     pool: interface.Pool
     artifact: Artifact
 
@@ -48,9 +48,9 @@ class Workspace:
         self.outputs = (c_void_p * len(manifest.outputs))()
         self.output_dimensions = (c_int64 * sum(len(info.shape) for info in manifest.outputs))()
         self.memory = np.empty(0, np.uint8)
-        self.plan: Plan | None = None
-        self.context = interface.Context(
-            size=ctypes.sizeof(interface.Context),
+        self.plan: RunPlan | None = None
+        self.context = interface.ModuleContext(
+            size=ctypes.sizeof(interface.ModuleContext),
             dimensions=self.dimensions,
             weights=loaded.artifact.weights.ctypes.data,
             inputs=self.inputs,
@@ -63,7 +63,7 @@ class Workspace:
         self._address = ctypes.addressof(self.context)
         self._state: Array | None = None
 
-    def prepare(self, plan: Plan) -> None:
+    def prepare(self, plan: RunPlan) -> None:
         self.plan = None
         if plan.working_bytes > self.memory.size:
             self.memory = np.empty(0, np.uint8)
@@ -85,7 +85,7 @@ class InProcessSession(Session):
     def __init__(self, artifact: Artifact, threads: int) -> None:
         super().__init__(artifact.manifest, threads)
         require_cpu(self.manifest, host.cpu(), "this", _REMEDY)
-        module, pool = interface.Module(artifact.code), interface.Pool(threads)
+        module, pool = interface.NativeModule(artifact.code), interface.Pool(threads)
         self._open: Loaded | None = Loaded(module, pool, artifact)
         self._idle: list[Workspace] = []  # Its pop and append are atomic, so no lock is needed.
 
@@ -114,13 +114,15 @@ class InProcessSession(Session):
             del workspace  # A traceback keeps this frame, and a notebook keeps its last traceback.
 
     @contextmanager
-    def measuring(self, job: Job, schedule: Schedule, progress: Progress) -> Iterator[Measurement]:
+    def measuring(
+        self, job: AgentJob, schedule: Schedule, progress: Progress
+    ) -> Iterator[Measurement]:
         """In a new agent each time, so that its copy of the weights is soon let go."""
         artifact = self._loaded.artifact
         self._idle.clear()  # The agent may need their memory.
         with connect(WITHOUT_STORE) as device:
             assert isinstance(device, AgentDevice)
-            module = Module(device, artifact, self.threads, progress)
+            module = AgentModule(device, artifact, self.threads, progress)
             yield AgentMeasurement(module, job, schedule, progress)
 
     @property
@@ -136,14 +138,16 @@ class InProcessSession(Session):
         except IndexError:
             return Workspace(self.manifest, self._loaded)
 
-    def _make_plan(self, dimensions: tuple[int, ...]) -> Plan:
+    def _make_plan(self, dimensions: tuple[int, ...]) -> RunPlan:
         ranks = sum(len(info.shape) for info in self.manifest.outputs)
         values, sizes = (c_int64 * len(dimensions))(*dimensions), (c_int64 * ranks)()
         needs = interface.Needs(size=ctypes.sizeof(interface.Needs), output_dimensions=sizes)
         if status := self._loaded.module.plan(values, self.threads, needs):
             record = needs.error
             raise error_for(self.manifest, status, record.failure, record.values, dimensions)
-        return Plan.of(self.manifest, dimensions, needs.arena_bytes, needs.scratch_bytes, sizes[:])
+        return RunPlan.of(
+            self.manifest, dimensions, needs.arena_bytes, needs.scratch_bytes, sizes[:]
+        )
 
     def _results(self, workspace: Workspace, outputs: list[Array | None]) -> dict[str, Array]:
         results = {}

@@ -31,7 +31,7 @@ class Needs(ctypes.Structure):
     )
 
 
-class Context(ctypes.Structure):
+class ModuleContext(ctypes.Structure):
     _fields_ = (
         ("size", c_int64),
         ("dimensions", POINTER(c_int64)),
@@ -54,7 +54,7 @@ class Context(ctypes.Structure):
     )
 
 
-class Library:
+class NativeLibrary:
     """Native code, loaded from memory, so that a read-only or noexec file system is no obstacle."""
 
     _numbers = itertools.count()
@@ -74,7 +74,7 @@ class Library:
         weakref.finalize(self, ctypes.pythonapi.dlclose, handle).atexit = False
 
 
-class Module(Library):
+class NativeModule(NativeLibrary):
     def __init__(self, code: bytes) -> None:
         super().__init__(code)
         self._plan = self.functions.bevel_plan
@@ -104,9 +104,9 @@ class Module(Library):
 
 
 @functools.cache
-def runtime() -> Library:
+def runtime() -> NativeLibrary:
     """Bevel's own C. It is built on first use, and then comes from the cache."""
-    library = Library(build_runtime(targets.resolve("host")))
+    library = NativeLibrary(build_runtime(targets.resolve("host")))
     library.functions.bevel_pool_create.argtypes = (c_int64,)
     library.functions.bevel_pool_create.restype = c_void_p
     library.functions.bevel_pool_destroy.argtypes = (c_void_p,)

@@ -17,7 +17,7 @@ from bevel.devices import counters as perf
 from bevel.devices.base import Device
 from bevel.devices.device import Agent
 from bevel.devices.failures import Activity
-from bevel.devices.module import Job, Module, Sample, Schedule
+from bevel.devices.module import AgentJob, AgentModule, Sample, Schedule
 from bevel.devices.peaks import peaks_of
 from bevel.errors import DeviceError, InputError
 from bevel.results import Profile, ProfileRow, Timing
@@ -46,7 +46,7 @@ def schedule_of(
 
 class Measurement(ABC):
     def __init__(
-        self, manifest: Manifest, job: Job, schedule: Schedule, progress: Progress
+        self, manifest: Manifest, job: AgentJob, schedule: Schedule, progress: Progress
     ) -> None:
         self._manifest, self._job, self._schedule, self._progress = (
             manifest,
@@ -105,7 +105,9 @@ class Measurement(ABC):
 
 
 class AgentMeasurement(Measurement):
-    def __init__(self, module: Module, job: Job, schedule: Schedule, progress: Progress) -> None:
+    def __init__(
+        self, module: AgentModule, job: AgentJob, schedule: Schedule, progress: Progress
+    ) -> None:
         super().__init__(module.manifest, job, schedule, progress)
         self._module = module
 

@@ -15,7 +15,7 @@ from bevel.artifact.memory import allocate
 from bevel.devices import Device, connect
 from bevel.devices.counters import chosen
 from bevel.devices.device import AgentDevice
-from bevel.devices.module import Job, Schedule
+from bevel.devices.module import AgentJob, Schedule
 from bevel.errors import ArtifactError, InputError
 from bevel.report import notebook
 from bevel.results import Profile, Timing
@@ -232,7 +232,7 @@ class Model:
         """With a state of its own, so that measuring does not change what `run` gives next."""
         given = arrays.made_up_inputs(self.manifest, inputs)
         dense, dimensions = arrays.prepare_inputs(self.manifest, given)
-        job = Job(self._session.plan(dimensions), dense, self._new_state())
+        job = AgentJob(self._session.plan(dimensions), dense, self._new_state())
         with self._session.measuring(job, schedule, progress) as measurement:
             yield measurement
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from bevel import targets
 from bevel.artifact import Artifact
-from bevel.artifact.plans import Plan
+from bevel.artifact.plans import RunPlan
 from bevel.devices.boards.device import BoardDevice
 from bevel.devices.boards.module import BoardModule, Runner
-from bevel.devices.module import Job, Sample, Schedule
+from bevel.devices.module import AgentJob, Sample, Schedule
 from bevel.errors import InputError
 from bevel.results import Profile, Timing
 from bevel.runtime.measuring import Measurement, profile_rows
@@ -45,11 +45,13 @@ class BoardSession(Session):
         given, dimensions = self._prepared(inputs)
         plan = self.plan(dimensions)
         outputs = [one for one in self._outputs(plan, out, given) if one is not None]
-        self._module.run(Job(plan, given, state), outputs)
+        self._module.run(AgentJob(plan, given, state), outputs)
         return {info.name: one for info, one in zip(self.manifest.outputs, outputs, strict=True)}
 
     @contextmanager
-    def measuring(self, job: Job, schedule: Schedule, progress: Progress) -> Iterator[Measurement]:
+    def measuring(
+        self, job: AgentJob, schedule: Schedule, progress: Progress
+    ) -> Iterator[Measurement]:
         yield BoardMeasurement(self._module, job, schedule, progress)
 
     def close(self) -> None:
@@ -57,9 +59,9 @@ class BoardSession(Session):
         if module and self._owns_device:
             module.device.close()
 
-    def _make_plan(self, dimensions: tuple[int, ...]) -> Plan:
+    def _make_plan(self, dimensions: tuple[int, ...]) -> RunPlan:
         sizes = [int(size) for info in self.manifest.outputs for size in info.shape]
-        return Plan.of(self.manifest, dimensions, self.manifest.typical_arena_bytes, 0, sizes)
+        return RunPlan.of(self.manifest, dimensions, self.manifest.typical_arena_bytes, 0, sizes)
 
     @property
     def _module(self) -> BoardModule:
@@ -73,7 +75,7 @@ class BoardMeasurement(Measurement):
     """Seconds are counts at the board's clock rate. Under an emulator, that rate is nominal."""
 
     def __init__(
-        self, module: BoardModule, job: Job, schedule: Schedule, progress: Progress
+        self, module: BoardModule, job: AgentJob, schedule: Schedule, progress: Progress
     ) -> None:
         super().__init__(module.manifest, job, schedule, progress)
         self._module, self._hertz = module, module.device._board.clock_hz

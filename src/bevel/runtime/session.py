@@ -12,10 +12,10 @@ import numpy as np
 
 from bevel.artifact import Artifact, Manifest
 from bevel.artifact.memory import empty
-from bevel.artifact.plans import Plan
+from bevel.artifact.plans import RunPlan
 from bevel.devices import Device
 from bevel.devices.device import AgentDevice
-from bevel.devices.module import Job, Kept, Module, Schedule
+from bevel.devices.module import AgentJob, AgentModule, Kept, Schedule
 from bevel.errors import InputError
 from bevel.runtime import arrays
 from bevel.runtime.measuring import AgentMeasurement, Measurement
@@ -33,7 +33,7 @@ class Session(ABC):
 
     def __init__(self, manifest: Manifest, threads: int) -> None:
         self.manifest, self.threads = manifest, threads
-        self._plans: dict[tuple[int, ...], Plan] = {}
+        self._plans: dict[tuple[int, ...], RunPlan] = {}
         self._gives = manifest.outputs
         self._takes = [(info.name, info.shape, np.dtype(info.type)) for info in manifest.inputs]
 
@@ -48,16 +48,16 @@ class Session(ABC):
 
     @abstractmethod
     def measuring(
-        self, job: Job, schedule: Schedule, progress: Progress
+        self, job: AgentJob, schedule: Schedule, progress: Progress
     ) -> AbstractContextManager[Measurement]: ...
 
     @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod
-    def _make_plan(self, dimensions: tuple[int, ...]) -> Plan: ...
+    def _make_plan(self, dimensions: tuple[int, ...]) -> RunPlan: ...
 
-    def plan(self, dimensions: tuple[int, ...]) -> Plan:
+    def plan(self, dimensions: tuple[int, ...]) -> RunPlan:
         plan = self._plans.get(dimensions)
         if plan is None:
             if len(self._plans) >= _MOST_PLANS_KEPT:
@@ -83,7 +83,7 @@ class Session(ABC):
         return arrays.prepare_inputs(self.manifest, inputs)
 
     def _outputs(
-        self, plan: Plan, out: Any, inputs: Sequence[Array], elsewhere: Container[str] = ()
+        self, plan: RunPlan, out: Any, inputs: Sequence[Array], elsewhere: Container[str] = ()
     ) -> list[Array | None]:
         """None for those whose size depends on data, or that will lie `elsewhere`."""
         if out is None and plan.small_outputs:
@@ -114,13 +114,13 @@ class DeviceSession(Session):
     ) -> None:
         super().__init__(artifact.manifest, threads)
         self.device, self._owns_device = device, owns_device
-        self._open: Module | None = Module(device, artifact, threads, progress)
+        self._open: AgentModule | None = AgentModule(device, artifact, threads, progress)
         self._names = [info.name for info in self.manifest.outputs]
 
     def run(self, inputs: Any, out: Any, state: Array | None) -> dict[str, Array]:
         given, dimensions = self._prepared(inputs)
         plan = self.plan(dimensions)
-        results = self._module.run(Job(plan, given, state), self._outputs(plan, out, given))
+        results = self._module.run(AgentJob(plan, given, state), self._outputs(plan, out, given))
         return dict(zip(self._names, results, strict=True))
 
     def run_bound(
@@ -136,7 +136,9 @@ class DeviceSession(Session):
         return dict(zip(self._names, results, strict=True))
 
     @contextmanager
-    def measuring(self, job: Job, schedule: Schedule, progress: Progress) -> Iterator[Measurement]:
+    def measuring(
+        self, job: AgentJob, schedule: Schedule, progress: Progress
+    ) -> Iterator[Measurement]:
         yield AgentMeasurement(self._module, job, schedule, progress)
 
     def close(self) -> None:
@@ -144,11 +146,11 @@ class DeviceSession(Session):
         if module:
             (module.device if self._owns_device else module).close()
 
-    def _make_plan(self, dimensions: tuple[int, ...]) -> Plan:
+    def _make_plan(self, dimensions: tuple[int, ...]) -> RunPlan:
         return self._module.plan(dimensions)
 
     @property
-    def _module(self) -> Module:
+    def _module(self) -> AgentModule:
         module = self._open
         if module is None:
             raise closed()

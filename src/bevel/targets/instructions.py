@@ -6,7 +6,7 @@ Their assembly is volatile, or clang would move loads up past it and then spill 
 from __future__ import annotations
 
 from bevel.support.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, DataType
-from bevel.targets.records import Dot, Instruction, Usage
+from bevel.targets.records import Dot, Instruction, InstructionCost
 
 
 def multiply_adds(
@@ -70,7 +70,7 @@ VQRDMULH = '__asm__("vqrdmulh.s32 %q0, %q1, %q2" : "=w"(result) : "w"(left), "w"
 
 
 def _scalar(dtype: DataType, dot: Dot | None = None, *usage: int) -> Instruction:
-    return Instruction(dtype, 1, 1, 1, dot=dot, usage=Usage(*usage))
+    return Instruction(dtype, 1, 1, 1, dot=dot, usage=InstructionCost(*usage))
 
 
 # The empty assembly keeps clang from loading a whole round first, and then spilling it.
@@ -131,5 +131,5 @@ def _vmladava(stored: DataType) -> Instruction:
 HELIUM = (
     _vmladava(INT8),
     _vmladava(INT16),
-    Instruction(FLOAT32, 4, 2, 1, usage=Usage(most_sums=6)),
+    Instruction(FLOAT32, 4, 2, 1, usage=InstructionCost(most_sums=6)),
 )

@@ -28,7 +28,7 @@ class Dot(NamedTuple):
     right_order: tuple[int, ...] = ()  # Which element of the group each stored one is, if shuffled.
 
 
-class Usage(NamedTuple):
+class InstructionCost(NamedTuple):
     """What a step takes on a microcontroller, in machine instructions and in registers."""
 
     operations: float = 1  # For each sum.
@@ -54,7 +54,7 @@ class Instruction:
     dot: Dot | None = None
     # Where it cannot add to the sums itself, the spelling of the addition that follows it.
     addition: str = ""
-    usage: Usage = Usage()  # noqa: RUF009
+    usage: InstructionCost = InstructionCost()  # noqa: RUF009
 
     @property
     def depth(self) -> int:

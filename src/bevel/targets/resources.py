@@ -31,7 +31,7 @@ _MEMORY_FILES = (
 )
 
 
-class Memory(NamedTuple):
+class FreeMemory(NamedTuple):
     """What is left under the tightest limit."""
 
     left: int
@@ -87,19 +87,19 @@ def rationed(read: Reader, cores: int) -> int:
     return cores
 
 
-def memory(read: Reader, owner: str, place: str) -> Memory | None:
+def memory(read: Reader, owner: str, place: str) -> FreeMemory | None:
     """None where the system tells nothing. `owner` and `place` are for the message."""
     names = ("meminfo", "self/limits", "self/status", "self/cgroup")
     meminfo, limits, status, groups = read([f"/proc/{name}" for name in names])
     found, machine = [], fields(meminfo)
     if machine:
         before_linux_3_14 = machine.get("MemFree", 0) + machine.get("Cached", 0)
-        found.append(Memory(1024 * machine.get("MemAvailable", before_linux_3_14), place))
+        found.append(FreeMemory(1024 * machine.get("MemAvailable", before_linux_3_14), place))
     if space := re.search(r"^Max address space\s+(\d{1,20})", limits, re.MULTILINE):
         left = int(space[1]) - 1024 * fields(status).get("VmSize", 0)
-        found.append(Memory(left, f"under {owner} address space limit (ulimit -v)"))
+        found.append(FreeMemory(left, f"under {owner} address space limit (ulimit -v)"))
     for left in _left_in_cgroups(read, list(_cgroups(groups, "memory"))):
-        found.append(Memory(left, f"under {owner} cgroup memory limit"))
+        found.append(FreeMemory(left, f"under {owner} cgroup memory limit"))
     return min(found, default=None)
 
 

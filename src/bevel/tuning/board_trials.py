@@ -13,7 +13,7 @@ from bevel.results import DEFAULT_TOLERANCE
 from bevel.runtime import Model
 from bevel.support.progress import silent
 from bevel.support.types import Array
-from bevel.tuning.builds import Build, Builder, Choices
+from bevel.tuning.builds import Choices, TrialBuild, TrialBuilder
 from bevel.tuning.trials import Rejected, Trials
 
 _MOST_ROUNDS = 3  # Nothing else runs there, so counts hardly vary.
@@ -22,16 +22,16 @@ _MOST_ROUNDS = 3  # Nothing else runs there, so counts hardly vary.
 class BoardTrials(Trials):
     """A kernel that hangs needs no timeout here: the board falls silent, having named it."""
 
-    def __init__(self, builder: Builder, device: Device, threads: int) -> None:
+    def __init__(self, builder: TrialBuilder, device: Device, threads: int) -> None:
         builder.backend.require_fit(builder.default.timed.manifest)
         super().__init__(builder, device, threads)
 
-    def check(self, build: Build, choices: Choices) -> None:
+    def check(self, build: TrialBuild, choices: Choices) -> None:
         """Where the board cannot hold each layer's result, only the model's outputs are seen."""
         if rejection := self._flaw(build, choices):
             raise Rejected(self._culprit(choices), rejection.outcome)
 
-    def _flaw(self, build: Build, choices: Choices) -> Rejected | None:
+    def _flaw(self, build: TrialBuild, choices: Choices) -> Rejected | None:
         """One that no single candidate can be blamed for yet."""
         try:
             self._builder.backend.require_fit(build.timed.manifest)
@@ -55,7 +55,7 @@ class BoardTrials(Trials):
 
         return keys[bisect.bisect_left(range(len(keys) - 1), True, key=is_flawed)]
 
-    def _results(self, build: Build) -> Mapping[str, Array]:
+    def _results(self, build: TrialBuild) -> Mapping[str, Array]:
         try:
             model = self._load(build.checked)
         except OutOfMemoryError:

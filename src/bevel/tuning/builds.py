@@ -19,13 +19,13 @@ Choices = Mapping[str, Offer]  # By the workload's key. All others keep their de
 
 
 @dataclass(frozen=True)
-class Build:
+class TrialBuild:
     timed: Artifact
     checked: Artifact  # The same kernels and weights, with each workload's result as an output.
     keys: list[str | None]  # The workload of each kernel call.
 
 
-class Builder:
+class TrialBuilder:
     def __init__(
         self, pipeline: Pipeline, graph: Graph, compilers: Compilers | None = None
     ) -> None:
@@ -40,7 +40,7 @@ class Builder:
         self._exposed = self._expose(lowered)
         self.default = self._finish(lowered)
 
-    def build(self, choices: Choices) -> Build:
+    def build(self, choices: Choices) -> TrialBuild:
         """One at a time, since each takes all cores."""
         with self._turn:
             return self._finish(self._lower(choices))
@@ -74,13 +74,13 @@ class Builder:
         is_planned = all(size in self._graph.dimensions for size in symbols_in(*tensor.shape))
         return is_planned and tensor not in self._graph.state
 
-    def _finish(self, lowered: Lowered) -> Build:
+    def _finish(self, lowered: Lowered) -> TrialBuild:
         """The checked build has the same kernels, and the same places for the weights."""
         weights, kernels = self._pipeline.pack(lowered), lowered.module.kernels
         again = self.backend.assemble(self._exposed, self._context, lowered.steps, kernels)
         timed, checked = (
             self._pipeline.build(one, weights, self._compilers) for one in (lowered, again)
         )
-        return Build(
+        return TrialBuild(
             timed, checked, [call.workload.key if call.workload else None for call in lowered.calls]
         )

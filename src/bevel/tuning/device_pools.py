@@ -16,21 +16,21 @@ from bevel.devices.leased.leasing import lease_another
 from bevel.errors import DeviceError
 from bevel.tuning.trials import Trials
 
-Job = Callable[[Trials], object]
+PoolTask = Callable[[Trials], object]
 
-_SECONDS_BETWEEN_RECRUITS = 2.0
+_SECONDS_BETWEEN_LEASES = 2.0
 _SECONDS_BETWEEN_STOPS = 0.05
 _MOST_DEVICES = 64
 _MOST_LOSSES_IN_A_ROW = 3  # Beyond one for each device: then it is not the devices that fail.
 
 
-class Crew:
+class DevicePool:
     def __init__(self, device: Device, begin: Callable[[Device], Trials]) -> None:
         self.first = begin(device)
         self.device_count = 1  # The most at one time.
         self.notes: list[str] = []
 
-    def work(self, jobs: Iterator[Job]) -> None:
+    def work(self, jobs: Iterator[PoolTask]) -> None:
         for job in jobs:
             job(self.first)
 
@@ -38,31 +38,31 @@ class Crew:
         self.first.close()
 
 
-class FarmCrew(Crew):
+class FarmPool(DevicePool):
     """A thread for each device. The job of one that vanishes goes to another."""
 
     def __init__(self, device: LeasedDevice, begin: Callable[[Device], Trials]) -> None:
         super().__init__(device, begin)
         self._given, self._begin = device, begin
-        self._lanes: dict[LeasedDevice, Trials | None] = {device: self.first}
+        self._trials: dict[LeasedDevice, Trials | None] = {device: self.first}
         self._lock = threading.Lock()
-        self._jobs: Iterator[Job] = iter(())
-        self._returned: list[Job] = []
+        self._jobs: Iterator[PoolTask] = iter(())
+        self._returned: list[PoolTask] = []
         self._is_spent = False  # Whether all jobs have been handed out.
         self._losses = 0
         self._endings = queue.SimpleQueue[tuple[LeasedDevice, BaseException | None]]()
         self._busy: set[LeasedDevice] = set()
 
-    def work(self, jobs: Iterator[Job]) -> None:
+    def work(self, jobs: Iterator[PoolTask]) -> None:
         self._jobs, self._is_spent = jobs, False
         while self._busy or self._has_work():
             if self._has_work():
-                self._recruit()
-                for device in self._lanes.keys() - self._busy:
+                self._lease_more()
+                for device in self._trials.keys() - self._busy:
                     self._busy.add(device)
                     threading.Thread(target=self._run, args=[device], daemon=True).start()
             with suppress(queue.Empty):
-                self._settle(*self._endings.get(timeout=_SECONDS_BETWEEN_RECRUITS))
+                self._settle(*self._endings.get(timeout=_SECONDS_BETWEEN_LEASES))
 
     def close(self) -> None:
         with self._lock:
@@ -72,27 +72,27 @@ class FarmCrew(Crew):
                 device._tenancy.close()
             with suppress(queue.Empty):
                 self._busy.remove(self._endings.get(timeout=_SECONDS_BETWEEN_STOPS)[0])
-        for device in list(self._lanes):
-            self._dismiss(device)
+        for device in list(self._trials):
+            self._release(device)
 
     def _has_work(self) -> bool:
         return bool(self._returned) or not self._is_spent
 
-    def _recruit(self) -> None:
+    def _lease_more(self) -> None:
         """The last device is waited for as any is, and its failure to come ends the search."""
-        if not self._lanes:
-            self._lanes[lease_another(self._given, is_spare=False)] = None
-        while len(self._lanes) < _MOST_DEVICES:
+        if not self._trials:
+            self._trials[lease_another(self._given, is_spare=False)] = None
+        while len(self._trials) < _MOST_DEVICES:
             try:
-                self._lanes[lease_another(self._given, is_spare=True)] = None
+                self._trials[lease_another(self._given, is_spare=True)] = None
             except DeviceError:
                 break
-        self.device_count = max(self.device_count, len(self._lanes))
+        self.device_count = max(self.device_count, len(self._trials))
 
     def _run(self, device: LeasedDevice) -> None:
         job = None
         try:
-            trials = self._lanes[device] = self._lanes[device] or self._begin(device)
+            trials = self._trials[device] = self._trials[device] or self._begin(device)
             while not device._tenancy.is_wanted and (job := self._next_job()):
                 job(trials)
                 job, self._losses = None, 0
@@ -103,7 +103,7 @@ class FarmCrew(Crew):
         else:
             self._endings.put((device, None))
 
-    def _next_job(self) -> Job | None:
+    def _next_job(self) -> PoolTask | None:
         with self._lock:
             job = self._returned.pop() if self._returned else next(self._jobs, None)
             self._is_spent |= job is None
@@ -119,10 +119,10 @@ class FarmCrew(Crew):
             self.notes.append(f"Went on without {device._tenancy.device_name}: {error}")
             device._tenancy.close()
         if error or device._tenancy.is_wanted:
-            self._dismiss(device)
+            self._release(device)
 
-    def _dismiss(self, device: LeasedDevice) -> None:
-        if trials := self._lanes.pop(device):
+    def _release(self, device: LeasedDevice) -> None:
+        if trials := self._trials.pop(device):
             trials.close()
         if device is not self._given:
             device.close()

@@ -15,8 +15,8 @@ from bevel.compiler.backends.common.workloads import Offer, name_of
 from bevel.compiler.lowering.record_migration import migrated
 from bevel.results import Tuning
 from bevel.support.progress import Progress
-from bevel.tuning.builds import Builder, Choices
-from bevel.tuning.crews import Crew, Job
+from bevel.tuning.builds import Choices, TrialBuilder
+from bevel.tuning.device_pools import DevicePool, PoolTask
 from bevel.tuning.predictor import Predictor
 from bevel.tuning.trials import Rejected, Trials
 
@@ -31,14 +31,14 @@ _EXPLORING, _FINAL, _CONFIRMING = 3, 7, 15
 class Search:
     def __init__(
         self,
-        builder: Builder,
-        crew: Crew,
+        builder: TrialBuilder,
+        pool: DevicePool,
         path: Path,
         machine: Machine,
         earlier: Sequence[Record],
     ) -> None:
-        self._builder, self._crew, self._path, self._machine = builder, crew, path, machine
-        self._shares, self._seconds = crew.first.shares, crew.first.seconds
+        self._builder, self._pool, self._path, self._machine = builder, pool, path, machine
+        self._shares, self._seconds = pool.first.shares, pool.first.seconds
         self._lock = threading.Lock()  # Over all that is learnt, since devices work side by side.
         self._workloads = {
             key: workload
@@ -60,14 +60,14 @@ class Search:
             return self._result({}, 1)
         seen = sum(map(len, self._seen.values()))
         predictor = Predictor(self._workloads, seed=seen)
-        self._crew.work(self._explorations(predictor, deadline, progress))
-        self._crew.work(self._finals(predictor, deadline, progress))
+        self._pool.work(self._explorations(predictor, deadline, progress))
+        self._pool.work(self._finals(predictor, deadline, progress))
         progress("confirming", 0, 1)
         return self._confirm()
 
     def _explorations(
         self, predictor: Predictor, deadline: float, progress: Progress
-    ) -> Iterator[Job]:
+    ) -> Iterator[PoolTask]:
         start = time.monotonic()
         # The finals and the confirmation take as long as about this many rounds each.
         reserved = (_FINALISTS + 1) * 1.5
@@ -86,7 +86,9 @@ class Search:
         self._try(trials, choices, _EXPLORING)
         self._durations.append(time.monotonic() - start)
 
-    def _finals(self, predictor: Predictor, deadline: float, progress: Progress) -> Iterator[Job]:
+    def _finals(
+        self, predictor: Predictor, deadline: float, progress: Progress
+    ) -> Iterator[PoolTask]:
         for place, choices in enumerate(self._finalists(predictor)):
             if not place or time.monotonic() < deadline:
                 progress("timing the best again", place, _FINALISTS)
@@ -150,7 +152,7 @@ class Search:
         """The whole model has to be faster in two rounds out of three."""
         choices = dict(self._winners())
         results: list[tuple[dict[str, float], list[float]]] = []
-        self._crew.work(iter([lambda one: results.append(self._try(one, choices, _CONFIRMING))]))
+        self._pool.work(iter([lambda one: results.append(self._try(one, choices, _CONFIRMING))]))
         ((relatives, wholes),) = results
         if sorted(wholes)[2 * len(wholes) // 3] >= 1:
             return self._result({}, 1)
@@ -229,6 +231,6 @@ class Search:
             counts["wrong"],
             counts["crashed"],
             counts["hung"],
-            devices=self._crew.device_count,
-            notes=tuple(self._crew.notes),
+            devices=self._pool.device_count,
+            notes=tuple(self._pool.notes),
         )

@@ -21,9 +21,9 @@ from bevel.support import limits
 from bevel.support.files import as_path
 from bevel.support.progress import Progress
 from bevel.tuning.board_trials import BoardTrials
-from bevel.tuning.builds import Builder
+from bevel.tuning.builds import TrialBuilder
 from bevel.tuning.cluster import cluster_at
-from bevel.tuning.crews import Crew, FarmCrew
+from bevel.tuning.device_pools import DevicePool, FarmPool
 from bevel.tuning.search import Search
 from bevel.tuning.trials import Trials
 
@@ -52,19 +52,21 @@ def tune_model(
     progress("timing the default", 0, 1)
     with ExitStack() as stack:
         compilers = None if cluster is None else stack.enter_context(cluster_at(cluster))
-        builder = Builder(pipeline, graph, compilers)
-        crew = stack.enter_context(closing(_crew_for(builder, device, count)))
-        search = Search(builder, crew, path, Machine.of(options.target, count), earlier.entries)
+        builder = TrialBuilder(pipeline, graph, compilers)
+        pool = stack.enter_context(closing(_pool_for(builder, device, count)))
+        search = Search(builder, pool, path, Machine.of(options.target, count), earlier.entries)
         tuning = search.run(deadline, progress)
     if isinstance(device, BoardDevice):
         return replace(tuning, clock_hz=device._board.clock_hz, is_emulated=device.info.is_emulated)
     return tuning
 
 
-def _crew_for(builder: Builder, device: Device, threads: int) -> Crew:
+def _pool_for(builder: TrialBuilder, device: Device, threads: int) -> DevicePool:
     kind = BoardTrials if isinstance(device, BoardDevice) else Trials
     begin = functools.partial(kind, builder, threads=threads)
-    return FarmCrew(device, begin) if isinstance(device, LeasedDevice) else Crew(device, begin)
+    return (
+        FarmPool(device, begin) if isinstance(device, LeasedDevice) else DevicePool(device, begin)
+    )
 
 
 def seconds_in(budget: object) -> float:

@@ -21,7 +21,7 @@ from bevel.runtime.arrays import made_up_inputs
 from bevel.runtime.model import load_model
 from bevel.support.progress import silent
 from bevel.support.types import Array
-from bevel.tuning.builds import Build, Builder, Choices
+from bevel.tuning.builds import Choices, TrialBuild, TrialBuilder
 
 _SECONDS_OF_PATIENCE = 5
 _TIMES_SLOWER = 50  # Than the default, for a build to count as hung.
@@ -35,7 +35,7 @@ class Rejected(Exception):
 
 
 class Trials:
-    def __init__(self, builder: Builder, device: Device, threads: int) -> None:
+    def __init__(self, builder: TrialBuilder, device: Device, threads: int) -> None:
         self._builder, self._device, self._threads = builder, device, threads
         self._feed = made_up_inputs(builder.default.timed.manifest)
         self._timeout: float | None = None
@@ -51,7 +51,7 @@ class Trials:
     def close(self) -> None:
         self._default.close()
 
-    def check(self, build: Build, choices: Choices) -> None:
+    def check(self, build: TrialBuild, choices: Choices) -> None:
         """What follows a wrong result is wrong too, so only the first is blamed."""
         with self._blaming(build, choices):
             results = self._results(build)
@@ -67,7 +67,7 @@ class Trials:
                 raise Rejected(next(writers, suspect or next(iter(choices))), "wrong")
 
     def race(
-        self, build: Build, choices: Choices, rounds: int
+        self, build: TrialBuild, choices: Choices, rounds: int
     ) -> tuple[dict[str, float], list[float]]:
         """Each workload's time over the default's, and that ratio for the whole in each round."""
         with self._blaming(build, choices), self._load(build.timed) as model:
@@ -91,7 +91,7 @@ class Trials:
         return self._sample(model), default
 
     @contextmanager
-    def _blaming(self, build: Build, choices: Choices) -> Iterator[None]:
+    def _blaming(self, build: TrialBuild, choices: Choices) -> Iterator[None]:
         """A failure in a kernel that is no candidate is the device's, and ends the search."""
         try:
             yield
@@ -105,7 +105,7 @@ class Trials:
     def _load(self, artifact: Artifact) -> Model:
         return load_model(artifact, self._threads, self._device)
 
-    def _results(self, build: Build) -> Mapping[str, Array]:
+    def _results(self, build: TrialBuild) -> Mapping[str, Array]:
         """A measurement comes first, since only that has a timeout."""
         with self._load(build.checked) as model:
             model.benchmark(self._feed, repeat=1, timeout=self._timeout, progress=False)
@@ -122,7 +122,7 @@ class Trials:
             return measurement.samples_by_kernel()[0]
 
 
-def _by_workload(build: Build, sample: Sample) -> dict[str, float]:
+def _by_workload(build: TrialBuild, sample: Sample) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
     for key, tally in zip(build.keys, sample.tallies, strict=True):
         if key:

@@ -12,7 +12,7 @@ from bevel.compat.tvm import nd
 from bevel.compat.tvm.runtime import Library
 from bevel.devices import connect
 from bevel.devices.leased.trackers import Tracker, refuse_token_in
-from bevel.devices.transports.base import Address
+from bevel.devices.transports.base import DeviceUrl
 from bevel.errors import DeviceDisconnected, InputError
 from bevel.report import tables
 from bevel.results.farm import FarmStatus, status_tables
@@ -36,7 +36,7 @@ class TrackerSession:
         # TVM's scripts often reach a tracker on their own machine by the address that it binds.
         host = {"0.0.0.0": "127.0.0.1"}.get(host, f"[{host}]" if ":" in host else host)
         self._place = f"farm://{host}:{port}"
-        address = Address(f"{self._place}?{self._options}")
+        address = DeviceUrl(f"{self._place}?{self._options}")
         refuse_token_in(address.url)
         for name in "priority", "lease", "wait":  # They are for `request`.
             address.option(name)

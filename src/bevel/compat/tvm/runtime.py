@@ -18,7 +18,7 @@ from bevel.results import Profile
 from bevel.runtime import load
 from bevel.support.types import Array
 
-__all__ = ["BenchmarkResult", "Executor", "Library", "Report", "load_module"]
+__all__ = ["BenchmarkResult", "Executor", "Library", "ProfileReport", "load_module"]
 
 _FUNCTIONS = (
     "set_input", "run", "get_input", "get_output",
@@ -40,7 +40,7 @@ class BenchmarkResult:
         return ", ".join(f"{name} {1e3 * getattr(self, name):.4f} ms" for name in names)
 
 
-class Report:
+class ProfileReport:
     """Bevel's profile, with the methods of TVM's report. The columns are Bevel's."""
 
     def __init__(self, profile: Profile) -> None:

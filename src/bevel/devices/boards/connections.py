@@ -29,7 +29,7 @@ _SECONDS_TO_REAPPEAR = 5  # A port over USB is gone while its chip restarts.
 _POLLING_SECONDS = 0.02
 
 
-class Cut(Exception):
+class StreamEnded(Exception):
     """The stream has ended. The text says how, and what to check."""
 
 
@@ -139,14 +139,14 @@ class Emulator(Attached):
             pipe.interrupt()  # It would not end with its input.
             pipe.close()
 
-    def _cut(self, pipe: Pipe) -> Cut:
+    def _cut(self, pipe: Pipe) -> StreamEnded:
         pipe.hang_up()
         advice = (
             "The core locked up, so check that the board file's memory map is the machine's."
             if "Lockup" in pipe.errors
             else "Check the board file's emulator, and that QEMU is 7.2 or later."
         )
-        return Cut(f"{ending_of(pipe)}. {advice}{last_words(pipe)}")
+        return StreamEnded(f"{ending_of(pipe)}. {advice}{last_words(pipe)}")
 
 
 class SerialPort(Attached):
@@ -257,5 +257,5 @@ def _port_problem(error: Exception) -> str:
     return f"{error}. Check that it is a serial port, and takes that baud rate."
 
 
-def _unplugged(error: OSError) -> Cut:
-    return Cut(f"{error}. Check the cable and the board's power.")
+def _unplugged(error: OSError) -> StreamEnded:
+    return StreamEnded(f"{error}. Check the cable and the board's power.")

@@ -14,8 +14,8 @@ from pathlib import Path
 from bevel import targets
 from bevel.devices.base import Device
 from bevel.devices.boards import faults
-from bevel.devices.boards.connections import Connection, Cut, Emulator, Image, SerialPort
-from bevel.devices.boards.files import BUILT_IN_FOLDER, Board, Memory, read_board
+from bevel.devices.boards.connections import Connection, Emulator, Image, SerialPort, StreamEnded
+from bevel.devices.boards.files import BUILT_IN_FOLDER, Board, MemoryRegion, read_board
 from bevel.devices.boards.firmware import Firmware, room_on
 from bevel.devices.boards.ports import build_port
 from bevel.devices.boards.wire import Faulted, Interrupted, Reset, Wire
@@ -23,13 +23,13 @@ from bevel.devices.description import BoardSummary, DeviceInfo, DeviceSummary
 from bevel.devices.failures import Activity
 from bevel.devices.protocol import Damaged
 from bevel.devices.stream import Expired, Silent
-from bevel.devices.transports.base import Address
+from bevel.devices.transports.base import DeviceUrl
 from bevel.errors import DeviceError, DeviceTimeout, InputError, UnsupportedError
 from bevel.support.progress import Progress, silent
 from bevel.support.text import bytes_in
 from bevel.targets import Target, TargetName
 
-_MISHAPS = (Faulted, Reset, Cut, Damaged, Silent, Expired)
+_MISHAPS = (Faulted, Reset, StreamEnded, Damaged, Silent, Expired)
 _SECONDS_TO_IDENTIFY = 1.0  # After this, the board is taken to hold other firmware.
 
 
@@ -140,16 +140,16 @@ class BoardDevice(Device):
         self._connection.close()
 
 
-def connect_board(address: Address, timeout: float) -> BoardDevice:
+def connect_board(address: DeviceUrl, timeout: float) -> BoardDevice:
     return BoardDevice(address.url, timeout, *reach(address))
 
 
-def reach(address: Address) -> tuple[Board, Target, Connection]:
+def reach(address: DeviceUrl) -> tuple[Board, Target, Connection]:
     """Nothing is opened yet."""
     return _emulated(address) if address.scheme == "qemu" else _attached(address)
 
 
-def _emulated(address: Address) -> tuple[Board, Target, Connection]:
+def _emulated(address: DeviceUrl) -> tuple[Board, Target, Connection]:
     try:
         target = targets.resolve(address.place)
     except UnsupportedError as error:
@@ -165,7 +165,7 @@ def _emulated(address: Address) -> tuple[Board, Target, Connection]:
     return board, target, Emulator(address.url, board, path.parent)
 
 
-def _attached(address: Address) -> tuple[Board, Target, Connection]:
+def _attached(address: DeviceUrl) -> tuple[Board, Target, Connection]:
     name, baud = address.option("board"), address.option("baud")
     if not (address.place and name):
         raise address.wrong("give a port and a file, as in serial:///dev/ttyACM0?board=board.toml")
@@ -177,14 +177,14 @@ def _attached(address: Address) -> tuple[Board, Target, Connection]:
     return board, targets.resolve(board.target), port
 
 
-def _board_at(address: Address, name: str | Path) -> tuple[Path, Board]:
+def _board_at(address: DeviceUrl, name: str | Path) -> tuple[Path, Board]:
     path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111, as pathlib's may raise.
     board = read_board(path)
     smaller = {key: _smaller(address, key, getattr(board, key)) for key in ("ram", "flash")}
     return path, board.model_copy(update=smaller)
 
 
-def _smaller(address: Address, name: str, memory: Memory) -> Memory:
+def _smaller(address: DeviceUrl, name: str, memory: MemoryRegion) -> MemoryRegion:
     try:
         size = bytes_in(address.option(name) or memory.size, name)
     except InputError as error:

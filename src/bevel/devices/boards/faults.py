@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bevel.devices.boards.connections import Cut
+from bevel.devices.boards.connections import StreamEnded
 from bevel.devices.boards.firmware import Firmware
 from bevel.devices.boards.wire import Fault, Faulted, Reset, Wire
 from bevel.devices.failures import Activity
@@ -81,7 +81,7 @@ class Mishap:
                 "noisy, the board has frozen or lost power, or one layer takes longer than that. "
                 f"Check those, or raise connect's timeout.{printed(self.wire)}"
             )
-        if isinstance(cause, Cut):
+        if isinstance(cause, StreamEnded):
             return DeviceDisconnected(f"the link to {url} was cut {when}: {cause}")
         return DeviceDisconnected(
             f"{url} sent {cause}, {when}. Something has overwritten the agent's memory: check the "

@@ -65,7 +65,7 @@ class _Table(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
 
-class Memory(_Table):
+class MemoryRegion(_Table):
     start: _Address | None = None  # Only a port needs it.
     size: Annotated[_Size, Field(gt=0)]
 
@@ -74,7 +74,7 @@ class Memory(_Table):
         return range(self.start or 0, (self.start or 0) + self.size)
 
 
-class Port(_Table):
+class BoardPort(_Table):
     sources: Annotated[tuple[_Path, ...], Field(min_length=1)]
     includes: tuple[_Path, ...] = ()
     defines: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], StrictInt | _Text] = {}
@@ -89,11 +89,11 @@ class Board(_Table):
     target: Annotated[StrictStr, AfterValidator(_microcontroller)]
     clock_hz: Annotated[StrictInt, Field(gt=0)]
     baud: Annotated[StrictInt, Field(gt=0, lt=2**31)] = 115_200
-    flash: Memory
-    ram: Memory
+    flash: MemoryRegion
+    ram: MemoryRegion
     flash_command: Annotated[tuple[_Command, ...], BeforeValidator(_commands)] = ()
     emulator: _Command | None = None
-    port: Port | None = None
+    port: BoardPort | None = None
 
     @pydantic.model_validator(mode="after")
     def _check_whole(self) -> Self:

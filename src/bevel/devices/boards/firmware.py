@@ -44,7 +44,7 @@ int32_t bevel_run_static(const char *weights, char *arena, char *state, bevel_wa
 BLANK_IDENTITY = b"a blank firmware"
 
 
-class Usage(NamedTuple):
+class FirmwareSize(NamedTuple):
     flash: int
     ram: int
 
@@ -60,7 +60,7 @@ class Firmware:
     state_offset: int
     spare_offset: int | None  # Of room for a copy of the inputs, if RAM allows.
     stack_bytes: int
-    overhead: Usage  # Beyond the model's flash, arena and state.
+    overhead: FirmwareSize  # Beyond the model's flash, arena and state.
 
     def contents(self, kind: str) -> bytes:
         """As an "elf" or a "bin" file, or as an "object" for the user's project."""
@@ -107,10 +107,10 @@ class _Builder:
         extra = board.port.stack if board.port else 0
         self._stack_bytes = _aligned(self._layout.stack_bytes + _AGENT_STACK_BYTES + extra)
 
-    def overhead(self) -> Usage:
+    def overhead(self) -> FirmwareSize:
         """Measured without the weights and the memory, since a large model may not even link."""
         if not self._board.port:
-            return Usage(AGENT_FLASH_BYTES, AGENT_RAM_BYTES + self._layout.stack_bytes)
+            return FirmwareSize(AGENT_FLASH_BYTES, AGENT_RAM_BYTES + self._layout.stack_bytes)
         empty = self._with_image(bytes(16), np.empty(0, np.uint8), 0, _ALIGNMENT)
         try:
             program = bare_metal.link_program(empty, self._target, (), self._script())
@@ -118,9 +118,9 @@ class _Builder:
             raise port_error("link", error) from None
         flash, ram = _usage(program, self._board)
         # The weights and the state may each need padding.
-        return Usage(flash - self._layout.code_bytes + 2 * _ALIGNMENT, ram + _ALIGNMENT)
+        return FirmwareSize(flash - self._layout.code_bytes + 2 * _ALIGNMENT, ram + _ALIGNMENT)
 
-    def firmware(self, overhead: Usage, has_spare: bool) -> Firmware:
+    def firmware(self, overhead: FirmwareSize, has_spare: bool) -> Firmware:
         state_offset = _aligned(self._manifest.typical_arena_bytes)
         end = state_offset + self._manifest.state_bytes
         memory_bytes = max(end + _input_bytes(self._manifest) * has_spare, 1)
@@ -164,7 +164,7 @@ def blank_firmware(
         "agent.o": native.build_board_agent(target),
         "model.o": bare_metal.build_object([Unit("blank", _NO_MODEL)], target),
     }
-    script, overhead = None, Usage(AGENT_FLASH_BYTES, AGENT_RAM_BYTES + USUAL_STACK_BYTES)
+    script, overhead = None, FirmwareSize(AGENT_FLASH_BYTES, AGENT_RAM_BYTES + USUAL_STACK_BYTES)
     stack_bytes = _aligned(USUAL_STACK_BYTES + (board.port.stack if board.port else 0))
 
     def with_zeros(flash: int, ram: int) -> dict[str, bytes]:
@@ -174,7 +174,7 @@ def blank_firmware(
     if port_code:
         objects["port.o"], script = port_code, linker_script(board, port_code, stack_bytes)
         program = bare_metal.link_program(with_zeros(0, _ALIGNMENT), target, (), script)
-        overhead = Usage(*(count + _ALIGNMENT for count in _usage(program, board)))
+        overhead = FirmwareSize(*(count + _ALIGNMENT for count in _usage(program, board)))
     flash = max(min(flash_bytes, board.flash.size - overhead.flash), 0)
     filled = with_zeros(flash, max(board.ram.size - overhead.ram, 1))
     return Firmware(BLANK_IDENTITY, filled, target, script, 0, None, stack_bytes, overhead)
@@ -207,7 +207,7 @@ def _as_stored(program: bytes) -> bytes:
     return image
 
 
-def _usage(program: bytes, board: Board) -> Usage:
+def _usage(program: bytes, board: Board) -> FirmwareSize:
     """To the last byte used of each memory."""
     sections = list(ELFFile(io.BytesIO(program)).iter_sections())
     ends = {
@@ -217,10 +217,10 @@ def _usage(program: bytes, board: Board) -> Usage:
     }
     data_bytes = sum(one["sh_size"] for one in sections if one.name == ".data")
     flash_end = ends[".rodata"] + data_bytes
-    return Usage(flash_end - board.flash.span.start, ends[".bss"] - board.ram.span.start)
+    return FirmwareSize(flash_end - board.flash.span.start, ends[".bss"] - board.ram.span.start)
 
 
-def _require_fit(manifest: Manifest, board: Board, overhead: Usage, url: str) -> None:
+def _require_fit(manifest: Manifest, board: Board, overhead: FirmwareSize, url: str) -> None:
     flash, ram = max(board.flash.size - overhead.flash, 0), max(board.ram.size - overhead.ram, 0)
     advice = (
         f"The board has {board.ram.size:,}, of which the stack and the agent take "

@@ -19,7 +19,7 @@ from bevel.devices.boards.device import BoardDevice
 from bevel.devices.boards.firmware import build_firmware
 from bevel.devices.boards.wire import CHUNK_BYTES, Wire, fields
 from bevel.devices.failures import Activity
-from bevel.devices.module import Job, flat
+from bevel.devices.module import AgentJob, flat
 from bevel.devices.protocol import Bytes, Kind
 from bevel.errors import ArtifactError, DeviceError, UnsupportedError
 from bevel.support.progress import Progress, silent
@@ -59,7 +59,7 @@ class BoardModule:
         with self.device._using(self.firmware, activity, progress) as wire:
             yield Runner(self, wire)
 
-    def run(self, job: Job, outputs: Sequence[Array]) -> None:
+    def run(self, job: AgentJob, outputs: Sequence[Array]) -> None:
         """The job's state moves on."""
         assert self.manifest.static
         with self.using(Activity("running the model", self.manifest)) as runner:
@@ -86,15 +86,15 @@ class Runner:
         self._has_copy = False
         self._longest_run = 0.0  # In seconds on this side.
 
-    def put_state(self, job: Job) -> None:
+    def put_state(self, job: AgentJob) -> None:
         if job.state is not None:
             self._put(self._firmware.state_offset, flat(job.state))
 
-    def put_inputs(self, job: Job) -> None:
+    def put_inputs(self, job: AgentJob) -> None:
         for offset, array in zip(self._input_offsets, job.inputs, strict=True):
             self._put(offset, flat(array))
 
-    def restore_inputs(self, job: Job) -> None:
+    def restore_inputs(self, job: AgentJob) -> None:
         """A run may overwrite them. Where RAM allows, they cross the wire only once."""
         spare = self._firmware.spare_offset
         if spare is None:
@@ -129,7 +129,7 @@ class Runner:
             self._require_timer(numbers[4], waited)
         return Count(numbers[4], numbers[5:])
 
-    def count_kernels(self, job: Job) -> Array:
+    def count_kernels(self, job: AgentJob) -> Array:
         """In as many runs as that takes."""
         tallies, kernels = list[int](), len(self._manifest.kernels)
         while len(tallies) < kernels:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from bevel.devices.boards.files import BUILT_IN_FOLDER, Port
+from bevel.devices.boards.files import BUILT_IN_FOLDER, BoardPort
 from bevel.errors import CompileError
 from bevel.targets import Target
 from bevel.toolchain import bare_metal, native
 from bevel.toolchain.build import Unit, compile_uncached, link
 
 
-def build_port(port: Port, target: Target) -> bytes:
+def build_port(port: BoardPort, target: Target) -> bytes:
     """With the start-up code. The firmware's identity follows from the bytes of this object."""
     try:
         units = [_unit(f"port_{at}", source, port) for at, source in enumerate(port.sources)]
@@ -27,7 +27,7 @@ def build_port(port: Port, target: Target) -> bytes:
         raise port_error("compile", error) from None
 
 
-def _unit(name: str, source: Path, port: Port) -> Unit:
+def _unit(name: str, source: Path, port: BoardPort) -> Unit:
     folders = sorted({one.parent for one in port.sources})
     flags = (
         # The port's own headers come before Bevel's, which have such names as port.h.

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from bevel import targets
-from bevel.devices.boards.connections import SECONDS_TO_FLASH, Connection, Cut, Image
+from bevel.devices.boards.connections import SECONDS_TO_FLASH, Connection, Image, StreamEnded
 from bevel.devices.boards.device import BoardDevice
-from bevel.devices.boards.files import Board, Port
+from bevel.devices.boards.files import Board, BoardPort
 from bevel.devices.boards.firmware import Firmware
 from bevel.devices.failures import Activity
 from bevel.devices.leased.channel import PIECE_BYTES
@@ -95,12 +95,12 @@ class _Relayed(Connection):
         self._relay.patience = _POLLING_SECONDS
 
 
-def _cut(relay: Relay) -> Cut:
-    return Cut(relay.errors or "the worker closed it.")
+def _cut(relay: Relay) -> StreamEnded:
+    return StreamEnded(relay.errors or "the worker closed it.")
 
 
 def _board(facts: BoardFacts) -> Board:
-    port = facts.port and Port.model_construct(
+    port = facts.port and BoardPort.model_construct(
         sources=(), stack=facts.port.stack, vectors=facts.port.vectors
     )
     return Board.model_construct(

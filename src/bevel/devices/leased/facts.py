@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import Field
 
-from bevel.devices.boards.files import Memory as Region
+from bevel.devices.boards.files import MemoryRegion
 from bevel.devices.description import DeviceInfo
 from bevel.devices.leased.messages import Name
 from bevel.errors import DeviceError
-from bevel.targets.resources import Memory
+from bevel.targets.resources import FreeMemory
 
 
 class AgentFacts(pydantic.BaseModel):
@@ -23,7 +23,7 @@ class AgentFacts(pydantic.BaseModel):
     is_stand_in: bool
     protocol: int
     capacity: int
-    memory: Memory | None
+    memory: FreeMemory | None
 
 
 class PortFacts(pydantic.BaseModel, ser_json_bytes="base64", val_json_bytes="base64"):
@@ -38,8 +38,8 @@ class BoardFacts(pydantic.BaseModel):
     type: Literal["board"] = "board"
     target: Name
     clock_hz: Annotated[int, Field(gt=0)]
-    flash: Region
-    ram: Region
+    flash: MemoryRegion
+    ram: MemoryRegion
     port: PortFacts | None
     is_emulated: bool
     seconds_for_a_byte: float

@@ -5,10 +5,10 @@ from __future__ import annotations
 from bevel.devices.leased.devices import LeasedAgent, LeasedDevice
 from bevel.devices.leased.facts import AgentFacts
 from bevel.devices.leased.tenancy import Tenancy
-from bevel.devices.transports.base import Address
+from bevel.devices.transports.base import DeviceUrl
 
 
-def connect_farm(address: Address, timeout: float) -> LeasedDevice:
+def connect_farm(address: DeviceUrl, timeout: float) -> LeasedDevice:
     return _lease(Tenancy.of(address, timeout))
 
 

@@ -63,7 +63,7 @@ class Over(pydantic.BaseModel):
     text: Text
 
 
-class Offer(pydantic.BaseModel):
+class DeviceOffer(pydantic.BaseModel):
     """A worker's first."""
 
     type: Literal["offer"] = "offer"
@@ -84,7 +84,7 @@ class Ready(pydantic.BaseModel):
     kind: Name  # Equal for devices whose code and times are interchangeable.
 
 
-class Failure(pydantic.BaseModel):
+class DeviceFailure(pydantic.BaseModel):
     """The device cannot be used. It ends a lease."""
 
     type: Literal["failure"] = "failure"
@@ -139,7 +139,7 @@ class Beat(pydantic.BaseModel):
 
 
 Message = (
-    Ask | Queued | Leased | Wanted | Over | Offer | Welcome | Ready | Failure
+    Ask | Queued | Leased | Wanted | Over | DeviceOffer | Welcome | Ready | DeviceFailure
     | Start | Clearing | Flash | Started | Stop | Stopped | Leave | Beat
 )  # fmt: skip
 

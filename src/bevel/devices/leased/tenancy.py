@@ -19,7 +19,7 @@ from bevel.devices.leased.messages import (
     Started,
 )
 from bevel.devices.leased.trackers import Tracker, refuse_token_in
-from bevel.devices.transports.base import Address
+from bevel.devices.transports.base import DeviceUrl
 from bevel.errors import DeviceError, DeviceTimeout
 from bevel.support import limits
 from bevel.support.progress import progress_bar
@@ -36,7 +36,7 @@ class Tenancy:
         self._first: Facts | None = None  # Of an agent that is started, and nobody uses yet.
 
     @classmethod
-    def of(cls, address: Address, timeout: float) -> Tenancy:
+    def of(cls, address: DeviceUrl, timeout: float) -> Tenancy:
         refuse_token_in(address.url)
         place, _, key = address.place.partition("/")
         given = {
@@ -142,14 +142,14 @@ class Tenancy:
         return self.await_start("starting the agent", self.timeout)
 
 
-def _priority(address: Address) -> int | None:
+def _priority(address: DeviceUrl) -> int | None:
     text = address.option("priority")
     if text and not (re.fullmatch("[-+]?[0-9]{1,7}", text) and abs(int(text)) <= HIGHEST_PRIORITY):
         raise address.wrong(f"priority takes a whole number up to a million, not {text!r}")
     return int(text) if text else None
 
 
-def _seconds(address: Address, name: str) -> float | None:
+def _seconds(address: DeviceUrl, name: str) -> float | None:
     text = address.option(name)
     if text and not (re.fullmatch(r"[0-9]*\.?[0-9]+", text) and float(text) <= limits.SECONDS):
         raise address.wrong(f"{name} takes seconds, from 0 to {limits.SECONDS:,}, not {text!r}")

@@ -22,7 +22,7 @@ import aiohttp
 
 from bevel.devices.leased.channel import Channel, Result
 from bevel.devices.leased.credentials import TOKEN_VARIABLE, token_from_environment
-from bevel.devices.transports.base import Address
+from bevel.devices.transports.base import DeviceUrl
 from bevel.errors import DeviceError, InputError
 from bevel.support import limits
 from bevel.support.text import printable
@@ -68,13 +68,13 @@ class Tracker:
     def at(cls, url: str) -> Tracker:
         """From HOST[:PORT], with or without farm://, http:// or https:// before it."""
         refuse_token_in(url)
-        address = Address(url.strip() if "://" in url else f"farm://{url.strip()}")
+        address = DeviceUrl(url.strip() if "://" in url else f"farm://{url.strip()}")
         if address.scheme not in ("farm", "http", "https") or "/" in address.place:
             raise InputError(f"{url!r} is not a tracker. Give farm://HOST:PORT, with no key.")
         return cls.of(address, address.place)
 
     @classmethod
-    def of(cls, address: Address, place: str) -> Tracker:
+    def of(cls, address: DeviceUrl, place: str) -> Tracker:
         """It reads the last of the address's options."""
         switch, authority = address.option("tls"), address.option("ca")
         parts = _HOST.fullmatch(place)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from bevel.devices.transports.adb import Adb
-from bevel.devices.transports.base import Address, Transport
-from bevel.devices.transports.local import Local
+from bevel.devices.transports.base import DeviceUrl, Transport
+from bevel.devices.transports.local import LocalTransport
 from bevel.devices.transports.qemu import Qemu
 from bevel.devices.transports.ssh import Ssh
 
 __all__ = ["SCHEMES", "Transport"]
 
-SCHEMES: dict[str, Callable[[Address], Transport]] = {
-    "local": Local,
+SCHEMES: dict[str, Callable[[DeviceUrl], Transport]] = {
+    "local": LocalTransport,
     "ssh": Ssh,
     "adb": Adb,
     "qemu": Qemu,

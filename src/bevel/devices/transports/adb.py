@@ -12,7 +12,7 @@ import subprocess
 
 from bevel.devices.pipe import Pipe
 from bevel.devices.stream import as_text
-from bevel.devices.transports.base import Address, Transport, find_program, new_agent_name
+from bevel.devices.transports.base import DeviceUrl, Transport, find_program, new_agent_name
 from bevel.errors import DeviceError, DeviceTimeout
 from bevel.targets.catalogue import OLDEST_ANDROID_API
 from bevel.targets.platforms import ARCHITECTURES, Platform, platforms_of
@@ -35,7 +35,7 @@ _ADVICE = {
 class Adb(Transport):
     is_remote = True
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: DeviceUrl) -> None:
         super().__init__(address)
         self._serial, self._abi = address.place, address.option("abi")
         if self._abi and self._abi not in _ARCHITECTURES:

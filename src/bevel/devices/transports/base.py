@@ -19,7 +19,7 @@ from bevel.targets.platforms import Platform
 _DEFAULT_STORE = "2GiB"
 
 
-class Address:
+class DeviceUrl:
     """SCHEME://PLACE?OPTION=VALUE&..., where a + is only a +, as in a target's name."""
 
     def __init__(self, url: str) -> None:
@@ -50,7 +50,7 @@ class Transport(ABC):
     is_emulated = False
     _platform: Platform  # Known once it is open, unless `start` finds it out.
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: DeviceUrl) -> None:
         self.url, self.folder = address.url, address.option("folder")
         store = address.option("store") or _DEFAULT_STORE
         try:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from bevel.devices import sandbox
 from bevel.devices.pipe import Pipe
-from bevel.devices.transports.base import Address, Transport
+from bevel.devices.transports.base import DeviceUrl, Transport
 from bevel.errors import DeviceError
 from bevel.targets import host
 from bevel.targets.platforms import platforms_for
@@ -23,8 +23,8 @@ from bevel.toolchain.native import build_agent
 WITHOUT_STORE = "local?store=0"
 
 
-class Local(Transport):
-    def __init__(self, address: Address) -> None:
+class LocalTransport(Transport):
+    def __init__(self, address: DeviceUrl) -> None:
         super().__init__(address)
         self._own_store: str | None = None
         if self.url == WITHOUT_STORE:

@@ -8,8 +8,8 @@ from pathlib import Path
 from bevel import targets
 from bevel.devices.description import DeviceInfo
 from bevel.devices.pipe import Pipe
-from bevel.devices.transports.base import Address, find_program, new_agent_name
-from bevel.devices.transports.local import Local
+from bevel.devices.transports.base import DeviceUrl, find_program, new_agent_name
+from bevel.devices.transports.local import LocalTransport
 from bevel.errors import DeviceError, UnsupportedError
 from bevel.targets import host
 from bevel.targets.catalogue import OLDEST_ANDROID_API
@@ -17,13 +17,13 @@ from bevel.targets.platforms import ARCHITECTURES, Platform, emulated_cpu, platf
 from bevel.toolchain.native import build_agent
 
 
-class Qemu(Local):
+class Qemu(LocalTransport):
     """For an Android target without its system files, a Linux agent stands in: a module imports
     nothing, so it runs the same, and the loader's rules are checked all the same."""
 
     is_emulated = True
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: DeviceUrl) -> None:
         super().__init__(address)
         try:
             self._target = targets.resolve(address.place)

@@ -11,7 +11,7 @@ import re
 
 from bevel.devices.pipe import Pipe
 from bevel.devices.stream import as_text
-from bevel.devices.transports.base import Address, Transport, find_program, new_agent_name
+from bevel.devices.transports.base import DeviceUrl, Transport, find_program, new_agent_name
 from bevel.errors import DeviceError
 from bevel.targets.platforms import ARCHITECTURES, Platform, platforms_for, platforms_of
 from bevel.toolchain.native import build_agent
@@ -38,7 +38,7 @@ _ADVICE = {
 class Ssh(Transport):
     is_remote = True
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: DeviceUrl) -> None:
         super().__init__(address)
         parts = _PLACE.fullmatch(address.place)
         if not parts or not 0 < int(parts["port"] or 1) < 2**16:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bevel.compat.tvm import nd
-from bevel.compat.tvm.runtime import BenchmarkResult, Executor, Report
+from bevel.compat.tvm.runtime import BenchmarkResult, Executor, ProfileReport
 from bevel.errors import InputError
 
 __all__ = ["GraphModule"]
@@ -62,8 +62,10 @@ class GraphModule:
             repeats_to_cooldown=repeats_to_cooldown,
         )()
 
-    def profile(self, collectors: Sequence[object] | None = None, **input_dict: Any) -> Report:
+    def profile(
+        self, collectors: Sequence[object] | None = None, **input_dict: Any
+    ) -> ProfileReport:
         if collectors:
             raise InputError("for hardware counters, use bevel.load and profile(counters=True).")
         self.set_input(**input_dict)
-        return Report(self._model.profile(self.module._inputs))
+        return ProfileReport(self._model.profile(self.module._inputs))
