@@ -27,7 +27,7 @@ class Farm:
         self.port = json.loads(self.tracker.stdout.readline() or self.log)["port"]
 
     def spawn(self, *arguments, token=TOKEN, preamble=""):
-        script = f"import bevel.cli; from bevel import limits\n{preamble}\nbevel.cli.main()"
+        script = f"import bevel.cli; from bevel.support import limits\n{preamble}\nbevel.cli.main()"
         return self.python("-c", script, *arguments, token=token)
 
     def python(self, *arguments, token=TOKEN):
