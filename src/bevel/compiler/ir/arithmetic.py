@@ -9,15 +9,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
-import numpy as np
-
 from bevel.compiler.ir import index, meaning
 from bevel.compiler.ir.expression import (
     FALSE,
     ONE,
     TRUE,
     ZERO,
+    Constant,
     Expression,
+    Load,
     Opcode,
     Operand,
     Reduction,
@@ -80,7 +80,7 @@ def _apply(opcode: Opcode, *arguments: Operand) -> Expression:
         return _conjunction(*operands)
     if opcode is Opcode.NOT and operands[0].opcode is Opcode.NOT:
         return operands[0].operands[0]
-    if opcode is Opcode.MULTIPLY and operands[1].is_constant and operands[1].attribute == 1:
+    if opcode is Opcode.MULTIPLY and type(factor := operands[1]) is Constant and factor.value == 1:
         return operands[0]
     if opcode in (Opcode.SHIFT_LEFT, Opcode.SHIFT_RIGHT) and operands[1].known == 0:
         return operands[0]
@@ -91,8 +91,11 @@ _apply_to_indices = memoized(_apply)
 
 
 def _of_one_type(arguments: Sequence[Operand]) -> tuple[Expression, ...]:
-    dtypes = [one.dtype for one in arguments if isinstance(one, Expression)]
-    dtype = dtypes[0] if dtypes else INDEX
+    dtype = INDEX
+    for argument in arguments:
+        if isinstance(argument, Expression):
+            dtype = argument.dtype
+            break
     operands = tuple([coerce(argument, dtype) for argument in arguments])
     for operand in operands:
         if operand.dtype is not dtype:
@@ -102,10 +105,12 @@ def _of_one_type(arguments: Sequence[Operand]) -> tuple[Expression, ...]:
 
 def _folded(opcode: Opcode, dtype: DataType, operands: tuple[Expression, ...]) -> Expression:
     if all(operand.is_constant for operand in operands) and meaning.has_meaning(opcode):
-        values = [np.array(operand.attribute, operand.dtype.numpy) for operand in operands]
+        values = [Constant.of(operand).array for operand in operands]
         return constant(meaning.compute(opcode, dtype, *values), dtype)
-    lanes = max(operand.lanes for operand in operands)
-    return make(opcode, dtype, tuple(broadcast(one, lanes) for one in operands), None, lanes)
+    lanes = max([operand.lanes for operand in operands])
+    if lanes > 1:
+        operands = tuple([broadcast(one, lanes) for one in operands])
+    return make(opcode, dtype, operands, None, lanes)
 
 
 def _conjunction(left: Expression, right: Expression) -> Expression:
@@ -142,7 +147,7 @@ def select(condition: Expression, chosen: Operand, otherwise: Operand) -> Expres
         return first
     if condition is FALSE:
         return second
-    is_guarded = first.opcode is Opcode.LOAD and first.operands[0] is condition
+    is_guarded = type(first) is Load and first.guard is condition
     if is_guarded and second is constant(0, second.dtype):
         return first
     return _folded(Opcode.SELECT, first.dtype, (condition, first, second))

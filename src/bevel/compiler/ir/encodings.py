@@ -54,9 +54,14 @@ def dot_add(step: DotStep, left: Expression, right: Expression, sums: Expression
     return make(Opcode.DOT_ADD, sums.dtype, (left, right, sums), step, sums.lanes)
 
 
+def step_of(node: Expression) -> DotStep:
+    assert isinstance(node.attribute, DotStep)
+    return node.attribute
+
+
 def written_out(node: Expression) -> Expression:
     """The meaning of a `Dot` of one row, in plain operations."""
-    (left, right, sums), (dot, position) = node.operands, node.attribute
+    (left, right, sums), (dot, position) = node.operands, step_of(node)
     assert dot.rows == 1
     if position is not None:
         left = lane(left, position) if left.lanes > 1 else left

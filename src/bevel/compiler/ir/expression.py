@@ -13,83 +13,14 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from enum import Enum, IntEnum, auto
-from typing import Any, ClassVar, NamedTuple, NoReturn, ParamSpec, Protocol, TypeVar, cast
+from operator import attrgetter
+from typing import Any, ClassVar, NamedTuple, NoReturn, ParamSpec, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
-from bevel.support.types import BOOL, INDEX, DataType
-
-
-class Opcode(IntEnum):
-    # Leaves.
-    CONSTANT = auto()
-    SYMBOL = auto()  # A size that is known only at run time.
-    VARIABLE = auto()  # Takes each value from 0 up to its extent.
-    LOCAL = auto()  # A named value in a loop nest.
-    # Index polynomials; see `index`.
-    SUM = auto()
-    PRODUCT = auto()
-    FLOOR_DIVIDE = auto()
-    NONNEGATIVE = auto()
-    CAPPED_PRODUCT = auto()  # Of two sizes; it saturates where a product would overflow.
-    # Values. Integers wrap; floats round to nearest, once for each operation.
-    ADD = auto()
-    SUBTRACT = auto()
-    MULTIPLY = auto()
-    MULTIPLY_ADD = auto()  # Rounds once; see `Target.has_fused_multiply_add` for the exception.
-    DIVIDE = auto()  # Integers truncate, and give 0 for a divisor of 0.
-    NEGATE = auto()
-    MINIMUM = auto()  # Integers and indices only: floats spell out what happens to NaN.
-    MAXIMUM = auto()
-    SQUARE_ROOT = auto()
-    FLOOR = auto()
-    ROUND_EVEN = auto()
-    BIT_AND = auto()
-    BIT_OR = auto()
-    BIT_XOR = auto()
-    SHIFT_LEFT = auto()  # The count is below the width.
-    SHIFT_RIGHT = auto()
-    LESS = auto()
-    LESS_EQUAL = auto()
-    EQUAL = auto()
-    AND = auto()
-    NOT = auto()
-    SELECT = auto()
-    CAST = auto()  # From float to integer it truncates, and is defined only in range.
-    REINTERPRET = auto()
-    # Written out in the operations above by `elementary`.
-    EXP = auto()
-    EXP_MINUS_ONE = auto()
-    EXP_OF_NONPOSITIVE = auto()  # For weights that are summed with 1: the least of them are 0.
-    LOG = auto()
-    TANH = auto()
-    ERF = auto()
-    POWER = auto()
-    # Memory and iteration.
-    LOAD = auto()  # (guard, *indices): 0 where the guard is false, and then nothing is read.
-    REDUCE = auto()  # (term, *variables)
-    # Vectors, in loops only.
-    BROADCAST = auto()
-    VECTOR = auto()  # One operand for each lane.
-    LANE = auto()
-    VECTOR_LOAD = auto()  # (guard, offset, count): the lanes from `count` on are 0.
-    DOT_ADD = auto()  # (left, right, sums); see `encodings.Dot`.
-    # Ranks depend on these numbers, and the order of terms on ranks, so new operations go last.
-    # (x, low, high): a float32 to the nearest int32 in a constant range within 2**22. Halves go to
-    # the even one, and NaN to `low`.
-    ROUND_WITHIN = auto()
-    MULTIPLY_HIGH = auto()  # Of int32: the product over 2**31, halves up. Not for two of the least.
-    SINE = auto()  # Written out by `elementary`.
-    COSINE = auto()
-
-
-class Reduction(Enum):
-    SUM = "sum"
-    PRODUCT = "product"
-    MAXIMUM = "maximum"
-    MINIMUM = "minimum"
-    PEAK = "peak"  # A maximum that passes over NaN, which makes it one instruction.
+from bevel.compiler.ir.opcodes import Opcode as Opcode
+from bevel.compiler.ir.opcodes import Reduction as Reduction
+from bevel.support.types import BOOL, INDEX, Array, DataType
 
 
 class Source(Protocol):
@@ -102,24 +33,8 @@ class Source(Protocol):
     def dtype(self) -> DataType: ...
 
 
-class Symbol(NamedTuple):
-    name: str  # Made by Bevel, and safe in C.
-    label: str  # The user's text.
-    limit: int
-
-
-class Variable(NamedTuple):
-    name: str
-    extent: Expression
-
-
-class Local(NamedTuple):
-    name: str
-    is_nonnegative: bool
-
-
 class Expression:
-    """One node. `attribute` holds whatever is not an operand, such as a constant's value."""
+    """One node. `attribute` is whatever is not an operand; read it through the subclasses below."""
 
     __slots__ = (
         "__weakref__",
@@ -145,10 +60,17 @@ class Expression:
     operands: tuple[Expression, ...]
     attribute: Any
     rank: int  # Orders terms. It depends on structure alone, so generated code is reproducible.
-    variables: frozenset[Expression]  # The free ones.
+    variables: frozenset[Variable]  # The free ones.
     sources: frozenset[Any]
     bounds: tuple[int, int] | None  # Filled in by `index.bounds`.
     is_constant: bool
+
+    @classmethod
+    def of(cls, node: Expression) -> Self:
+        """For a node that is known to be of this class."""
+        if not isinstance(node, cls):
+            raise TypeError(f"{node} is not a {cls.__name__}")
+        return node
 
     @property
     def known(self) -> int | None:
@@ -157,9 +79,13 @@ class Expression:
 
     @property
     def extent(self) -> Expression:
-        """How many values a variable takes."""
-        variable: Variable = self.attribute
-        return variable.extent
+        """Of a variable. It is here because axes, which may be ZERO, are plain expressions."""
+        raise TypeError(f"{self} is not a variable")
+
+    @property
+    def spelling(self) -> str | None:
+        """The target's C for this operation; see `arithmetic.spelled`."""
+        return self.attribute if type(self.attribute) is str else None
 
     def __int__(self) -> int:
         if self.known is None:
@@ -246,10 +172,107 @@ class Expression:
         return Expression.apply(Opcode.EQUAL, self, other)
 
 
+_ATTRIBUTE: Any = vars(Expression)["attribute"]  # The slot itself, so that its alias is as fast.
+
+
+def _field(name: str) -> Any:
+    return property(attrgetter(f"attribute.{name}"))
+
+
+def _operands(which: int | slice) -> Any:
+    return property(lambda node: node.operands[which])
+
+
+class _Name(NamedTuple):
+    name: str
+    detail: Any
+    label: str = ""
+
+
+class Constant(Expression):
+    __slots__ = ()
+    value: int | float = _ATTRIBUTE
+    integer: int = _ATTRIBUTE  # The same, where the type is known to be an integer's.
+
+    @property
+    def array(self) -> Array:
+        return np.array(self.value, self.dtype.numpy)
+
+
+class Named(Expression):
+    __slots__ = ()
+    name: str = _field("name")  # Made by Bevel, and safe in C.
+
+
+class Symbol(Named):
+    __slots__ = ()
+    label: str = _field("label")  # The user's text.
+    limit: int = _field("detail")
+
+
+class Variable(Named):
+    __slots__ = ()
+    extent: Expression = _field("detail")  # How many values it takes.
+
+
+class Local(Named):
+    __slots__ = ()
+    is_nonnegative: bool = _field("detail")
+
+
+class Sum(Expression):
+    __slots__ = ()
+    coefficients: tuple[int, ...] = _ATTRIBUTE  # One for each operand.
+
+
+class Access(Expression):
+    """A load of a scalar or of a vector: 0 where the guard is false, and then nothing is read."""
+
+    __slots__ = ()
+    source: Source = _ATTRIBUTE  # `graph.tensor_of` and `loops.buffer_of` give it its own type.
+    guard: Expression = _operands(0)
+    offset: Expression = _operands(1)  # In loops, where sources are flat.
+
+
+class Load(Access):
+    __slots__ = ()
+    indices: tuple[Expression, ...] = _operands(slice(1, None))
+
+
+class VectorLoad(Access):
+    __slots__ = ()
+    count: Expression = _operands(2)  # The lanes from this one on are 0.
+
+
+class Reduce(Expression):
+    __slots__ = ()
+    kind: Reduction = _ATTRIBUTE
+    term: Expression = _operands(0)
+    axes: tuple[Variable, ...] = _operands(slice(1, None))
+
+
+class Lane(Expression):
+    __slots__ = ()
+    position: int = _ATTRIBUTE
+
+
+_CLASSES: dict[Opcode, type[Expression]] = dict.fromkeys(Opcode, Expression) | {
+    Opcode.CONSTANT: Constant,
+    Opcode.SYMBOL: Symbol,
+    Opcode.VARIABLE: Variable,
+    Opcode.LOCAL: Local,
+    Opcode.SUM: Sum,
+    Opcode.LOAD: Load,
+    Opcode.VECTOR_LOAD: VectorLoad,
+    Opcode.REDUCE: Reduce,
+    Opcode.LANE: Lane,
+}
+
 Operand = Expression | int | float
 Index = Expression | int
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+View = TypeVar("View", bound=Expression)
 
 _NOTHING: frozenset[Any] = frozenset()
 _REMEMBERED = 2**15  # Results of each memoized function.
@@ -290,12 +313,14 @@ def make(
     key = (opcode, dtype, lanes, operands, identity)
     if (entry := _interned.get(key)) is not None and (node := entry()) is not None:
         return node
-    node = Expression()
+    kind = _CLASSES[opcode]
+    node = kind()
     node.opcode, node.dtype, node.lanes = opcode, dtype, lanes
     node.operands, node.attribute, node.bounds = operands, attribute, None
-    node.rank = hash((int(opcode), _rank_of(identity), *[operand.rank for operand in operands]))
+    own_rank = _RANK_OF_NONE if attribute is None else _rank_of(identity)
+    node.rank = hash((int(opcode), own_rank, *[operand.rank for operand in operands]))
     node.variables, node.sources = _dependencies(node)
-    node.is_constant = opcode is Opcode.CONSTANT
+    node.is_constant = kind is Constant
     entry = _Entry(node, _drop)
     entry.key = key
     with _interning:
@@ -311,19 +336,22 @@ def _rank_of(attribute: Any) -> int:
     return zlib.crc32(text.encode())
 
 
-def _dependencies(node: Expression) -> tuple[frozenset[Expression], frozenset[Any]]:
+_RANK_OF_NONE = _rank_of(None)
+
+
+def _dependencies(node: Expression) -> tuple[frozenset[Variable], frozenset[Any]]:
     variables = sources = _NOTHING
     for operand in node.operands:
-        if not operand.variables <= variables:
-            variables = variables | operand.variables if variables else operand.variables
-        if not operand.sources <= sources:
-            sources = sources | operand.sources if sources else operand.sources
-    if node.opcode is Opcode.VARIABLE:
+        if not (more := operand.variables) <= variables:
+            variables = variables | more if variables else more
+        if not (more := operand.sources) <= sources:
+            sources = sources | more if sources else more
+    if type(node) is Variable:
         variables = frozenset([node])
-    elif node.opcode is Opcode.REDUCE:
-        variables = variables.difference(node.operands[1:])
-    elif node.opcode in (Opcode.LOAD, Opcode.VECTOR_LOAD):
-        sources = sources | {node.attribute}
+    elif type(node) is Reduce:
+        variables = variables.difference(node.axes)
+    elif isinstance(node, Access):
+        sources = sources | {node.source}
     return variables, sources
 
 
@@ -345,12 +373,18 @@ def coerce(value: Operand, dtype: DataType = INDEX) -> Expression:
 
 
 def variable(name: str, extent: Index) -> Expression:
-    return make(Opcode.VARIABLE, INDEX, (), Variable(name, coerce(extent)))
+    return make(Opcode.VARIABLE, INDEX, (), _Name(name, coerce(extent)))
 
 
 def symbol(name: str, label: str, limit: int) -> Expression:
     """A size from 0 to `limit`."""
-    return make(Opcode.SYMBOL, INDEX, (), Symbol(name, label, limit))
+    return make(Opcode.SYMBOL, INDEX, (), _Name(name, limit, label))
+
+
+def local(
+    name: str, dtype: DataType, lanes: int = 1, *, is_nonnegative: bool = False
+) -> Expression:
+    return make(Opcode.LOCAL, dtype, (), _Name(name, is_nonnegative), lanes)
 
 
 def walk(
@@ -358,31 +392,37 @@ def walk(
 ) -> Iterator[Expression]:
     """Each node once, operands first, skipping the operands of nodes that `descend` rejects."""
     seen: set[Expression] = set()
-    parents: list[Expression] = []
-    stack = [iter(roots)]
-    while stack:
-        for node in stack[-1]:
+    stack: list[tuple[Expression, Iterator[Expression]]] = []  # Parents, with their later siblings.
+    pending = iter(roots)
+    while True:
+        for node in pending:
             if node not in seen:
                 seen.add(node)
-                if node.operands and (descend is None or descend(node)):
-                    parents.append(node)
-                    stack.append(iter(node.operands))
+                if (operands := node.operands) and (descend is None or descend(node)):
+                    stack.append((node, pending))
+                    pending = iter(operands)
                     break
                 yield node
         else:
-            stack.pop()
-            if parents:
-                yield parents.pop()
+            if not stack:
+                return
+            node, pending = stack.pop()
+            yield node
 
 
 def find(opcode: Opcode, *roots: Expression) -> list[Expression]:
     return [node for node in walk(roots) if node.opcode is opcode]
 
 
-def symbols_in(*roots: Expression) -> list[Expression]:
+def find_all(view: type[View], *roots: Expression) -> list[View]:
+    """Such as all loads or all variables, operands first."""
+    return [node for node in walk(roots) if isinstance(node, view)]
+
+
+def symbols_in(*roots: Expression) -> list[Symbol]:
     """The symbols that expressions depend on, those in the extents of variables included."""
-    extents = [axis.extent for axis in find(Opcode.VARIABLE, *roots)]
-    return find(Opcode.SYMBOL, *roots, *extents)
+    extents = [axis.extent for axis in find_all(Variable, *roots)]
+    return find_all(Symbol, *roots, *extents)
 
 
 ZERO = constant(0)

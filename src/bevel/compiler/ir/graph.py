@@ -18,6 +18,7 @@ from bevel.compiler.ir.expression import (
     ZERO,
     Expression,
     Index,
+    Load,
     Reduction,
     coerce,
     symbols_in,
@@ -61,6 +62,11 @@ class Tensor:
         return index.flatten(
             [indices[axis] for axis in order], [self.shape[axis] for axis in order]
         )
+
+
+def tensor_of(load: Load) -> Tensor:
+    assert isinstance(load.source, Tensor)
+    return load.source
 
 
 class Origin(NamedTuple):

@@ -17,9 +17,14 @@ from bevel.compiler.ir.expression import (
     ONE,
     TRUE,
     ZERO,
+    Constant,
     Expression,
     Index,
+    Local,
     Opcode,
+    Sum,
+    Symbol,
+    Variable,
     coerce,
     constant,
     make,
@@ -36,10 +41,10 @@ _PROOF_DEPTH = 6
 
 
 def terms_of(index: Expression) -> Terms:
-    if index.opcode is Opcode.SUM:
-        return dict(zip(index.operands, index.attribute, strict=True))
-    if index.is_constant:
-        return {ONE: index.attribute} if index.attribute else {}
+    if type(index) is Sum:
+        return dict(zip(index.operands, index.coefficients, strict=True))
+    if type(index) is Constant:
+        return {ONE: index.integer} if index.integer else {}
     return {index: 1}
 
 
@@ -73,10 +78,10 @@ def combine(parts: Iterable[tuple[Expression, int]]) -> Expression:
     """The sum of each index times its integer weight."""
     total: Terms = {}
     for index, weight in parts:
-        if index.is_constant:
-            total[ONE] = total.get(ONE, 0) + index.attribute * weight
-        elif index.opcode is Opcode.SUM:
-            for monomial, coefficient in zip(index.operands, index.attribute, strict=True):
+        if type(index) is Constant:
+            total[ONE] = total.get(ONE, 0) + index.integer * weight
+        elif type(index) is Sum:
+            for monomial, coefficient in zip(index.operands, index.coefficients, strict=True):
                 total[monomial] = total.get(monomial, 0) + coefficient * weight
         else:
             total[index] = total.get(index, 0) + weight
@@ -84,8 +89,8 @@ def combine(parts: Iterable[tuple[Expression, int]]) -> Expression:
 
 
 def multiply(left: Expression, right: Expression) -> Expression:
-    if right.is_constant:
-        return combine([(left, right.attribute)])
+    if type(right) is Constant:
+        return combine([(left, right.integer)])
     total: Terms = {}
     for first, first_coefficient in terms_of(left).items():
         for second, second_coefficient in terms_of(right).items():
@@ -104,15 +109,15 @@ def product(indices: Iterable[Index]) -> Expression:
 def floor_divide(dividend: Expression, divisor: Expression) -> Expression:
     if divisor is ONE:
         return dividend
-    if divisor.is_constant and divisor.attribute <= 0:
+    if type(divisor) is Constant and divisor.integer <= 0:
         return ZERO  # The size of an empty tensor: nothing uses the result.
     quotient, rest = _divide_polynomial(dividend, divisor)
-    if rest is ZERO or (rest.opcode is Opcode.VARIABLE and rest.extent is divisor):
+    if rest is ZERO or (type(rest) is Variable and rest.extent is divisor):
         return quotient
     if is_nonnegative(rest) and is_nonnegative(divisor - 1 - rest):
         return quotient
-    if divisor.is_constant:
-        return quotient + _divide_by_constant(rest, divisor.attribute)
+    if type(divisor) is Constant:
+        return quotient + _divide_by_constant(rest, divisor.integer)
     if len(terms_of(divisor)) > 1:  # A partial quotient would only make the rest longer.
         quotient, rest = ZERO, dividend
     return quotient + make(Opcode.FLOOR_DIVIDE, INDEX, (rest, divisor))
@@ -151,7 +156,7 @@ def _divide_by_constant(dividend: Expression, divisor: int) -> Expression:
     (inner, coefficient), *others = terms.items()
     if not others and coefficient == 1 and inner.opcode is Opcode.FLOOR_DIVIDE:
         numerator, denominator = inner.operands
-        if denominator.is_constant and denominator.attribute * divisor <= _LARGEST_DIVISOR:
+        if type(denominator) is Constant and denominator.integer * divisor <= _LARGEST_DIVISOR:
             return (numerator + denominator * offset) // (denominator * divisor)
     return make(Opcode.FLOOR_DIVIDE, INDEX, (dividend, constant(divisor)))
 
@@ -217,15 +222,22 @@ def bounds(index: Expression) -> tuple[int, int]:
 
 
 def _find_bounds(index: Expression) -> tuple[int, int]:
-    match index.opcode:
-        case Opcode.CONSTANT:
-            return index.attribute, index.attribute
-        case Opcode.SYMBOL:
-            return 0, index.attribute.limit
-        case Opcode.VARIABLE:
+    if type(index) is Sum:
+        return _bounds_of_sum(index)
+    match index:
+        case Constant():
+            return index.integer, index.integer
+        case Symbol():
+            return 0, index.limit
+        case Variable():
             return 0, max(bounds(index.extent)[1] - 1, 0)
-        case Opcode.SUM:
-            return _bounds_of_sum(index)
+        case Local() if index.is_nonnegative:
+            return 0, _UNBOUNDED[1]
+    return _bounds_of_operation(index)
+
+
+def _bounds_of_operation(index: Expression) -> tuple[int, int]:
+    match index.opcode:
         case Opcode.PRODUCT:
             low = high = 1
             for factor in index.operands:
@@ -244,8 +256,6 @@ def _find_bounds(index: Expression) -> tuple[int, int]:
             lows, highs = zip(*map(bounds, index.operands[1:]), strict=True)
             return min(lows), max(highs)
         case Opcode.CAPPED_PRODUCT:
-            return 0, _UNBOUNDED[1]
-        case Opcode.LOCAL if index.attribute.is_nonnegative:
             return 0, _UNBOUNDED[1]
     return _UNBOUNDED
 
@@ -301,7 +311,7 @@ def _limits(atom: Expression, *, upper: bool) -> Sequence[Expression]:
     """Simpler expressions that are each at least (or at most) `atom`."""
     if atom.opcode is (Opcode.MINIMUM if upper else Opcode.MAXIMUM):
         return atom.operands
-    if upper and atom.opcode is Opcode.VARIABLE and not atom.extent.is_constant:
+    if upper and type(atom) is Variable and not atom.extent.is_constant:
         return [atom.extent - 1]
     return []
 

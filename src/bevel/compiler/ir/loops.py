@@ -16,13 +16,13 @@ from bevel.compiler.ir.expression import (
     ONE,
     TRUE,
     ZERO,
+    Access,
     Expression,
     Index,
-    Local,
-    Opcode,
+    Symbol,
     coerce,
-    find,
-    make,
+    find_all,
+    local,
 )
 from bevel.support.types import INDEX, UINT8, DataType, Encoding
 
@@ -44,6 +44,11 @@ class Buffer(NamedTuple):
         return arithmetic.load(self, [coerce(offset)], guard)
 
 
+def buffer_of(load: Access) -> Buffer:
+    assert isinstance(load.source, Buffer)
+    return load.source
+
+
 class Area(Enum):
     """Memory that the host provides."""
 
@@ -59,12 +64,6 @@ class Address(NamedTuple):
     area: Area
     number: int = 0  # Which input, output or heap block.
     offset: Expression = ZERO  # In bytes.
-
-
-def local(
-    name: str, dtype: DataType, lanes: int = 1, *, is_nonnegative: bool = False
-) -> Expression:
-    return make(Opcode.LOCAL, dtype, (), Local(name, is_nonnegative), lanes)
 
 
 # What every kernel is given, besides its buffers and sizes.
@@ -291,7 +290,7 @@ def all_statements(block: list[Statement]) -> Iterator[Statement]:
             yield from all_statements(inner)
 
 
-def free_names(block: list[Statement]) -> tuple[list[Buffer], list[Expression]]:
+def free_names(block: list[Statement]) -> tuple[list[Buffer], list[Symbol]]:
     """The buffers and symbols that statements use and do not declare."""
     statements = list(all_statements(block))
     roots = [root for statement in statements for root in expressions_of(statement)]
@@ -300,5 +299,5 @@ def free_names(block: list[Statement]) -> tuple[list[Buffer], list[Expression]]:
     used |= {one for each in statements if isinstance(each, Invoke) for one in each.buffers}
     used -= {one.buffer for one in statements if isinstance(one, Point | Reserve)}
     declared = {one.name for one in statements if isinstance(one, Let)}
-    symbols = [one for one in find(Opcode.SYMBOL, *roots) if one not in declared]
+    symbols = [one for one in find_all(Symbol, *roots) if one not in declared]
     return sorted(used, key=lambda buffer: buffer.name), symbols

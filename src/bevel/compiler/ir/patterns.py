@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import Expression, Opcode, Reduction, walk
+from bevel.compiler.ir.expression import Expression, Load, Opcode, Reduce, Reduction, walk
 from bevel.compiler.ir.graph import Compute, Node
 
 # A register tile works out its rows' addresses anew before each run along its innermost axis.
@@ -19,13 +19,13 @@ class Contraction(NamedTuple):
     Matrix products and all convolutions are such. The right operand is the one to pack.
     """
 
-    reduction: Expression
-    left: Expression
-    right: Expression
+    reduction: Reduce
+    left: Load
+    right: Load
 
     @property
     def depth(self) -> tuple[Expression, ...]:
-        return self.reduction.operands[1:]
+        return self.reduction.axes
 
     @property
     def columns(self) -> frozenset[Expression]:
@@ -37,7 +37,7 @@ class Contraction(NamedTuple):
 
     def runs(self) -> list[Expression]:
         """The summed axes that are long enough, and free enough of padding, to be innermost."""
-        guard = self.left.operands[0]
+        guard = self.left.guard
         return [
             axis
             for axis in self.depth
@@ -46,14 +46,17 @@ class Contraction(NamedTuple):
 
 
 def as_contraction(
-    reduction: Expression, constants: frozenset[object] = frozenset()
+    reduction: Reduce, constants: frozenset[object] = frozenset()
 ) -> Contraction | None:
     """`constants` are the sources that can be packed when compiling."""
-    term = reduction.operands[0]
-    if reduction.attribute is not Reduction.SUM or term.opcode is not Opcode.MULTIPLY:
+    term = reduction.term
+    if reduction.kind is not Reduction.SUM or term.opcode is not Opcode.MULTIPLY:
         return None
     left, right = term.operands
-    if {left.opcode, right.opcode} != {Opcode.LOAD} or left.variables == right.variables:
+    if (
+        not (isinstance(left, Load) and isinstance(right, Load))
+        or left.variables == right.variables
+    ):
         return None
     contraction, mirrored = Contraction(reduction, left, right), Contraction(reduction, right, left)
     packs_early = left.sources <= constants and not right.sources <= constants
@@ -72,12 +75,12 @@ def is_long_sum(terms: Expression) -> bool:
     return index.bounds(terms)[1] > LONGEST_PLAIN_SUM
 
 
-def reductions_in(*roots: Expression) -> list[Expression]:
+def reductions_in(*roots: Expression) -> list[Reduce]:
     """Inner ones first."""
-    return [node for node in walk(roots) if node.opcode is Opcode.REDUCE]
+    return [node for node in walk(roots) if type(node) is Reduce]
 
 
-def loads_in(root: Expression) -> list[Expression]:
+def loads_in(root: Expression) -> list[Load]:
     """Those that are not inside a reduction."""
-    nodes = walk([root], lambda node: bool(node.sources) and node.opcode is not Opcode.REDUCE)
-    return [node for node in nodes if node.opcode is Opcode.LOAD]
+    nodes = walk([root], lambda node: bool(node.sources) and type(node) is not Reduce)
+    return [node for node in nodes if type(node) is Load]

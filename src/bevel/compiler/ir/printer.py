@@ -5,7 +5,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from bevel.compiler.ir.expression import ONE, TRUE, Expression, Opcode, walk
+from bevel.compiler.ir.expression import (
+    ONE,
+    TRUE,
+    Access,
+    Constant,
+    Expression,
+    Lane,
+    Named,
+    Opcode,
+    Reduce,
+    Sum,
+    Symbol,
+    VectorLoad,
+    walk,
+)
 
 _INFIX = {
     Opcode.PRODUCT: "*",
@@ -54,10 +68,10 @@ def show_axis(axis: Expression) -> str:
     return f"{axis} < {axis.extent}"
 
 
-def polynomial(node: Expression, terms: Sequence[str], *, wraps: bool = False) -> str:
+def polynomial(node: Sum, terms: Sequence[str], *, wraps: bool = False) -> str:
     """A sum from the text of its monomials. C spells it the same way, but `wraps` at 64 bits."""
     text = ""
-    for monomial, coefficient, term in zip(node.operands, node.attribute, terms, strict=True):
+    for monomial, coefficient, term in zip(node.operands, node.coefficients, terms, strict=True):
         coefficient = (coefficient + 2**63 - 1) % 2**64 - (2**63 - 1) if wraps else coefficient
         size = abs(coefficient)
         part = str(size) if monomial is ONE else term if size == 1 else f"{size} * {term}"
@@ -68,29 +82,29 @@ def polynomial(node: Expression, terms: Sequence[str], *, wraps: bool = False) -
 def _spell(node: Expression, plain: Sequence[str], enclosed: Sequence[str]) -> str:
     if node.opcode in _INFIX:
         return f" {_INFIX[node.opcode]} ".join(enclosed)
-    match node.opcode:
-        case Opcode.CONSTANT:
-            return str(node.dtype.numpy.type(node.attribute) if node.dtype.is_float else int(node))
-        case Opcode.SYMBOL:
-            return str(node.attribute.label)
-        case Opcode.VARIABLE | Opcode.LOCAL:
-            return str(node.attribute.name)
-        case Opcode.SUM:
+    match node:
+        case Constant():
+            return str(node.dtype.numpy.type(node.value) if node.dtype.is_float else int(node))
+        case Symbol():
+            return node.label
+        case Named():
+            return node.name
+        case Sum():
             terms = zip(node.operands, plain, enclosed, strict=True)
             return polynomial(
                 node, [a if one.opcode is Opcode.PRODUCT else b for one, a, b in terms]
             )
-        case Opcode.NONNEGATIVE:
+        case _ if node.opcode is Opcode.NONNEGATIVE:
             return f"{plain[0]} >= 0"
-        case Opcode.CAST:
+        case _ if node.opcode is Opcode.CAST:
             return f"{node.dtype}({plain[0]})"
-        case Opcode.LANE:
-            return f"{enclosed[0]}.{node.attribute}"
-        case Opcode.LOAD | Opcode.VECTOR_LOAD:
-            where = (" :+ " if node.opcode is Opcode.VECTOR_LOAD else ", ").join(plain[1:])
-            guard = "" if node.operands[0] is TRUE else f" if {plain[0]}"
-            return f"{node.attribute.name}[{where}{guard}]"
-        case Opcode.REDUCE:
-            axes = ", ".join(map(show_axis, node.operands[1:]))
-            return f"{node.attribute.value}({plain[0]} for {axes})"
+        case Lane():
+            return f"{enclosed[0]}.{node.position}"
+        case Access():
+            where = (" :+ " if isinstance(node, VectorLoad) else ", ").join(plain[1:])
+            guard = "" if node.guard is TRUE else f" if {plain[0]}"
+            return f"{node.source.name}[{where}{guard}]"
+        case Reduce():
+            axes = ", ".join(map(show_axis, node.axes))
+            return f"{node.kind.value}({plain[0]} for {axes})"
     return f"{node.opcode.name.lower()}({', '.join(plain)})"

@@ -7,7 +7,18 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from bevel.compiler.ir import arithmetic, index
-from bevel.compiler.ir.expression import TRUE, Expression, Opcode, constant, make, memoized, walk
+from bevel.compiler.ir.expression import (
+    TRUE,
+    Expression,
+    Load,
+    Opcode,
+    Reduce,
+    Symbol,
+    constant,
+    make,
+    memoized,
+    walk,
+)
 
 _STRUCTURAL = (Opcode.BROADCAST, Opcode.VECTOR, Opcode.LANE, Opcode.VECTOR_LOAD, Opcode.DOT_ADD)
 
@@ -48,8 +59,9 @@ def rewrite(
 
 
 def _with_operands(node: Expression, done: Mapping[Expression, Expression]) -> Expression:
-    operands = tuple([done.get(operand, operand) for operand in node.operands])
-    if operands == node.operands:
+    before = node.operands
+    operands = tuple(map(done.get, before, before))
+    if operands == before:
         return node
     if node.sources or any(operand.sources for operand in operands):
         return rebuild(node, operands)
@@ -77,14 +89,13 @@ def bind(root: Expression, values: Mapping[Expression, Expression]) -> Expressio
     return done.get(root, root)
 
 
-def rewrite_loads(root: Expression, rule: Callable[[Expression], Expression]) -> Expression:
+def rewrite_loads(root: Expression, rule: Callable[[Load], Expression]) -> Expression:
     """Applies `rule` once to each load, and not again where `max(a, a)` simplifies to one."""
     done: dict[Expression, Expression] = {}
     for node in walk([root], lambda node: bool(node.sources)):
         if node.sources:
             rebuilt = _with_operands(node, done)
-            is_load = node.opcode is rebuilt.opcode is Opcode.LOAD
-            done[node] = rule(rebuilt) if is_load else rebuilt
+            done[node] = rule(rebuilt) if type(node) is Load and type(rebuilt) is Load else rebuilt
     return done.get(root, root)
 
 
@@ -92,17 +103,15 @@ def guarded(condition: Expression, value: Expression) -> Expression:
     """`value` where `condition` holds. Elsewhere it reads nothing, and is of no use."""
     if condition is TRUE:
         return value
-    return rewrite_loads(
-        value, lambda load: rebuild(load, (condition & load.operands[0], *load.operands[1:]))
-    )
+    return rewrite_loads(value, lambda load: rebuild(load, (condition & load.guard, *load.indices)))
 
 
-def unroll(reduction: Expression) -> Expression:
+def unroll(reduction: Reduce) -> Expression:
     """A reduction over fixed extents, written out term by term."""
-    term, *axes = reduction.operands
+    term, axes = reduction.term, reduction.axes
     points = itertools.product(*(map(constant, range(int(axis.extent))) for axis in axes))
     terms = (bind(term, dict(zip(axes, point, strict=True))) for point in points)
-    return functools.reduce(functools.partial(arithmetic.accumulate, reduction.attribute), terms)
+    return functools.reduce(functools.partial(arithmetic.accumulate, reduction.kind), terms)
 
 
 def estimate(size: Expression, typical: Mapping[Expression, int], otherwise: int = 64) -> int:
@@ -111,7 +120,7 @@ def estimate(size: Expression, typical: Mapping[Expression, int], otherwise: int
         size = rewrite(
             size,
             lambda node: (
-                constant(typical.get(node, otherwise)) if node.opcode is Opcode.SYMBOL else node
+                constant(typical.get(node, otherwise)) if isinstance(node, Symbol) else node
             ),
         )
     return otherwise if size.known is None else size.known

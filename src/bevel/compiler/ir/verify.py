@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.elementary import FUNCTIONS
-from bevel.compiler.ir.expression import Expression, Opcode, walk
-from bevel.compiler.ir.graph import Elementwise, Graph, Loop, Measure, Node, Tensor
+from bevel.compiler.ir.expression import Access, Expression, Load, Named, Opcode, Symbol, walk
+from bevel.compiler.ir.graph import Elementwise, Graph, Loop, Measure, Node, Tensor, tensor_of
 from bevel.compiler.ir.loops import Buffer, Statement
 
 
@@ -39,12 +39,12 @@ def _verify_node(node: Node, defined: set[Tensor | Expression]) -> None:
     for expression in node.expressions:
         _expect(expression.variables <= axes, "a variable is unbound", expression)
     for part in walk(node.expressions):
-        if part.opcode is Opcode.SYMBOL:
+        if isinstance(part, Symbol):
             _expect(part in defined, "a size is used before it is known", part)
-        elif part.opcode is Opcode.LOAD:
-            tensor = part.attribute
+        elif isinstance(part, Load):
+            tensor = tensor_of(part)
             _expect(tensor.data is not None or tensor in defined, "a load comes too early", part)
-            _expect(len(part.operands) == tensor.rank + 1, "a load has the wrong rank", part)
+            _expect(len(part.indices) == tensor.rank, "a load has the wrong rank", part)
 
 
 def verify_entries(module: loops.Module) -> None:
@@ -82,7 +82,7 @@ def _verify_block(statements: list[Statement], scope: set[Expression | Buffer]) 
 def _verify_part(part: Expression, scope: set[Expression | Buffer]) -> None:
     is_lowered = part.opcode is not Opcode.REDUCE and part.opcode not in FUNCTIONS
     _expect(is_lowered, "an operation was not lowered", part)
-    if part.opcode in (Opcode.VARIABLE, Opcode.LOCAL, Opcode.SYMBOL):
+    if isinstance(part, Named):
         _expect(part in scope, "a name is not in scope", part)
-    elif part.opcode in (Opcode.LOAD, Opcode.VECTOR_LOAD):
-        _expect(part.attribute in scope, "a buffer is not in scope", part)
+    elif isinstance(part, Access):
+        _expect(part.source in scope, "a buffer is not in scope", part)

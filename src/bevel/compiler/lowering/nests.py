@@ -7,8 +7,16 @@ from dataclasses import replace
 
 from bevel.compiler.backends.common.nest import Nest, ScanNest, ScatterNest
 from bevel.compiler.backends.common.traversal import TraversalNest
-from bevel.compiler.ir.expression import ZERO, Expression, Opcode, find, variable
-from bevel.compiler.ir.graph import Compute, Elementwise, Scan, Scatter, Tensor, Traversal
+from bevel.compiler.ir.expression import ZERO, Expression, Load, find_all, variable
+from bevel.compiler.ir.graph import (
+    Compute,
+    Elementwise,
+    Scan,
+    Scatter,
+    Tensor,
+    Traversal,
+    tensor_of,
+)
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.rewrite import rewrite_loads, substitute
@@ -21,9 +29,9 @@ def buffer_for(tensor: Tensor, name: str) -> Buffer:
 def flatten_loads(root: Expression, buffers: Mapping[Tensor, Buffer]) -> Expression:
     """`root`, reading flat buffers in place of tensors."""
 
-    def flatten(load: Expression) -> Expression:
-        guard, *indices = load.operands
-        return buffers[load.attribute].read(load.attribute.offset(tuple(indices)), guard)
+    def flatten(load: Load) -> Expression:
+        tensor = tensor_of(load)
+        return buffers[tensor].read(tensor.offset(load.indices), load.guard)
 
     return rewrite_loads(root, flatten)
 
@@ -31,8 +39,8 @@ def flatten_loads(root: Expression, buffers: Mapping[Tensor, Buffer]) -> Express
 def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
     """`buffers` has the output's, and gains the others."""
     output = buffers[node.output]
-    for load in find(Opcode.LOAD, *node.expressions):
-        buffers.setdefault(load.attribute, buffer_for(load.attribute, f"input_{len(buffers) - 1}"))
+    for tensor in map(tensor_of, find_all(Load, *node.expressions)):
+        buffers.setdefault(tensor, buffer_for(tensor, f"input_{len(buffers) - 1}"))
     constants = frozenset(buffer for tensor, buffer in buffers.items() if tensor.data is not None)
     axes = tuple(axis for axis in node.axes if axis is not ZERO)
     offset = flatten_loads(node.output.offset(node.destination), buffers)
@@ -52,7 +60,7 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
 
 def canonical(nest: Nest) -> Nest:
     """With variables named by position, so that two layers that are alike are equal."""
-    summed = dict.fromkeys(axis for node in reductions_in(nest.value) for axis in node.operands[1:])
+    summed = dict.fromkeys(axis for node in reductions_in(nest.value) for axis in node.axes)
     names = {axis: variable(f"i{number}", axis.extent) for number, axis in enumerate(nest.axes)}
     names |= {axis: variable(f"k{number}", axis.extent) for number, axis in enumerate(summed)}
     axes = tuple(names[axis] for axis in nest.axes)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from bevel.artifact.tuning_records import Record
 from bevel.compiler.backends.common.nest import GroupNest
 from bevel.compiler.backends.common.workloads import Workload, name_of
-from bevel.compiler.ir.expression import Opcode, find, symbols_in
+from bevel.compiler.ir.expression import Variable, find_all, symbols_in
 from bevel.compiler.ir.graph import Origin
 from bevel.compiler.lowering.steps import Call
 
@@ -105,7 +105,7 @@ def _printed_hash(workload: Workload) -> str:
     parts = nest.parts if isinstance(nest, GroupNest) else [nest]
     roots = [root for part in parts for root in (part.value, part.offset, *part.axes)]
     texts = [f"{root.dtype} {root}" for root in roots]
-    texts += [f"{axis} {axis.extent}" for axis in find(Opcode.VARIABLE, *roots)]
+    texts += [f"{axis} {axis.extent}" for axis in find_all(Variable, *roots)]
     texts += [f"{size} {workload.context.typical(size)}" for size in symbols_in(*roots)]
     texts += sorted(buffer.name for buffer in nest.constants)
     buffers = {one for part in parts for one in (part.output, *part.value.sources)}

@@ -8,7 +8,14 @@ from dataclasses import fields, replace
 from typing import Any
 
 from bevel.compiler.backends.common.nest import Nest
-from bevel.compiler.ir.expression import Expression, Opcode, find, symbols_in, variable
+from bevel.compiler.ir.expression import (
+    Expression,
+    Symbol,
+    Variable,
+    find_all,
+    symbols_in,
+    variable,
+)
 from bevel.compiler.ir.graph import Graph
 from bevel.compiler.ir.loops import Kernel
 from bevel.compiler.ir.rewrite import substitute
@@ -21,7 +28,7 @@ class StandIns:
         families: dict[object, list[Expression]] = defaultdict(list)
         self._families: dict[Expression, list[Expression]] = {}
         for size, typical in graph.dimensions.items():
-            family = families[graph.namesakes.get(size, size), typical, size.attribute.limit]
+            family = families[graph.namesakes.get(size, size), typical, Symbol.of(size).limit]
             family.append(size)
             self._families[size] = family
 
@@ -32,11 +39,13 @@ class StandIns:
         roots, back = list(_expressions(nest)), dict[Expression, Expression]()
         for size in symbols_in(*roots):
             back[next(one for one in self._families.get(size, [size]) if one not in back)] = size
-        forth = {size: stand_in for stand_in, size in back.items() if size is not stand_in}
+        forth: dict[Expression, Expression] = {
+            size: stand_in for stand_in, size in back.items() if size is not stand_in
+        }
         if not forth:
             return nest, {}
-        for axis in find(Opcode.VARIABLE, *roots):
-            forth[axis] = variable(axis.attribute.name, substitute(axis.extent, forth))
+        for axis in find_all(Variable, *roots):
+            forth[axis] = variable(axis.name, substitute(axis.extent, forth))
         return _renamed(nest, forth), back
 
 

@@ -10,7 +10,14 @@ from bevel.compiler.backends.common.nest import BuiltNest, GroupNest, Nest
 from bevel.compiler.backends.common.workloads import Workload
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import capped_product, minimum
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, Opcode, constant, find
+from bevel.compiler.ir.expression import (
+    ONE,
+    ZERO,
+    Expression,
+    Load,
+    constant,
+    find_all,
+)
 from bevel.compiler.ir.graph import (
     Compute,
     Control,
@@ -166,7 +173,7 @@ def _inverted(buffers: Mapping[Tensor, Buffer]) -> dict[Buffer, Operand]:
 def _operations_in(nest: Nest) -> Expression:
     """Two for each term of a sum of products. Other work is not counted."""
     return index.combine(
-        (capped_product(axis.extent for axis in (*part.axes, *node.operands[1:])), 2)
+        (capped_product(axis.extent for axis in (*part.axes, *node.axes)), 2)
         for part in (nest.parts if isinstance(nest, GroupNest) else [nest])
         for node in reductions_in(part.value)
         if as_contraction(node)
@@ -177,7 +184,7 @@ def _bytes_touched(nest: Nest, sizes: Renaming, buffer: Buffer, operand: Operand
     """Less than the whole where a kernel picks from a table, or fills one piece of a tensor."""
     if isinstance(operand, Packed):
         return constant(operand.size_in_bytes)
-    loads = [load for load in find(Opcode.LOAD, nest.value) if load.attribute == buffer]
+    loads = [load for load in find_all(Load, nest.value) if load.source == buffer]
     reaches = [nest.axes] if buffer == nest.output else [load.variables for load in loads]
     elements = capped_product(operand.shape)
     if len(reaches) == 1:

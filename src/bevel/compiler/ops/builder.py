@@ -23,12 +23,15 @@ from bevel.compiler.ir.expression import (
     ONE,
     TRUE,
     ZERO,
+    Constant,
     Expression,
     Index,
+    Load,
     Opcode,
+    Reduce,
     coerce,
     constant,
-    find,
+    find_all,
     symbol,
     symbols_in,
     variable,
@@ -47,6 +50,7 @@ from bevel.compiler.ir.graph import (
     Tensor,
     axes_for,
     points_in,
+    tensor_of,
 )
 from bevel.compiler.ir.printer import show_shape
 from bevel.compiler.ir.rewrite import bind, rewrite, rewrite_loads, unroll
@@ -198,8 +202,9 @@ class Builder:
             return output
         self._track(output, axes, value)
         copied = value.operands[0] if value.opcode is Opcode.CAST else value
-        if copied.opcode is Opcode.LOAD:
-            self._copied_from[output] = self._copied_from.get(copied.attribute, copied.attribute)
+        if isinstance(copied, Load):
+            source = tensor_of(copied)
+            self._copied_from[output] = self._copied_from.get(source, source)
         if output.data is None:
             self.add(Compute(output, axes, value))
         return output
@@ -311,9 +316,8 @@ class Builder:
             self._required.add(fits)
             self.require(fits, "a size would be past the limit of 2**48")
 
-    def _resolve_load(self, load: Expression) -> Expression:
-        tensor: Tensor = load.attribute
-        guard, *positions = load.operands
+    def _resolve_load(self, load: Load) -> Expression:
+        tensor, guard, positions = tensor_of(load), load.guard, load.indices
         if not self.is_known(tensor) or not all(
             one.known is not None and 0 <= one.known < int(extent)
             for one, extent in zip(positions, tensor.shape, strict=True)
@@ -331,13 +335,15 @@ class Builder:
             return
         if not all(map(self.is_known, value.sources)):
             return
-        value = rewrite(value, lambda node: unroll(node) if node.opcode is Opcode.REDUCE else node)
+        value = rewrite(value, lambda node: unroll(node) if isinstance(node, Reduce) else node)
         elements = [
             self.resolve(bind(value, dict(zip(axes, point, strict=True))))
             for point in _points_of(output)
         ]
         if all(element.is_constant for element in elements):
-            data = np.array([element.attribute for element in elements], output.dtype.numpy)
+            data = np.array(
+                [Constant.of(element).value for element in elements], output.dtype.numpy
+            )
             output.data = data.reshape([int(extent) for extent in output.shape])
         elif all(_is_simple(element) for element in elements):
             self._elements[output] = elements
@@ -360,7 +366,7 @@ def _is_simple(element: Expression) -> bool:
 
 def _terms_in(value: Expression) -> Expression:
     """How many terms the reductions in one element have, or 1."""
-    return points_in(axis for node in find(Opcode.REDUCE, value) for axis in node.operands[1:])
+    return points_in(axis for node in find_all(Reduce, value) for axis in node.axes)
 
 
 def _is_worth_folding(output: Tensor, value: Expression) -> bool:

@@ -17,7 +17,7 @@ from bevel.compiler.ir.arithmetic import (
     select,
 )
 from bevel.compiler.ir.elementary import polynomial
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, Opcode, constant
+from bevel.compiler.ir.expression import ONE, ZERO, Constant, Expression, Opcode, constant
 from bevel.compiler.ir.graph import Indices, Shape, Tensor
 from bevel.compiler.ops import double_precision
 from bevel.compiler.ops.builder import Builder
@@ -183,8 +183,8 @@ def _float_remainder(x: Expression, divisor: Expression) -> Expression:
 
 def power(base: Expression, exponent: Expression) -> Expression:
     """The result has the base's type."""
-    if exponent.is_constant and exponent.attribute in (1, 2, 3, 4):
-        return math.prod([base] * int(exponent.attribute - 1), start=base)
+    if isinstance(exponent, Constant) and exponent.value in (1, 2, 3, 4):
+        return math.prod([base] * int(exponent.value - 1), start=base)
     if base.dtype.is_integer and exponent.dtype.is_integer:
         return _integer_power(base, exponent)
     dtype = base.dtype if base.dtype is exponent.dtype else FLOAT64

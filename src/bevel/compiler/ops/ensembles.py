@@ -14,7 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from bevel.compiler.ir.arithmetic import cast, identity, load, reinterpret, select
-from bevel.compiler.ir.expression import TRUE, Expression, Index, Reduction, constant, variable
+from bevel.compiler.ir.expression import (
+    TRUE,
+    Constant,
+    Expression,
+    Index,
+    Reduction,
+    constant,
+    variable,
+)
 from bevel.compiler.ir.graph import Indices, Tensor, Traversal, axes_for
 from bevel.compiler.ops import reduction
 from bevel.compiler.ops.builder import Builder
@@ -85,7 +93,7 @@ def has_scores(builder: Builder, x: Tensor, forest: Forest) -> Flags:
 def _grouped(forest: Forest, kind: Reduction, neutral: Expression) -> _Groups:
     def scores(columns: Array, width: int) -> Array:
         require_memory((forest.leaves + 1) * width * neutral.dtype.size, "the scores of the trees")
-        table = np.full((forest.leaves + 1, width), neutral.attribute, neutral.dtype.numpy)
+        table = np.full((forest.leaves + 1, width), Constant.of(neutral).array)
         _COMBINING[kind].at(table, (forest.score_leaves, columns), forest.scores)
         return table
 

@@ -8,8 +8,17 @@ from collections.abc import Iterator, Mapping
 from bevel.compiler.ir.arithmetic import load
 from bevel.compiler.ir.encodings import BFLOAT16, decode, encode
 from bevel.compiler.ir.evaluate import evaluate
-from bevel.compiler.ir.expression import Opcode, find
-from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor, axes_for, copy_of
+from bevel.compiler.ir.expression import Expression, Load, find_all
+from bevel.compiler.ir.graph import (
+    Compute,
+    Elementwise,
+    Graph,
+    Node,
+    Tensor,
+    axes_for,
+    copy_of,
+    tensor_of,
+)
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.rewrite import substitute
 from bevel.compiler.passes.ranges import Range, ranges_in
@@ -63,15 +72,15 @@ def _wishes(
     contraction: Contraction, ranges: Mapping[Tensor, Range], target: Target
 ) -> Iterator[tuple[Tensor, Encoding]]:
     """For the best instruction whose types hold both operands. Only the left may have an offset."""
-    left, right = (ranges.get(one.attribute) for one in (contraction.left, contraction.right))
+    left, right = (ranges.get(tensor_of(one)) for one in (contraction.left, contraction.right))
     if not (left and right):
         return
     for dot in (one.dot for one in target.isa.instructions if one.dot and one.dtype is INT32):
         offset = _offset_to_fit(left, dot.left)
         if offset is not None and _offset_to_fit(right, dot.right) == 0:
-            yield contraction.left.attribute, Encoding(dot.left, offset)
-            if contraction.right.attribute.data is None:
-                yield contraction.right.attribute, Encoding(dot.right)
+            yield tensor_of(contraction.left), Encoding(dot.left, offset)
+            if tensor_of(contraction.right).data is None:
+                yield tensor_of(contraction.right), Encoding(dot.right)
             return
 
 
@@ -88,7 +97,7 @@ def multiply_in_bfloat16(graph: Graph) -> None:
     for node in graph.all_nodes():
         spared = {products[node].left} if node in products else set()
         precise |= {
-            one.attribute for one in find(Opcode.LOAD, *node.expressions) if one not in spared
+            tensor_of(one) for one in find_all(Load, *node.expressions) if one not in spared
         }
         precise |= set() if isinstance(node, Compute) else set(node.own_writes)
     weights: dict[Tensor, Tensor] = {}
@@ -97,7 +106,7 @@ def multiply_in_bfloat16(graph: Graph) -> None:
         copies: dict[Tensor, Tensor] = {}
         for node in block:
             if isinstance(node, Compute) and (contraction := products.get(node)):
-                left, right = contraction.left.attribute, contraction.right.attribute
+                left, right = tensor_of(contraction.left), tensor_of(contraction.right)
                 if left not in precise:
                     left.encoding = BFLOAT16
                 elif left not in copies:
@@ -116,7 +125,7 @@ def _product_with_weights(node: Node) -> Contraction | None:
     contraction = contraction_in(node)
     if not (contraction and contraction.columns and contraction.reduction.dtype is FLOAT32):
         return None
-    left, right = contraction.left.attribute, contraction.right.attribute
+    left, right = tensor_of(contraction.left), tensor_of(contraction.right)
     return contraction if left.data is None and right.data is not None else None
 
 
@@ -132,8 +141,8 @@ def _rounded(weights: Tensor) -> Tensor:
 
 
 def _redirect(node: Compute, contraction: Contraction, *sources: Tensor) -> None:
-    loads = {
-        old: load(source, old.operands[1:], old.operands[0])
+    loads: dict[Expression, Expression] = {
+        old: load(source, old.indices, old.guard)
         for old, source in zip((contraction.left, contraction.right), sources, strict=True)
     }
     node.value = substitute(node.value, loads)

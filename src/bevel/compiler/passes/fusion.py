@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from bevel.compiler.ir.arithmetic import select
-from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Opcode, walk
-from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor, extent_of
+from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, Opcode, Reduce, walk
+from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor, extent_of, tensor_of
 from bevel.compiler.ir.patterns import as_contraction, loads_in, reductions_in
 from bevel.compiler.ir.remarks import about, holds
 from bevel.compiler.ir.rewrite import bind, estimate, guarded, rewrite_loads
@@ -41,31 +41,30 @@ class _Pair:
     reduced: set[Tensor]  # The tensors that are the result of a reduction.
     sums: set[Tensor]  # Integer products' results, as long as nothing has narrowed them.
 
-    def loads(self) -> list[tuple[Expression, Expression | None]]:
+    def loads(self) -> list[tuple[Load, Reduce | None]]:
         """Each load of the producer's result, with the reduction that it is directly in."""
-        places: list[tuple[Expression, Expression | None]] = []
+        places: list[tuple[Expression, Reduce | None]] = []
         for root in self.consumer.expressions:
-            places += [(root, None), *((one.operands[0], one) for one in reductions_in(root))]
+            places += [(root, None), *((one.term, one) for one in reductions_in(root))]
         return [
             (load, reduction)
             for root, reduction in places
             for load in loads_in(root)
-            if load.attribute is self.producer.output
+            if load.source is self.producer.output
         ]
 
-    def repeats_work(self, reduction: Expression | None) -> bool:
+    def repeats_work(self, reduction: Reduce | None) -> bool:
         """Whether a load there would have more elements worked out than the producer has."""
-        around = [*reduction.variables, *reduction.operands[1:]] if reduction is not None else None
+        around = [*reduction.variables, *reduction.axes] if reduction is not None else None
         return _points(around or self.consumer.axes) > _points(self.producer.axes)
 
     def inlined(self, root: Expression) -> Expression:
-        def replace(load: Expression) -> Expression:
-            if load.attribute is not self.producer.output:
+        def replace(load: Load) -> Expression:
+            if load.source is not self.producer.output:
                 return load
-            guard, *indices = load.operands
-            axes = zip(self.producer.axes, indices, strict=True)
+            axes = zip(self.producer.axes, load.indices, strict=True)
             value = bind(self.producer.value, {axis: at for axis, at in axes if axis is not ZERO})
-            return select(guard, guarded(guard, value), 0)
+            return select(load.guard, guarded(load.guard, value), 0)
 
         return rewrite_loads(root, replace)
 
@@ -171,12 +170,12 @@ def _pays_by_element(pair: _Pair, copies_short_runs: bool = True) -> bool:
     )
 
 
-def _takes_reduction(pair: _Pair, load: Expression) -> bool:
+def _takes_reduction(pair: _Pair, load: Load) -> bool:
     """Whether the consumer can be the epilogue of the producer's reduction."""
     consumer = pair.consumer
     if not isinstance(consumer, Compute) or reductions_in(consumer.value):
         return False
-    if load.operands[0] is not TRUE or any(index.sources for index in load.operands):
+    if load.guard is not TRUE or any(index.sources for index in load.indices):
         return False
     if _is_an_index(load, consumer.value):
         return False
@@ -194,7 +193,7 @@ def _keeps_gemms(pair: _Pair, copies_short_runs: bool) -> bool:
         contraction = as_contraction(reduction)
         if contraction is None:
             return False
-        is_padded = contraction.columns and contraction.left.operands[0] is not TRUE
+        is_padded = contraction.columns and contraction.left.guard is not TRUE
         shortest = 0 if reduction.dtype.is_float else _SHORTEST_INTEGER_RUN
         is_long = any((run.extent.known or shortest) >= shortest for run in contraction.runs())
         if copies_short_runs and is_padded and not is_long:
@@ -210,7 +209,7 @@ def _pays_by_row(pair: _Pair) -> bool:
     if not all(map(_is_plain, theirs + ours)):
         return False
     loads = pair.loads()
-    if not loads or any(load.operands[0] is not TRUE for load, _ in loads):
+    if not loads or any(load.guard is not TRUE for load, _ in loads):
         return False
     if theirs:
         is_statistic = _is_row_statistic(pair, {load for load, _ in loads}, ours)
@@ -223,13 +222,13 @@ def _pays_by_row(pair: _Pair) -> bool:
     )
 
 
-def _is_row_statistic(pair: _Pair, loads: set[Expression], others: list[Expression]) -> bool:
+def _is_row_statistic(pair: _Pair, loads: set[Load], others: list[Reduce]) -> bool:
     load, *more = loads
     outer = load.variables
     return (
         not more
         and outer <= set(pair.consumer.axes)
-        and all(index in outer or index.is_constant for index in load.operands[1:])
+        and all(index in outer or index.is_constant for index in load.indices)
         and all(reduction.variables == outer for reduction in others)
         and _points(outer) <= _points(pair.producer.axes)
         and (bool(outer) or _points(pair.consumer.axes) <= _LONGEST_SERIAL_ROW)
@@ -238,15 +237,15 @@ def _is_row_statistic(pair: _Pair, loads: set[Expression], others: list[Expressi
 
 def _broadcast_sources(node: Compute) -> set[Tensor]:
     loads = loads_in(node.value)
-    return {load.attribute for load in loads if _points(load.variables) < _points(node.axes)}
+    return {tensor_of(load) for load in loads if _points(load.variables) < _points(node.axes)}
 
 
-def _is_plain(reduction: Expression) -> bool:
+def _is_plain(reduction: Reduce) -> bool:
     """Whether it reads no element twice, unlike a product or a sliding window."""
-    points = _points([*reduction.variables, *reduction.operands[1:]])
+    points = _points([*reduction.variables, *reduction.axes])
     sizes = [estimate(tensor.size, {}) for tensor in reduction.sources]
     # A window always has a fixed size.
-    has_fixed_size = all(axis.extent.is_constant for axis in reduction.operands[1:])
+    has_fixed_size = all(axis.extent.is_constant for axis in reduction.axes)
     return not as_contraction(reduction) and (points <= max(sizes, default=0) or not has_fixed_size)
 
 
@@ -254,13 +253,13 @@ def _is_view(value: Expression) -> bool:
     """Whether it does no arithmetic: a load, perhaps with padding, or a constant."""
     if value.opcode is Opcode.SELECT and value.operands[2].is_constant:
         return not value.operands[0].sources and _is_view(value.operands[1])
-    if value.opcode is Opcode.LOAD:
-        return not any(index.sources for index in value.operands)
+    if isinstance(value, Load):
+        return not any(operand.sources for operand in value.operands)
     return value.is_constant
 
 
-def _is_an_index(load: Expression, root: Expression) -> bool:
-    return any(node.dtype is INDEX and load.attribute in node.sources for node in walk([root]))
+def _is_an_index(load: Load, root: Expression) -> bool:
+    return any(node.dtype is INDEX and load.source in node.sources for node in walk([root]))
 
 
 def _is_small(*roots: Expression) -> bool:

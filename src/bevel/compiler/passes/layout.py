@@ -12,8 +12,17 @@ from collections.abc import Iterable, Sequence
 
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import load
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, Opcode, find
-from bevel.compiler.ir.graph import Compute, Graph, Node, Tensor, copy_of, extent_of, points_in
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, find_all
+from bevel.compiler.ir.graph import (
+    Compute,
+    Graph,
+    Node,
+    Tensor,
+    copy_of,
+    extent_of,
+    points_in,
+    tensor_of,
+)
 from bevel.compiler.ir.patterns import SHORTEST_RUN, contraction_in
 from bevel.compiler.ir.rewrite import estimate, substitute
 from bevel.compiler.ir.uses import Uses
@@ -63,8 +72,8 @@ def _best_order(node: Compute) -> list[int]:
         columns = [axis for axis in axes if axis in contraction.columns]
         ordered = _as_stored(others, contraction.left) + _as_stored(columns, contraction.right)
     else:
-        guides = [one for one in find(Opcode.LOAD, node.value) if one.variables.issuperset(axes)]
-        guides.sort(key=lambda one: (one.attribute.data is not None, one.attribute.order is None))
+        guides = [one for one in find_all(Load, node.value) if one.variables.issuperset(axes)]
+        guides.sort(key=lambda one: (tensor_of(one).data is not None, tensor_of(one).order is None))
         ordered = _as_stored(axes, guides[0]) if guides else axes
     trivial = [position for position, axis in enumerate(node.axes) if axis is ZERO]
     return _place_trivial(trivial, [node.axes.index(axis) for axis in ordered])
@@ -77,7 +86,7 @@ def _place_trivial(trivial: Iterable[int], order: list[int]) -> list[int]:
     return order
 
 
-def _as_stored(axes: Sequence[Expression], guide: Expression) -> list[Expression]:
+def _as_stored(axes: Sequence[Expression], guide: Load) -> list[Expression]:
     """`axes`, from the one that moves `guide` furthest through memory to the nearest."""
     indices = _stored_indices(guide)
 
@@ -89,10 +98,10 @@ def _as_stored(axes: Sequence[Expression], guide: Expression) -> list[Expression
     return sorted(axes, key=nearness)
 
 
-def _stored_indices(access: Expression) -> list[Expression]:
-    tensor: Tensor = access.attribute
+def _stored_indices(access: Load) -> list[Expression]:
+    tensor = tensor_of(access)
     order = tensor.order or range(tensor.rank)
-    return [access.operands[1 + axis] for axis in order if tensor.shape[axis] is not ONE]
+    return [access.indices[axis] for axis in order if tensor.shape[axis] is not ONE]
 
 
 def _set_order(tensor: Tensor, order: Sequence[int]) -> None:
@@ -103,14 +112,14 @@ def _set_order(tensor: Tensor, order: Sequence[int]) -> None:
 def _join_short_runs(node: Compute, writers: dict[Tensor, list[Compute]]) -> None:
     """With few channels, as in a first layer, a row of the window is one run if they come last."""
     contraction = contraction_in(node)
-    if not (contraction and contraction.columns and writers.get(contraction.left.attribute)):
+    if not (contraction and contraction.columns and writers.get(tensor_of(contraction.left))):
         return
     # Integer instructions take several elements in a step, so to them every side is short.
     longest = _LONGEST_JOINED if contraction.reduction.dtype.is_float else SHORTEST_RUN - 1
     if all((axis.extent.known or longest + 1) <= longest for axis in contraction.depth):
-        indices = contraction.left.operands[1:]
+        indices = contraction.left.indices
         by_depth = sorted(range(len(indices)), key=lambda at: indices[at] in contraction.depth)
-        _set_order(contraction.left.attribute, by_depth)
+        _set_order(tensor_of(contraction.left), by_depth)
 
 
 def _make_runs_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Tensor]) -> list[Node]:
@@ -127,8 +136,7 @@ def _make_runs_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Tensor
         or _stored_indices(contraction.left)[-1].variables.intersection(runs)
     ):
         return []
-    source: Tensor = contraction.left.attribute
-    guard, *indices = contraction.left.operands
+    source, indices = tensor_of(contraction.left), contraction.left.indices
     run = max(runs, key=lambda axis: estimate(extent_of(axis), {}))
     innermost = max((at for at, one in enumerate(indices) if run in one.variables), default=0)
     added: list[Node] = []
@@ -138,6 +146,6 @@ def _make_runs_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Tensor
         _set_order(copy, [*order, innermost])
         copies[source, innermost] = copy
         added.append(copy_of(source, copy, node.origins))
-    replacement = load(copies[source, innermost], indices, guard)
+    replacement = load(copies[source, innermost], indices, contraction.left.guard)
     node.value = substitute(node.value, {contraction.left: replacement})
     return added

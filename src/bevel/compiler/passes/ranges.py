@@ -5,8 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping
 
-from bevel.compiler.ir.expression import TRUE, Expression, Opcode, Reduction, walk
-from bevel.compiler.ir.graph import Compute, Graph, Tensor
+from bevel.compiler.ir.expression import (
+    TRUE,
+    Constant,
+    Expression,
+    Load,
+    Opcode,
+    Reduce,
+    Reduction,
+    walk,
+)
+from bevel.compiler.ir.graph import Compute, Graph, Tensor, tensor_of
 from bevel.compiler.ir.patterns import contraction_in
 from bevel.support.types import INDEX, INT32, INT64, DataType
 
@@ -19,7 +28,7 @@ def ranges_in(graph: Graph) -> dict[Tensor, Range]:
     tensors = {one for node in nodes for one in node.reads if one.dtype is INT32}
     for contraction in filter(None, map(contraction_in, nodes)):
         if contraction.reduction.dtype is INT64:
-            tensors |= {contraction.left.attribute, contraction.right.attribute}
+            tensors |= {tensor_of(contraction.left), tensor_of(contraction.right)}
     ranges = {
         one: (int(one.data.min(initial=0)), int(one.data.max(initial=0)))
         for one in tensors
@@ -52,7 +61,7 @@ def _is_value(node: Expression) -> bool:
 
 
 def _follows_from_operands(node: Expression) -> bool:
-    return _is_value(node) and node.opcode is not Opcode.LOAD
+    return _is_value(node) and not isinstance(node, Load)
 
 
 def _whole(dtype: DataType) -> Range:
@@ -68,18 +77,20 @@ def _range_of_node(
 ) -> Range | None:
     if node.is_constant:
         return int(node), int(node)
-    if node.opcode is Opcode.LOAD:
-        stored = tensors.get(node.attribute)
-        return stored if stored is None or node.operands[0] is TRUE else _union(stored, (0, 0))
+    if isinstance(node, Load):
+        stored = tensors.get(tensor_of(node))
+        return stored if stored is None or node.guard is TRUE else _union(stored, (0, 0))
     if node.opcode is Opcode.ROUND_WITHIN:
-        return int(node.operands[1].attribute), int(node.operands[2].attribute)
+        low, high = (int(Constant.of(end).value) for end in node.operands[1:])
+        return low, high
     operands = [known[one] for one in node.operands if one in known]
     match node.opcode, operands:
         case Opcode.CAST, [only]:
             return only
-        case Opcode.REDUCE, [only] if node.attribute in (Reduction.MAXIMUM, Reduction.MINIMUM):
-            is_never_empty = all(axis.extent.is_constant for axis in node.operands[1:])
-            return only if is_never_empty else None
+        case _, [only] if isinstance(node, Reduce):
+            is_extreme = node.kind in (Reduction.MAXIMUM, Reduction.MINIMUM)
+            is_never_empty = all(axis.extent.is_constant for axis in node.axes)
+            return only if is_extreme and is_never_empty else None
         case Opcode.SELECT, _:
             return _union(*operands)
         case Opcode.BIT_AND, [_, (least, most)] if least >= 0:

@@ -12,8 +12,16 @@ from typing import NamedTuple
 
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import load
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, Opcode, constant, find
-from bevel.compiler.ir.graph import Compute, Tensor
+from bevel.compiler.ir.expression import (
+    ONE,
+    ZERO,
+    Expression,
+    Load,
+    Symbol,
+    constant,
+    find_all,
+)
+from bevel.compiler.ir.graph import Compute, Tensor, tensor_of
 from bevel.compiler.ir.rewrite import bind, rewrite_loads
 
 
@@ -35,7 +43,7 @@ ELEMENTWISE = Footprint(1, 0, 0)
 def footprint(position: Expression, axis: Expression) -> Footprint | None:
     """Of an index along one of its node's axes. None unless it is a fixed window that slides."""
     stride, first = index.stride_along(position, axis), bind(position, {axis: ZERO})
-    if stride is None or (stride.known or 0) < 1 or first.sources or find(Opcode.SYMBOL, first):
+    if stride is None or (stride.known or 0) < 1 or first.sources or find_all(Symbol, first):
         return None
     return Footprint(int(stride), *index.bounds(first))
 
@@ -68,12 +76,12 @@ class Ring:
 def sliced(node: Compute, axis: int, line: Expression, rings: Mapping[Tensor, Ring]) -> Compute:
     """The node for one line of an axis. It reads and writes `rings` in place of their tensors."""
 
-    def through_ring(access: Expression) -> Expression:
-        if not (ring := rings.get(access.attribute)):
+    def through_ring(access: Load) -> Expression:
+        if not (ring := rings.get(tensor_of(access))):
             return access
-        guard, *indices = access.operands
+        indices = list(access.indices)
         indices[ring.axis] = ring.slot(indices[ring.axis])
-        return load(ring.tensor, indices, guard)
+        return load(ring.tensor, indices, access.guard)
 
     own, corner = rings.get(node.output), list(node.corner or [ZERO] * len(node.axes))
     corner[axis] += own.slot(line) if own else line

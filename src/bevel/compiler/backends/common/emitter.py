@@ -18,13 +18,16 @@ from bevel.compiler.ir.expression import (
     ZERO,
     Expression,
     Index,
+    Load,
     Opcode,
+    Sum,
     coerce,
+    local,
     make,
     variable,
     walk,
 )
-from bevel.compiler.ir.loops import Address, Buffer, Kernel, Statement
+from bevel.compiler.ir.loops import Address, Buffer, Kernel, Statement, buffer_of
 from bevel.compiler.ir.rewrite import rewrite
 from bevel.support.types import INDEX, DataType
 from bevel.targets import Target
@@ -72,7 +75,7 @@ class Emitter:
                 self._changing.add(node)
             line = make(node.opcode, node.dtype, operands, node.attribute, node.lanes)
             is_trivial = node.opcode is Opcode.BROADCAST and operands[0].is_constant
-            depth = max(depths) + (node.opcode is not Opcode.SUM and not is_trivial)
+            depth = max(depths) + (type(node) is not Sum and not is_trivial)
             is_named = uses[node] > 1 or depth >= _DEEPEST_LINE or node.opcode in _ALWAYS_NAMED
             is_named = is_named and not is_trivial
             name = hint if node is root else "v"
@@ -85,7 +88,7 @@ class Emitter:
         return self._declare(value, line, hint) if line.operands else line
 
     def mutable(self, initial: Expression, hint: str) -> Expression:
-        name = loops.local(self.name(hint), initial.dtype, initial.lanes)
+        name = local(self.name(hint), initial.dtype, initial.lanes)
         self.declare_mutable(name, initial)
         return name
 
@@ -132,11 +135,11 @@ class Emitter:
 
     def row(self, load: Expression, zeros: Buffer | None) -> Buffer:
         """A pointer to what a load reads, or to `zeros` where that is padding."""
-        if load.is_constant:
-            assert zeros
+        if not isinstance(load, Load):  # All of it is padding.
+            assert zeros and load.is_constant
             return zeros
-        (guard, offset), row = load.operands, load.attribute._replace(name="row")
-        return self.point(row, load.attribute, offset, guard, None if guard is TRUE else zeros)
+        buffer, otherwise = buffer_of(load), None if load.guard is TRUE else zeros
+        return self.point(buffer._replace(name="row"), buffer, load.offset, load.guard, otherwise)
 
     def moving(self, buffer: Buffer) -> Buffer:
         """A copy of a pointer, for `advance`."""
@@ -243,7 +246,7 @@ class Emitter:
 
     def _declare(self, node: Expression, line: Expression, hint: str) -> Expression:
         is_nonnegative = node.dtype is INDEX and index.is_nonnegative(node)
-        name = loops.local(self.name(hint), node.dtype, node.lanes, is_nonnegative=is_nonnegative)
+        name = local(self.name(hint), node.dtype, node.lanes, is_nonnegative=is_nonnegative)
         self.add(loops.Let(name, line))
         if node not in self._changing:
             self._named[node] = name

@@ -8,9 +8,9 @@ from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.gemm import Gemm
 from bevel.compiler.backends.common.nest import Nest
 from bevel.compiler.backends.common.vectors import Lanes
-from bevel.compiler.ir import index, loops
+from bevel.compiler.ir import index
 from bevel.compiler.ir.elementary import FUNCTIONS
-from bevel.compiler.ir.expression import ONE, Expression, Opcode, walk
+from bevel.compiler.ir.expression import ONE, Expression, Opcode, local, walk
 from bevel.compiler.ir.patterns import loads_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import INDEX
@@ -27,7 +27,7 @@ def write_result(
     sums: Expression,
 ) -> None:
     """`sums` is the reduction's value there, as a vector."""
-    total = loops.local("total", reduction.dtype)
+    total = local("total", reduction.dtype)
     value = bind(substitute(nest.value, {reduction: total}), point)
     lanes.store(
         emitter, nest.output, bind(nest.offset, point), lanes.vectorize(value, {total: sums})
@@ -52,7 +52,7 @@ def _operations(nest: Nest) -> list[Expression]:
 def is_short_epilogue(gemm: Gemm) -> bool:
     """Whether a copy for each vector of a tile is little code, and needs few registers."""
     nest, (column, *others) = gemm.nest, gemm.n
-    offsets = [nest.offset, *(load.operands[1] for load in loads_in(nest.value))]
+    offsets = [nest.offset, *(load.offset for load in loads_in(nest.value))]
     return (
         not others
         and operations_in(nest) <= _MOST_OPERATIONS

@@ -8,9 +8,10 @@ convolution has several for M and three for K; nothing below tells them apart.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 from bevel.compiler.backends.common.nest import Axes, Nest, coordinates
-from bevel.compiler.ir.expression import Expression, variable
+from bevel.compiler.ir.expression import Load, Reduce, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.patterns import Contraction, as_contraction, reductions_in
 from bevel.compiler.ir.remarks import holds
@@ -20,11 +21,9 @@ from bevel.compiler.ir.rewrite import bind
 @dataclass(frozen=True)
 class Gemm:
     nest: Nest
-    reduction: (
-        Expression  # The part of the nest's value that accumulators hold. The rest is epilogue.
-    )
-    left: Expression  # Both are loads. The right one gets packed.
-    right: Expression
+    reduction: Reduce  # What accumulators hold of the nest's value. The rest is the epilogue.
+    left: Load
+    right: Load  # It gets packed.
     batch: Axes
     m: Axes
     n: Axes
@@ -33,7 +32,8 @@ class Gemm:
     def with_flat_k(self) -> Gemm:
         """As im2col sees it."""
         whole = variable("flat", points_in(self.k))
-        left, right = (bind(one, coordinates(whole, self.k)) for one in (self.left, self.right))
+        at = coordinates(whole, self.k)
+        left, right = (cast(Load, bind(one, at)) for one in (self.left, self.right))
         return replace(self, left=left, right=right, k=(whole,))
 
 

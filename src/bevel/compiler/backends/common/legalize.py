@@ -15,10 +15,11 @@ from bevel.compiler.ir.arithmetic import (
     spelled,
     vector_of,
 )
-from bevel.compiler.ir.expression import TRUE, Expression, Opcode, constant, make
+from bevel.compiler.ir.expression import TRUE, Access, Expression, Opcode, Sum, constant, make
+from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.rewrite import rebuild, rewrite
 from bevel.errors import UnsupportedError
-from bevel.support.types import FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64
+from bevel.support.types import FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, Encoding
 from bevel.targets import Target
 
 _LARGEST_INDEX = 2**30
@@ -62,22 +63,18 @@ def _written_out(target: Target, node: Expression) -> Expression:
     is_in_software = node.dtype is FLOAT64 and not target.isa.has_float64
     if opcode is Opcode.MULTIPLY_ADD and (is_in_software or not target.isa.has_fused_multiply_add):
         return operands[0] * operands[1] + operands[2]
-    if (
-        opcode in (Opcode.MINIMUM, Opcode.MAXIMUM)
-        and node.dtype is not INDEX
-        and not node.attribute
-    ):
+    if opcode in (Opcode.MINIMUM, Opcode.MAXIMUM) and node.dtype is not INDEX and not node.spelling:
         left, right = operands
         return select(left < right if opcode is Opcode.MINIMUM else right < left, left, right)
     if node.dtype is INDEX and target.system.index_bits == 32 and opcode is not Opcode.CONSTANT:
         return _narrow_index(node) if opcode is Opcode.CAST else _narrow_constants(node)
     if opcode is Opcode.ROUND_WITHIN:
         return _round_within(*operands)
-    if opcode is Opcode.MULTIPLY_HIGH and node.attribute is None:
+    if opcode is Opcode.MULTIPLY_HIGH and not node.spelling:
         return _multiply_high(target, *operands)
-    if opcode in (Opcode.LOAD, Opcode.VECTOR_LOAD) and node.attribute.encoding:
-        return _decoded(node)
-    if opcode is Opcode.DOT_ADD and not node.attribute.dot.spelling:
+    if isinstance(node, Access) and (encoding := buffer_of(node).encoding):
+        return _decoded(node, encoding)
+    if opcode is Opcode.DOT_ADD and not encodings.step_of(node).dot.spelling:
         return encodings.written_out(node)
     return node
 
@@ -103,7 +100,7 @@ def require_narrow_position(node: Expression) -> None:
 
 def _largest_in(node: Expression) -> int:
     numbers = [one.known or 0 for one in node.operands if one.dtype is INDEX]
-    numbers += node.attribute if node.opcode is Opcode.SUM else ()
+    numbers += node.coefficients if isinstance(node, Sum) else ()
     return max(numbers, key=abs, default=0)
 
 
@@ -136,8 +133,8 @@ def _multiply_high(target: Target, left: Expression, right: Expression) -> Expre
     return vector_of([lane(upper if at % 2 else lower, at) for at in range(left.lanes)])
 
 
-def _decoded(load: Expression) -> Expression:
-    raw, encoding = load.attribute.raw, load.attribute.encoding
+def _decoded(load: Access, encoding: Encoding) -> Expression:
+    raw = buffer_of(load).raw
     stored = make(load.opcode, raw.dtype, load.operands, raw, load.lanes)
     value = encodings.decode(stored, encoding, load.dtype)
-    return select(load.operands[0] if encoding.offset else TRUE, value, 0)
+    return select(load.guard if encoding.offset else TRUE, value, 0)

@@ -136,7 +136,7 @@ class MapLoops:
     def _reused_terms(self, value: Expression) -> Iterator[tuple[Expression, Expression]]:
         """Reductions with a costly term that `value` also has, as softmax has its exponentials."""
         for reduction in reductions_in(value) if self._row == [self._vector] else ():
-            term, axis, *others = reduction.operands
+            term, (axis, *others) = reduction.term, reduction.axes
             if others or axis.extent is not self._vector.extent or term.dtype is not value.dtype:
                 continue
             again = bind(term, {axis: self._vector})

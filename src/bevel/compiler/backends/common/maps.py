@@ -14,8 +14,20 @@ from bevel.compiler.backends.common.reduce import runs_along
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.ir import index
 from bevel.compiler.ir.elementary import FUNCTIONS
-from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Opcode, find, walk
+from bevel.compiler.ir.expression import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expression,
+    Load,
+    Opcode,
+    Reduce,
+    Symbol,
+    find_all,
+    walk,
+)
 from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import INDEX
@@ -88,9 +100,9 @@ class MapGenerator:
         extent = self._context.points([vector])
         return extent / math.ceil(extent / self._width)
 
-    def _reduction_cost(self, reduction: Expression, schedule: MapSchedule) -> float:
+    def _reduction_cost(self, reduction: Reduce, schedule: MapSchedule) -> float:
         """For each result."""
-        (term, *axes), vector = reduction.operands, self._axis(schedule.vector_axis)
+        term, axes, vector = reduction.term, reduction.axes, self._axis(schedule.vector_axis)
         terms = self._context.points(axes)
         if vector in reduction.variables:
             each = self._element_cost(term, vector, self._axis(schedule.block_axis), schedule.block)
@@ -105,14 +117,12 @@ class MapGenerator:
         """Leaving out the reductions inside."""
         total = 0.0
         for node in walk([value], lambda node: node.opcode is not Opcode.REDUCE):
-            if node.opcode is Opcode.LOAD:
-                guard, offset = node.operands
+            if type(node) is Load:
+                guard, offset = node.guard, node.offset
                 is_packed = self._can_pack(node, vector)
                 access = _OPERATION if is_packed else self._access_cost(offset, guard, vector)
                 if guard is not TRUE:
-                    total += (
-                        self._test_of_padding / block
-                    )  # Only those at a block's ends are tested.
+                    total += self._test_of_padding / block  # Only a block's ends are tested.
                 total += access if blocked in node.variables else access / block
             elif node.operands and node.dtype is not INDEX:
                 total += _FUNCTION if node.opcode in FUNCTIONS else _OPERATION
@@ -127,12 +137,12 @@ class MapGenerator:
         partial = _PARTIAL_VECTOR * bool(extent % self._width) / math.ceil(extent / self._width)
         return _OPERATION + partial + (vector in guard.variables)
 
-    def _can_pack(self, load: Expression, vector: Expression) -> bool:
+    def _can_pack(self, load: Load, vector: Expression) -> bool:
         """Whether a constant can be stored to suit the vector, without growing."""
-        guard, offset = load.operands
-        if load.attribute not in self._nest.constants or vector not in load.variables:
+        guard, offset = load.guard, load.offset
+        if load.source not in self._nest.constants or vector not in load.variables:
             return False
-        if guard is not TRUE or offset.sources or find(Opcode.SYMBOL, offset):
+        if guard is not TRUE or offset.sources or find_all(Symbol, offset):
             return False
         size, (low, high) = points_in(load.variables).known, index.bounds(offset)
         return size is not None and size <= high - low + 1
@@ -141,12 +151,12 @@ class MapGenerator:
         """Such as the weights of a depthwise convolution, which come with the channel outermost."""
         nest = self._nest
         packed: dict[Expression, Nest] = {}
-        for load in find(Opcode.LOAD, nest.value):
-            is_contiguous = index.stride_along(load.operands[1], vector) is ONE
+        for load in find_all(Load, nest.value):
+            is_contiguous = index.stride_along(load.offset, vector) is ONE
             if not is_contiguous and self._can_pack(load, vector):
-                others = sorted(load.variables - {vector}, key=lambda axis: axis.attribute.name)
+                others = sorted(load.variables - {vector}, key=lambda axis: axis.name)
                 packed[load] = nest.prepare(
-                    f"packed_{len(packed)}", [*others, vector], load, load.attribute.encoding
+                    f"packed_{len(packed)}", [*others, vector], load, buffer_of(load).encoding
                 )
         reads = {load: one.output.read(one.offset) for load, one in packed.items()}
         return replace(nest, value=substitute(nest.value, reads)), list(packed.values())

@@ -14,14 +14,16 @@ from bevel.compiler.ir.expression import (
     ONE,
     ZERO,
     Expression,
+    Load,
     Opcode,
+    Reduce,
     Reduction,
     constant,
     find,
     variable,
 )
 from bevel.compiler.ir.graph import extent_of, points_in
-from bevel.compiler.ir.loops import Buffer, Kernel
+from bevel.compiler.ir.loops import Buffer, Kernel, buffer_of
 from bevel.compiler.ir.patterns import SHORTEST_RUN, as_contraction, loads_in
 from bevel.compiler.ir.rewrite import bind, rewrite
 from bevel.support.types import Encoding
@@ -53,9 +55,9 @@ class Nest:
         output = Buffer(name, value.dtype, encoding)
         return Nest(output, kept, offset, value, self.constants & value.sources)
 
-    def zeros_for(self, load: Expression, run: Expression) -> Nest:
+    def zeros_for(self, load: Load, run: Expression) -> Nest:
         """What a row of `load` reads in the padding."""
-        return self.prepare("zeros", [run], constant(0, load.dtype), load.attribute.encoding)
+        return self.prepare("zeros", [run], constant(0, load.dtype), buffer_of(load).encoding)
 
 
 @dataclass(frozen=True)
@@ -137,10 +139,10 @@ def normalize(nest: Nest, context: Context) -> Nest:
     names = (f"a{number}" for number in itertools.count())
 
     def reshape_reduction(node: Expression) -> Expression:
-        if node.opcode is not Opcode.REDUCE:
+        if not isinstance(node, Reduce):
             return node
-        axes, (term,) = _reshape(node.operands[1:], node.operands[:1], names, context, _guide(nest))
-        return _with_short_run_joined(reduce(node.attribute, term, axes), nest, next(names))
+        axes, (term,) = _reshape(node.axes, (node.term,), names, context, _guide(nest))
+        return _with_short_run_joined(reduce(node.kind, term, axes), nest, next(names))
 
     value = rewrite(nest.value, reshape_reduction)
     axes, (offset, value) = _reshape(nest.axes, (nest.offset, value), names, context, _first)
@@ -149,9 +151,9 @@ def normalize(nest: Nest, context: Context) -> Nest:
 
 def _with_short_run_joined(reduction: Expression, nest: Nest, name: str) -> Expression:
     """Weights are packed to suit, so only the left operand has to move as one along the two."""
-    contraction = (
-        as_contraction(reduction, nest.constants) if reduction.opcode is Opcode.REDUCE else None
-    )
+    if not isinstance(reduction, Reduce):
+        return reduction
+    contraction = as_contraction(reduction, nest.constants)
     if (
         not contraction
         or len(contraction.depth) < 2
@@ -170,7 +172,7 @@ def _with_short_run_joined(reduction: Expression, nest: Nest, name: str) -> Expr
         whole in node.variables for node in find(Opcode.FLOOR_DIVIDE, bind(contraction.left, parts))
     ):
         return reduction
-    return reduce(reduction.attribute, bind(reduction.operands[0], parts), (*others, whole))
+    return reduce(reduction.kind, bind(reduction.term, parts), (*others, whole))
 
 
 def _first(roots: Axes) -> Expression:
@@ -182,8 +184,8 @@ def _guide(nest: Nest) -> Callable[[Axes], Expression]:
 
     def guide(roots: Axes) -> Expression:
         loads = loads_in(roots[0])
-        loads.sort(key=lambda load: (load.attribute in nest.constants, -len(load.variables)))
-        return loads[0].operands[1] if loads else ZERO
+        loads.sort(key=lambda load: (load.source in nest.constants, -len(load.variables)))
+        return loads[0].offset if loads else ZERO
 
     return guide
 

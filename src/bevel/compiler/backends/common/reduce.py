@@ -20,9 +20,11 @@ from bevel.compiler.ir.elementary import FUNCTIONS
 from bevel.compiler.ir.expression import (
     TRUE,
     ZERO,
+    Access,
     Expression,
     Index,
     Opcode,
+    Reduce,
     Reduction,
     constant,
     walk,
@@ -44,12 +46,12 @@ def emit_reductions(
     keeps: dict[Expression, Keep] | None = None,
 ) -> None:
     """Works out the new reductions in `roots`, but for those that need an outer one's axes."""
-    groups: dict[object, list[Expression]] = defaultdict(list)
-    nodes = [n for n in walk(roots, emitter.is_new) if n.opcode is Opcode.REDUCE]
-    inner = {axis for node in nodes for axis in node.operands[1:]}
+    groups: dict[object, list[Reduce]] = defaultdict(list)
+    nodes = [n for n in walk(roots, emitter.is_new) if type(n) is Reduce]
+    inner = {axis for node in nodes for axis in node.axes}
     for node in nodes:
         if emitter.is_new(node) and inner.isdisjoint(node.variables):
-            groups[node.attribute, node.lanes, node.operands[1:]].append(node)
+            groups[node.kind, node.lanes, node.axes].append(node)
     for group in groups.values():
         if group[0].lanes == 1 and runs_along(group[0], emitter.target.isa.lanes):
             for node in group:
@@ -58,10 +60,10 @@ def emit_reductions(
             _emit_across(emitter, group)
 
 
-def runs_along(reduction: Expression, width: int) -> bool:
+def runs_along(reduction: Reduce, width: int) -> bool:
     """Whether a reduction to a scalar is worth vectorizing along its innermost axis."""
-    term, *_, innermost = reduction.operands
-    strides = [index.stride_along(load.operands[1], innermost) for load in loads_in(term)]
+    innermost = reduction.axes[-1]
+    strides = [index.stride_along(load.offset, innermost) for load in loads_in(reduction.term)]
     is_contiguous = any(stride is not None and stride.known == 1 for stride in strides)
     return width > 1 and is_contiguous and (innermost.extent.known or width) > width // 2
 
@@ -71,13 +73,11 @@ def is_costly(value: Expression) -> bool:
 
 
 def _is_not_reduction(node: Expression) -> bool:
-    return node.opcode is not Opcode.REDUCE
+    return type(node) is not Reduce
 
 
-def _start(emitter: Emitter, reduction: Expression, lanes: int) -> Expression:
-    return emitter.mutable(
-        broadcast(identity(reduction.attribute, reduction.dtype), lanes), "total"
-    )
+def _start(emitter: Emitter, reduction: Reduce, lanes: int) -> Expression:
+    return emitter.mutable(broadcast(identity(reduction.kind, reduction.dtype), lanes), "total")
 
 
 def _spans(
@@ -130,24 +130,24 @@ def _conditions_to_count(term: Expression, kind: Reduction) -> list[Expression]:
         is_neutral = fill is identity(kind, term.dtype) and condition.lanes == 1
         return conjuncts(condition) if is_neutral else []
     factors = term.operands if term.opcode is Opcode.MULTIPLY else (term,)
-    loads = [
-        one for one in map(_scalar, factors) if one.opcode in (Opcode.LOAD, Opcode.VECTOR_LOAD)
-    ]
-    return [test for load in loads for test in conjuncts(load.operands[0]) if kind is Reduction.SUM]
+    loads = [one for one in map(_scalar, factors) if isinstance(one, Access)]
+    return [test for load in loads for test in conjuncts(load.guard) if kind is Reduction.SUM]
 
 
 def _scalar(value: Expression) -> Expression:
     return value.operands[0] if value.opcode is Opcode.BROADCAST else value
 
 
-def _emit_across(emitter: Emitter, group: list[Expression]) -> None:
+def _emit_across(emitter: Emitter, group: list[Reduce]) -> None:
     """Reductions over the same axes share their loops, and so their loads."""
-    kind, axes = group[0].attribute, group[0].operands[1:]
+    kind, axes = group[0].kind, group[0].axes
     totals = [_start(emitter, node, node.lanes) for node in group]
     last = axes[-1]
     is_unrolled = (last.extent.known or LONGEST_UNROLLED + 1) <= LONGEST_UNROLLED
-    taps = [{last: constant(n)} for n in range(int(last.extent))] if is_unrolled else [{}]
-    starts = [node.operands[0] for node in group]
+    taps: list[dict[Expression, Expression]] = (
+        [{last: constant(n)} for n in range(int(last.extent))] if is_unrolled else [{}]
+    )
+    starts = [node.term for node in group]
     for terms in _outer_loops(emitter, kind, axes, len(axes) - is_unrolled, starts, totals):
         for total, term in zip(totals, terms, strict=True):
             for value in (bind(term, tap) for tap in taps):
@@ -157,13 +157,9 @@ def _emit_across(emitter: Emitter, group: list[Expression]) -> None:
         emitter.remember(node, total)
 
 
-def _emit_along(emitter: Emitter, reduction: Expression, keep: Keep | None) -> None:
-    kind, (whole_term, *axes), width = (
-        reduction.attribute,
-        reduction.operands,
-        emitter.target.isa.lanes,
-    )
-    extent = axes[-1].extent
+def _emit_along(emitter: Emitter, reduction: Reduce, keep: Keep | None) -> None:
+    kind, whole_term, axes = reduction.kind, reduction.term, reduction.axes
+    extent, width = axes[-1].extent, emitter.target.isa.lanes
     is_long = (extent.known or _CHAINS * width) >= _CHAINS * width
     chains = _CHAINS if is_long and not is_costly(whole_term) else 1
     totals = [_start(emitter, reduction, width) for _ in range(chains)]

@@ -49,7 +49,7 @@ class _TraversalLoops:
         self._nest, self._emitter = nest, Emitter(context.target, nest.output)
         self._interleaved = context.target.core.loads_in_flight
         axes = [axis for axis in nest.axes if axis not in (nest.path, nest.position)]
-        self._groups = [axis for axis in axes if axis in nest.start.variables]
+        self._groups: list[Expression] = [axis for axis in axes if axis in nest.start.variables]
         self._row = next((axis for axis in axes if axis in nest.step.variables), ZERO)
         # The elements along this axis come from the same paths.
         (self._column,) = [axis for axis in axes if axis not in (*self._groups, self._row)] or [

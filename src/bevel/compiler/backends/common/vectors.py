@@ -22,9 +22,11 @@ from bevel.compiler.ir.expression import (
     TRUE,
     ZERO,
     Expression,
+    Load,
     Opcode,
+    Reduce,
     constant,
-    find,
+    find_all,
     make,
     variable,
     walk,
@@ -73,7 +75,7 @@ class Lanes:
         for node in walk([root], lambda node: varies(node) and not _is_by_position(node)):
             if not varies(node):
                 done[node] = node
-            elif node.opcode is Opcode.LOAD:
+            elif type(node) is Load:
                 done[node] = given[node] if node in given else self._load(node)
             elif _is_by_position(node):
                 done[node] = self._lane_by_lane(node)
@@ -107,8 +109,8 @@ class Lanes:
         start = offset - self.position
         return None if self.position in start.variables else start
 
-    def _load(self, node: Expression) -> Expression:
-        guard, offset = node.operands
+    def _load(self, node: Load) -> Expression:
+        guard, offset = node.guard, node.offset
         start = self._start_if_contiguous(offset)
         if self.position in guard.variables:
             return self._lane_by_lane(node)
@@ -126,9 +128,9 @@ class Lanes:
         single = broadcast(rebuild(node, (guard & is_still, start)), self.width)
         return select(is_still, single, self._vector_load(node, guard & ~is_still, start))
 
-    def _vector_load(self, load: Expression, guard: Expression, start: Expression) -> Expression:
+    def _vector_load(self, load: Load, guard: Expression, start: Expression) -> Expression:
         operands = (guard, start, self.count)
-        return make(Opcode.VECTOR_LOAD, load.dtype, operands, load.attribute, self.width)
+        return make(Opcode.VECTOR_LOAD, load.dtype, operands, load.source, self.width)
 
     def _lane_by_lane(self, node: Expression) -> Expression:
         last = self.count - 1
@@ -171,7 +173,7 @@ def split_at_borders(
 
     Yields `values` without those tests, where all pass, and then as they are.
     """
-    guards = [load.operands[0] for load in find(Opcode.LOAD, *values)]
+    guards = [load.guard for load in find_all(Load, *values)]
     tests = {
         test: _least(test.operands[0], lanes.position, values)
         for guard in guards
@@ -186,7 +188,7 @@ def split_at_borders(
 
 def _least(margin: Expression, position: Expression, values: list[Expression]) -> Expression | None:
     """The least `margin` over the lanes and over any window, if it is linear in them."""
-    windows = {axis for node in find(Opcode.REDUCE, *values) for axis in node.operands[1:]}
+    windows = {axis for node in find_all(Reduce, *values) for axis in node.axes}
     return least_margin(margin, {position, *windows})
 
 

@@ -19,8 +19,8 @@ from typing import Any
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.nest import Axes, GroupNest, Nest
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant
-from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Reduce, constant
+from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.patterns import loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, estimate
 
@@ -54,7 +54,7 @@ class _Describer:
 
     def describe(self) -> Description:
         nest = self._nest
-        inputs = (load for load in loads_in(nest.value) if load.attribute not in nest.constants)
+        inputs = (load for load in loads_in(nest.value) if load.source not in nest.constants)
         return {
             "loops": self._loops(nest.axes),
             "output": _element(nest.output) | {"strides": self._strides(nest.offset, nest.axes)},
@@ -68,23 +68,22 @@ class _Describer:
             for axis in axes
         ]
 
-    def _reduction(self, reduction: Expression) -> Description:
-        term, axes = reduction.operands[0], reduction.operands[1:]
+    def _reduction(self, reduction: Reduce) -> Description:
+        term, axes = reduction.term, reduction.axes
         operands = (self._operand(load, (*self._nest.axes, *axes)) for load in loads_in(term))
         return {
-            "kind": reduction.attribute.value,
+            "kind": reduction.kind.value,
             "loops": self._loops(axes),
             "operands": _unordered(operands),
         }
 
-    def _operand(self, load: Expression, axes: Axes) -> Description:
-        (guard, offset), element = load.operands, _element(load.attribute)
-        strides = self._strides(offset, axes)
-        if load.attribute in self._nest.constants:  # It is packed, so its layout is no matter.
+    def _operand(self, load: Load, axes: Axes) -> Description:
+        element, strides = _element(buffer_of(load)), self._strides(load.offset, axes)
+        if load.source in self._nest.constants:  # It is packed, so its layout is no matter.
             varies = None if strides is None else [any(pair) for pair in strides]
             return element | {"constant": True, "varies": varies}
         corners = dict.fromkeys(axes, ZERO), {axis: self._last(axis) for axis in axes}
-        is_padded = not all(self._value(guard, corner) for corner in corners)
+        is_padded = not all(self._value(load.guard, corner) for corner in corners)
         return element | {"strides": strides, "padded": is_padded}
 
     def _strides(self, offset: Expression, axes: Axes) -> list[list[int]] | None:
@@ -102,5 +101,5 @@ class _Describer:
 
     def _value(self, expression: Expression, point: Mapping[Expression, Expression]) -> int:
         """At typical sizes, and with all other variables at 0."""
-        values = {axis: point.get(axis, ZERO) for axis in expression.variables}
-        return estimate(bind(expression, values), self._context.typical_sizes)
+        value = bind(expression, {axis: point.get(axis, ZERO) for axis in expression.variables})
+        return estimate(value, self._context.typical_sizes)

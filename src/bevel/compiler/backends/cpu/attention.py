@@ -30,7 +30,15 @@ from bevel.compiler.backends.cpu.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.tiling import TiledGemm, as_tiled_gemm
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import maximum, minimum
-from bevel.compiler.ir.expression import TRUE, Expression, Opcode, find, symbol, symbols_in
+from bevel.compiler.ir.expression import (
+    TRUE,
+    Expression,
+    Load,
+    Variable,
+    find_all,
+    symbol,
+    symbols_in,
+)
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import ALIGNMENT, Buffer
 from bevel.compiler.ir.remarks import holds, remark
@@ -79,13 +87,13 @@ def as_attention(chain: GroupNest, context: Context) -> Attention | None:
         remark("no attention kernel: its ends are not two GEMMs that share one axis of keys")
         return None
     attention, lines = Attention(scores, weights, mixing), outer_axes(weights)
-    guard, offset = mixing.left.operands
+    guard, offset = mixing.left.guard, mixing.left.offset
     is_in_step = (
         first.offset is _flat((*scores.batch, *scores.m, *scores.n))
         and weights.axes[:-1] == lines
         and weights.offset is _flat(weights.axes)
         and _reads_own_lines(weights, first.output, attention.keys)
-        and (guard, mixing.left.attribute) == (TRUE, weights.output)
+        and (guard, mixing.left.source) == (TRUE, weights.output)
         and offset is _flat((*mixing.batch, *mixing.m, *mixing.k))
         and points_in(mixing.batch) is points_in(scores.batch)  # Not a slice of the first few.
         and points_in(mixing.m) is attention.rows
@@ -110,9 +118,9 @@ def _flat(axes: Axes) -> Expression:
 
 def _reads_own_lines(nest: Nest, buffer: Buffer, length: Expression) -> bool:
     start = _flat(nest.axes[:-1]) * length
-    loads = (load for load in find(Opcode.LOAD, nest.value) if load.attribute == buffer)
-    places = (load.operands[1] - start for load in loads)
-    return all(one.opcode is Opcode.VARIABLE and one.extent is length for one in places)
+    loads = (load for load in find_all(Load, nest.value) if load.source == buffer)
+    places = (load.offset - start for load in loads)
+    return all(isinstance(one, Variable) and one.extent is length for one in places)
 
 
 class AttentionGenerator:
@@ -208,14 +216,13 @@ class AttentionGenerator:
         return [
             product(scores, schedule.score_vectors),
             MapGenerator(weights, self._context).build(MapSchedule(len(weights.axes) - 1)),
-            product(replace(mixing, left=left), schedule.mixing_vectors),
+            product(replace(mixing, left=Load.of(left)), schedule.mixing_vectors),
         ]
 
 
 def _shifted(root: Expression, buffer: Buffer, shift: Expression) -> Expression:
-    def move(load: Expression) -> Expression:
-        guard, offset = load.operands
-        return buffer.read(offset + shift, guard) if load.attribute == buffer else load
+    def move(load: Load) -> Expression:
+        return buffer.read(load.offset + shift, load.guard) if load.source == buffer else load
 
     return rewrite_loads(root, move)
 

@@ -75,7 +75,7 @@ class GemmLoops:
         self._packed = gemm.panels(self._width)
         self._corrections = gemm.corrections(self._width)
         run = variable("run", gemm.k[-1].extent)
-        self._zeros = None if left.operands[0] is TRUE else gemm.nest.zeros_for(left, run)
+        self._zeros = None if left.guard is TRUE else gemm.nest.zeros_for(left, run)
 
     def write(self) -> Plan:
         gemm, schedule, emitter = self._gemm, self._schedule, self._emitter

@@ -24,9 +24,9 @@ from bevel.compiler.ir.arithmetic import maximum, minimum
 from bevel.compiler.ir.expression import (
     ZERO,
     Expression,
-    Opcode,
+    Load,
     constant,
-    find,
+    find_all,
     symbol,
     symbols_in,
 )
@@ -104,10 +104,10 @@ def _sliding_window(
     producer: Compute, consumer: Compute, side: int
 ) -> tuple[int, Footprint] | None:
     """The consumer's axis that goes down the producer's lines, and which of those it reads."""
-    reads = [one for one in find(Opcode.LOAD, consumer.value) if one.attribute is producer.output]
+    reads = [one for one in find_all(Load, consumer.value) if one.source is producer.output]
     if len(reads) != 1 or any(one is not ZERO for one in producer.corner or ()):
         return None
-    position = reads[0].operands[1 + side]
+    position = reads[0].indices[side]
     match [axis for axis in consumer.axes if axis in position.variables]:
         case [axis] if axis.extent.is_constant and (window := footprint(position, axis)):
             return consumer.axes.index(axis), window

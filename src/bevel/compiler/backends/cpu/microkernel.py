@@ -25,7 +25,7 @@ from bevel.compiler.ir.arithmetic import (
     spelled,
 )
 from bevel.compiler.ir.encodings import DotStep, dot_add
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, Opcode, constant
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Opcode, constant
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import INT32
@@ -88,7 +88,7 @@ class Microkernel:
         firsts = [[start_from(row, at) for at in range(self.vectors)] for row in range(len(rows))]
         sums = [[emitter.mutable(one, "sum") for one in row] for row in self._as_held(firsts)]
         (*outer, run), steps = self.depth, steps_in(self.instruction, self.depth)
-        stride = index.stride_along(rows[0].operands[1], run)
+        stride = index.stride_along(Load.of(rows[0]).offset, run)
         assert stride is not None
         flat = [one for row in sums for one in row]
         for at, (start, stop) in self._runs(emitter, flat, 0, span):

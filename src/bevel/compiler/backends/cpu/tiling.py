@@ -12,8 +12,9 @@ from bevel.compiler.backends.common.nest import Nest
 from bevel.compiler.backends.common.packing import Panels, offset_correction
 from bevel.compiler.backends.cpu.microkernel import overlap_of, steps_in
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import ONE, TRUE, Expression
+from bevel.compiler.ir.expression import ONE, TRUE, Expression, Load
 from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.remarks import holds
 from bevel.support.types import Encoding
 from bevel.targets import Instruction
@@ -37,13 +38,13 @@ class TiledGemm(Gemm):
         """With a small M, widening each element on loading costs less than fetching it wide."""
         dot, group = self.instruction.dot, self.instruction.depth
         is_small = index.bounds(points_in(self.m))[1] <= _SMALL_M
-        encoding = dot and (self.right.attribute.encoding if is_small else Encoding(dot.right))
+        encoding = dot and (buffer_of(self.right).encoding if is_small else Encoding(dot.right))
         overlaps_k = bool(overlap_of(self.instruction, self.k[-1].extent))
         return Panels(self, width, group, overlaps_k=overlaps_k).packed(encoding)
 
     def corrections(self, width: int) -> Nest | None:
         """What the accumulators start from, by panel."""
-        encoding = self.left.attribute.encoding
+        encoding = buffer_of(self.left).encoding
         if not (encoding and encoding.offset):
             return None
         axes, right = Panels(self, width).columns()
@@ -63,14 +64,14 @@ def as_tiled_gemm(nest: Nest, context: Context) -> TiledGemm | None:
     tiled = TiledGemm(**vars(gemm), instruction=instruction)
     if (innermost := _innermost_k(gemm, instruction, context)) is not None:
         return replace(tiled, k=(*(axis for axis in gemm.k if axis is not innermost), innermost))
-    axes, encoding = [*gemm.batch, *gemm.m, *gemm.k], gemm.left.attribute.encoding
+    axes, encoding = [*gemm.batch, *gemm.m, *gemm.k], buffer_of(gemm.left).encoding
     copy = nest.prepare("staged", axes, gemm.left, encoding)
-    return replace(tiled, left=copy.output.read(copy.offset), preparations=(copy,))
+    return replace(tiled, left=Load.of(copy.output.read(copy.offset)), preparations=(copy,))
 
 
 def _instruction_for(gemm: Gemm, context: Context) -> Instruction | None:
     """The best whose left type is the one that is stored, and whose right type holds the other."""
-    left, right = (one.attribute.encoding for one in (gemm.left, gemm.right))
+    left, right = (buffer_of(one).encoding for one in (gemm.left, gemm.right))
     dtype = gemm.reduction.dtype
     if not left:
         return context.target.isa.instruction_for(dtype)
@@ -87,7 +88,7 @@ def _instruction_for(gemm: Gemm, context: Context) -> Instruction | None:
 
 def _innermost_k(gemm: Gemm, instruction: Instruction, context: Context) -> Expression | None:
     """The axis for a microkernel to run along, or None if the left operand needs im2col."""
-    guard, offset = gemm.left.operands
+    guard, offset = gemm.left.guard, gemm.left.offset
     usable = []
     for axis in gemm.k:
         stride = index.stride_along(offset, axis)

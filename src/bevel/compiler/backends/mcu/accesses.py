@@ -16,9 +16,9 @@ import numpy as np
 
 from bevel.compiler.backends.mcu.overlap import Overlap
 from bevel.compiler.ir import loops, meaning
-from bevel.compiler.ir.expression import Expression, Opcode, walk
+from bevel.compiler.ir.expression import Access, Constant, Expression, Opcode, Sum, walk
 from bevel.compiler.ir.graph import Tensor
-from bevel.compiler.ir.loops import Buffer, Kernel, Statement
+from bevel.compiler.ir.loops import Buffer, Kernel, Statement, buffer_of
 from bevel.compiler.lowering.steps import Call
 from bevel.support.types import BOOL, INDEX, Array
 
@@ -103,8 +103,8 @@ class _Points:
     def follow(self, block: list[Statement]) -> None:
         for statement in block:
             for node in walk(loops.expressions_of(statement)):
-                if node.opcode in (Opcode.LOAD, Opcode.VECTOR_LOAD):
-                    self._touch(node.attribute, *node.operands)
+                if isinstance(node, Access):
+                    self._touch(buffer_of(node), *node.operands)
             self._follow(statement)
 
     def _follow(self, statement: Statement) -> None:
@@ -194,10 +194,10 @@ class _Points:
             operands = [done[operand] for operand in node.operands]
             if node in self.values:
                 done[node] = self.values[node]
-            elif node.is_constant:
-                done[node] = np.array(node.attribute, node.dtype.numpy)
-            elif node.opcode is Opcode.SUM:
-                done[node] = np.asarray(sum(map(np.multiply, operands, node.attribute)))
+            elif isinstance(node, Constant):
+                done[node] = node.array
+            elif isinstance(node, Sum):
+                done[node] = np.asarray(sum(map(np.multiply, operands, node.coefficients)))
             elif node.opcode is Opcode.PRODUCT:
                 done[node] = np.asarray(math.prod(operands))
             elif node.lanes == 1 and meaning.has_meaning(node.opcode):

@@ -24,6 +24,7 @@ from bevel.compiler.backends.mcu.im2col import Im2col
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import ONE, TRUE
 from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.loops import buffer_of
 from bevel.targets import Instruction
 
 _LONGEST_SIDE = 8
@@ -72,7 +73,7 @@ class Im2colGenerator:
         gemm, dot = self._gemm, instruction.dot
         if instruction.dtype is not gemm.reduction.dtype or not dot:
             return instruction.dtype is gemm.reduction.dtype
-        right = gemm.right.attribute.encoding
+        right = buffer_of(gemm.right).encoding
         if not right or right.offset or not np.can_cast(right.stored.numpy, dot.right.numpy):
             return False
         return Im2col.of(gemm, instruction) is not None
@@ -85,7 +86,7 @@ class Im2colGenerator:
     def _reads_in_place(self, instruction: Instruction) -> bool:
         """Whether the rows already lie as staging would leave them."""
         gemm = self._gemm
-        (guard, offset), (run, *others) = gemm.left.operands, gemm.k
+        guard, offset, (run, *others) = gemm.left.guard, gemm.left.offset, gemm.k
         strides = [index.stride_along(offset, axis) for axis in gemm.m]
         return (
             guard is TRUE

@@ -26,9 +26,9 @@ from bevel.compiler.ir.arithmetic import (
     vector_of,
 )
 from bevel.compiler.ir.encodings import DotStep, decode, dot_add
-from bevel.compiler.ir.expression import ZERO, Expression, Opcode, constant, find, symbols_in
+from bevel.compiler.ir.expression import ZERO, Expression, Opcode, constant, find, local, symbols_in
 from bevel.compiler.ir.graph import points_in
-from bevel.compiler.ir.loops import Buffer, local
+from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import INT32
@@ -65,7 +65,8 @@ def _initial_values(gemm: Gemm, offset: int) -> tuple[Expression, Nest | None]:
 
     That is an integer bias, and the correction for the `offset` of the left elements.
     """
-    whole, parts = gemm.reduction, []
+    whole: Expression = gemm.reduction
+    parts = []
     for node in find(Opcode.ADD, gemm.nest.value):
         if (bias := _bias_in(gemm, node)) is not None:
             whole, parts = node, [bias]
@@ -99,7 +100,9 @@ class Im2colLoops:
         dot, encoding = instruction.dot, im2col.encoding
         order = dot.right_order if dot and not im2col.is_shuffled else ()
         self._panels = Panels(gemm.with_flat_k(), self._width, instruction.depth, order, True)
-        self._packed = self._panels.packed(gemm.right.attribute.encoding)  # As narrow as they were.
+        self._packed = self._panels.packed(
+            buffer_of(gemm.right).encoding
+        )  # As narrow as they were.
         self._whole, self._firsts = _initial_values(gemm, encoding.offset if encoding else 0)
         self._scratch_bytes = 0
 
@@ -130,7 +133,7 @@ class Im2colLoops:
     def _find(self, batch: Point, top: Expression) -> list[Row]:
         gemm = self._gemm
         at = batch | coordinates(top, gemm.m) | {gemm.k[0]: ZERO}
-        strides = (index.stride_along(gemm.left.operands[1], one) for one in gemm.m)
+        strides = (index.stride_along(gemm.left.offset, one) for one in gemm.m)
         stride = next((int(one) for one in strides if one is not None), 0)
         first = self._emitter.row(bind(gemm.left, at), None).raw
         return [Row(first, row * stride) for row in range(self._schedule.rows)]

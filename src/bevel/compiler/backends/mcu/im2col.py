@@ -19,12 +19,13 @@ from bevel.compiler.ir.expression import (
     TRUE,
     ZERO,
     Expression,
+    Load,
     Opcode,
     constant,
     variable,
 )
 from bevel.compiler.ir.graph import points_in
-from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import INT8, INT16, INT32, UINT8, UINT32, DataType, Encoding
 from bevel.targets import Instruction, Target
@@ -46,7 +47,7 @@ class Im2col:
     @classmethod
     def of(cls, gemm: Gemm, instruction: Instruction) -> Im2col | None:
         """None if the instruction cannot hold the elements. Offsets stay: first sums undo them."""
-        source: Buffer = gemm.left.attribute
+        source = buffer_of(gemm.left)
         encoding, dot, known = source.encoding, instruction.dot, (source, gemm.k)
         if not dot:
             return cls(*known, instruction.dtype, None)
@@ -69,7 +70,7 @@ class Im2col:
 
     def write(self, emitter: Emitter, left: Expression, staged: Buffer, start: Expression) -> None:
         """Most windows lie wholly inside the picture. Those need no tests, and have longer runs."""
-        guard, offset = left.operands or (FALSE, ZERO)
+        guard, offset = (left.guard, left.offset) if isinstance(left, Load) else (FALSE, ZERO)
         for is_inside in emitter.branch(self._is_inside(guard)):
             if is_inside:
                 axes, joined = _joined(self.depth, offset)
@@ -139,7 +140,7 @@ class Im2col:
 
 
 def _is_in_words(gemm: Gemm) -> bool:
-    (guard, offset), run = gemm.left.operands, gemm.k[-1]
+    guard, offset, run = gemm.left.guard, gemm.left.offset, gemm.k[-1]
     is_whole = run not in guard.variables and index.stride_along(offset, run) is ONE
     return is_whole and int(run.extent) % _WORD == 0
 

@@ -6,8 +6,19 @@ import math
 import zlib
 
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import TRUE, Expression, Opcode
-from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.encodings import step_of
+from bevel.compiler.ir.expression import (
+    TRUE,
+    Access,
+    Constant,
+    Expression,
+    Lane,
+    Named,
+    Opcode,
+    Sum,
+    VectorLoad,
+)
+from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.printer import polynomial
 from bevel.support.types import BOOL, FLOAT32, FLOAT64, INDEX, INT32, UINT8, DataType
 
@@ -33,7 +44,6 @@ _FLOAT_FUNCTIONS = {
     Opcode.FLOOR: "__builtin_floor",
     Opcode.ROUND_EVEN: "__builtin_rint",
 }
-_NAMES = (Opcode.SYMBOL, Opcode.VARIABLE, Opcode.LOCAL)
 _SPELLED_AS_CALLS = (*_FLOAT_FUNCTIONS, Opcode.BROADCAST, Opcode.LANE, Opcode.CAPPED_PRODUCT)
 
 
@@ -77,11 +87,11 @@ class ExpressionPrinter:
         return name
 
     def text(self, node: Expression) -> str:
-        if node.opcode in _NAMES:
-            return str(node.attribute.name)
-        if node.is_constant:
+        if isinstance(node, Named):
+            return node.name
+        if isinstance(node, Constant):
             return _literal(node)
-        if node.opcode in (Opcode.LOAD, Opcode.VECTOR_LOAD):
+        if isinstance(node, Access):
             return self._load(node)
         if node.dtype is INDEX and node.opcode not in (Opcode.SELECT, Opcode.CAST):
             return self._index(node)
@@ -91,7 +101,7 @@ class ExpressionPrinter:
         """As the operand of an operator."""
         text = self.text(node)
         is_plain_load = node.opcode is Opcode.LOAD and text.endswith("]")
-        is_single = node.opcode in _NAMES or node.opcode in _SPELLED_AS_CALLS or is_plain_load
+        is_single = isinstance(node, Named) or node.opcode in _SPELLED_AS_CALLS or is_plain_load
         is_single = is_single or node.opcode in (Opcode.MINIMUM, Opcode.MAXIMUM)
         return text if is_single or (node.is_constant and text[0] != "-") else f"({text})"
 
@@ -119,20 +129,20 @@ class ExpressionPrinter:
             return f"{function}({', '.join(arguments)})"
         return f"{function}_part({', '.join([*arguments, self.text(count)])})"
 
-    def _load(self, node: Expression) -> str:
-        guard, offset, *count = node.operands
+    def _load(self, node: Access) -> str:
+        buffer, guard, offset = buffer_of(node), node.guard, node.offset
         name = self.type_of(node.dtype, node.lanes)
-        if count:
+        if isinstance(node, VectorLoad):
             stored = self.type_of(_in_memory(node.dtype), node.lanes)
-            text = self._access(f"{stored}_load", node.attribute, offset, [], count[0], node.lanes)
+            text = self._access(f"{stored}_load", buffer, offset, [], node.count, node.lanes)
             text = self._flags_as_mask(text, name) if node.dtype is BOOL else text
         else:
-            text = f"{node.attribute.name}[{self.text(offset)}]{' != 0' * (node.dtype is BOOL)}"
-        zero = f"{name}_broadcast(0)" if count else "0"
+            text = f"{buffer.name}[{self.text(offset)}]{' != 0' * (node.dtype is BOOL)}"
+        zero = f"{name}_broadcast(0)" if isinstance(node, VectorLoad) else "0"
         return text if guard is TRUE else f"{self.enclosed(guard)} ? {text} : {zero}"
 
     def _index(self, node: Expression) -> str:
-        if node.opcode is Opcode.SUM:
+        if isinstance(node, Sum):
             terms = [
                 self.text(t) if t.opcode is Opcode.PRODUCT else self.enclosed(t)
                 for t in node.operands
@@ -155,7 +165,7 @@ class ExpressionPrinter:
             scalar = f"{_FLOAT_FUNCTIONS[opcode]}{_suffix(node.dtype)}"
             function = scalar if node.lanes == 1 else f"{name}_{opcode.name.lower()}"
             return f"{function}({', '.join(map(self.text, operands))})"
-        if opcode is Opcode.DOT_ADD or isinstance(node.attribute, str):
+        if opcode is Opcode.DOT_ADD or node.spelling:
             return self._spelled(node)
         if opcode in _INFIX or opcode is Opcode.NEGATE:
             return self._arithmetic(node, name)
@@ -191,13 +201,13 @@ class ExpressionPrinter:
         """By its target. It is a macro, since a lane has to be a constant."""
         arguments = list(map(self.enclosed, node.operands))
         if node.opcode is Opcode.DOT_ADD:
-            (dot, position), parameters = node.attribute, "left, right, sums, lane"
+            (dot, position), parameters = step_of(node), "left, right, sums, lane"
             name, body = dot.name, f"__typeof__(sums) result = sums; {dot.spelling}"
             arguments.append(str(position or 0))
         else:
             name, parameters = node.opcode.name.lower(), "first, second"
             kind = self.type_of(node.dtype, node.lanes)
-            body = f"{kind} result, left = first, right = second; {node.attribute}"
+            body = f"{kind} result, left = first, right = second; {node.spelling}"
         definition = f"({parameters}) ({{ {body}; result; }})"
         self._macros[macro := f"{name}_{zlib.crc32(definition.encode()):08x}"] = definition
         return f"{macro}({', '.join(arguments)})"
@@ -214,7 +224,7 @@ class ExpressionPrinter:
             case Opcode.NOT:
                 return f"{'~' if is_vector else '!'}{self.enclosed(operand)}"
             case Opcode.LANE:
-                text = f"{self.enclosed(operand)}[{node.attribute}]"
+                text = f"{self.enclosed(operand)}[{Lane.of(node).position}]"
                 return f"({text} != 0)" if node.dtype is BOOL else text
             case Opcode.CAST if is_vector:
                 return f"__builtin_convertvector({self.text(operand)}, {name})"
@@ -260,8 +270,8 @@ def _suffix(dtype: DataType) -> str:
     return "f" if dtype is FLOAT32 else ""
 
 
-def _literal(node: Expression) -> str:
-    value, suffix = node.attribute, _suffix(node.dtype)
+def _literal(node: Constant) -> str:
+    value, suffix = node.value, _suffix(node.dtype)
     if not node.dtype.is_float:
         value = (value + 2**63) % 2**64 - 2**63 if node.dtype is INDEX else value
         if value == -(2**63):

@@ -5,8 +5,14 @@ from __future__ import annotations
 import functools
 
 from bevel.compiler.ir.arithmetic import load
-from bevel.compiler.ir.expression import Expression, Opcode, find, variable
-from bevel.compiler.ir.graph import Compute, Graph, Group, Node, Tensor
+from bevel.compiler.ir.expression import (
+    Expression,
+    Load,
+    Variable,
+    find_all,
+    variable,
+)
+from bevel.compiler.ir.graph import Compute, Graph, Group, Node, Tensor, tensor_of
 from bevel.compiler.ir.patterns import as_contraction, reductions_in
 from bevel.compiler.ir.rewrite import bind, rewrite_loads
 from bevel.compiler.ir.uses import Uses
@@ -44,8 +50,8 @@ def _repeat_for(producer: Compute, consumer: Node) -> None:
     """
     tensor = producer.output
     for axis, extent in enumerate(tensor.shape):
-        loads = (one for one in find(Opcode.LOAD, *consumer.expressions) if one.attribute is tensor)
-        read_at, *others = {one.operands[1 + axis] for one in loads}
+        loads = (one for one in find_all(Load, *consumer.expressions) if one.source is tensor)
+        read_at, *others = {one.indices[axis] for one in loads}
         if others or len(read_at.variables) != 1:
             continue
         (position,) = read_at.variables
@@ -57,18 +63,17 @@ def _repeat_for(producer: Compute, consumer: Node) -> None:
 
 def _stretch(node: Compute, axis: int, whole: Expression) -> None:
     shape, old = node.output.shape, node.axes[axis]
-    new = variable(old.attribute.name, whole)
+    new = variable(Variable.of(old).name, whole)
     node.value = bind(node.value, {old: stretched_index(shape[axis], whole, new)})
     node.axes = (*node.axes[:axis], new, *node.axes[axis + 1 :])
     node.output.shape = (*shape[:axis], whole, *shape[axis + 1 :])
 
 
 def _reading_at(tensor: Tensor, axis: int, position: Expression, root: Expression) -> Expression:
-    def moved(one: Expression) -> Expression:
-        guard, *indices = one.operands
-        if one.attribute is not tensor:
+    def moved(one: Load) -> Expression:
+        if one.source is not tensor:
             return one
-        return load(tensor, [*indices[:axis], position, *indices[axis + 1 :]], guard)
+        return load(tensor, [*one.indices[:axis], position, *one.indices[axis + 1 :]], one.guard)
 
     return rewrite_loads(root, moved)
 
@@ -76,7 +81,7 @@ def _reading_at(tensor: Tensor, axis: int, position: Expression, root: Expressio
 def _leading_to(node: Node, sole: dict[Tensor, Node]) -> list[Compute]:
     reductions = reductions_in(node.value) if isinstance(node, Compute) else []
     contraction = as_contraction(reductions[0]) if len(reductions) == 1 else None
-    weights = sole.get(contraction.left.attribute) if contraction else None
+    weights = sole.get(tensor_of(contraction.left)) if contraction else None
     if not (isinstance(weights, Compute) and _products_in(weights) == {False}):
         return []
     for scores in map(sole.get, weights.reads):
@@ -93,9 +98,9 @@ def _products_in(node: Compute) -> set[bool]:
 def _is_attention(scores: Compute, weights: Compute, mixing: Node) -> bool:
     """Between layers with weights, a block of rows would fetch all those weights for itself."""
     factors = [
-        factor.attribute
+        tensor_of(Load.of(factor))
         for node in (scores, mixing)
-        for factor in reductions_in(*node.expressions)[0].operands[0].operands
+        for factor in reductions_in(*node.expressions)[0].term.operands
     ]
     is_alike = (scores.output.shape, scores.output.dtype) == (
         weights.output.shape,

@@ -9,8 +9,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bevel.compiler.ir.expression import ZERO, Expression, Opcode, find, symbol
-from bevel.compiler.ir.graph import Compute, Graph, Group, Loop, Node, Tensor, points_in
+from bevel.compiler.ir.expression import (
+    ZERO,
+    Expression,
+    Load,
+    Symbol,
+    find_all,
+    symbol,
+)
+from bevel.compiler.ir.graph import Compute, Graph, Group, Loop, Node, Tensor, points_in, tensor_of
 from bevel.compiler.ir.patterns import as_contraction, reductions_in
 from bevel.compiler.ir.rewrite import estimate
 from bevel.compiler.ir.uses import Uses
@@ -73,16 +80,13 @@ def _batch_of(node: Compute, graph: Graph) -> Expression | None:
     if not node.axes or node.axes[0] is ZERO:
         return None
     item, *rest = node.axes
-    is_planned = all(
-        one.is_constant or one in graph.dimensions
-        for one in find(Opcode.SYMBOL, *node.output.shape)
-    )
+    is_planned = all(one in graph.dimensions for one in find_all(Symbol, *node.output.shape))
     if not is_planned or node.destination[0] is not item or item.extent is not node.output.shape[0]:
         return None
     for contraction in filter(None, map(as_contraction, reductions_in(node.value))):
         rows = points_in(axis for axis in rest if axis not in contraction.columns)
         has_weights = any(
-            one.attribute.data is not None for one in (contraction.left, contraction.right)
+            tensor_of(one).data is not None for one in (contraction.left, contraction.right)
         )
         if has_weights and estimate(rows, graph.dimensions) < _FEWEST_ROWS:
             return None
@@ -90,8 +94,8 @@ def _batch_of(node: Compute, graph: Graph) -> Expression | None:
 
 
 def _keeps_to_its_item(node: Compute, tensors: set[Tensor]) -> bool:
-    loads = (one for one in find(Opcode.LOAD, node.value) if one.attribute in tensors)
-    return all(footprint(one.operands[1], node.axes[0]) == ELEMENTWISE for one in loads)
+    loads = (one for one in find_all(Load, node.value) if one.source in tensors)
+    return all(footprint(one.indices[0], node.axes[0]) == ELEMENTWISE for one in loads)
 
 
 def _as_loop(run: Sequence[Node], inner: set[Tensor]) -> Loop:

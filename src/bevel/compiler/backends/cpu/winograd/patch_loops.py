@@ -115,9 +115,7 @@ class PatchLoops:
             Plan(kernel, self._input_constants()),
             self._verdicts_in(stride) + patches.count,
         )
-        return BuiltNest.of(
-            plan, (size,), window.nest, window.contraction.reduction.operands[0]
-        ), planes
+        return BuiltNest.of(plan, (size,), window.nest, window.contraction.reduction.term), planes
 
     def _vectors(
         self, emitter: Emitter, count: int, dtype: DataType

@@ -12,6 +12,7 @@ from bevel.compiler.backends.cpu.winograd.matrices import TAPS
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, variable
 from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.patterns import Contraction
 from bevel.compiler.ir.rewrite import bind, guarded
 from bevel.support.types import FLOAT32, INT16, DataType
@@ -84,7 +85,7 @@ def _instruction_for(contraction: Contraction, context: Context) -> Instruction 
     """Integers are exact, if their transforms fit in 16 bits and four times their sums in 32."""
     if contraction.reduction.dtype is FLOAT32:
         return context.target.isa.instruction_for(FLOAT32)
-    encodings = (load.attribute.encoding for load in (contraction.left, contraction.right))
+    encodings = (buffer_of(load).encoding for load in (contraction.left, contraction.right))
     most = index.bounds(points_in(contraction.depth))[1] * 255**2
     if not all(one and one.is_small for one in encodings) or most >= 2**29:
         return None

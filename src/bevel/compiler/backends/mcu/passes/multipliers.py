@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from bevel.compiler.ir.arithmetic import cast, load
-from bevel.compiler.ir.expression import TRUE, Expression, Opcode, constant
-from bevel.compiler.ir.graph import Compute, Graph, Tensor
+from bevel.compiler.ir.expression import TRUE, Expression, Load, Opcode, constant
+from bevel.compiler.ir.graph import Compute, Graph, Tensor, tensor_of
 from bevel.compiler.ir.rewrite import rewrite
 from bevel.support.types import INT32, INT64
 
@@ -20,12 +20,12 @@ def take_top_words(graph: Graph) -> None:
     def factor_for(node: Expression) -> Expression | None:
         if node.is_constant:
             return constant(2 * int(node) - 2**32, INT32) if int(node) >= _HALF else None
-        if node.opcode is not Opcode.LOAD or node.operands[0] is not TRUE:
+        if not isinstance(node, Load) or node.guard is not TRUE:
             return None
-        table: Tensor = node.attribute
+        table = tensor_of(node)
         if table not in doubled and table.data is not None and np.all(table.data >= _HALF):
             doubled[table] = Tensor(f"{table.name}_doubled", INT32, table.shape, table.data << 1)
-        return load(doubled[table], node.operands[1:]) if table in doubled else None
+        return load(doubled[table], node.indices) if table in doubled else None
 
     def rule(node: Expression) -> Expression:
         factor = factor_for(node.operands[1]) if node.opcode is Opcode.MULTIPLY_HIGH else None

@@ -13,13 +13,13 @@ from dataclasses import dataclass, replace
 
 from bevel.compiler.ir.expression import (
     Expression,
-    Opcode,
+    Load,
     constant,
-    find,
+    find_all,
     symbol,
     symbols_in,
 )
-from bevel.compiler.ir.graph import Compute, Graph, If, Loop, Measure, Node, Tensor
+from bevel.compiler.ir.graph import Compute, Graph, If, Loop, Measure, Node, Tensor, tensor_of
 from bevel.compiler.ir.rewrite import estimate
 from bevel.compiler.ir.uses import Uses
 from bevel.compiler.passes.slicing import Ring, footprint, outermost_axis, sliced
@@ -151,8 +151,8 @@ def _bytes_of(tensor: Tensor) -> int:
 
 def _joining(node: Compute, stages: dict[Tensor, _Stage]) -> _Stage | None:
     """It also tells the earlier stages how many lines to hold."""
-    loads = [one for one in find(Opcode.LOAD, node.value) if one.attribute in stages]
-    reads = [(stages[one.attribute], one.operands[1 + stages[one.attribute].side]) for one in loads]
+    loads = [one for one in find_all(Load, node.value) if one.source in stages]
+    reads = [(stages[tensor_of(one)], one.indices[stages[tensor_of(one)].side]) for one in loads]
     side = _side_of(node, [position for _, position in reads])
     if side is None:
         return None

@@ -11,7 +11,7 @@ import numpy as np
 from bevel.compiler.frontends.onnx.call import Call, operator
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
 from bevel.compiler.ir.arithmetic import absolute, cast, maximum, minimum, select
-from bevel.compiler.ir.expression import Expression, constant
+from bevel.compiler.ir.expression import Constant, Expression, constant
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops import resize
 from bevel.compiler.ops.elementwise import ceiling, convert, floor, map_elements, round_even
@@ -188,8 +188,8 @@ def _scales(call: Call) -> list[Expression]:
 
 
 def _scaled_size(call: Call, extent: Expression, scale: Expression) -> Expression:
-    if scale.is_constant and scale.attribute.is_integer():
-        return call.builder.dimension(extent * clamp_size(int(scale.attribute)))
+    if isinstance(scale, Constant) and float(scale.value).is_integer():
+        return call.builder.dimension(extent * clamp_size(int(scale.value)))
     # In float32, so that 10 times 0.7 is 7, as whoever wrote that scale meant.
     size = convert(floor(cast(extent, FLOAT32) * scale), INT64)
     return call.builder.dimension(clamp_size(cast(size, INDEX)))
