@@ -78,7 +78,7 @@ def write_far_away(kernel):
 
 
 def never_end(kernel):
-    return replace(kernel, body=[loops.Forever([loops.If(~TRUE, [loops.Break()])])])
+    return replace(kernel, body=[loops.Forever([loops.Branch(~TRUE, [loops.Break()])])])
 
 
 @pytest.mark.parametrize(

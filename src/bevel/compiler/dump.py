@@ -11,7 +11,7 @@ from pathlib import Path
 from bevel.compiler.backends.common.c.files import KernelSource, file_of
 from bevel.compiler.ir.graph import Graph
 from bevel.compiler.ir.graph_text import show_graph, show_origins
-from bevel.compiler.ir.loops import Module
+from bevel.compiler.ir.loops import KernelModule
 from bevel.compiler.ir.loops_text import show_module
 from bevel.compiler.ir.remarks import collected
 from bevel.errors import InputError
@@ -47,7 +47,7 @@ class Dump:
         if self._folder:
             self._write_stage(show_graph(graph))
 
-    def loops(self, module: Module) -> None:
+    def loops(self, module: KernelModule) -> None:
         if self._folder:
             self._write_stage(show_module(module))
 

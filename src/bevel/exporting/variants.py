@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from bevel.artifact import Manifest
 from bevel.compiler.ir.graph import Graph
-from bevel.compiler.ir.loops import Module
+from bevel.compiler.ir.loops import KernelModule
 from bevel.compiler.lowering.description import describe
 from bevel.compiler.pipeline import Pipeline
 from bevel.errors import UnsupportedError
@@ -19,7 +19,7 @@ from bevel.targets import Target
 @dataclass(frozen=True)
 class ExportVariant:
     target: Target
-    module: Module
+    module: KernelModule
     manifest: Manifest
     weights: bytes
 

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from bevel.artifact.shapes import Shapes
 from bevel.compiler.frontends.onnx import OnnxModel, structure
 from bevel.compiler.frontends.onnx.reader import data_files
-from bevel.compiler.frontends.onnx.survey import Survey
+from bevel.compiler.frontends.onnx.survey import OnnxSurvey
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.rewrite import estimate
 from bevel.errors import ModelError, UnsupportedError
@@ -34,7 +34,7 @@ class OnnxGraph(HostGraph):
     def __init__(self, path: Path, request: OffloadRequest, watch: Watcher) -> None:
         self._description = read_description(path)
         self._model, graph = self._description.model, self._description.model.proto.graph
-        self._survey = Survey(
+        self._survey = OnnxSurvey(
             self._model, request.shapes("shapes"), request.shapes("typical_shapes")
         )
         self._types = {one.name: one.type.tensor_type.elem_type for one in graph.value_info}

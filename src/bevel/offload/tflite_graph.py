@@ -14,7 +14,7 @@ from bevel.artifact.shapes import Shapes
 from bevel.compiler.frontends.tflite.operators.draws import DRAWING
 from bevel.compiler.frontends.tflite.reader import parse
 from bevel.compiler.frontends.tflite.records import COMPLEX, HALVES, OperatorRecord, TfliteModel
-from bevel.compiler.frontends.tflite.survey import Survey
+from bevel.compiler.frontends.tflite.survey import TfliteSurvey
 from bevel.compiler.ir.expression import symbols_in
 from bevel.compiler.ir.rewrite import estimate
 from bevel.errors import ModelError, UnsupportedError
@@ -36,7 +36,9 @@ class TfliteGraph(HostGraph):
 
     def __init__(self, path: Path, request: OffloadRequest, watch: Watcher) -> None:
         self._model = model = parse(path.read_bytes(), "the model")
-        self._survey = Survey(model, request.shapes("shapes"), request.shapes("typical_shapes"))
+        self._survey = TfliteSurvey(
+            model, request.shapes("shapes"), request.shapes("typical_shapes")
+        )
         self._tensors = model.main.tensors
         self._numbers = {name: number for number, name in enumerate(self._tensors)}
         self._unplanned: set[str] = set()  # Tensors whose size LiteRT may not know beforehand.

@@ -12,7 +12,7 @@ from bevel.errors import InputError
 _CUTS_SHOWN = 24
 
 
-class Step(NamedTuple):
+class DataflowStep(NamedTuple):
     """A node of either format, by its tensors' names."""
 
     reads: Collection[str]
@@ -21,7 +21,7 @@ class Step(NamedTuple):
 
 class Dataflow(NamedTuple):
     inputs: Sequence[str]
-    steps: Sequence[Step]  # In running order.
+    steps: Sequence[DataflowStep]  # In running order.
     outputs: Sequence[str]
 
     def require_known(self, names: Iterable[str]) -> None:

@@ -39,7 +39,7 @@ def with_needed_ties(attempt: Callable[[Dimensions, Observer], Graph], observer:
 def input_shapes(
     builder: Builder, declared: Mapping[str, Declared | None], fixed: Shapes, typical: Shapes
 ) -> dict[str, Shape]:
-    """Dimensions that stay open become symbols, and are listed in the builder's graph."""
+    """Dimensions that stay dynamic become symbols, and are listed in the builder's graph."""
     fixed = with_names(fixed, declared)
     named = {name: _labelled(name, shape, fixed) for name, shape in declared.items()}
     sizes, hints = sizes_by_axis(named, fixed), sizes_by_axis(named, typical)
@@ -60,7 +60,7 @@ def input_shapes(
 
 
 def _usual_size(label: str, axis: int, rank: int) -> int:
-    """One item; a picture's side and colours; or the length of a sequence."""
+    """One item; an image's side and channels; or the length of a sequence."""
     if axis == 0 and (rank > 1 or "batch" in label.lower()):
         return 1
     if rank == 4:

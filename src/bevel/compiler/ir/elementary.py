@@ -30,7 +30,7 @@ from bevel.support.types import FLOAT32, FLOAT64, INT32
 
 
 @dataclass(frozen=True)
-class _Format:
+class _FloatFormat:
     fraction_bits: int
     bias: int
     exp_degree: int  # Of the Taylor series on |x| <= log(2) / 2.
@@ -40,8 +40,8 @@ class _Format:
 
 
 _FORMATS = {
-    FLOAT32: _Format(23, 127, 7, 4, (0.693359375, -2.1219444005469057e-4)),
-    FLOAT64: _Format(52, 1023, 13, 10, (0.6931471803691238, 1.9082149292705877e-10)),
+    FLOAT32: _FloatFormat(23, 127, 7, 4, (0.693359375, -2.1219444005469057e-4)),
+    FLOAT64: _FloatFormat(52, 1023, 13, 10, (0.6931471803691238, 1.9082149292705877e-10)),
 }
 
 # erf(x) / x as a ratio of polynomials in x squared: a minimax fit, within 2e-8 up to the limit,

@@ -333,7 +333,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     # The sizes that are known before a run, each with the value to choose schedules for.
     dimensions: dict[Expression, int] = field(default_factory=dict)
-    # Those of them that follow from earlier ones. The rest are the inputs' open dimensions.
+    # Those of them that follow from earlier ones. The rest are the inputs' dynamic dimensions.
     derived: dict[Expression, Expression] = field(default_factory=dict)
     # What each would be if all dimensions of one name were equal; see `ops.dimensions`.
     namesakes: dict[Expression, Expression] = field(default_factory=dict)

@@ -283,7 +283,7 @@ def _scaled(span: tuple[int, int], weight: int) -> tuple[int, int]:
 
 
 def is_nonnegative(index: Expression, depth: int = _PROOF_DEPTH) -> bool:
-    """Whether `index >= 0` can be proved. Unlike `bounds`, this knows that `i < n` for open `n`."""
+    """Whether `index >= 0` can be proved. Unlike `bounds`, this knows that `i < n` for any `n`."""
     low, high = bounds(index)
     if low >= 0 or high < 0 or depth == 0:
         return low >= 0

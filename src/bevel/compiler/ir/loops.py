@@ -1,7 +1,7 @@
-"""The loop IR: statements over buffers, with explicit vectors. Only `codegen` turns it into C.
+"""The loop IR: statements over buffers, with explicit vectors. Only a back end turns it into C.
 
 A `Kernel` is a function of flat buffers and sizes that does a range of independent tasks.
-A `Module` is the code that checks sizes, finds memory and launches kernels in order.
+A `KernelModule` is the code that checks sizes, finds memory and launches kernels in order.
 """
 
 from __future__ import annotations
@@ -141,7 +141,7 @@ class For:
 
 
 @dataclass
-class If:
+class Branch:
     condition: Expression
     body: list[Statement] = field(default_factory=list)
     otherwise: list[Statement] = field(default_factory=list)
@@ -225,7 +225,7 @@ Statement = (
     | Store
     | Prefetch
     | For
-    | If
+    | Branch
     | Forever
     | Break
     | Launch
@@ -235,7 +235,7 @@ Statement = (
     | Report
 )
 
-THREADS = local("threads", INDEX)  # What `Module.plan` is given, besides the dimensions.
+THREADS = local("threads", INDEX)  # What `KernelModule.plan` is given, besides the dimensions.
 
 
 @dataclass(eq=False)
@@ -257,7 +257,7 @@ class Kernel:
 
 
 @dataclass
-class Module:
+class KernelModule:
     dimensions: Sequence[Expression]
     kernels: Sequence[Kernel]
     plan: list[Statement]
@@ -266,7 +266,7 @@ class Module:
 
 
 def blocks_of(statement: Statement) -> list[list[Statement]]:
-    if isinstance(statement, If):
+    if isinstance(statement, Branch):
         return [statement.body, statement.otherwise]
     return [statement.body] if isinstance(statement, For | Forever) else []
 

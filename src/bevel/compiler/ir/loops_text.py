@@ -10,7 +10,7 @@ from bevel.compiler.ir.expression import ONE, TRUE
 from bevel.compiler.ir.loops import Address, Area, Buffer, Statement
 
 
-def show_module(module: loops.Module) -> str:
+def show_module(module: loops.KernelModule) -> str:
     lines = ["plan:", *_block(module.plan), "", "run:", *_block(module.run)]
     for kernel in (one for whole in module.kernels for one in (*whole.parts, whole)):
         buffers = [f"{buffer.name}: {buffer.dtype}[]" for buffer in kernel.buffers]
@@ -57,7 +57,7 @@ def _header(statement: Statement) -> str:
             return f"prefetch {buffer.name}[{offset}]"
         case loops.For(variable, start, stop):
             return f"for {variable} from {start} to {stop}:"
-        case loops.If(condition):
+        case loops.Branch(condition):
             return f"if {condition}:"
         case loops.Forever():
             return "forever:"

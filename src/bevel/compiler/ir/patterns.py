@@ -8,7 +8,7 @@ from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import Expression, Load, Opcode, Reduce, Reduction, walk
 from bevel.compiler.ir.graph import Compute, Node
 
-# A register tile works out its rows' addresses anew before each run along its innermost axis.
+# A microkernel works out its rows' addresses anew before each run along its innermost axis.
 SHORTEST_RUN = 8
 LONGEST_PLAIN_SUM = 2048
 
@@ -16,7 +16,7 @@ LONGEST_PLAIN_SUM = 2048
 class Contraction(NamedTuple):
     """A sum of products of two loads, in which elements are used more than once.
 
-    Matrix products and all convolutions are such. The right operand is the one to pack.
+    GEMMs and all convolutions are such. The right operand is the one to pack.
     """
 
     reduction: Reduce
@@ -64,7 +64,7 @@ def as_contraction(
 
 
 def contraction_in(node: Node) -> Contraction | None:
-    """A node's only reduction, if that is a product."""
+    """A node's only reduction, if that is a contraction."""
     reductions = reductions_in(node.value) if isinstance(node, Compute) else []
     constants = frozenset(tensor for tensor in node.own_reads if tensor.data is not None)
     return as_contraction(reductions[0], constants) if len(reductions) == 1 else None

@@ -47,7 +47,7 @@ def _verify_node(node: Node, defined: set[Tensor | Expression]) -> None:
             _expect(len(part.indices) == tensor.rank, "a load has the wrong rank", part)
 
 
-def verify_entries(module: loops.Module) -> None:
+def verify_entries(module: loops.KernelModule) -> None:
     _verify_block(module.plan, {*module.dimensions, loops.THREADS})
     _verify_block(module.run, {*module.dimensions})
 

@@ -13,7 +13,7 @@ from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.generator import Generator
 from bevel.compiler.backends.common.nest import GroupNest, Nest
 from bevel.compiler.ir.graph import Graph, Group, Tensor
-from bevel.compiler.ir.loops import Buffer, Kernel, Module
+from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.ir.verify import verify_entries
 from bevel.compiler.lowering.entry import EntryWriter
 from bevel.compiler.lowering.kernels import Chooser, Kernels, Provider, afresh
@@ -57,7 +57,7 @@ class Backend(ABC):
     def kernel_source(self, kernel: Kernel) -> KernelSource: ...
 
     @abstractmethod
-    def entry_unit(self, module: Module) -> Unit: ...
+    def entry_unit(self, module: KernelModule) -> Unit: ...
 
     @abstractmethod
     def link(self, build: Build, lowered: Lowered, progress: Progress) -> Linked: ...
@@ -93,6 +93,6 @@ class Backend(ABC):
         storage = self.storage(graph, steps, context)
         entry = EntryWriter(graph, steps, storage, self.target)
         plan, run = entry.plan(), entry.run()
-        module = Module(graph.open_dimensions, kernels, plan, run, storage.heap_blocks)
+        module = KernelModule(graph.open_dimensions, kernels, plan, run, storage.heap_blocks)
         verify_entries(module)
         return Lowered(graph, context, module, storage, entry.calls, entry.failures, steps)

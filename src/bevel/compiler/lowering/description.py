@@ -11,11 +11,11 @@ from bevel.compiler.ir.expression import Expression, symbols_in
 from bevel.compiler.ir.graph import Graph, Origin, Shape, Tensor
 from bevel.compiler.ir.rewrite import estimate, substitute
 from bevel.compiler.lowering.module import Lowered
-from bevel.compiler.lowering.steps import Call
+from bevel.compiler.lowering.steps import LoweredCall
 from bevel.compiler.lowering.storage import size_in_bytes
 from bevel.support.version import VERSION
 
-# Of one tensor. A vast concatenation that many kernels read must not square the manifest.
+# Of one tensor. A vast Concat that many kernels read must not square the manifest.
 _MOST_SOURCES = 16
 
 
@@ -70,7 +70,7 @@ def _dimensions(graph: Graph) -> Iterator[manifest.Dimension]:
 
 
 def _calls(
-    graph: Graph, calls: Sequence[Call], positions: Mapping[Origin, int]
+    graph: Graph, calls: Sequence[LoweredCall], positions: Mapping[Origin, int]
 ) -> Iterator[manifest.KernelCall]:
     writers: dict[Tensor, list[int]] = defaultdict(list)
     for number, call in enumerate(calls):

@@ -12,7 +12,7 @@ from bevel.compiler.ir.expression import ZERO, Expression, constant, symbols_in
 from bevel.compiler.ir.graph import Graph, If, Loop, Measure, Require
 from bevel.compiler.ir.loops import Buffer, Result, Statement
 from bevel.compiler.lowering.nests import flatten_loads
-from bevel.compiler.lowering.steps import BlockEnd, Call, Step
+from bevel.compiler.lowering.steps import BlockEnd, LoweredCall, Step
 from bevel.compiler.lowering.storage import Storage, size_in_bytes
 from bevel.targets import Target
 
@@ -25,7 +25,7 @@ class EntryWriter:
         self, graph: Graph, steps: Sequence[Step], storage: Storage, target: Target
     ) -> None:
         self._graph, self._steps, self._storage, self._target = graph, steps, storage, target
-        self.calls: list[Call] = []
+        self.calls: list[LoweredCall] = []
         self.failures: list[Require] = []
         self._is_static = storage.is_static
         self._paths = list(storage.planned_paths(steps))
@@ -48,7 +48,7 @@ class EntryWriter:
         sizes = dict.fromkeys(
             select(_reached(path), step.kernel.scratch_bytes, 0)
             for step, path in self._paths
-            if isinstance(step, Call)
+            if isinstance(step, LoweredCall)
         )
         each = (
             index.ceiling_divide(functools.reduce(maximum, sizes, ZERO), loops.ALIGNMENT)
@@ -92,7 +92,7 @@ class EntryWriter:
             if isinstance(step, BlockEnd):
                 return number
             last = number
-            if isinstance(step, Call):
+            if isinstance(step, LoweredCall):
                 self._call(emitter, step)
             elif isinstance(step, Loop):
                 last = self._loop(emitter, step, steps)
@@ -118,14 +118,14 @@ class EntryWriter:
         return end
 
     def _branch(self, emitter: Emitter, node: If, steps: Iterator[tuple[int, Step]]) -> int:
-        statement = loops.If(emitter.lower(self._scalar(emitter, node.condition)))
+        statement = loops.Branch(emitter.lower(self._scalar(emitter, node.condition)))
         emitter.add(statement)
         for body in statement.body, statement.otherwise:
             with emitter.block(body):
                 end = self._run_block(emitter, steps)
         return end
 
-    def _call(self, emitter: Emitter, call: Call) -> None:
+    def _call(self, emitter: Emitter, call: LoweredCall) -> None:
         storage, kernel = self._storage, call.kernel
         if not storage.is_planned(*call.output.shape):
             size = emitter.lower(size_in_bytes(call.output_shape, call.output.stored))

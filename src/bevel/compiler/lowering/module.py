@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.ir.graph import Graph, Require
-from bevel.compiler.ir.loops import Module
-from bevel.compiler.lowering.steps import Call, Step
+from bevel.compiler.ir.loops import KernelModule
+from bevel.compiler.lowering.steps import LoweredCall, Step
 from bevel.compiler.lowering.storage import Storage
 
 
@@ -15,8 +15,8 @@ from bevel.compiler.lowering.storage import Storage
 class Lowered:
     graph: Graph
     context: Context
-    module: Module
+    module: KernelModule
     storage: Storage
-    calls: list[Call]  # By the numbers that the module reports.
+    calls: list[LoweredCall]  # By the numbers that the module reports.
     failures: list[Require]
     steps: list[Step]

@@ -17,7 +17,7 @@ from bevel.compiler.backends.common.nest import GroupNest
 from bevel.compiler.backends.common.workloads import Workload, name_of
 from bevel.compiler.ir.expression import Variable, find_all, symbols_in
 from bevel.compiler.ir.graph import Origin
-from bevel.compiler.lowering.steps import Call
+from bevel.compiler.lowering.steps import LoweredCall
 
 _NODES_NAMED = 3
 
@@ -36,7 +36,7 @@ def is_old(record: Record, target: str) -> bool:
     return record.version == 1 and record.machine.target == target
 
 
-def migrated(records: Sequence[Record], calls: Sequence[Call], target: str) -> list[Record]:
+def migrated(records: Sequence[Record], calls: Sequence[LoweredCall], target: str) -> list[Record]:
     """With today's keys. A record whose layer is not there stays as it is."""
     workloads = workloads_by_old_key(records, calls, target)
     return [
@@ -48,7 +48,7 @@ def migrated(records: Sequence[Record], calls: Sequence[Call], target: str) -> l
 
 
 def workloads_by_old_key(
-    records: Sequence[Record], calls: Sequence[Call], target: str
+    records: Sequence[Record], calls: Sequence[LoweredCall], target: str
 ) -> dict[str, Workload]:
     """`calls` are of the default build."""
     groups: dict[str, list[Record]] = defaultdict(list)
@@ -58,7 +58,9 @@ def workloads_by_old_key(
     return _assigned(groups, calls) if groups else {}
 
 
-def _assigned(groups: Mapping[str, list[Record]], calls: Sequence[Call]) -> dict[str, Workload]:
+def _assigned(
+    groups: Mapping[str, list[Record]], calls: Sequence[LoweredCall]
+) -> dict[str, Workload]:
     """One node may have several kernels, and a file may hold several shapes of one node. So each
     layer takes one group of records, and the pairs that fit best come first."""
     layers = dict.fromkeys(

@@ -45,7 +45,7 @@ Operand = Tensor | Packed
 
 
 @dataclass(eq=False)
-class Call:
+class LoweredCall:
     kernel: Kernel
     operands: Sequence[Operand]  # For the kernel's buffers.
     output: Tensor
@@ -64,7 +64,9 @@ class BlockEnd:
     is_last: bool  # Of its owner's blocks.
 
 
-Step = Call | Require | Measure | Control | BlockEnd  # A control node stands for its own start.
+Step = (
+    LoweredCall | Require | Measure | Control | BlockEnd
+)  # A control node stands for its own start.
 
 
 # The nest for a group's parts together, or None where they are better off apart.
@@ -91,12 +93,12 @@ class StepWriter:
         yield node
         for block in node.blocks:
             for step in self.steps(block):
-                if isinstance(step, Call):
+                if isinstance(step, LoweredCall):
                     step.rounds *= node.rounds
                 yield step
             yield BlockEnd(node, block is node.blocks[-1])
 
-    def _calls_for_group(self, group: Group) -> Iterator[Call]:
+    def _calls_for_group(self, group: Group) -> Iterator[LoweredCall]:
         nodes, origins = group.nodes, set().union(*(node.origins for node in group.nodes))
         buffers = {
             node.output: buffer_for(node.output, f"step_{at}") for at, node in enumerate(nodes)
@@ -109,7 +111,7 @@ class StepWriter:
         (shared, sizes), output = self._stand_ins.for_nest(nest), nodes[-1].output
         yield from self._calls(shared, sizes, _inverted(buffers), output, output.shape, origins)
 
-    def _calls_for(self, node: Node) -> Iterator[Call]:
+    def _calls_for(self, node: Node) -> Iterator[LoweredCall]:
         shape = node.writes[0].shape
         if isinstance(node, Copy):
             axes = axes_for(node.source.shape)
@@ -132,7 +134,7 @@ class StepWriter:
         shape: Shape,
         origins: set[Origin],
         choose: Chooser | None = None,
-    ) -> Iterator[Call]:
+    ) -> Iterator[LoweredCall]:
         """`sizes` says what the symbols in `nest` stand for in this call."""
         with about(origins):
             plan = self._kernels.plan_for(nest, choose or self._choose)
@@ -149,11 +151,11 @@ class StepWriter:
             index.combine((one, 1) for one in touched),
         )
         kernel = with_own_sizes(plan.kernel, sizes)
-        yield Call(kernel, arguments, output, shape, origins, *figures, workload)
+        yield LoweredCall(kernel, arguments, output, shape, origins, *figures, workload)
 
     def _prepare(
         self, nest: Nest, sizes: Renaming, given: Mapping[Buffer, Operand], origins: set[Origin]
-    ) -> tuple[Operand, list[Call]]:
+    ) -> tuple[Operand, list[LoweredCall]]:
         """When compiling if it can be, and otherwise by calls."""
         sources = {buffer: given[buffer] for buffer in nest.value.sources}
         if not isinstance(nest, BuiltNest):
@@ -162,8 +164,10 @@ class StepWriter:
             nest = canonical(nest)
         extents = tuple(substitute(axis.extent, sizes) for axis in nest.axes)
         name, output = f"staged{next(self._numbers)}", nest.output
-        staged = Tensor(name, output.dtype, extents, encoding=output.encoding)
-        return staged, list(self._calls(nest, sizes, sources, staged, extents, origins, by_cost))
+        prepared = Tensor(name, output.dtype, extents, encoding=output.encoding)
+        return prepared, list(
+            self._calls(nest, sizes, sources, prepared, extents, origins, by_cost)
+        )
 
 
 def _inverted(buffers: Mapping[Tensor, Buffer]) -> dict[Buffer, Operand]:

@@ -14,7 +14,7 @@ from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import Control, Graph, If, Loop, Shape, Tensor
 from bevel.compiler.ir.loops import Address, Area
 from bevel.compiler.lowering.arena import Lifetime, plan_arena
-from bevel.compiler.lowering.steps import BlockEnd, Call, Operand, Step
+from bevel.compiler.lowering.steps import BlockEnd, LoweredCall, Operand, Step
 from bevel.compiler.lowering.weights import Packed, Weights
 from bevel.support.types import DataType
 
@@ -57,7 +57,7 @@ class Storage:
         """A branch that the sizes rule out takes no memory, however much it would need."""
         shared: dict[Tensor, list[Expression]] = {}
         for step, path in self.planned_paths(steps):
-            if isinstance(step, Call):
+            if isinstance(step, LoweredCall):
                 known = [one for one in path if one is not None]
                 shared[step.output] = [
                     one for one in shared.get(step.output, known) if one in known
@@ -78,11 +78,11 @@ class Storage:
                 ended = path.pop()
                 path += [] if step.is_last else [None if ended is None else ~ended]
 
-    def scratch_of(self, call: Call) -> Address | None:
+    def scratch_of(self, call: LoweredCall) -> Address | None:
         """None leaves it to the host."""
         return None
 
-    def backwards(self, call: Call) -> int:
+    def backwards(self, call: LoweredCall) -> int:
         """See `loops.Launch`."""
         return 0
 
@@ -92,7 +92,7 @@ class Storage:
         return self._addresses[operand]
 
     def lay_out_arena(self, emitter: Emitter) -> Expression:
-        """Works out each tensor's offset, in code where dimensions are open. Returns the size."""
+        """Works out each tensor's offset, in code where shapes are dynamic. Returns the size."""
         ends: dict[int, Expression] = {}
         for number, above in self._plan:
             tensor = self._arena[number]
@@ -138,7 +138,7 @@ def lifetimes_of(
                 outer |= inside
             if isinstance(step.owner, Loop):
                 closed_loops.append((start, number, inside))
-        elif isinstance(step, Call):
+        elif isinstance(step, LoweredCall):
             used = [one for one in step.operands if isinstance(one, Tensor)]
         else:
             used = step.own_reads

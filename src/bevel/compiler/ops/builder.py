@@ -329,7 +329,7 @@ class Builder:
         return select(guard, self.dimensions.settled(element), 0)
 
     def _track(self, output: Tensor, axes: Indices, value: Expression) -> None:
-        """Remembers the elements of shape arithmetic, as functions of the open dimensions."""
+        """Remembers the elements of shape arithmetic, as functions of the dynamic dimensions."""
         terms = (output.size * _terms_in(value)).known
         if terms is None or not 0 < terms <= MOST_TRACKED_ELEMENTS:
             return

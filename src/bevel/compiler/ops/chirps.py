@@ -1,4 +1,4 @@
-"""The Fourier transform of any length, even an open one, by Bluestein's chirp convolution.
+"""The Fourier transform of any length, even a dynamic one, by Bluestein's chirp convolution.
 
 It takes three transforms of a longer sequence, so it works in float64 to stay as accurate as one.
 """

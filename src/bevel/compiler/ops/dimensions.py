@@ -1,4 +1,4 @@
-"""The open dimensions of a graph. A name is only a label, so each axis has a symbol of its own.
+"""The dynamic shapes of a graph. A name is only a label, so each axis has a symbol of its own.
 
 Axes of one name are *namesakes*. They are nearly always equal, and code is best where the graph
 knows that. So namesakes that some node needs equal are *tied*, and their block is built again with

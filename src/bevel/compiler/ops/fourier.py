@@ -1,4 +1,4 @@
-"""The discrete Fourier transform, as matrix products. A complex tensor has a last axis of 2."""
+"""The discrete Fourier transform, as GEMMs. A complex tensor has a last axis of 2."""
 
 from __future__ import annotations
 

@@ -44,20 +44,20 @@ def summable(builder: Builder, x: Tensor, terms: Expression, reach: int) -> Tens
 
 
 @dataclass(frozen=True)
-class IntegerProduct:
-    """A matrix product or a convolution of centred operands."""
+class IntegerGemm:
+    """A MatMul or a convolution of centred operands."""
 
     multiply: Multiplication
     left: Tensor
     right: Tensor
-    depth: Expression  # The terms in each sum.
+    depth: Expression  # K: the terms in each sum.
     channels: Expression  # The size of the right operand's axis of output channels.
     left_reach: int = BYTE_REACH
     right_reach: int = BYTE_REACH
     bias_reach: int = 0  # The sums' type has room to add that.
 
     def sums(self, builder: Builder, finish: Finish = lambda sums: sums) -> Tensor:
-        """`finish` gets them as int32 or int64. For a dynamic depth, it has to give one type."""
+        """`finish` gets them as int32 or int64. For a dynamic K, it has to give one type."""
         if self.depth.known is not None:
             return finish(self._sums(builder, self._largest_norm()))
         each = max(reach_of(self.right, self.right_reach), 1)
@@ -97,7 +97,7 @@ class IntegerProduct:
         return self._in_int64(builder)
 
     def _by_halves(self, builder: Builder) -> Tensor:
-        """The left operand's upper and lower bits each have a product, on the fast instructions."""
+        """The left operand's upper and lower bits each have a GEMM, on the fast instructions."""
         base = self._half_reach
         upper = map_elements(builder, lambda x: x >> base.bit_length() - 1, self.left)
         lower = map_elements(builder, lambda x: x & base - 1, self.left)

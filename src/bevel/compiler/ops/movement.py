@@ -1,4 +1,4 @@
-"""Operations that only move elements. All but concatenation are a load with other indices."""
+"""Operations that only move elements. All but Concat are a load with other indices."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Products with weights that stay in 2, 4 or 8 bits, scaled block by block."""
+"""GEMMs with weights that stay in 2, 4 or 8 bits, scaled block by block."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from bevel.compiler.ops.builder import Builder
 from bevel.support.types import FLOAT32, INT32, Array
 
 _LANES = 16  # Of columns side by side, so that a vector of them is one run through memory.
-_MOST_ROWS_DIRECT = 4  # For more, widening the weights first and using register tiles is faster.
+_MOST_ROWS_DIRECT = 4  # For more, widening the weights first and using a microkernel is faster.
 
 
 def field(byte: Expression, position: Expression, bits: int) -> Expression:
@@ -48,8 +48,8 @@ def bytes_of(numbers: Array, bits: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Weights:
-    """Each tensor is (group of columns, block of the depth, lane in the group)."""
+class BlockWeights:
+    """Each tensor is (group of columns, block of K, lane in the group)."""
 
     data: Tensor  # With the bytes of a block before the lane.
     scales: Tensor
@@ -67,7 +67,7 @@ class Weights:
         zero_points: Array | None,
         bits: int,
         levels: Sequence[float] = (),
-    ) -> Weights:
+    ) -> BlockWeights:
         """From arrays of (column, block) and, for `data`, its bytes."""
 
         def grouped(array: Array) -> Tensor:
@@ -95,7 +95,7 @@ class Weights:
         return cast(number, FLOAT32) - cast(self.zero_points[group, block, lane], FLOAT32)
 
 
-def multiply(builder: Builder, x: Tensor, weights: Weights) -> Tensor:
+def multiply(builder: Builder, x: Tensor, weights: BlockWeights) -> Tensor:
     groups, (*outer, depth) = weights.data.shape[0], x.shape
     rows = movement.reshape(builder, x, [index.product(outer), depth])
     rows = movement.pad(builder, rows, [ZERO, ZERO], [ZERO, weights.depth - depth])
@@ -113,7 +113,7 @@ def multiply(builder: Builder, x: Tensor, weights: Weights) -> Tensor:
     return movement.reshape(builder, used, [*outer, weights.columns])
 
 
-def _directly(builder: Builder, rows: Tensor, weights: Weights) -> Tensor:
+def _directly(builder: Builder, rows: Tensor, weights: BlockWeights) -> Tensor:
     groups, blocks, size, _ = weights.data.shape
     block, byte = builder.axis(blocks), builder.axis(size)
 
@@ -131,8 +131,8 @@ def _directly(builder: Builder, rows: Tensor, weights: Weights) -> Tensor:
     return builder.compute([rows.shape[0], groups, _LANES], element)
 
 
-def _widened(builder: Builder, weights: Weights) -> Tensor:
-    """As a matrix of float32, which lives only for this one product."""
+def _widened(builder: Builder, weights: BlockWeights) -> Tensor:
+    """As a matrix of float32, which lives only for this one GEMM."""
     groups, blocks, size, _ = weights.data.shape
     wide = builder.tensor(FLOAT32, [groups, blocks, size, weights.per_byte, _LANES])
     at = axes_for(wide.shape)

@@ -63,7 +63,7 @@ def wide_sums(
 ) -> Tensor:
     """Sums of `depth` products of 16 and 8 bits, exactly, as int64.
 
-    Where int32 could overflow, each half of the left operand has a product of its own.
+    Where int32 could overflow, each half of the left operand has a GEMM of its own.
     """
 
     def widened(tensor: Tensor) -> Tensor:

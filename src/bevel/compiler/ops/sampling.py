@@ -34,7 +34,7 @@ def taps_around(coordinate: Expression, weights: Weights | None) -> list[Tap]:
 
 def require_something_to_sample(builder: Builder, x: Tensor) -> None:
     for extent in x.shape[2:]:
-        builder.require(extent > 0, "an empty picture cannot be sampled")
+        builder.require(extent > 0, "an empty feature map cannot be sampled")
 
 
 def weighted(x: Tensor, outer: Indices, taps: Sequence[Sequence[Tap]]) -> list[Expression]:

@@ -31,7 +31,7 @@ def narrow_integers(graph: Graph, target: Target) -> None:
     fixed = _must_stay(graph)
     ranges = {tensor: span for tensor, span in ranges.items() if tensor not in fixed}
     for tensor, span in ranges.items():
-        # An offset would cost an operation at each load, so only a product is worth one.
+        # An offset would cost an operation at each load, so only a GEMM is worth one.
         stored = (INT8, UINT8, INT16) if tensor.data is not None else (INT16,)
         plain = (Encoding(one) for one in stored if _offset_to_fit(span, one) == 0)
         tensor.encoding = next(plain, None)
@@ -91,11 +91,11 @@ def _offset_to_fit(span: Range, stored: DataType) -> int | None:
 
 
 def multiply_in_bfloat16(graph: Graph) -> None:
-    """Rounds both operands of each product with weights. Sums, and all other uses, stay float32."""
-    products = {node: one for node in graph.all_nodes() if (one := _product_with_weights(node))}
+    """Rounds both operands of each GEMM with weights. Sums, and all other uses, stay float32."""
+    gemms = {node: one for node in graph.all_nodes() if (one := _gemm_with_weights(node))}
     precise = _must_stay(graph)
     for node in graph.all_nodes():
-        spared = {products[node].left} if node in products else set()
+        spared = {gemms[node].left} if node in gemms else set()
         precise |= {
             tensor_of(one) for one in find_all(Load, *node.expressions) if one not in spared
         }
@@ -105,7 +105,7 @@ def multiply_in_bfloat16(graph: Graph) -> None:
         result: list[Node] = []
         copies: dict[Tensor, Tensor] = {}
         for node in block:
-            if isinstance(node, Compute) and (contraction := products.get(node)):
+            if isinstance(node, Compute) and (contraction := gemms.get(node)):
                 left, right = tensor_of(contraction.left), tensor_of(contraction.right)
                 if left not in precise:
                     left.encoding = BFLOAT16
@@ -121,7 +121,7 @@ def multiply_in_bfloat16(graph: Graph) -> None:
         block[:] = result
 
 
-def _product_with_weights(node: Node) -> Contraction | None:
+def _gemm_with_weights(node: Node) -> Contraction | None:
     contraction = contraction_in(node)
     if not (contraction and contraction.columns and contraction.reduction.dtype is FLOAT32):
         return None

@@ -39,7 +39,7 @@ class _Pair:
     consumer: Elementwise
     is_only_consumer: bool
     reduced: set[Tensor]  # The tensors that are the result of a reduction.
-    sums: set[Tensor]  # Integer products' results, as long as nothing has narrowed them.
+    sums: set[Tensor]  # Integer GEMMs' accumulators, as long as nothing has narrowed them.
 
     def loads(self) -> list[tuple[Load, Reduce | None]]:
         """Each load of the producer's result, with the reduction that it is directly in."""
@@ -75,7 +75,7 @@ def fuse_elements(graph: Graph) -> None:
 
 
 def fuse_elements_and_padding(graph: Graph) -> None:
-    """As `fuse_elements`, for products that test for padding however short their runs are."""
+    """As `fuse_elements`, for GEMMs that test for padding however short their runs are."""
     _sweep(graph, functools.partial(_pays_by_element, copies_short_runs=False))
 
 
@@ -182,7 +182,7 @@ def _takes_reduction(pair: _Pair, load: Load) -> bool:
     before = as_contraction(reductions_in(pair.producer.value)[-1])
     if before is None:
         return True
-    # A reshape that mixes rows with columns would leave no matrix product to recognize.
+    # A reshape that mixes rows with columns would leave no GEMM to recognize.
     after = next(filter(None, map(as_contraction, reductions_in(pair.inlined(load)))), None)
     return after is not None and _points(after.shared) <= _points(before.shared)
 
@@ -241,7 +241,7 @@ def _broadcast_sources(node: Compute) -> set[Tensor]:
 
 
 def _is_plain(reduction: Reduce) -> bool:
-    """Whether it reads no element twice, unlike a product or a sliding window."""
+    """Whether it reads no element twice, unlike a GEMM or a sliding window."""
     points = _points([*reduction.variables, *reduction.axes])
     sizes = [estimate(tensor.size, {}) for tensor in reduction.sources]
     # A window always has a fixed size.
@@ -275,5 +275,5 @@ def _is_small(*roots: Expression) -> bool:
 
 
 def _points(axes: Iterable[Expression]) -> int:
-    """Open dimensions count as large, since a kernel serves them at every size."""
+    """Dynamic dimensions count as large, since a kernel serves them at every size."""
     return math.prod(estimate(extent_of(axis), {}) for axis in axes)

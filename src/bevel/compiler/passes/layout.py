@@ -1,6 +1,6 @@
 """Chooses the order in which each tensor's axes are stored.
 
-A product stores its columns innermost, since its registers hold them so, and everything else
+A GEMM stores N innermost, since its accumulators hold it so, and everything else
 stores as its main input is stored. No operator is named, yet a network of convolutions ends up
 channels last, and most transposes come to nothing.
 """
@@ -123,7 +123,7 @@ def _join_short_runs(node: Compute, writers: dict[Tensor, list[Compute]]) -> Non
 
 
 def _make_runs_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Tensor]) -> list[Node]:
-    """Copies a product's left operand if it would be read across, as channels first would."""
+    """Copies a GEMM's left operand if it would be read across, as channels first would."""
     contraction = contraction_in(node)
     runs = (
         [run for run in contraction.runs() if run in contraction.left.variables]

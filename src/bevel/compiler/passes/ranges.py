@@ -1,4 +1,4 @@
-"""The range of values of each int32 tensor, and of each operand of an int64 product."""
+"""The range of values of each int32 tensor, and of each operand of an int64 GEMM."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The parts of the cost model that all generators over register tiles share. Costs are cycles."""
+"""The parts of the cost model that all generators over microkernels share. Costs are cycles."""
 
 from __future__ import annotations
 
@@ -65,5 +65,5 @@ def with_streaming(target: Target, arithmetic: float, cold: float, cached: float
 
 
 def over_likely_sizes(context: Context, cost: Callable[[Context], float]) -> float:
-    """Where sizes are open, a schedule has to be good for small ones as well as for large."""
+    """With dynamic shapes, a schedule has to be good for small ones as well as for large."""
     return statistics.geometric_mean(map(cost, context.likely))

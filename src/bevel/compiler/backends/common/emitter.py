@@ -200,7 +200,7 @@ class Emitter:
         if condition.is_constant:
             yield condition is TRUE
             return
-        statement = loops.If(self.lower(condition))
+        statement = loops.Branch(self.lower(condition))
         self.add(statement)
         with self.block(statement.body):
             yield True

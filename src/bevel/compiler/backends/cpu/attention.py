@@ -1,6 +1,6 @@
-"""Attention as one kernel: a product, a kernel over its rows, and a product with those rows.
+"""Attention as one kernel: a GEMM, a kernel over its rows, and a GEMM with those rows.
 
-No spelling is recognized. Scales and masks are already the first product's epilogue, and a guard
+No spelling is recognized. Scales and masks are already the first GEMM's epilogue, and a guard
 against NaN is part of the kernel over rows. A task takes a block of rows through all three, each
 written by its usual generator, so that the scores never leave its scratch memory.
 """
@@ -73,7 +73,7 @@ class Attention:
 @dataclass(frozen=True)
 class AttentionSchedule:
     kind: ClassVar = "attention"
-    rows: int  # Of the register tiles of both products.
+    rows: int  # Of the register tiles of both GEMMs.
     score_vectors: int
     mixing_vectors: int
     tiles_in_block: int
@@ -199,7 +199,7 @@ class AttentionGenerator:
         attention = self._attention
         scores, weights, mixing = attention.scores, attention.weights, attention.mixing
 
-        def product(gemm: TiledGemm, vectors: int) -> Plan:
+        def gemm_plan(gemm: TiledGemm, vectors: int) -> Plan:
             tile = GemmSchedule(schedule.rows, vectors, schedule.tiles_in_block)
             return GemmLoops(gemm, tile, self._target).write()
 
@@ -214,9 +214,9 @@ class AttentionGenerator:
         weights = replace(weights, offset=weights.offset + moved, value=value)
         left = _shifted(mixing.left, weights.output, shift((*mixing.batch, *mixing.m)))
         return [
-            product(scores, schedule.score_vectors),
+            gemm_plan(scores, schedule.score_vectors),
             MapGenerator(weights, self._context).build(MapSchedule(len(weights.axes) - 1)),
-            product(replace(mixing, left=Load.of(left)), schedule.mixing_vectors),
+            gemm_plan(replace(mixing, left=Load.of(left)), schedule.mixing_vectors),
         ]
 
 

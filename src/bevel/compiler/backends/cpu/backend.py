@@ -25,7 +25,7 @@ from bevel.compiler.backends.cpu.passes.winograd import allow_winograd
 from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
 from bevel.compiler.backends.cpu.winograd import WinogradGenerator, as_window
 from bevel.compiler.ir.graph import Graph, Group, Tensor
-from bevel.compiler.ir.loops import Buffer, Kernel, Module
+from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.module import Lowered
 from bevel.compiler.passes.dead_code import remove_dead_code
@@ -79,7 +79,7 @@ class CpuBackend(Backend):
     def kernel_source(self, kernel: Kernel) -> KernelSource:
         return source.kernel_source(kernel)
 
-    def entry_unit(self, module: Module) -> Unit:
+    def entry_unit(self, module: KernelModule) -> Unit:
         """It only launches kernels, and optimizing thousands of launches takes long."""
         return Unit("entry", source.entry_source(module), flags=("-O0",))
 

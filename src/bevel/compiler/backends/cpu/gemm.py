@@ -1,4 +1,4 @@
-"""The contraction generator: which tile, and which cache blocks around it.
+"""The GEMM generator: which tile, and which cache blocks around it.
 
 The right operand is packed in panels as wide as a tile, and the rows are cut into blocks of tiles.
 Each block meets each panel in turn. If a panel would not stay in cache while the block's tiles

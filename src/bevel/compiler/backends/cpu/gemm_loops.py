@@ -1,4 +1,4 @@
-"""The loops around a contraction's register tiles: tasks, packing, slices and the epilogue."""
+"""The loops around a GEMM's microkernel: tasks, packing, slices and the epilogue."""
 
 from __future__ import annotations
 
@@ -129,7 +129,7 @@ class GemmLoops:
                     self._write_epilogue(place, sums)
 
     def _slices(self) -> Iterator[tuple[Span, Expression]]:
-        """Yields each range of the outermost depth, and whether it is the last."""
+        """Yields each range of the outermost axis of K, and whether it is the last."""
         extent = self._steps[0]
         if self._schedule.slice is None:
             yield (ZERO, extent), TRUE
@@ -161,7 +161,7 @@ class GemmLoops:
     def _write_tile(
         self, tile: Microkernel, place: _Place, span: Span, sums: Buffer
     ) -> Iterator[list[list[Expression]]]:
-        """Yields the sums, by row and vector, within the code for each height."""
+        """Yields the accumulators, by row and vector, within the code for each height."""
         gemm, emitter, lanes = self._gemm, self._emitter, Lanes.full(self._lanes)
 
         def start_from(row: int, vector: int) -> Expression:

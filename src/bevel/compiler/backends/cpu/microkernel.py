@@ -1,4 +1,4 @@
-"""The register tile: a few rows times a few vectors of columns, summed in registers.
+"""The microkernel: a few rows of M times a few vectors of N, summed over K in accumulators.
 
 It is given a function that says where each row is, and a packed panel of the right operand. It
 knows nothing of what those stand for.
@@ -58,8 +58,8 @@ class Operands(NamedTuple):
 class Microkernel:
     instruction: Instruction
     vectors: int
-    depth: Sequence[Expression]
-    panel: Buffer  # For each step of the depth in turn, `vectors` vectors.
+    k: Sequence[Expression]
+    panel: Buffer  # For each step of K in turn, `vectors` vectors.
     zeros: Buffer | None  # What a row reads where its guard is false.
     lookahead: Lookahead | None
 
@@ -81,26 +81,28 @@ class Microkernel:
         span: Span,
         start_from: Callable[[int, int], Expression],
     ) -> list[list[Expression]]:
-        """Returns the sums, by row and vector, over a `span` of the outermost depth's steps.
+        """Returns the accumulators, by row and vector, over a `span` of K's outermost axis.
 
-        Each row is a load of the left operand, in terms of the depth.
+        Each row is a load of the left operand, in terms of K.
         """
         firsts = [[start_from(row, at) for at in range(self.vectors)] for row in range(len(rows))]
-        sums = [[emitter.mutable(one, "sum") for one in row] for row in self._as_held(firsts)]
-        (*outer, run), steps = self.depth, steps_in(self.instruction, self.depth)
+        accumulators = [
+            [emitter.mutable(one, "sum") for one in row] for row in self._as_held(firsts)
+        ]
+        (*outer, run), steps = self.k, steps_in(self.instruction, self.k)
         stride = index.stride_along(Load.of(rows[0]).offset, run)
         assert stride is not None
-        flat = [one for row in sums for one in row]
+        flat = [one for row in accumulators for one in row]
         for at, (start, stop) in self._runs(emitter, flat, 0, span):
             position = index.flatten([*(at[axis] for axis in outer), start], steps)
             at[run] = start * self.instruction.depth
             pointers = [emitter.row(bind(row, at), self.zeros).raw for row in rows]
-            self._run(emitter, sums, pointers, stride, position, (start, stop))
-        return self._by_row(sums)[: len(rows)]
+            self._run(emitter, accumulators, pointers, stride, position, (start, stop))
+        return self._by_row(accumulators)[: len(rows)]
 
-    def _as_held(self, sums: Accumulators) -> Accumulators:
+    def _as_held(self, accumulators: Accumulators) -> Accumulators:
         """From a vector for each row and group of columns to the registers' arrangement."""
-        return sums
+        return accumulators
 
     def _by_row(self, held: Accumulators) -> Accumulators:
         return held
@@ -110,30 +112,30 @@ class Microkernel:
         return True
 
     def _runs(
-        self, emitter: Emitter, sums: list[Expression], level: int, span: Span
+        self, emitter: Emitter, accumulators: list[Expression], level: int, span: Span
     ) -> Iterator[tuple[dict[Expression, Expression], Span]]:
-        """Loops over the depth from `level` on. Yields the outer axes, and a span of the run."""
-        axis, (steps, *inner) = self.depth[level], steps_in(self.instruction, self.depth)[level:]
+        """Loops over K from `level` on. Yields the outer axes, and a span of the run."""
+        axis, (steps, *inner) = self.k[level], steps_in(self.instruction, self.k)[level:]
         terms = index.product(inner) * self.instruction.depth
-        for part in spans(emitter, sums, span, steps, terms, LONGEST_PLAIN_DEPTH):
+        for part in spans(emitter, accumulators, span, steps, terms, LONGEST_PLAIN_DEPTH):
             if not inner:
                 yield {}, part
                 continue
             for counter in emitter.loop("tap", steps, *part):
-                for at, run in self._runs(emitter, sums, level + 1, (ZERO, inner[0])):
+                for at, run in self._runs(emitter, accumulators, level + 1, (ZERO, inner[0])):
                     yield {axis: counter, **at}, run
 
     def _run(
         self,
         emitter: Emitter,
-        sums: Accumulators,
+        accumulators: Accumulators,
         rows: list[Buffer],
         stride: Expression,
         position: Expression,
         span: Span,
     ) -> None:
-        """Along the innermost depth, from `position` in the panel."""
-        (start, stop), group, extent = span, self.instruction.depth, self.depth[-1].extent
+        """Along the innermost axis of K, from `position` in the panel."""
+        (start, stop), group, extent = span, self.instruction.depth, self.k[-1].extent
         whole, rest = extent // group, extent % group
         length = (stop if rest is ZERO else minimum(stop, whole)) - start
         columns = Buffer("columns", self.panel.dtype)
@@ -149,19 +151,19 @@ class Microkernel:
         operands = Operands(rows, stride * group, panel, moves, stride is ONE, constant(group))
         for turn in emitter.loop("turn", rounds):
             self._look_ahead(emitter, position, turn * unroll)
-            self._steps(emitter, sums, operands, turn * unroll, unroll)
+            self._steps(emitter, accumulators, operands, turn * unroll, unroll)
         if length.known is not None:
-            self._steps(emitter, sums, operands, rounds * unroll, length.known % unroll)
+            self._steps(emitter, accumulators, operands, rounds * unroll, length.known % unroll)
         else:
             for step in emitter.loop("step", length, rounds * unroll):
-                self._steps(emitter, sums, operands, step, 1)
+                self._steps(emitter, accumulators, operands, step, 1)
         for _ in emitter.when((rest > 0) & (stop > whole)):
             if back := overlap_of(self.instruction, extent):
                 earlier = [emitter.point(row, row, constant(-back)) for row in rows]
                 last = operands._replace(rows=list(map(emitter.moving, earlier)))
             else:
                 last = operands._replace(elements=rest)
-            self._steps(emitter, sums, last, length, 1)
+            self._steps(emitter, accumulators, last, length, 1)
 
     def _look_ahead(self, emitter: Emitter, position: Expression, step: Expression) -> None:
         if ahead := self.lookahead:
@@ -173,7 +175,7 @@ class Microkernel:
     def _steps(
         self,
         emitter: Emitter,
-        sums: list[list[Expression]],
+        accumulators: list[list[Expression]],
         operands: Operands,
         first: Expression,
         count: int,
@@ -189,7 +191,7 @@ class Microkernel:
             lefts = self._load_rows(emitter, rows, start, lanes)
             for number in range(size):
                 offset = ((ZERO if moves else first) + done + number) * self.step_size
-                self._step(emitter, sums, lefts, number, self._columns(panel, offset))
+                self._step(emitter, accumulators, lefts, number, self._columns(panel, offset))
             for row in rows if moves else ():
                 emitter.advance(row, stride * size)
             done += size
@@ -220,7 +222,7 @@ class Microkernel:
     def _step(
         self,
         emitter: Emitter,
-        sums: Accumulators,
+        accumulators: Accumulators,
         lefts: list[Expression],
         number: int,
         columns: list[Expression],
@@ -229,30 +231,32 @@ class Microkernel:
         rights, dot = [emitter.let(one, "right") for one in columns], self.instruction.dot
         is_by_lane = bool(dot) and self.instruction.left_lanes > 1
         step = dot and DotStep(dot, number if is_by_lane else None)
-        for group, row_sums in zip(lefts, sums, strict=True):
+        for group, row_accumulators in zip(lefts, accumulators, strict=True):
             is_whole = is_by_lane or group.lanes == 1
             left = emitter.let(group if is_whole else lane(group, number), "left")
             if self.instruction.addition:
-                self._multiply_and_add(emitter, row_sums, [(step, left, one) for one in rights])
+                self._multiply_and_add(
+                    emitter, row_accumulators, [(step, left, one) for one in rights]
+                )
                 continue
-            for total, right in zip(row_sums, rights, strict=True):
+            for total, right in zip(row_accumulators, rights, strict=True):
                 emitter.assign(total, _added(step, left, right, total))
 
     def _multiply_and_add(
         self,
         emitter: Emitter,
-        sums: list[Expression],
+        accumulators: list[Expression],
         factors: list[tuple[DotStep | None, Expression, Expression]],
     ) -> None:
         """Two products and then their two additions, which CPUs spread better over their pipes."""
         zero = broadcast(constant(0, INT32), self.instruction.lanes)
-        for start in range(0, len(sums), 2):
+        for start in range(0, len(accumulators), 2):
             products = [
                 emitter.mutable(_added(*one, zero), "pairs") for one in factors[start : start + 2]
             ]
-            for total, contraction in zip(sums[start:], products, strict=False):
+            for total, product in zip(accumulators[start:], products, strict=False):
                 emitter.assign(
-                    total, spelled(Opcode.ADD, self.instruction.addition, total, contraction)
+                    total, spelled(Opcode.ADD, self.instruction.addition, total, product)
                 )
 
 
@@ -264,9 +268,9 @@ def _added(
     return dot_add(step, broadcast(left, total.lanes) if step.lane is None else left, right, total)
 
 
-def steps_in(instruction: Instruction, depth: Sequence[Expression]) -> list[Expression]:
+def steps_in(instruction: Instruction, k: Sequence[Expression]) -> list[Expression]:
     """How many along each axis. A step takes a group of elements of the innermost."""
-    *outer, run = (axis.extent for axis in depth)
+    *outer, run = (axis.extent for axis in k)
     return [*outer, index.ceiling_divide(run, instruction.depth)]
 
 

@@ -1,6 +1,6 @@
-"""The register tile for an instruction that multiplies two rows by two columns, as SMMLA does.
+"""The microkernel for an instruction that multiplies two rows by two columns, as SMMLA does.
 
-Each register of sums is then such a square, and each left operand joins a group from both rows.
+Each accumulator is then such a square, and each left operand joins a group from both rows.
 """
 
 from __future__ import annotations
@@ -28,10 +28,10 @@ def microkernel_for(instruction: Instruction) -> type[Microkernel]:
 
 
 class PairedMicrokernel(Microkernel):
-    def _as_held(self, sums: Accumulators) -> Accumulators:
+    def _as_held(self, accumulators: Accumulators) -> Accumulators:
         return [
             [square for both in zip(*pair, strict=True) for square in _exchanged(*both)]
-            for pair in _pairs(sums)
+            for pair in _pairs(accumulators)
         ]
 
     def _by_row(self, held: Accumulators) -> Accumulators:
@@ -44,7 +44,7 @@ class PairedMicrokernel(Microkernel):
     def _steps(
         self,
         emitter: Emitter,
-        sums: Accumulators,
+        accumulators: Accumulators,
         operands: Operands,
         first: Expression,
         count: int,
@@ -72,7 +72,9 @@ class PairedMicrokernel(Microkernel):
                 upper = [*(upper_half(row, step) for row in rows[1::2]), lower[step][-1]]
                 pairs = [vector_of(two) for two in zip(lower[step], upper, strict=False)]
                 offset = base + (step % _STEPS_IN_REACH if moves else step)
-                self._multiply(emitter, sums, pairs, self._columns(panel, offset * self.step_size))
+                self._multiply(
+                    emitter, accumulators, pairs, self._columns(panel, offset * self.step_size)
+                )
                 if moves and (step + 1 == count or (step + 1) % _STEPS_IN_REACH == 0):
                     emitter.advance(panel, (offset + 1) * self.step_size)
         for row in rows[::2] if moves and count else ():
@@ -81,7 +83,7 @@ class PairedMicrokernel(Microkernel):
     def _multiply(
         self,
         emitter: Emitter,
-        sums: Accumulators,
+        accumulators: Accumulators,
         pairs: list[Expression],
         columns: list[Expression],
     ) -> None:
@@ -91,7 +93,7 @@ class PairedMicrokernel(Microkernel):
         for start in range(0, len(columns), 2):  # Two neighbours are one load.
             rights = [emitter.let(column, "right") for column in columns[start : start + 2]]
             for at, right in enumerate(rights, start):
-                for left, totals in zip(lefts, sums, strict=True):
+                for left, totals in zip(lefts, accumulators, strict=True):
                     emitter.assign(totals[at], dot_add(step, left, right, totals[at]))
 
 

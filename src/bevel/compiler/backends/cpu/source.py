@@ -5,7 +5,7 @@ from __future__ import annotations
 from bevel.compiler.backends.common.c.expressions import ExpressionPrinter
 from bevel.compiler.backends.common.c.files import INCLUDE, KernelSource, function, joined
 from bevel.compiler.backends.common.c.statements import StatementPrinter
-from bevel.compiler.ir.loops import Kernel, Module
+from bevel.compiler.ir.loops import Kernel, KernelModule
 
 
 def kernel_source(kernel: Kernel) -> KernelSource:
@@ -14,13 +14,13 @@ def kernel_source(kernel: Kernel) -> KernelSource:
     return KernelSource(kernel.name, printer.definitions(), joined(*functions))
 
 
-def entry_source(module: Module) -> str:
+def entry_source(module: KernelModule) -> str:
     declarations = [f"BEVEL_INTERNAL bevel_kernel {kernel.name};" for kernel in module.kernels]
     entries = _entry_functions("BEVEL_EXPORTED", "bevel", module, ExpressionPrinter())
     return joined([INCLUDE], declarations, *entries)
 
 
-def whole_source(module: Module, name: str) -> str:
+def whole_source(module: KernelModule, name: str) -> str:
     """Everything, for a file that has the headers already. Its entry points begin with `name`."""
     printer = ExpressionPrinter(may_alias=True)
     kernels = [
@@ -64,7 +64,7 @@ def _function(
 
 
 def _entry_functions(
-    linkage: str, name: str, module: Module, printer: ExpressionPrinter
+    linkage: str, name: str, module: KernelModule, printer: ExpressionPrinter
 ) -> list[list[str]]:
     dimensions = [
         f"    const bevel_index {printer.text(size)} = dimensions[{position}];"

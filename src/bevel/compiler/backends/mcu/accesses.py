@@ -19,7 +19,7 @@ from bevel.compiler.ir import loops, meaning
 from bevel.compiler.ir.expression import Access, Constant, Expression, Opcode, Sum, walk
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ir.loops import Buffer, Kernel, Statement, buffer_of
-from bevel.compiler.lowering.steps import Call
+from bevel.compiler.lowering.steps import LoweredCall
 from bevel.support.types import BOOL, INDEX, Array
 
 _MOST_POINTS = 2**23  # Of one statement. Past that, nothing overlaps.
@@ -44,7 +44,9 @@ class Reach(NamedTuple):
         )
 
 
-def overlap_of(call: Call, inputs: Sequence[Tensor]) -> tuple[int, dict[Tensor, Overlap]] | None:
+def overlap_of(
+    call: LoweredCall, inputs: Sequence[Tensor]
+) -> tuple[int, dict[Tensor, Overlap]] | None:
     """With the number of tasks in each group, if they go backwards."""
     kernel = call.kernel
     reaches = _reaches(kernel, tuple(call.operands.index(one) for one in (call.output, *inputs)))
@@ -121,7 +123,7 @@ class _Points:
                 self.pointers[buffer] = self._moved(buffer, self._required(offset))
             case loops.For(body=body) if self._matters(body):
                 self._rounds(statement).follow(body)
-            case loops.If(condition, body, otherwise):
+            case loops.Branch(condition, body, otherwise):
                 holds = self._evaluate(condition)
                 for side, block in (True, body), (False, otherwise):
                     if self._matters(block):

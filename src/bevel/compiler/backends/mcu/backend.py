@@ -23,7 +23,7 @@ from bevel.compiler.backends.mcu.passes.multipliers import take_top_words
 from bevel.compiler.backends.mcu.refusals import require_fixed_shapes, require_static
 from bevel.compiler.backends.mcu.storage import StaticStorage
 from bevel.compiler.ir.graph import Graph, points_in
-from bevel.compiler.ir.loops import Kernel, Module
+from bevel.compiler.ir.loops import Kernel, KernelModule
 from bevel.compiler.ir.rewrite import estimate
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.kernels import Chooser, Provider, afresh
@@ -70,7 +70,7 @@ class McuBackend(Backend):
     def kernel_source(self, kernel: Kernel) -> KernelSource:
         return source.kernel_source(kernel)
 
-    def entry_unit(self, module: Module) -> Unit:
+    def entry_unit(self, module: KernelModule) -> Unit:
         return Unit("entry", source.entry_source(module), flags=("-Os",))
 
     def link(self, build: Build, lowered: Lowered, progress: Progress) -> Linked:

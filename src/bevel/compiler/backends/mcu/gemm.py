@@ -40,14 +40,14 @@ _TASK = 40
 class Im2colGenerator:
     def __init__(self, gemm: Gemm, context: Context) -> None:
         self._gemm, self._context, self._target = gemm, context, context.target
-        self._rows, self._columns, self._depth, self._batch = (
+        self._rows, self._columns, self._k, self._batch = (
             int(points_in(axes)) for axes in (gemm.m, gemm.n, gemm.k, gemm.batch)
         )
         self._epilogue = operations_in(gemm.nest)
 
     def schedules(self) -> Iterator[Im2colSchedule]:
         for schedule in self._all_that_fit():
-            size = self._staged_bytes(schedule)
+            size = self._im2col_bytes(schedule)
             if schedule.rows == 1 or size <= self._context.most_scratch_bytes:
                 yield schedule
 
@@ -60,7 +60,7 @@ class Im2colGenerator:
         for number, instruction in enumerate(self._target.isa.instructions):
             if not self._suits(instruction):
                 continue
-            steps = math.ceil(self._depth / instruction.depth)
+            steps = math.ceil(self._k / instruction.depth)
             ways = (True, False) if self._reads_in_place(instruction) else (True,)
             for rows, columns, is_staged in itertools.product(sides, sides, ways):
                 is_within = rows <= self._rows and columns * instruction.lanes <= self._columns
@@ -84,7 +84,7 @@ class Im2colGenerator:
         return im2col
 
     def _reads_in_place(self, instruction: Instruction) -> bool:
-        """Whether the rows already lie as staging would leave them."""
+        """Whether the rows already lie as im2col would leave them."""
         gemm = self._gemm
         guard, offset, (run, *others) = gemm.left.guard, gemm.left.offset, gemm.k
         strides = [index.stride_along(offset, axis) for axis in gemm.m]
@@ -92,7 +92,7 @@ class Im2colGenerator:
             guard is TRUE
             and not others
             and index.stride_along(offset, run) is ONE
-            and self._depth % instruction.depth == 0
+            and self._k % instruction.depth == 0
             and len(strides) <= 1
             and all(one is not None and one.is_constant for one in strides)
             and self._im2col(instruction).is_copy
@@ -107,15 +107,15 @@ class Im2colGenerator:
         operands = lefts * usage.registers + rights * usage.registers
         return sums == 1 or sums + operands + _POINTERS <= self._target.isa.registers
 
-    def _staged_bytes(self, schedule: Im2colSchedule) -> int:
+    def _im2col_bytes(self, schedule: Im2colSchedule) -> int:
         instruction = self._target.isa.instructions[schedule.instruction]
         size = (instruction.dot.left if instruction.dot else instruction.dtype).size
-        return schedule.rows * self._depth * size * schedule.is_staged
+        return schedule.rows * self._k * size * schedule.is_staged
 
     def cost(self, schedule: Im2colSchedule) -> float:
         instruction = self._target.isa.instructions[schedule.instruction]
         usage, rows, columns = instruction.usage, schedule.rows, schedule.columns
-        steps = math.ceil(self._depth / instruction.depth)
+        steps = math.ceil(self._k / instruction.depth)
         step = rows * usage.left + columns * usage.right + rows * columns * usage.operations
         is_vector = self._target.isa.has_vectors and columns * instruction.lanes % 4 == 0
         results = rows * columns * instruction.lanes / (3 if is_vector else 1)
@@ -124,13 +124,13 @@ class Im2colGenerator:
         rounds = steps // schedule.unroll
         panel = steps * step + _ROUND * rounds * (rounds > 1) + epilogue + _PANEL
         panels = math.ceil(self._columns / (columns * instruction.lanes))
-        staging = self._im2col(instruction).cost(self._target) * schedule.is_staged
-        task = panels * panel + _TASK + rows * staging
+        gathering = self._im2col(instruction).cost(self._target) * schedule.is_staged
+        task = panels * panel + _TASK + rows * gathering
         code = (schedule.unroll + steps % schedule.unroll) * step + epilogue * direct
         code += 40 * schedule.is_staged
-        unused = (panels * columns * instruction.lanes - self._columns) * self._depth
+        unused = (panels * columns * instruction.lanes - self._columns) * self._k
         size = (4 * code + unused) * self._context.cycles_for_flash
-        size += CYCLES_FOR_RAM * self._staged_bytes(schedule)
+        size += CYCLES_FOR_RAM * self._im2col_bytes(schedule)
         return self._batch * math.ceil(self._rows / rows) * task + size
 
     def build(self, schedule: Im2colSchedule) -> Plan:

@@ -45,9 +45,9 @@ class Im2colSchedule:
     kind: ClassVar = "staged"
     instruction: int  # Its position among the target's.
     rows: int
-    columns: int  # Of sums, each of which has the instruction's lanes.
+    columns: int  # Of accumulators, each of which has the instruction's lanes.
     unroll: int
-    is_staged: bool  # Otherwise the rows are read where they are.
+    is_staged: bool  # By im2col. Otherwise the rows are read where they are.
 
 
 class Row(NamedTuple):
@@ -115,13 +115,13 @@ class Im2colLoops:
             top = (
                 tile * height if count % height is ZERO else minimum(tile * height, count - height)
             )
-            rows = self._stage(batch, top) if self._schedule.is_staged else self._find(batch, top)
+            rows = self._gather(batch, top) if self._schedule.is_staged else self._find(batch, top)
             matrix = index.flatten(place, extents[:-1])
             for panel in emitter.loop("panel", self._panels.count):
                 first = self._panels.first_column(panel)
-                sums = self._first_sums(matrix * points_in(gemm.n) + first)
-                self._sum(sums, rows, matrix * self._panels.count + panel)
-                for row, column, lanes, total in self._results(sums):
+                accumulators = self._first_accumulators(matrix * points_in(gemm.n) + first)
+                self._sum(accumulators, rows, matrix * self._panels.count + panel)
+                for row, column, lanes, total in self._results(accumulators):
                     at = batch | coordinates(top + row, gemm.m)
                     at |= coordinates(first + column + lanes.position, gemm.n)
                     write_result(emitter, gemm.nest, self._whole, at, lanes, total)
@@ -138,22 +138,22 @@ class Im2colLoops:
         first = self._emitter.row(bind(gemm.left, at), None).raw
         return [Row(first, row * stride) for row in range(self._schedule.rows)]
 
-    def _stage(self, batch: Point, top: Expression) -> list[Row]:
+    def _gather(self, batch: Point, top: Expression) -> list[Row]:
         """What follows a row within its last step is left as it is, since its weights are 0."""
         gemm, emitter, height = self._gemm, self._emitter, self._schedule.rows
         stride = self._steps * self._instruction.depth
-        staged = self._temporary(Buffer("staged", self._im2col.stored), height * stride)
+        gathered = self._temporary(Buffer("staged", self._im2col.stored), height * stride)
         for row in emitter.loop("row", height):
             left = bind(gemm.left, batch | coordinates(top + row, gemm.m))
-            self._im2col.write(emitter, left, staged, row * stride)
-        return [Row(staged, row * stride) for row in range(height)]
+            self._im2col.write(emitter, left, gathered, row * stride)
+        return [Row(gathered, row * stride) for row in range(height)]
 
     def _temporary(self, buffer: Buffer, size: int) -> Buffer:
         place = math.ceil(self._scratch_bytes / 8) * 8 // buffer.dtype.size
         self._scratch_bytes = (place + size) * buffer.dtype.size
         return self._emitter.temporary(buffer.name, buffer.dtype, size, constant(place))
 
-    def _first_sums(self, column: Expression) -> Accumulators:
+    def _first_accumulators(self, column: Expression) -> Accumulators:
         lanes, zero = Lanes.full(self._instruction.lanes), constant(0, self._instruction.dtype)
         places = (column + start + lanes.position for start in range(0, self._width, lanes.width))
         firsts = [self._firsts.output.read(one) if self._firsts else zero for one in places]
@@ -162,7 +162,7 @@ class Im2colLoops:
             for _ in range(self._schedule.rows)
         ]
 
-    def _sum(self, sums: Accumulators, rows: Sequence[Row], panel: Expression) -> None:
+    def _sum(self, accumulators: Accumulators, rows: Sequence[Row], panel: Expression) -> None:
         """The pointers move, so that offsets are small constants. Vectors reach only a few."""
         emitter, unroll, whole = self._emitter, self._schedule.unroll, self._packed.output.raw
         group, is_each_step = self._instruction.depth, emitter.target.isa.has_vectors
@@ -175,13 +175,13 @@ class Im2colLoops:
 
         def take(steps: int, moves: bool) -> None:
             for step in range(steps):
-                self._step(sums, rows, columns, step)
+                self._step(accumulators, rows, columns, step)
             for pointer in (*moving.values(), columns) if moves else ():
                 size = self._width * group if pointer is columns else group
                 emitter.advance(pointer, constant(steps * size))
 
         rounds = self._steps // unroll if self._steps >= 2 * unroll else 0
-        flat, count = [one for row in sums for one in row], constant(rounds)
+        flat, count = [one for row in accumulators for one in row], constant(rounds)
         for span in spans(emitter, flat, (ZERO, count), count, unroll * group, LONGEST_PLAIN_DEPTH):
             for _ in emitter.loop("turn", rounds, *span):
                 for steps in [1] * unroll if is_each_step else [unroll]:
@@ -190,7 +190,9 @@ class Im2colLoops:
         for steps in [1] * rest if is_each_step else [rest]:
             take(steps, moves=is_each_step)
 
-    def _step(self, sums: Accumulators, rows: Sequence[Row], columns: Buffer, step: int) -> None:
+    def _step(
+        self, accumulators: Accumulators, rows: Sequence[Row], columns: Buffer, step: int
+    ) -> None:
         """Each operand is loaded just before its first use, so the longer side passes through."""
         emitter, group, width = self._emitter, self._instruction.depth, self._schedule.columns
         size = group * self._instruction.lanes
@@ -206,10 +208,12 @@ class Im2colLoops:
             if row not in lefts:
                 left = self._left(rows[row].buffer, rows[row].start + step * group)
                 lefts[row] = emitter.let(left, "left")
-            emitter.assign(sums[row][at], self._added(lefts[row], rights[at], sums[row][at]))
+            emitter.assign(
+                accumulators[row][at], self._added(lefts[row], rights[at], accumulators[row][at])
+            )
 
     def _left(self, rows: Buffer, start: int) -> Expression:
-        """Two words of staged rows are known to be aligned, and so are loaded together."""
+        """Two words of im2col rows are known to be aligned, and so are loaded together."""
         group = self._instruction.depth
         if group == 1:
             return cast(rows.read(start), self._instruction.dtype)
@@ -237,7 +241,7 @@ class Im2colLoops:
         return multiply_add(broadcast(left, total.lanes), right, total)
 
     def _results(
-        self, sums: Accumulators
+        self, accumulators: Accumulators
     ) -> Iterator[tuple[Expression, Expression, Lanes, Expression]]:
         """Yields the row, the column, the lanes and the sums of each piece of the epilogue."""
         emitter, target, held = self._emitter, self._emitter.target, self._instruction.lanes
@@ -247,15 +251,17 @@ class Im2colLoops:
         pieces = [
             (row, at * held, vector_of(totals[at : at + joined]) if joined > 1 else totals[at])
             for at in range(0, self._schedule.columns, joined)
-            for row, totals in enumerate(sums)
+            for row, totals in enumerate(accumulators)
         ]
         if is_direct(self._gemm.nest) or len(pieces) == 1:
             yield from ((constant(row), constant(at), lanes, one) for row, at, one in pieces)
             return
-        waiting = self._temporary(Buffer("sums", self._instruction.dtype), len(sums) * self._width)
+        waiting = self._temporary(
+            Buffer("sums", self._instruction.dtype), len(accumulators) * self._width
+        )
         for row, column, total in pieces:
             emitter.store(waiting, row * self._width + column, total)
-        for number in emitter.loop("row", len(sums)):
+        for number in emitter.loop("row", len(accumulators)):
             for piece in emitter.loop("piece", self._width // lanes.width):
                 start = piece * lanes.width
                 total = lanes.vectorize(waiting.read(number * self._width + start + lanes.position))

@@ -38,7 +38,7 @@ _WORD = 4
 @dataclass(frozen=True)
 class Im2col:
     source: Buffer
-    depth: Axes
+    k: Axes
     stored: DataType
     encoding: Encoding | None
     # Whether each word of bytes is split into its even and its odd ones, as two pairs of int16.
@@ -66,24 +66,24 @@ class Im2col:
 
     def cost(self, target: Target) -> float:
         each = 2 / self._width(target) + 0.75 * self.is_shuffled
-        return int(points_in(self.depth)) * (each + _STARTING_A_RUN / int(self.depth[-1].extent))
+        return int(points_in(self.k)) * (each + _STARTING_A_RUN / int(self.k[-1].extent))
 
-    def write(self, emitter: Emitter, left: Expression, staged: Buffer, start: Expression) -> None:
-        """Most windows lie wholly inside the picture. Those need no tests, and have longer runs."""
+    def write(self, emitter: Emitter, left: Expression, rows: Buffer, start: Expression) -> None:
+        """Most windows lie inside the feature map. Those need no tests, and have longer runs."""
         guard, offset = (left.guard, left.offset) if isinstance(left, Load) else (FALSE, ZERO)
         for is_inside in emitter.branch(self._is_inside(guard)):
             if is_inside:
-                axes, joined = _joined(self.depth, offset)
-                self._runs(emitter, axes, (TRUE, joined), staged, start)
+                axes, joined = _joined(self.k, offset)
+                self._runs(emitter, axes, (TRUE, joined), rows, start)
             else:
-                self._runs(emitter, self.depth, (guard, offset), staged, start)
+                self._runs(emitter, self.k, (guard, offset), rows, start)
 
     def _is_inside(self, guard: Expression) -> Expression:
         def for_all(test: Expression) -> Expression:
-            if test.variables.isdisjoint(self.depth):
+            if test.variables.isdisjoint(self.k):
                 return test
             is_order = test.opcode is Opcode.NONNEGATIVE
-            least = least_margin(test.operands[0], set(self.depth)) if is_order else None
+            least = least_margin(test.operands[0], set(self.k)) if is_order else None
             return FALSE if least is None else least >= 0
 
         return all_of(map(for_all, conjuncts(guard)))
@@ -100,7 +100,7 @@ class Im2col:
         emitter: Emitter,
         axes: Axes,
         place: tuple[Expression, Expression],
-        staged: Buffer,
+        rows: Buffer,
         start: Expression,
     ) -> None:
         *outer, run = axes
@@ -115,20 +115,20 @@ class Im2col:
                 for position, lanes in _pieces(emitter, int(run.extent), width):
                     here = {run: position + lanes.position}
                     test = FALSE if not is_inside else TRUE if is_whole else bind(guard, here)
-                    self._move(emitter, (bind(offset, here), test), lanes, staged, first + position)
+                    self._move(emitter, (bind(offset, here), test), lanes, rows, first + position)
 
     def _move(
         self,
         emitter: Emitter,
         element: tuple[Expression, Expression],
         lanes: Lanes,
-        staged: Buffer,
+        rows: Buffer,
         place: Expression,
     ) -> None:
         (offset, guard), encoding = element, self.source.encoding
         if guard is TRUE and self.is_shuffled:
             word = reinterpret(lanes.vectorize(self.source.raw.read(offset)), UINT32) ^ 0x80808080
-            words = emitter.view(staged, INT32, place)
+            words = emitter.view(rows, INT32, place)
             for half in 0, 1:
                 emitter.store(words, half, cast(word >> 8 * half & 0x00FF00FF, INT32))
             return
@@ -136,7 +136,7 @@ class Im2col:
             value = cast(self.source.raw.read(offset), self.stored)
         else:
             value = encode(self.source.read(offset, guard), self.encoding)
-        emitter.store(staged, place, lanes.vectorize(value), lanes.count)
+        emitter.store(rows, place, lanes.vectorize(value), lanes.count)
 
 
 def _is_in_words(gemm: Gemm) -> bool:

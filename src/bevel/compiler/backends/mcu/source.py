@@ -9,7 +9,7 @@ from bevel.compiler.backends.common.c.files import INCLUDE, KernelSource, functi
 from bevel.compiler.backends.common.c.statements import StatementPrinter
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.expression import Expression, Opcode
-from bevel.compiler.ir.loops import Kernel, Module
+from bevel.compiler.ir.loops import Kernel, KernelModule
 from bevel.support.types import FLOAT32
 
 ENTRY = "bevel_run_static"
@@ -21,7 +21,7 @@ def kernel_source(kernel: Kernel) -> KernelSource:
     return KernelSource(kernel.name, printer.definitions(), joined(text))
 
 
-def entry_source(module: Module) -> str:
+def entry_source(module: KernelModule) -> str:
     printer = ExpressionPrinter()
     declarations = [
         f"BEVEL_INTERNAL void {kernel.name}({', '.join(_parameters(kernel, printer))});"
@@ -31,7 +31,7 @@ def entry_source(module: Module) -> str:
     return joined([INCLUDE, '#include "bevel_static.h"'], declarations, entry)
 
 
-def whole_source(module: Module) -> str:
+def whole_source(module: KernelModule) -> str:
     """Everything, with no global name, for a file that has the headers and BEVEL_COMPARE."""
     printer = _PortablePrinter(may_alias=True)
     kernels = [kernel_function("BEVEL_APART", kernel, printer) for kernel in module.kernels]
@@ -45,7 +45,7 @@ def kernel_function(linkage: str, kernel: Kernel, printer: ExpressionPrinter) ->
     return [f"/* {kernel.description} */", *function(heading, _parameters(kernel, printer), body)]
 
 
-def entry_function(linkage: str, module: Module, printer: ExpressionPrinter) -> list[str]:
+def entry_function(linkage: str, module: KernelModule, printer: ExpressionPrinter) -> list[str]:
     parameters = ["const char *weights", "char *arena", "char *state", "bevel_watch *watch"]
     *lines, end = function(
         f"{linkage} int32_t {ENTRY}".strip(), parameters, _EntryPrinter(module.run, printer)

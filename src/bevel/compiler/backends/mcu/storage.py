@@ -13,7 +13,7 @@ from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.graph import Graph, Loop, Tensor
 from bevel.compiler.ir.loops import Address, Area
 from bevel.compiler.lowering.arena import Lifetime
-from bevel.compiler.lowering.steps import BlockEnd, Call, Step
+from bevel.compiler.lowering.steps import BlockEnd, LoweredCall, Step
 from bevel.compiler.lowering.storage import Storage, lifetimes_of
 
 
@@ -21,7 +21,7 @@ class StaticStorage(Storage):
     is_static = True
 
     def __init__(self, graph: Graph, steps: Sequence[Step], context: Context) -> None:
-        self._calls = {at: step for at, step in enumerate(steps) if isinstance(step, Call)}
+        self._calls = {at: step for at, step in enumerate(steps) if isinstance(step, LoweredCall)}
         super().__init__(graph, steps, context)
 
     def _place(self, graph: Graph, steps: Sequence[Step], context: Context) -> None:
@@ -30,7 +30,7 @@ class StaticStorage(Storage):
         for tensor in graph.outputs.values():
             spans[tensor] = spans[tensor][0], len(steps)
         self._refuse_unfixed()
-        owners: list[Tensor | Call] = [*spans, *self._calls.values()]
+        owners: list[Tensor | LoweredCall] = [*spans, *self._calls.values()]
         self._lifetimes = [
             *(Lifetime(int(self._aligned_size(one)), *span) for one, span in spans.items()),
             *(Lifetime(self._scratch_bytes(call), at, at) for at, call in self._calls.items()),
@@ -48,10 +48,10 @@ class StaticStorage(Storage):
     def lay_out_arena(self, emitter: Emitter) -> Expression:
         return constant(self.typical_arena_bytes)
 
-    def scratch_of(self, call: Call) -> Address | None:
+    def scratch_of(self, call: LoweredCall) -> Address | None:
         return self._scratch[call] if self._scratch_bytes(call) else None
 
-    def backwards(self, call: Call) -> int:
+    def backwards(self, call: LoweredCall) -> int:
         return self._backwards.get(call, 0)
 
     def bytes_in_use(self) -> Iterator[int]:
@@ -67,7 +67,7 @@ class StaticStorage(Storage):
                 total, reached = total + max(end - max(start, reached), 0), max(reached, end)
             yield total
 
-    def _scratch_bytes(self, call: Call) -> int:
+    def _scratch_bytes(self, call: LoweredCall) -> int:
         return -(-int(call.kernel.scratch_bytes) // self._alignment) * self._alignment
 
     def _refuse_unfixed(self) -> None:
@@ -80,14 +80,14 @@ class StaticStorage(Storage):
         self,
         steps: Sequence[Step],
         spans: dict[Tensor, tuple[int, int]],
-        numbers: dict[Tensor | Call, int],
+        numbers: dict[Tensor | LoweredCall, int],
     ) -> Iterator[tuple[int, Sharing]]:
         """For calls outside loops that start their output, and are the last to read a tensor."""
         depth = 0
         for at, step in enumerate(steps):
             is_loop_end = isinstance(step, BlockEnd) and isinstance(step.owner, Loop)
             depth += isinstance(step, Loop) - is_loop_end
-            if depth or not isinstance(step, Call) or spans.get(step.output, (-1,))[0] != at:
+            if depth or not isinstance(step, LoweredCall) or spans.get(step.output, (-1,))[0] != at:
                 continue
             read = (one for one in step.operands[1:] if isinstance(one, Tensor))
             dying = [one for one in read if one in spans and spans[one][1] == at]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from bevel.compiler.frontends.onnx.call import Scope
+from bevel.compiler.frontends.onnx.call import OnnxScope
 from bevel.compiler.frontends.onnx.types import Alternative, Composite
 from bevel.compiler.ir.expression import TRUE, Expression
 from bevel.compiler.ir.graph import Tensor
@@ -24,7 +24,11 @@ _MOST_FORMS_OF_SIZES = 4
 
 
 def choose(
-    scope: Scope, condition: Expression, chosen: Side, otherwise: Side, defers_refusals: bool = True
+    scope: OnnxScope,
+    condition: Expression,
+    chosen: Side,
+    otherwise: Side,
+    defers_refusals: bool = True,
 ) -> Sequence[Tensor]:
     """The results of whichever side the condition takes."""
     condition = as_condition(condition)
@@ -38,7 +42,7 @@ def choose(
 
 
 def for_each_form(
-    scope: Scope, values: Sequence[Tensor], function: Callable[[list[Tensor]], Sequence[Tensor]]
+    scope: OnnxScope, values: Sequence[Tensor], function: Callable[[list[Tensor]], Sequence[Tensor]]
 ) -> Sequence[Tensor]:
     """`function` never sees an `Alternative`."""
     values = [decided(scope, one) for one in values]
@@ -52,7 +56,7 @@ def for_each_form(
     return function(values)
 
 
-def either(scope: Scope, condition: Expression, first: Tensor, second: Tensor) -> Tensor:
+def either(scope: OnnxScope, condition: Expression, first: Tensor, second: Tensor) -> Tensor:
     if first is second:
         return first
     forms = [*forms_of(first), *forms_of(second)]
@@ -69,7 +73,7 @@ def either(scope: Scope, condition: Expression, first: Tensor, second: Tensor) -
     return as_tensor(scope, Alternative.of(condition, first, second))
 
 
-def as_tensor(scope: Scope, value: Tensor, rank: int | None = None) -> Tensor:
+def as_tensor(scope: OnnxScope, value: Tensor, rank: int | None = None) -> Tensor:
     """One tensor, of the given rank or else its highest. A run that gives another form fails."""
     value, plain = decided(scope, value), [one for one in forms_of(value) if is_plain(one)]
     wanted = max((one.rank for one in plain), default=0) if rank is None else rank
@@ -88,7 +92,7 @@ def as_tensor(scope: Scope, value: Tensor, rank: int | None = None) -> Tensor:
 
 
 def folded(
-    scope: Scope,
+    scope: OnnxScope,
     value: Tensor,
     convert: Callable[[Tensor], Result],
     merge: Callable[[Expression, Result, Result], Result],
@@ -105,7 +109,7 @@ def folded(
     return merge(value.condition, first, second[0]) if second else first
 
 
-def decided(scope: Scope, value: Tensor) -> Tensor:
+def decided(scope: OnnxScope, value: Tensor) -> Tensor:
     """Without the forms that cannot occur here."""
     while isinstance(value, Alternative):
         if not (known := scope.builder.decide(value.condition)).is_constant:
@@ -125,7 +129,7 @@ def is_plain(value: Tensor) -> bool:
     return not isinstance(value, Composite)
 
 
-def _apart(scope: Scope, side: Side) -> Side:
+def _apart(scope: OnnxScope, side: Side) -> Side:
     def convert() -> Sequence[Tensor]:
         with scope.integers.in_subgraph():
             return [decided(scope, one) for one in side()]

@@ -12,7 +12,7 @@ import onnx
 from bevel.artifact.forms import Form
 from bevel.artifact.shapes import Shapes, with_names
 from bevel.compiler.frontends.onnx import alternatives
-from bevel.compiler.frontends.onnx.call import Scope
+from bevel.compiler.frontends.onnx.call import OnnxScope
 from bevel.compiler.frontends.onnx.carried import as_ragged
 from bevel.compiler.frontends.onnx.types import (
     Absent,
@@ -47,7 +47,7 @@ class _Input(NamedTuple):
 
 
 def take_inputs(
-    scope: Scope, kinds: Mapping[str, onnx.TypeProto], fixed: Shapes, typical: Shapes
+    scope: OnnxScope, kinds: Mapping[str, onnx.TypeProto], fixed: Shapes, typical: Shapes
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Adds them to the graph. Returns the value of each input, and that of each of its tensors."""
     builder, inputs = scope.builder, {}
@@ -99,7 +99,7 @@ def _without_names(shape: Declared) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in shape)
 
 
-def _assembled(scope: Scope, name: str, form: Form, parts: Sequence[Tensor]) -> Tensor:
+def _assembled(scope: OnnxScope, name: str, form: Form, parts: Sequence[Tensor]) -> Tensor:
     value, kind = parts[0], scope.types.of(parts[0])
     if form.kind == "map":
         return Map("map", value.dtype, (), keys=parts[1], values=value)
@@ -110,7 +110,7 @@ def _assembled(scope: Scope, name: str, form: Form, parts: Sequence[Tensor]) -> 
     return value
 
 
-def _sequence(scope: Scope, name: str, form: Form, pool: Tensor, table: Tensor) -> Tensor:
+def _sequence(scope: OnnxScope, name: str, form: Form, pool: Tensor, table: Tensor) -> Tensor:
     builder, typical = scope.builder, scope.builder.graph.dimensions
     if pool.size in typical:  # So that there is room to make up an item.
         least = math.prod(size or 1 for size in form.item_shape)
@@ -144,7 +144,7 @@ def _is_sound(builder: Builder, items: ragged.Ragged) -> Expression:
     return reduce_all(builder, faults, Reduction.MAXIMUM)[()] <= 0
 
 
-def output_tensors(scope: Scope, name: str, value: Tensor) -> dict[str, Tensor]:
+def output_tensors(scope: OnnxScope, name: str, value: Tensor) -> dict[str, Tensor]:
     """The tensors that stand for an output. It notes the output's form in the graph."""
     value = alternatives.decided(scope, value)
     forms = list(alternatives.forms_of(value))
@@ -160,7 +160,7 @@ def output_tensors(scope: Scope, name: str, value: Tensor) -> dict[str, Tensor]:
     return dict(zip(form.tensor_names(name), parts, strict=True))
 
 
-def _varying(scope: Scope, value: Tensor, forms: Sequence[Tensor]) -> tuple[Form, list[Tensor]]:
+def _varying(scope: OnnxScope, value: Tensor, forms: Sequence[Tensor]) -> tuple[Form, list[Tensor]]:
     """For a value whose length, rank or presence is known only at run time."""
     builder, kind = scope.builder, scope.types.of(forms[0])
     present = [one for one in forms if not isinstance(one, Absent)]

@@ -23,7 +23,7 @@ from bevel.support.text import show_shape
 from bevel.support.types import Array
 
 Choice = TypeVar("Choice")
-Converter = Callable[["Call"], Tensor | Sequence[Tensor]]
+Converter = Callable[["OnnxCall"], Tensor | Sequence[Tensor]]
 Registered = TypeVar("Registered", bound=Converter)
 
 CONVERTERS: dict[str, Converter] = {}
@@ -52,28 +52,28 @@ class NotConstantError(Exception):
         self.inputs = inputs
 
 
-class Scope(Protocol):
+class OnnxScope(Protocol):
     """What an operator may ask of the importer."""
 
     builder: Builder
     opset: int
     integers: Integers
     types: Types
-    producers: dict[Tensor, Call]
+    producers: dict[Tensor, OnnxCall]
 
     def array(self, tensor: onnx.TensorProto) -> Array: ...
 
     def run_subgraph(self, graph: onnx.GraphProto, inputs: Sequence[Tensor]) -> list[Tensor]: ...
 
 
-class Call:
+class OnnxCall:
     """Operands and attributes are checked against the specification of the model's opset.
 
     Absent attributes take that opset's default. Whatever the function leaves unread is an error,
     so that nothing that changes the result can be passed over.
     """
 
-    def __init__(self, node: onnx.NodeProto, inputs: list[Tensor | None], scope: Scope) -> None:
+    def __init__(self, node: onnx.NodeProto, inputs: list[Tensor | None], scope: OnnxScope) -> None:
         self.scope, self.builder, self.opset = scope, scope.builder, scope.opset
         self.operator, self.types = structure.operator_of(node), scope.types
         self.outputs_wanted = max(
@@ -105,15 +105,15 @@ class Call:
         self._unread.discard(position)
         return self._inputs[position] if position < len(self._inputs) else None
 
-    def producer(self, position: int, name: str) -> Call | None:
+    def producer(self, position: int, name: str) -> OnnxCall | None:
         """The node that gives an input, if it is of that operator."""
         source = self.scope.producers.get(self[position])
         return source if source and source.operator == name else None
 
-    def with_first_input(self, tensor: Tensor) -> Call:
+    def with_first_input(self, tensor: Tensor) -> OnnxCall:
         return self.with_input(0, tensor)
 
-    def with_input(self, position: int, tensor: Tensor) -> Call:
+    def with_input(self, position: int, tensor: Tensor) -> OnnxCall:
         other = copy.copy(self)
         other._inputs = [*self._inputs[:position], tensor, *self._inputs[position + 1 :]]
         return other

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from bevel.compiler.frontends.onnx import alternatives
-from bevel.compiler.frontends.onnx.call import Scope
+from bevel.compiler.frontends.onnx.call import OnnxScope
 from bevel.compiler.frontends.onnx.types import (
     Alternative,
     AnySequence,
@@ -37,7 +37,7 @@ class Outgrown(Exception):
 class Carrier:
     """For a sequence or an optional that no round changes. It needs no tensor."""
 
-    scope: Scope
+    scope: OnnxScope
     first: Tensor
 
     def initial(self) -> list[Tensor]:
@@ -56,7 +56,7 @@ class Carrier:
         raise Outgrown(self, _AfterFirstRound.of(self, forms[1:]))
 
 
-def carrier_for(scope: Scope, first: Tensor) -> Carrier:
+def carrier_for(scope: OnnxScope, first: Tensor) -> Carrier:
     return _Plain(scope, first) if alternatives.is_plain(first) else Carrier(scope, first)
 
 
@@ -175,7 +175,9 @@ def as_ragged(builder: Builder, sequence: Tensor, template: ragged.Template) -> 
     return ragged.of(builder, sequence.items, sequence.dtype, template)
 
 
-def by_rank(scope: Scope, items: ragged.Ragged, kind: ElementType, position: Expression) -> Tensor:
+def by_rank(
+    scope: OnnxScope, items: ragged.Ragged, kind: ElementType, position: Expression
+) -> Tensor:
     """The sequence as if all its items had the rank of that one, which a run decides."""
     builder = scope.builder
     *lower, highest = range(ragged.lowest_rank(items.template), len(items.template) + 1)
@@ -190,7 +192,9 @@ def by_rank(scope: Scope, items: ragged.Ragged, kind: ElementType, position: Exp
     return value
 
 
-def item_of(scope: Scope, items: ragged.Ragged, kind: ElementType, position: Expression) -> Tensor:
+def item_of(
+    scope: OnnxScope, items: ragged.Ragged, kind: ElementType, position: Expression
+) -> Tensor:
     """It has a form for each rank that the items may have."""
 
     def read(given: list[Tensor]) -> list[Tensor]:
@@ -201,7 +205,7 @@ def item_of(scope: Scope, items: ragged.Ragged, kind: ElementType, position: Exp
     return alternatives.for_each_form(scope, [by_rank(scope, items, kind, position)], read)[0]
 
 
-def as_only_item(scope: Scope, value: Tensor) -> ragged.Ragged:
+def as_only_item(scope: OnnxScope, value: Tensor) -> ragged.Ragged:
     """A list that holds a tensor of any rank."""
 
     def listed(one: Tensor) -> ragged.Ragged:
@@ -212,7 +216,7 @@ def as_only_item(scope: Scope, value: Tensor) -> ragged.Ragged:
 
 
 def _merged(
-    scope: Scope, value: Tensor, listed: Callable[[Tensor], ragged.Ragged]
+    scope: OnnxScope, value: Tensor, listed: Callable[[Tensor], ragged.Ragged]
 ) -> ragged.Ragged:
     def merge(condition: Expression, first: ragged.Ragged, second: ragged.Ragged) -> ragged.Ragged:
         return ragged.merged(scope.builder, condition, first, second)

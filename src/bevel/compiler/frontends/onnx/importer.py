@@ -12,7 +12,7 @@ from bevel.artifact.manifest import fingerprint
 from bevel.artifact.shapes import Shapes
 from bevel.compiler.frontends.onnx import alternatives, boundary, functions, structure
 from bevel.compiler.frontends.onnx import operators as operators  # Importing them registers them.
-from bevel.compiler.frontends.onnx.call import CONVERTERS, Call
+from bevel.compiler.frontends.onnx.call import CONVERTERS, OnnxCall
 from bevel.compiler.frontends.onnx.integers import Integers
 from bevel.compiler.frontends.onnx.labels import without_labels
 from bevel.compiler.frontends.onnx.operators import ml as ml
@@ -34,7 +34,7 @@ _KEEPING_SCALE = ("Flatten", "MaxPool", "Relu", "Reshape", "Squeeze", "Transpose
 
 def import_model(model: OnnxModel, fixed: Shapes, typical: Shapes, observer: Observer) -> Graph:
     proto = structure.without_functions(model.proto)
-    latest: list[Importer] = []
+    latest: list[OnnxImporter] = []
 
     def refused() -> list[str]:
         lacking = (one for one in proto.graph.node if not structure.is_wholly(one, is_supported))
@@ -42,7 +42,7 @@ def import_model(model: OnnxModel, fixed: Shapes, typical: Shapes, observer: Obs
         return [*converting, *(name for one in lacking for name in one.output)]
 
     def attempt(dimensions: Dimensions, observer: Observer) -> Graph:
-        latest[:] = [Importer(model, structure.opset_of(proto), observer, dimensions)]
+        latest[:] = [OnnxImporter(model, structure.opset_of(proto), observer, dimensions)]
         latest[0].builder.graph.output_forms = dict(forms)
         return latest[0].run(numeric, fixed, typical)
 
@@ -56,13 +56,13 @@ def is_supported(operator: str) -> bool:
     return operator in CONVERTERS or functions.is_function(operator)
 
 
-class Importer:
+class OnnxImporter:
     def __init__(
         self, model: OnnxModel, opset: int, observer: Observer, dimensions: Dimensions | None = None
     ) -> None:
         self.builder, self.opset = Builder(dimensions), opset
         self.integers, self.types = Integers(self.builder), Types(self.builder)
-        self.producers: dict[Tensor, Call] = {}
+        self.producers: dict[Tensor, OnnxCall] = {}
         self.converting: Sequence[str] = ()  # The outputs of the main graph's current node.
         self._model, self._observer = model, observer
         self._values: ChainMap[str, Tensor] = ChainMap()
@@ -155,7 +155,7 @@ class Importer:
     def _convert_node(self, node: onnx.NodeProto) -> None:
         def convert(given: Sequence[Tensor]) -> list[Tensor]:
             remaining = map(self._settled, given)
-            call = Call(node, [next(remaining) if name else None for name in node.input], self)
+            call = OnnxCall(node, [next(remaining) if name else None for name in node.input], self)
             is_native = call.operator in CONVERTERS
             outputs = self._native(call) if is_native else self._expand(node, call)
             return [one for name, one in zip(node.output, outputs, strict=False) if name and one]
@@ -170,7 +170,7 @@ class Importer:
             return value
         return self.types.declare(self.builder.settled(value), self.types.of(value))
 
-    def _native(self, call: Call) -> Sequence[Tensor]:
+    def _native(self, call: OnnxCall) -> Sequence[Tensor]:
         try:
             results = CONVERTERS[call.operator](call)
         except call.misfits as error:  # Such as three strides for two axes.
@@ -193,7 +193,7 @@ class Importer:
             self.integers.follow(call[0], outputs[0], again)
         return outputs
 
-    def _expand(self, node: onnx.NodeProto, call: Call) -> list[Tensor | None]:
+    def _expand(self, node: onnx.NodeProto, call: OnnxCall) -> list[Tensor | None]:
         """All that the body makes counts as the work of the one node."""
         inputs = [call.optional(at) for at in range(len(node.input))]
         types = [self.types.proto_of(one) if one else onnx.TypeProto() for one in inputs]

@@ -1,4 +1,4 @@
-"""Follows quantized tensors through a model, so that its products can be done in integers.
+"""Follows quantized tensors through a model, so that its GEMMs can be done in integers.
 
 A QDQ model spells a float operator between DequantizeLinear and QuantizeLinear. Each float tensor
 that is known to be integers times a scale is noted here. An operator that can use that computes
@@ -21,7 +21,7 @@ from bevel.compiler.ir.graph import Origin, Tensor
 from bevel.compiler.ops import quantized
 from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.elementwise import map_elements
-from bevel.compiler.ops.integer_sums import BYTE_REACH, Finish, IntegerProduct, reach_of
+from bevel.compiler.ops.integer_sums import BYTE_REACH, Finish, IntegerGemm, reach_of
 from bevel.compiler.ops.movement import reshape
 from bevel.compiler.ops.quantized import Multiplication
 from bevel.support.types import FLOAT32, INT32, DataType
@@ -153,7 +153,7 @@ class Integers:
                 again(form.integers), self._builder.scalar(scale, FLOAT32), form.bits
             )
 
-    def product(
+    def gemm(
         self,
         operands: tuple[Tensor, Tensor],
         multiply: Multiplication,
@@ -167,13 +167,13 @@ class Integers:
         if left.bits > 16 or right.bits > 8 or not 0 <= channel_axis < right.integers.rank:
             return multiply(*operands)
         shape = right.integers.shape
-        filters = shape if trailing else shape[-2:]  # A matrix product's other axes are a batch.
+        filters = shape if trailing else shape[-2:]  # A MatMul's other axes are a batch.
         depth = index.product(
             size for at, size in enumerate(filters, len(shape) - len(filters)) if at != channel_axis
         )
         reaches = max(2**left.bits - 1, BYTE_REACH), BYTE_REACH, _LARGEST_BIAS
         sums = self.sums(
-            IntegerProduct(
+            IntegerGemm(
                 multiply, left.integers, right.integers, depth, shape[channel_axis], *reaches
             )
         )
@@ -183,13 +183,13 @@ class Integers:
             Scaled(sums, map_elements(builder, Expression.__mul__, factor, scales), 32)
         )
 
-    def sums(self, product: IntegerProduct, finish: Finish = lambda sums: sums) -> Tensor:
-        """For a `Scaled`. Where the depth is dynamic so is their width, so they come as float32."""
+    def sums(self, gemm: IntegerGemm, finish: Finish = lambda sums: sums) -> Tensor:
+        """For a `Scaled`. Where K is dynamic so is their width, so they come as float32."""
 
         def in_floats(sums: Tensor) -> Tensor:
             return map_elements(self._builder, lambda one: cast(one, FLOAT32), finish(sums))
 
-        return product.sums(self._builder, finish if product.depth.is_constant else in_floats)
+        return gemm.sums(self._builder, finish if gemm.depth.is_constant else in_floats)
 
     def add_bias(self, x: Tensor, bias: Tensor, shaped: Callable[[Tensor], Tensor]) -> Tensor:
         """In integers if both are on one scale. `shaped` makes the bias broadcast against `x`."""

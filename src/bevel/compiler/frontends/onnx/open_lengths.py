@@ -1,4 +1,4 @@
-"""Operands whose last axis is open, though their operator needs to know its size."""
+"""Operands whose last axis is dynamic, though their operator needs to know its size."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from bevel.compiler.frontends.onnx import alternatives
-from bevel.compiler.frontends.onnx.call import Call, Converter
+from bevel.compiler.frontends.onnx.call import Converter, OnnxCall
 from bevel.compiler.ir.arithmetic import load
 from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.graph import Tensor
@@ -18,13 +18,13 @@ RANKS = range(7)
 
 
 def with_length_among(
-    positions: int | Sequence[int], lengths_of: Callable[[Call], Sequence[int]]
+    positions: int | Sequence[int], lengths_of: Callable[[OnnxCall], Sequence[int]]
 ) -> Callable[[Converter], Converter]:
     """Converts the node once for each length, which the operands at several positions share."""
     places = [positions] if isinstance(positions, int) else positions
 
     def decorate(converter: Converter) -> Converter:
-        def convert(call: Call) -> Tensor | Sequence[Tensor]:
+        def convert(call: OnnxCall) -> Tensor | Sequence[Tensor]:
             given = {at: x for at in places if (x := call.optional(at)) and x.rank}
             sizes = [x.shape[-1] for x in given.values()]
             known = [size.known for size in sizes if size.known is not None]
@@ -39,12 +39,12 @@ def with_length_among(
     return decorate
 
 
-def up_to_rank(call: Call) -> range:
+def up_to_rank(call: OnnxCall) -> range:
     """For a list of some of the first input's axes."""
     return range(call[0].rank + 1)
 
 
-def _require_among(call: Call, sizes: Sequence[Expression], lengths: Sequence[int]) -> None:
+def _require_among(call: OnnxCall, sizes: Sequence[Expression], lengths: Sequence[int]) -> None:
     length, *others = sizes
     for other in others:
         call.builder.require(other.equals(length), "its lists have {} and {} items", length, other)
@@ -54,7 +54,10 @@ def _require_among(call: Call, sizes: Sequence[Expression], lengths: Sequence[in
 
 
 def _for_each(
-    call: Call, length: Expression, lengths: Sequence[int], side: Callable[[int], Sequence[Tensor]]
+    call: OnnxCall,
+    length: Expression,
+    lengths: Sequence[int],
+    side: Callable[[int], Sequence[Tensor]],
 ) -> Sequence[Tensor]:
     first, *rest = lengths
     if not rest:
@@ -64,7 +67,7 @@ def _for_each(
 
 
 def _with_length(
-    converter: Converter, call: Call, given: dict[int, Tensor], length: int
+    converter: Converter, call: OnnxCall, given: dict[int, Tensor], length: int
 ) -> Sequence[Tensor]:
     for position, x in given.items():
         call = call.with_input(position, _view(call, x, length))
@@ -76,7 +79,7 @@ def _with_length(
     return results
 
 
-def _view(call: Call, x: Tensor, length: int) -> Tensor:
+def _view(call: OnnxCall, x: Tensor, length: int) -> Tensor:
     if x.shape[-1].known is not None:
         return x
     shape = [*x.shape[:-1], constant(length)]

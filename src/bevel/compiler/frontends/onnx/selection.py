@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx
 
-from bevel.compiler.frontends.dataflow import Dataflow, Step
+from bevel.compiler.frontends.dataflow import Dataflow, DataflowStep
 from bevel.compiler.frontends.onnx import structure
 from bevel.compiler.frontends.onnx.reader import OnnxModel
 from bevel.errors import InputError
@@ -23,7 +23,9 @@ def select(model: OnnxModel, selection: Selection) -> OnnxModel:
 def dataflow_of(graph: onnx.GraphProto) -> Dataflow:
     weights = {one.name for one in graph.initializer}
     steps = [
-        Step([*node.input, *sorted(structure.names_used(node))], [*filter(None, node.output)])
+        DataflowStep(
+            [*node.input, *sorted(structure.names_used(node))], [*filter(None, node.output)]
+        )
         for node in structure.in_running_order(graph)
     ]
     inputs = [one.name for one in graph.input if one.name not in weights]

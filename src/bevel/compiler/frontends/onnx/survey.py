@@ -12,7 +12,7 @@ import onnx
 from bevel.artifact.shapes import Shapes
 from bevel.compiler.frontends.onnx import alternatives, structure
 from bevel.compiler.frontends.onnx.boundary import declared_shape
-from bevel.compiler.frontends.onnx.importer import Importer, is_supported
+from bevel.compiler.frontends.onnx.importer import OnnxImporter, is_supported
 from bevel.compiler.frontends.onnx.reader import OnnxModel
 from bevel.compiler.frontends.onnx.types import Alternative, bits_in, element_type
 from bevel.compiler.frontends.signature import Declared, input_shapes, unobserved
@@ -25,7 +25,7 @@ from bevel.support import limits
 _USUAL_SIZE = 32  # Of a dimension that nothing tells of.
 
 
-class Survey(Importer):
+class OnnxSurvey(OnnxImporter):
     def __init__(self, model: OnnxModel, fixed: Shapes, typical: Shapes) -> None:
         super().__init__(model, structure.opset_of(model.proto), unobserved)
         graph = model.proto.graph

@@ -22,7 +22,7 @@ from bevel.compiler.ops.elementwise import map_elements
 from bevel.errors import ModelError, UnsupportedError
 
 Choice = TypeVar("Choice")
-Converter = Callable[["Call"], Tensor | Sequence[Tensor]]
+Converter = Callable[["TfliteCall"], Tensor | Sequence[Tensor]]
 
 CONVERTERS: dict[str, Converter] = {}
 
@@ -50,7 +50,7 @@ class Value(NamedTuple):
     record: TensorRecord
 
 
-class Scope(Protocol):
+class TfliteScope(Protocol):
     """What an operator may ask of the importer."""
 
     builder: Builder
@@ -63,7 +63,7 @@ class Scope(Protocol):
         """Both sides are as stored, and not centred."""
 
 
-class Call:
+class TfliteCall:
     """An option that is not the default and that the function leaves unread is an error."""
 
     def __init__(
@@ -72,7 +72,7 @@ class Call:
         inputs: Sequence[Value | None],
         outputs: Sequence[TensorRecord],
         intermediates: Sequence[TensorRecord],
-        scope: Scope,
+        scope: TfliteScope,
     ) -> None:
         self.scope, self.builder, self.operator = scope, scope.builder, record.kind
         self.outputs, self.count = outputs, len(inputs)
@@ -81,7 +81,9 @@ class Call:
         self._unread: set[str | int] = {at for at, one in enumerate(inputs) if one is not None}
         self._unread.update(record.options)
 
-    def altered(self, change: Callable[[Value], Value], outputs: Sequence[TensorRecord]) -> Call:
+    def altered(
+        self, change: Callable[[Value], Value], outputs: Sequence[TensorRecord]
+    ) -> TfliteCall:
         """The same call with other operands. What that reads counts as read here too."""
         other = copy.copy(self)
         other._inputs, other.outputs = [one and change(one) for one in self._inputs], outputs

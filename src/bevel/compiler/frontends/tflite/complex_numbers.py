@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bevel.compiler.frontends.tflite.call import Call, Converter, Value, results_of
+from bevel.compiler.frontends.tflite.call import Converter, TfliteCall, Value, results_of
 from bevel.compiler.frontends.tflite.records import COMPLEX, TensorRecord
 from bevel.compiler.ir.arithmetic import select
 from bevel.compiler.ir.graph import Tensor
@@ -27,7 +27,7 @@ _BY_PARTS = (
 )  # fmt: skip
 
 
-def convert(call: Call, converter: Converter) -> Sequence[Tensor]:
+def convert(call: TfliteCall, converter: Converter) -> Sequence[Tensor]:
     """For an operator with a complex input."""
     if call.operator in _AWARE:
         return results_of(converter(call))
@@ -40,7 +40,7 @@ def convert(call: Call, converter: Converter) -> Sequence[Tensor]:
     ]
 
 
-def _of_part(call: Call, part: int) -> Call:
+def _of_part(call: TfliteCall, part: int) -> TfliteCall:
     def picked(value: Value) -> Value:
         x, record = value
         if not record.is_complex:
@@ -54,7 +54,7 @@ def _real(record: TensorRecord) -> TensorRecord:
     return replace(record, type=COMPLEX[record.type]) if record.is_complex else record
 
 
-def _joined(call: Call, real: Tensor, imaginary: Tensor) -> Tensor:
+def _joined(call: TfliteCall, real: Tensor, imaginary: Tensor) -> Tensor:
     return call.builder.compute(
         [*real.shape, 2], lambda at: select(at[-1] < 1, real[at[:-1]], imaginary[at[:-1]])
     )

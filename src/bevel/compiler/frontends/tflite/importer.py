@@ -15,7 +15,7 @@ from bevel.compiler.frontends.refusals import blaming, refuse_operators, suggest
 from bevel.compiler.frontends.signature import Observer, input_shapes
 from bevel.compiler.frontends.tflite import complex_numbers
 from bevel.compiler.frontends.tflite import operators as operators  # Importing them registers them.
-from bevel.compiler.frontends.tflite.call import CONVERTERS, Call, Value, results_of
+from bevel.compiler.frontends.tflite.call import CONVERTERS, TfliteCall, Value, results_of
 from bevel.compiler.frontends.tflite.records import (
     HALVES,
     OperatorRecord,
@@ -45,7 +45,7 @@ def import_model(model: TfliteModel, fixed: Shapes, typical: Shapes, observer: O
     for one in (one for subgraph in model.reached() for one in subgraph.operators):
         if one.label not in CONVERTERS:
             missing[one.label].append(one.name)
-    importer, lacking = Importer(model, observer), set().union(*missing.values())
+    importer, lacking = TfliteImporter(model, observer), set().union(*missing.values())
 
     def refused() -> list[str]:
         operators = (one for one in model.main.operators if one.name in lacking)
@@ -65,7 +65,7 @@ def _require_suitable(kind: str, inputs: Sequence[TensorRecord]) -> None:
             raise UnsupportedError(f"it does not take weights in blocks, as {record.name!r} are")
 
 
-class Importer:
+class TfliteImporter:
     def __init__(self, model: TfliteModel, observer: Observer) -> None:
         self.builder, self._model, self._observer = Builder(), model, observer
         self.resources: dict[Tensor, Hashable] = {}
@@ -185,7 +185,7 @@ class Importer:
         _require_suitable(record.kind, [one.record for one in inputs if one])
         outputs = [subgraph.tensors[name] for name in record.outputs]
         inner = [subgraph.tensors[name] for name in record.intermediates]
-        call, converter = Call(record, inputs, outputs, inner, self), CONVERTERS[record.label]
+        call, converter = TfliteCall(record, inputs, outputs, inner, self), CONVERTERS[record.label]
         try:
             with np.errstate(all="ignore"):  # A factor that overflows is refused where it is used.
                 if any(one and one.record.is_complex for one in inputs):

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.call import Call
+from bevel.compiler.frontends.tflite.call import TfliteCall
 from bevel.compiler.frontends.tflite.records import TensorRecord
 from bevel.compiler.ir.arithmetic import cast, clamp, maximum, minimum, select
 from bevel.compiler.ir.expression import Expression, Operand, coerce, constant
@@ -31,13 +31,13 @@ def within(x: Expression, span: Span) -> Expression:
     return minimum(x, high) if math.isfinite(high) else x
 
 
-def activated(call: Call, tensor: Tensor) -> Tensor:
+def activated(call: TfliteCall, tensor: Tensor) -> Tensor:
     """For a result that is on the output's scale already."""
     span = limits_of(call) if call.output.is_quantized else call.choice(ACTIVATION, SPANS)
     return tensor if span == SPANS[0] else call.map(lambda x: within(x, span), tensor)
 
 
-def limits_of(call: Call) -> Limits:
+def limits_of(call: TfliteCall) -> Limits:
     return limits_within(call.output, call.choice(ACTIVATION, SPANS))
 
 

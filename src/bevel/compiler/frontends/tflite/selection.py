@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from bevel.compiler.frontends.dataflow import Dataflow, Step
+from bevel.compiler.frontends.dataflow import Dataflow, DataflowStep
 from bevel.compiler.frontends.tflite.records import OperatorRecord, Signature, Subgraph, TfliteModel
 from bevel.errors import InputError
 from bevel.options import Selection
@@ -51,7 +51,7 @@ def _with_signature(model: TfliteModel, signature: Signature) -> TfliteModel:
 
 
 def dataflow_of(subgraph: Subgraph) -> Dataflow:
-    steps = [Step([*filter(None, one.inputs)], one.outputs) for one in subgraph.operators]
+    steps = [DataflowStep([*filter(None, one.inputs)], one.outputs) for one in subgraph.operators]
     return Dataflow(subgraph.inputs, steps, subgraph.outputs)
 
 

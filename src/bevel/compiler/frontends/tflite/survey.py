@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from bevel.artifact.shapes import Shapes
 from bevel.compiler.frontends.signature import unobserved
 from bevel.compiler.frontends.tflite.call import CONVERTERS
-from bevel.compiler.frontends.tflite.importer import Importer
+from bevel.compiler.frontends.tflite.importer import TfliteImporter
 from bevel.compiler.frontends.tflite.records import OperatorRecord, TensorRecord, TfliteModel
 from bevel.compiler.ir.expression import constant
 from bevel.compiler.ir.graph import Node, Shape, Tensor
@@ -15,8 +15,8 @@ from bevel.errors import UnsupportedError
 from bevel.support import limits
 
 
-class Survey(Importer):
-    """Resizable dimensions stay open, unless they are fixed."""
+class TfliteSurvey(TfliteImporter):
+    """Resizable dimensions stay dynamic, unless they are fixed."""
 
     def __init__(self, model: TfliteModel, fixed: Shapes, typical: Shapes) -> None:
         super().__init__(model, unobserved)

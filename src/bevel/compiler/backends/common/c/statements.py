@@ -42,7 +42,7 @@ class StatementPrinter:
                 name = text(variable)
                 bounds = f"{name} = {text(start)}; {name} < {self._print.enclosed(stop)}"
                 yield from (f"for (bevel_index {bounds}; ++{name}) {{", *self._block(body), "}")
-            case loops.If(condition, body, otherwise):
+            case loops.Branch(condition, body, otherwise):
                 yield from (f"if ({text(condition)}) {{", *self._block(body))
                 yield from ("} else {", *self._block(otherwise), "}") if otherwise else ("}",)
             case loops.Forever(body):

@@ -44,7 +44,7 @@ def _grouped(block: list[Node], sole: dict[Tensor, Node], graph: Graph) -> list[
 
 
 def _repeat_for(producer: Compute, consumer: Node) -> None:
-    """Where the consumer may broadcast an open axis, the producer takes on the consumer's size.
+    """Where the consumer may broadcast a dynamic axis, the producer takes on the consumer's size.
 
     A block of rows then stays in step through both, as with a batch that only the values have.
     """
@@ -82,16 +82,16 @@ def _leading_to(node: Node, sole: dict[Tensor, Node]) -> list[Compute]:
     reductions = reductions_in(node.value) if isinstance(node, Compute) else []
     contraction = as_contraction(reductions[0]) if len(reductions) == 1 else None
     weights = sole.get(tensor_of(contraction.left)) if contraction else None
-    if not (isinstance(weights, Compute) and _products_in(weights) == {False}):
+    if not (isinstance(weights, Compute) and _gemms_in(weights) == {False}):
         return []
     for scores in map(sole.get, weights.reads):
-        is_product = isinstance(scores, Compute) and _products_in(scores) == {True}
-        if is_product and isinstance(scores, Compute) and _is_attention(scores, weights, node):
+        is_gemm = isinstance(scores, Compute) and _gemms_in(scores) == {True}
+        if is_gemm and isinstance(scores, Compute) and _is_attention(scores, weights, node):
             return [scores, weights]
     return []
 
 
-def _products_in(node: Compute) -> set[bool]:
+def _gemms_in(node: Compute) -> set[bool]:
     return {as_contraction(one) is not None for one in reductions_in(node.value)}
 
 

@@ -24,7 +24,7 @@ from bevel.compiler.ir.uses import Uses
 from bevel.compiler.passes.slicing import ELEMENTWISE, Ring, footprint, sliced
 from bevel.support import limits
 
-_FEWEST_ROWS = 512  # Of a product, for one item: with these, fetching its weights costs little.
+_FEWEST_ROWS = 512  # Of a GEMM, for one item: with these, fetching its weights costs little.
 _SMALLEST_SAVING = 2**19  # In bytes: the largest tensor of one item.
 # These loops never nest, so one counter serves them all, and equal layers in them share a kernel.
 _ITEM = symbol("item", "the item", limits.OPEN_DIMENSION)

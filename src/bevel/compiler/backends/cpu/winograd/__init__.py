@@ -1,7 +1,7 @@
 """Winograd's 3x3 convolution: a patch of m x m results in (m + 2)**2 multiplications, not 9 m**2.
 
 Each patch of the input is transformed, the transforms are multiplied by those of the weights as one
-matrix product for each position in the patch, and the products are transformed back.
+GEMM for each position in the patch, and the results are transformed back.
 """
 
 from bevel.compiler.backends.cpu.winograd.generator import WinogradGenerator

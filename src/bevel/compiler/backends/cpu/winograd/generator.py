@@ -12,7 +12,7 @@ from bevel.compiler.backends.common.nest import Plan
 from bevel.compiler.backends.cpu.winograd.matrices import POINTS, TAPS
 from bevel.compiler.backends.cpu.winograd.patch_loops import PatchLoops
 from bevel.compiler.backends.cpu.winograd.patches import WinogradSchedule, patches_in
-from bevel.compiler.backends.cpu.winograd.window import Window
+from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir.remarks import holds
 
 _FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than they save.
@@ -24,11 +24,11 @@ _IDLE_SHARE_OF_A_TASK = 0.5  # What threads lose by not ending together.
 # Rough costs, in cycles.
 _TRANSFORMED_VECTOR = 1.6  # For each of the two passes.
 _STARTING_A_PASS = 14
-_STAGING_A_LINE = 4  # Written by one core, and read by all.
+_SHARING_A_LINE = 4  # Written by one core, and read by all.
 
 
 class WinogradGenerator:
-    def __init__(self, window: Window, context: Context) -> None:
+    def __init__(self, window: DenseWindow, context: Context) -> None:
         self._window, self._context, self._target = window, context, context.target
         self._channels, self._columns = int(window.channel.extent), int(window.column.extent)
         self._patches = {side: patches_in(window, side) for side in POINTS}
@@ -89,7 +89,7 @@ class WinogradGenerator:
         )
         cycles += self._transforms(schedule, patches, groups)
         if schedule.is_staged:
-            cycles += inputs / 64 * _STAGING_A_LINE
+            cycles += inputs / 64 * _SHARING_A_LINE
         tasks = blocks * (groups if schedule.is_staged else 1)
         return cycles * (1 + _IDLE_SHARE_OF_A_TASK / tasks)
 

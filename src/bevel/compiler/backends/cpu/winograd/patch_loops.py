@@ -23,7 +23,7 @@ from bevel.compiler.backends.cpu.winograd.matrices import applied, transforms, w
 from bevel.compiler.backends.cpu.winograd.patches import Patches, Planes, Point, WinogradSchedule
 from bevel.compiler.backends.cpu.winograd.screening import Observer, Screening, channel_scales
 from bevel.compiler.backends.cpu.winograd.weights import Weights
-from bevel.compiler.backends.cpu.winograd.window import Window
+from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
@@ -32,7 +32,7 @@ from bevel.support.types import INT32, DataType
 
 
 class PatchLoops:
-    def __init__(self, window: Window, schedule: WinogradSchedule, context: Context) -> None:
+    def __init__(self, window: DenseWindow, schedule: WinogradSchedule, context: Context) -> None:
         self._window, self._schedule, self._context = window, schedule, context
         self._target = context.target
         self._patches = patches = Patches(window, schedule)
@@ -56,7 +56,7 @@ class PatchLoops:
         fallback = self._scales and DirectFallback(emitter, patches, self._weights)
         scratch = max(scratch, _aligned(fallback.scratch_bytes)) if fallback else scratch
         if is_staged:
-            staging, inputs = self._stage()
+            transform, inputs = self._shared_transform()
         else:
             held = Buffer("inputs", window.operands)
             inputs, scratch = self._in_scratch(emitter, held, patches.channels, scratch)
@@ -75,7 +75,7 @@ class PatchLoops:
         tasks = index.product(extents)
         work = math.ceil(cycles / self._context.typical(tasks))
         kernel = emitter.kernel("winograd", self._schedule, tasks, work, scratch)
-        preparations = [staging] if is_staged else self._input_constants()
+        preparations = [transform] if is_staged else self._input_constants()
         preparations += [self._weights.packed, *([self._weights.residuals] if fallback else [])]
         return Plan(kernel, preparations)
 
@@ -102,7 +102,7 @@ class PatchLoops:
         buffer = emitter.temporary(like.name, dtype, size, constant(start // dtype.size))
         return Planes(buffer, stride, width), start + _aligned(size * dtype.size)
 
-    def _stage(self) -> tuple[Nest, Planes]:
+    def _shared_transform(self) -> tuple[Nest, Planes]:
         window, patches = self._window, self._patches
         stride = Planes.stride_for(patches.count, patches.channels, window.operands)
         planes = Planes(Buffer("staged", window.operands), stride, patches.channels)
@@ -275,7 +275,7 @@ class PatchLoops:
     def _finish(
         self, emitter: Emitter, results: list[Expression], start: Point, lanes: Lanes
     ) -> None:
-        """Stores one row of a patch, as far as it lies within the picture."""
+        """Stores one row of a patch, as far as it lies within the feature map."""
         nest, across = self._window.nest, self._window.sides[1]
         fits = across.extent % len(results) is ZERO
         for column, result in enumerate(results):

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.cpu.winograd.matrices import TAPS
-from bevel.compiler.backends.cpu.winograd.window import Window
+from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import minimum
 from bevel.compiler.ir.expression import ZERO, Expression, constant
@@ -30,7 +30,7 @@ class WinogradSchedule:
 
 
 class Patches:
-    def __init__(self, window: Window, schedule: WinogradSchedule) -> None:
+    def __init__(self, window: DenseWindow, schedule: WinogradSchedule) -> None:
         self.window, self.schedule = window, schedule
         self.side, self.span = schedule.side, schedule.side + TAPS - 1  # Of results, and of inputs.
         self.count = patches_in(window, schedule.side)
@@ -55,11 +55,11 @@ class Patches:
         return corner | {down: corner[down] + line, across: corner[across] + column}
 
 
-def patches_in(window: Window, side: int) -> Expression:
+def patches_in(window: DenseWindow, side: int) -> Expression:
     return index.product(_grid(window, side))
 
 
-def _grid(window: Window, side: int) -> list[Expression]:
+def _grid(window: DenseWindow, side: int) -> list[Expression]:
     along_sides = (index.ceiling_divide(one.extent, side) for one in window.sides)
     return [*(one.extent for one in window.images), *along_sides]
 

@@ -17,7 +17,7 @@ from bevel.compiler.backends.common.reduce import emit_reductions
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.winograd.matrices import TAPS
 from bevel.compiler.backends.cpu.winograd.patches import Patches, Point
-from bevel.compiler.backends.cpu.winograd.window import Window
+from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir.arithmetic import (
     absolute,
     broadcast,
@@ -49,7 +49,7 @@ _LARGEST_SCALE = 2.0**60  # The least is 1, so that no input is lost by underflo
 _LARGEST_MAGNITUDE = 2.0**120  # Below it no transform overflows, nor does any product.
 
 
-def channel_scales(window: Window) -> Nest:
+def channel_scales(window: DenseWindow) -> Nest:
     """What a channel counts for in a magnitude: the largest share that it has of any filter."""
     size, other = absolute(window.contraction.right), variable("other", window.channel.extent)
     own = reduce(Reduction.SUM, size, window.taps)

@@ -20,7 +20,7 @@ from bevel.targets import Instruction
 
 
 @dataclass(frozen=True)
-class Window:
+class DenseWindow:
     nest: Nest
     contraction: Contraction
     instruction: Instruction
@@ -37,7 +37,7 @@ class Window:
 
     @property
     def steps(self) -> int:
-        """Of a register tile, along the channels."""
+        """Of a microkernel, along the channels."""
         return math.ceil(int(self.channel.extent) / self.instruction.depth)
 
     def input_at(self, point: dict[Expression, Expression]) -> Expression:
@@ -48,7 +48,7 @@ class Window:
         return load
 
 
-def as_window(nest: Nest, context: Context) -> Window | None:
+def as_window(nest: Nest, context: Context) -> DenseWindow | None:
     contraction = contraction_of(nest)
     instruction = contraction and _instruction_for(contraction, context)
     if not (contraction and instruction) or (
@@ -78,7 +78,7 @@ def as_window(nest: Nest, context: Context) -> Window | None:
     taps = sorted(slides, key=lambda tap: rows.index(slides[tap]))
     sides = tuple(slides[tap] for tap in taps)
     images = tuple(axis for axis in rows if axis not in sides)
-    return Window(nest, contraction, instruction, images, sides, tuple(taps), channel, column)
+    return DenseWindow(nest, contraction, instruction, images, sides, tuple(taps), channel, column)
 
 
 def _instruction_for(contraction: Contraction, context: Context) -> Instruction | None:

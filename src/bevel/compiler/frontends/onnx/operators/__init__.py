@@ -1,4 +1,4 @@
-"""ONNX operators by family. Each is one function from a `Call` to its outputs."""
+"""ONNX operators by family. Each is one function from an `OnnxCall` to its outputs."""
 
 from bevel.compiler.frontends.onnx.operators import (
     attention,

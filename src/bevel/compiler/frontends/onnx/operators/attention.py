@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.ir.arithmetic import all_of, cast, select
 from bevel.compiler.ir.expression import ZERO, Expression, constant
 from bevel.compiler.ir.graph import Indices, Shape, Tensor
@@ -17,7 +17,7 @@ from bevel.support.types import BOOL, INDEX
 
 
 @operator("Attention")
-def _attention(call: Call) -> list[Tensor]:
+def _attention(call: OnnxCall) -> list[Tensor]:
     """Its function body stores a mask of queries by keys. Here each score works out its own."""
     call.ignore("softmax_precision")  # It is never narrower than float32.
     builder, cap = call.builder, call.attribute("softcap")
@@ -41,7 +41,7 @@ def _attention(call: Call) -> list[Tensor]:
     ]
 
 
-def _by_head(call: Call) -> list[Tensor]:
+def _by_head(call: OnnxCall) -> list[Tensor]:
     given = [call[at] for at in range(3)]
     heads = [call.attribute(f"{one}_num_heads") for one in ("q", "kv", "kv")]
     ranks = [one.rank for one in given]
@@ -52,7 +52,7 @@ def _by_head(call: Call) -> list[Tensor]:
     return [attention.split_heads(call.builder, *pair) for pair in zip(given, heads, strict=True)]
 
 
-def _past_length(call: Call) -> Expression:
+def _past_length(call: OnnxCall) -> Expression:
     if not (call.optional(4) or call.optional(5)):
         return ZERO
     if not (call.optional(4) and call.optional(5)) or call.optional(6):
@@ -60,18 +60,18 @@ def _past_length(call: Call) -> Expression:
     return call[4].shape[2]
 
 
-def _scale(call: Call, queries: Tensor) -> Expression:
+def _scale(call: OnnxCall, queries: Tensor) -> Expression:
     if (given := call.attribute("scale")) is not None:
         return constant(given, queries.dtype)
     return 1 / square_root(cast(queries.shape[3], queries.dtype))
 
 
-def _as_type_of(call: Call, x: Tensor, like: Tensor) -> Tensor:
+def _as_type_of(call: OnnxCall, x: Tensor, like: Tensor) -> Tensor:
     is_alike = x.dtype is like.dtype
     return x if is_alike else map_elements(call.builder, lambda one: cast(one, like.dtype), x)
 
 
-def _visibility(call: Call, shape: Shape, past: Expression) -> Callable[[Indices], Expression]:
+def _visibility(call: OnnxCall, shape: Shape, past: Expression) -> Callable[[Indices], Expression]:
     """Whether a query may see a key, by their positions alone."""
     left, right = (call.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
     if min(left, right) < -1:
@@ -92,7 +92,7 @@ def _visibility(call: Call, shape: Shape, past: Expression) -> Callable[[Indices
     return is_visible
 
 
-def _masked(call: Call, scores: Tensor, is_visible: Callable[[Indices], Expression]) -> Tensor:
+def _masked(call: OnnxCall, scores: Tensor, is_visible: Callable[[Indices], Expression]) -> Tensor:
     mask = call.optional(3) and _whole_mask(call, call[3], scores)
 
     def element(at: Indices) -> Expression:
@@ -103,7 +103,7 @@ def _masked(call: Call, scores: Tensor, is_visible: Callable[[Indices], Expressi
     return call.builder.compute(scores.shape, element)
 
 
-def _whole_mask(call: Call, mask: Tensor, scores: Tensor) -> Tensor:
+def _whole_mask(call: OnnxCall, mask: Tensor, scores: Tensor) -> Tensor:
     """From opset 24 on, the keys past a short mask's end are hidden."""
     builder = call.builder
     mask = mask if mask.dtype is BOOL else _as_type_of(call, mask, scores)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import onnx
 
 from bevel.compiler.frontends.onnx import alternatives
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.carried import Carrier, Outgrown, carrier_for
 from bevel.compiler.ir.arithmetic import cast
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression
@@ -24,7 +24,7 @@ _Way = tuple[int, int]  # An axis, and whether it is scanned backwards.
 
 
 @operator("If")
-def _if(call: Call) -> Sequence[Tensor]:
+def _if(call: OnnxCall) -> Sequence[Tensor]:
     chosen, otherwise = (
         functools.partial(call.scope.run_subgraph, call.attribute(f"{one}_branch"), [])
         for one in ("then", "else")
@@ -33,7 +33,7 @@ def _if(call: Call) -> Sequence[Tensor]:
 
 
 @operator("Loop")
-def _loop(call: Call) -> list[Tensor]:
+def _loop(call: OnnxCall) -> list[Tensor]:
     graph, most, first_test = call.attribute("body"), *map(call.optional_scalar, (0, 1))
     carriers = [carrier_for(call.scope, one) for one in call.inputs(2)]
     if most is None and first_test is None:
@@ -48,7 +48,7 @@ def _loop(call: Call) -> list[Tensor]:
 
 
 def _loop_with(
-    call: Call,
+    call: OnnxCall,
     graph: onnx.GraphProto,
     carriers: Sequence[Carrier],
     most: Expression | None,
@@ -86,12 +86,12 @@ def _loop_with(
     return [*values(counters[-1], carried), *call.types.declare_like(stacks, rows)]
 
 
-def _as_tensors(call: Call, values: Sequence[Tensor]) -> list[Tensor]:
+def _as_tensors(call: OnnxCall, values: Sequence[Tensor]) -> list[Tensor]:
     return [alternatives.as_tensor(call.scope, one) for one in values]
 
 
 @operator("Scan")
-def _scan(call: Call) -> list[Tensor]:
+def _scan(call: OnnxCall) -> list[Tensor]:
     given = call.inputs(int(call.opset < 9))
     count, graph = call.attribute("num_scan_inputs"), call.attribute("body")
     stacks = len(graph.output) - (len(given) - count)
@@ -103,7 +103,7 @@ def _scan(call: Call) -> list[Tensor]:
 
 
 def _scan_along(
-    call: Call, given: Sequence[Tensor], inward: Sequence[_Way], outward: Sequence[_Way]
+    call: OnnxCall, given: Sequence[Tensor], inward: Sequence[_Way], outward: Sequence[_Way]
 ) -> list[Tensor]:
     builder, states = call.builder, len(given) - len(inward)
     scanned = list(zip(given[states:], inward, strict=True))
@@ -130,7 +130,9 @@ def _scan_along(
     return call.types.declare_like(finals, results)
 
 
-def _scan_each_item(call: Call, given: Sequence[Tensor], directions: Sequence[int]) -> list[Tensor]:
+def _scan_each_item(
+    call: OnnxCall, given: Sequence[Tensor], directions: Sequence[int]
+) -> list[Tensor]:
     """At opset 8 all operands have a batch, and each item has a length of its own."""
     builder, lengths, states = call.builder, call.optional(0), len(given) - len(directions)
     batch, longest = given[-1].shape[:2]
@@ -158,6 +160,6 @@ def _scan_each_item(call: Call, given: Sequence[Tensor], directions: Sequence[in
     return call.types.declare_like(control.repeat(builder, batch, [], body)[1], results)
 
 
-def _ways(call: Call, side: str, count: int) -> list[_Way]:
+def _ways(call: OnnxCall, side: str, count: int) -> list[_Way]:
     axes, directions = (call.attribute(f"scan_{side}_{one}") for one in ("axes", "directions"))
     return list(zip(axes or [0] * count, directions or [0] * count, strict=True))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import RANKS, with_length_among
 from bevel.compiler.frontends.onnx.types import computed_in, element_type
 from bevel.compiler.ir.arithmetic import cast, select
@@ -18,7 +18,7 @@ from bevel.support.types import INT64
 
 
 @operator("Constant")
-def _constant(call: Call) -> Tensor:
+def _constant(call: OnnxCall) -> Tensor:
     if (tensor := call.attribute("value")) is not None:
         return call.types.constant(call.scope.array(tensor))
     for kind, dtype in ("float", np.float32), ("int", np.int64):
@@ -30,7 +30,7 @@ def _constant(call: Call) -> Tensor:
 
 @operator("ConstantOfShape")
 @with_length_among(0, lambda _: RANKS)
-def _constant_of_shape(call: Call) -> Tensor:
+def _constant_of_shape(call: OnnxCall) -> Tensor:
     tensor = call.attribute("value")
     data = np.zeros(1, np.float32) if tensor is None else call.scope.array(tensor)
     fill = call.types.constant(data.reshape(()))
@@ -39,7 +39,7 @@ def _constant_of_shape(call: Call) -> Tensor:
 
 
 @operator("Shape")
-def _shape(call: Call) -> Tensor:
+def _shape(call: OnnxCall) -> Tensor:
     sizes = call[0].shape[call.attribute("start") : call.attribute("end")]
     if not sizes:
         return call.builder.constant(np.zeros(0, np.int64))
@@ -47,18 +47,18 @@ def _shape(call: Call) -> Tensor:
 
 
 @operator("Size")
-def _size(call: Call) -> Tensor:
+def _size(call: OnnxCall) -> Tensor:
     return call.builder.from_elements([cast(call[0].size, INT64)], [])
 
 
 @operator("Range")
-def _range(call: Call) -> Tensor:
+def _range(call: OnnxCall) -> Tensor:
     call.ignore("stash_type")  # Narrow floats are always worked out in float32.
     return progression(call.builder, *(call.scalar(position) for position in range(3)))
 
 
 @operator("EyeLike")
-def _eye(call: Call) -> Tensor:
+def _eye(call: OnnxCall) -> Tensor:
     if call[0].rank != 2:
         raise ModelError(f"its input has rank {call[0].rank}, not 2")
     code, shift = call.attribute("dtype"), clamp_size(call.attribute("k"))
@@ -71,7 +71,7 @@ def _eye(call: Call) -> Tensor:
 
 
 @operator("OneHot")
-def _one_hot(call: Call) -> Tensor:
+def _one_hot(call: OnnxCall) -> Tensor:
     builder, indices, values, axis = call.builder, call[0], call[2], call.axis(call[0].rank + 1)
     builder.require_same_shape(values.shape, (constant(2),))
     depth = builder.dimension(clamp_size(as_index(convert(call.scalar(1), INT64))))

@@ -9,7 +9,7 @@ from typing import NoReturn
 import onnx
 
 from bevel.compiler.frontends.onnx import structure
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.types import ElementType, computed_in, element_type
 from bevel.compiler.ir.arithmetic import cast, multiply_add, select
 from bevel.compiler.ir.expression import FALSE, Expression, constant
@@ -54,19 +54,19 @@ def _refuse(node: onnx.NodeProto, remedy: str) -> NoReturn:
     )
 
 
-def _draw(call: Call, shape: Shape, convert: Callable[[Expression], Expression]) -> Tensor:
+def _draw(call: OnnxCall, shape: Shape, convert: Callable[[Expression], Expression]) -> Tensor:
     seed = call.attribute("seed")
     bits = None if seed is None else int.from_bytes(struct.pack("<d", seed), "little")
     return random.draw(call.builder, shape, bits, convert)
 
 
-def _result_type(call: Call) -> ElementType:
+def _result_type(call: OnnxCall) -> ElementType:
     code = call.attribute("dtype")
     return call.types.of(call[0]) if code is None else element_type(code)
 
 
 @operator(*_OF_REALS)
-def _reals(call: Call) -> Tensor:
+def _reals(call: OnnxCall) -> Tensor:
     is_like, kind = call.operator.endswith("Like"), _result_type(call)
     shape = call[0].shape if is_like else tuple(map(constant, call.attribute("shape")))
     if not (dtype := computed_in(kind)).is_float:
@@ -81,14 +81,14 @@ def _reals(call: Call) -> Tensor:
 
 
 @operator("Bernoulli")
-def _bernoulli(call: Call) -> Tensor:
+def _bernoulli(call: OnnxCall) -> Tensor:
     draws = _draw(call, call[0].shape, lambda bits: random.uniform(bits, call[0].dtype))
     hits = map_elements(call.builder, Expression.__lt__, draws, call[0])
     return call.types.converted(hits, _result_type(call))
 
 
 @operator("Dropout")
-def _dropout(call: Call) -> list[Tensor]:
+def _dropout(call: OnnxCall) -> list[Tensor]:
     """A mode that comes from data gives the model state, even in runs that drop nothing."""
     call.ignore("ratio", "seed")
     builder, x, is_training = call.builder, call[0], call.optional_scalar(2)
@@ -105,7 +105,7 @@ def _dropout(call: Call) -> list[Tensor]:
 
 
 @operator("Multinomial")
-def _multinomial(call: Call) -> Tensor:
+def _multinomial(call: OnnxCall) -> Tensor:
     (batch, _), samples = call[0].shape, constant(call.attribute("sample_size"))
     draws = _draw(call, (batch, samples), lambda bits: random.uniform(bits, FLOAT64))
     classes = random.classes_for(call.builder, call[0], draws)

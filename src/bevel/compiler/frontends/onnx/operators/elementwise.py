@@ -7,7 +7,7 @@ import math
 import operator as python
 from collections.abc import Callable
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.types import bits_in, element_type
 from bevel.compiler.ir.arithmetic import (
     absolute,
@@ -89,7 +89,7 @@ _ATTRIBUTES = ("alpha", "beta", "gamma")
 
 
 @operator(*_FUNCTIONS)
-def _function(call: Call) -> Tensor:
+def _function(call: OnnxCall) -> Tensor:
     function = function_of(call.operator, call.attribute)
     return map_elements(call.builder, function, *call.inputs())
 
@@ -103,12 +103,12 @@ def function_of(name: str, attribute: Callable[[str], float | None]) -> Callable
 
 
 @operator("Add")
-def _add(call: Call) -> Tensor:
+def _add(call: OnnxCall) -> Tensor:
     return call.scope.integers.add(call[0], call[1])
 
 
 @operator("Sum", "Mean", "Max", "Min")
-def _of_many(call: Call) -> Tensor:
+def _of_many(call: OnnxCall) -> Tensor:
     choices: dict[str, Callable[..., Expression]] = {"Max": maximum, "Min": minimum}
     inputs = call.inputs()
     pairwise = functools.partial(map_elements, call.builder, choices.get(call.operator, python.add))
@@ -119,7 +119,7 @@ def _of_many(call: Call) -> Tensor:
 
 
 @operator("Div", "Mod")
-def _division(call: Call) -> Tensor:
+def _division(call: OnnxCall) -> Tensor:
     builder, divisor = call.builder, call[1]
     if divisor.dtype.is_integer:
         zeros = map_elements(builder, lambda x: x.equals(0), divisor)
@@ -132,13 +132,13 @@ def _division(call: Call) -> Tensor:
 
 
 @operator("Pow")
-def _power(call: Call) -> Tensor:
+def _power(call: OnnxCall) -> Tensor:
     resolve = call.builder.resolve
     return map_elements(call.builder, lambda x, y: scalar.power(x, resolve(y)), *call.inputs())
 
 
 @operator("PRelu")
-def _parametric_relu(call: Call) -> Tensor:
+def _parametric_relu(call: OnnxCall) -> Tensor:
     """As in ONNX Runtime, the input may broadcast to the slopes too."""
     return map_elements(
         call.builder, lambda x, slope: select(x < 0, x * slope, x), call[0], call[1]
@@ -146,13 +146,13 @@ def _parametric_relu(call: Call) -> Tensor:
 
 
 @operator("Gelu")
-def _gelu(call: Call) -> Tensor:
+def _gelu(call: OnnxCall) -> Tensor:
     function = call.choice("approximate", {"none": scalar.gelu, "tanh": scalar.gelu_by_tanh})
     return map_elements(call.builder, function, call[0])
 
 
 @operator("Shrink")
-def _shrink(call: Call) -> Tensor:
+def _shrink(call: OnnxCall) -> Tensor:
     bias, limit = call.attribute("bias"), call.attribute("lambd")
 
     def shrunk(x: Expression) -> Expression:
@@ -174,7 +174,7 @@ def _plus(x: Expression, real: float) -> Expression:
 
 
 @operator("Clip")
-def _clip(call: Call) -> Tensor:
+def _clip(call: OnnxCall) -> Tensor:
     if call.opset < 11:
         low, high = (constant(call.attribute(name), call[0].dtype) for name in ("min", "max"))
         return map_elements(call.builder, lambda x: minimum(maximum(x, low), high), call[0])
@@ -189,7 +189,7 @@ def _clip(call: Call) -> Tensor:
 
 
 @operator("IsInf")
-def _is_infinite(call: Call) -> Tensor:
+def _is_infinite(call: OnnxCall) -> Tensor:
     above, below = (constant(call.attribute(f"detect_{n}"), BOOL) for n in ("positive", "negative"))
     stored = call.types.rounded(call[0])  # Models ask this to find what is past float16's range.
     return map_elements(
@@ -198,7 +198,7 @@ def _is_infinite(call: Call) -> Tensor:
 
 
 @operator("BitShift")
-def _shift(call: Call) -> Tensor:
+def _shift(call: OnnxCall) -> Tensor:
     is_left = call.choice("direction", {"LEFT": True, "RIGHT": False})
 
     def shifted(x: Expression, count: Expression) -> Expression:
@@ -213,7 +213,7 @@ def _shift(call: Call) -> Tensor:
 
 
 @operator("Cast", "CastLike")
-def _cast(call: Call) -> Tensor:
+def _cast(call: OnnxCall) -> Tensor:
     kind = element_type(call.attribute("to")) if call.operator == "Cast" else call.types.of(call[1])
     saturates = bool(call.attribute("saturate")) and str(kind).startswith("float8")
     carry = call.choice("round_mode", dict(PowerOfTwo.ROUNDINGS), "up")
@@ -224,7 +224,7 @@ def _cast(call: Call) -> Tensor:
 
 
 @operator("BitCast")
-def _reinterpret(call: Call) -> Tensor:
+def _reinterpret(call: OnnxCall) -> Tensor:
     source, kind = call.types.of(call[0]), element_type(call.attribute("to"))
     if bits_in(source) != bits_in(kind):
         raise ModelError(f"{source} and {kind} are not equally wide")
@@ -234,5 +234,5 @@ def _reinterpret(call: Call) -> Tensor:
 
 
 @operator("Identity")
-def _identity(call: Call) -> Tensor:
+def _identity(call: OnnxCall) -> Tensor:
     return call[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator as python
 from collections.abc import Callable
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
 from bevel.compiler.ir.arithmetic import cast, identity, load, maximum, minimum, select
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Reduction, constant
@@ -30,23 +30,23 @@ Scattering = Callable[[Tensor, Tensor, indexing.Merge], Tensor]
 
 
 @operator("Gather")
-def _gather(call: Call) -> Tensor:
+def _gather(call: OnnxCall) -> Tensor:
     return indexing.gather(call.builder, call[0], call[1], call.axis(call[0].rank))
 
 
 @operator("GatherElements")
-def _gather_elements(call: Call) -> Tensor:
+def _gather_elements(call: OnnxCall) -> Tensor:
     return indexing.gather_elements(call.builder, call[0], call[1], call.axis(call[0].rank))
 
 
 @operator("GatherND")
 @with_length_among(1, lambda call: range(1, call[0].rank - call.attribute("batch_dims", 0) + 1))
-def _gather_tuples(call: Call) -> Tensor:
+def _gather_tuples(call: OnnxCall) -> Tensor:
     return indexing.gather_tuples(call.builder, call[0], call[1], call.attribute("batch_dims", 0))
 
 
 @operator("ScatterElements", "Scatter")
-def _scatter_elements(call: Call) -> Tensor:
+def _scatter_elements(call: OnnxCall) -> Tensor:
     builder, axis = call.builder, call.axis(call[0].rank)
     return _scattered(
         call, lambda x, new, merge: indexing.scatter_elements(builder, x, call[1], new, axis, merge)
@@ -55,13 +55,13 @@ def _scatter_elements(call: Call) -> Tensor:
 
 @operator("ScatterND")
 @with_length_among(1, lambda call: [call[0].rank + call[1].rank - 1 - call[2].rank])
-def _scatter_tuples(call: Call) -> Tensor:
+def _scatter_tuples(call: OnnxCall) -> Tensor:
     return _scattered(
         call, lambda x, new, merge: indexing.scatter_tuples(call.builder, x, call[1], new, merge)
     )
 
 
-def _scattered(call: Call, scatter: Scattering) -> Tensor:
+def _scattered(call: OnnxCall, scatter: Scattering) -> Tensor:
     is_bool = call[0].dtype is BOOL
     if call.attribute("reduction") == "mean" and not is_bool:
         return _scattered_mean(call, scatter)
@@ -70,7 +70,7 @@ def _scattered(call: Call, scatter: Scattering) -> Tensor:
     )
 
 
-def _scattered_mean(call: Call, scatter: Scattering) -> Tensor:
+def _scattered_mean(call: OnnxCall, scatter: Scattering) -> Tensor:
     """Of each element and its updates. That of integers is rounded down."""
     builder, dtype = call.builder, call[0].dtype
 
@@ -95,13 +95,13 @@ def _scattered_mean(call: Call, scatter: Scattering) -> Tensor:
 
 
 @operator("NonZero")
-def _nonzero(call: Call) -> Tensor:
+def _nonzero(call: OnnxCall) -> Tensor:
     return compaction.nonzero(call.builder, call[0])
 
 
 @operator("CumSum", "CumProd")
 @with_length_among(1, lambda _: [1])
-def _running(call: Call) -> Tensor:
+def _running(call: OnnxCall) -> Tensor:
     builder, x, axes = call.builder, call[0], call.axes(1, call[0].rank)
     if axes.known is None:
         lines = movement.reshape(builder, x, axes.around(x.shape))
@@ -110,7 +110,7 @@ def _running(call: Call) -> Tensor:
     return _running_along(call, x, axis)
 
 
-def _running_along(call: Call, x: Tensor, axis: int) -> Tensor:
+def _running_along(call: OnnxCall, x: Tensor, axis: int) -> Tensor:
     builder = call.builder
     kind = Reduction.SUM if call.operator == "CumSum" else Reduction.PRODUCT
     is_reversed, extent = call.attribute("reverse"), x.shape[axis]
@@ -130,7 +130,7 @@ def _running_along(call: Call, x: Tensor, axis: int) -> Tensor:
 
 
 @operator("ReverseSequence")
-def _reverse_each(call: Call) -> Tensor:
+def _reverse_each(call: OnnxCall) -> Tensor:
     batch, time = call.attribute("batch_axis"), call.attribute("time_axis")
     if {batch, time} != {0, 1}:
         raise ModelError("its axes of batch and of time must be 0 and 1")
@@ -138,7 +138,7 @@ def _reverse_each(call: Call) -> Tensor:
 
 
 @operator("TensorScatter")
-def _write_into_cache(call: Call) -> Tensor:
+def _write_into_cache(call: OnnxCall) -> Tensor:
     builder, past, update, starts = call.builder, call[0], call[1], call.optional(2)
     axis, wraps = call.axis(past.rank), call.choice("mode", {"linear": False, "circular": True})
     room, count = past.shape[axis], update.shape[axis]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops import movement
@@ -12,7 +12,7 @@ from bevel.compiler.ops.elementwise import map_elements, softplus, tanh
 from bevel.errors import ModelError
 
 
-def _operand(call: Call, rank: int | None = None) -> Tensor:
+def _operand(call: OnnxCall, rank: int | None = None) -> Tensor:
     x = call[0]
     if not x.dtype.is_float or rank not in (None, x.rank):
         raise ModelError(f"its input cannot be of {x.dtype} and rank {x.rank}")
@@ -20,26 +20,26 @@ def _operand(call: Call, rank: int | None = None) -> Tensor:
 
 
 @operator("Affine")
-def _affine(call: Call) -> Tensor:
+def _affine(call: OnnxCall) -> Tensor:
     alpha, beta = call.attribute("alpha", 1.0), call.attribute("beta", 0.0)
     return map_elements(call.builder, lambda x: x * alpha + beta, _operand(call))
 
 
 @operator("Scale")
-def _scale(call: Call) -> Tensor:
+def _scale(call: OnnxCall) -> Tensor:
     scale = call.attribute("scale", 1.0)
     return map_elements(call.builder, lambda x: x * scale, _operand(call))
 
 
 @operator("ParametricSoftplus", "ScaledTanh")
-def _scaled_activation(call: Call) -> Tensor:
+def _scaled_activation(call: OnnxCall) -> Tensor:
     alpha, beta = (float(call.attribute(one)) for one in ("alpha", "beta"))
     function = tanh if call.operator == "ScaledTanh" else softplus
     return map_elements(call.builder, lambda x: function(x * beta) * alpha, _operand(call))
 
 
 @operator("ImageScaler")
-def _scale_image(call: Call) -> Tensor:
+def _scale_image(call: OnnxCall) -> Tensor:
     builder, x, scale = call.builder, _operand(call, 4), call.attribute("scale", 1.0)
     biases = np.array(call.attribute("bias") or [0], x.dtype.numpy).reshape(-1, 1, 1)
     bias = movement.fitted(builder, builder.constant(biases), x.shape)
@@ -47,7 +47,7 @@ def _scale_image(call: Call) -> Tensor:
 
 
 @operator("Crop")
-def _crop(call: Call) -> Tensor:
+def _crop(call: OnnxCall) -> Tensor:
     """`scale` is the height and the width of the result, in place of the far borders."""
     builder, x, sizes = call.builder, _operand(call, 4), call.attribute("scale")
     left, top, right, bottom = call.attribute("border")

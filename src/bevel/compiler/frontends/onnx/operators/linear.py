@@ -1,11 +1,11 @@
-"""Matrix products."""
+"""Matrix multiplication."""
 
 from __future__ import annotations
 
 import functools
 import re
 
-from bevel.compiler.frontends.onnx.call import Call, operator, refuses
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.ir.arithmetic import cast, reduce
 from bevel.compiler.ir.expression import Expression, Reduction
 from bevel.compiler.ir.graph import Indices, Tensor
@@ -21,15 +21,15 @@ refuses("Scaling integers. ONNX Runtime has no Gemm of integers.", "Gemm")
 
 
 @operator("MatMul")
-def _matmul(call: Call) -> Tensor:
+def _matmul(call: OnnxCall) -> Tensor:
     multiply, columns = functools.partial(linear.matmul, call.builder), call[1].rank - 1
     if min(call[0].rank, call[1].rank) < 2:
         return multiply(call[0], call[1])
-    return call.scope.integers.product((call[0], call[1]), multiply, columns)
+    return call.scope.integers.gemm((call[0], call[1]), multiply, columns)
 
 
 @operator("Gemm")
-def general_matmul(call: Call) -> Tensor:
+def general_matmul(call: OnnxCall) -> Tensor:
     builder, alpha, beta = call.builder, call.attribute("alpha", 1), call.attribute("beta", 1)
     if call[1].rank != 2 or (call[0].rank != 2 and call.opset < 29):
         raise ModelError(f"its inputs have rank {call[0].rank} and {call[1].rank}, not 2")
@@ -40,7 +40,7 @@ def general_matmul(call: Call) -> Tensor:
         return linear.matmul(builder, _matrix(call, left, "transA"), _matrix(call, right, "transB"))
 
     integers, columns = call.scope.integers, 0 if call.attribute("transB") else 1
-    result = integers.product((call[0], call[1]), multiply, columns)
+    result = integers.gemm((call[0], call[1]), multiply, columns)
     result = result if alpha == 1 else map_elements(builder, lambda x: x * alpha, result)
     if (addend := call.optional(2)) is None or beta == 0:
         return result
@@ -48,7 +48,7 @@ def general_matmul(call: Call) -> Tensor:
     return integers.add_bias(result, addend, lambda one: fitted(builder, one, result.shape))
 
 
-def _matrix(call: Call, tensor: Tensor, is_transposed: str) -> Tensor:
+def _matrix(call: OnnxCall, tensor: Tensor, is_transposed: str) -> Tensor:
     axes = list(range(tensor.rank))
     if not call.attribute(is_transposed):
         return tensor
@@ -56,7 +56,7 @@ def _matrix(call: Call, tensor: Tensor, is_transposed: str) -> Tensor:
 
 
 @operator("GroupedMatMul")
-def _grouped_matmul(call: Call) -> Tensor:
+def _grouped_matmul(call: OnnxCall) -> Tensor:
     """Its function body copies a whole matrix of weights for each row."""
     builder, x, groups, bias = call.builder, call[0], call[2], call.optional(3)
     weights = _matrix(call, call[1], "transB")
@@ -79,7 +79,7 @@ def _grouped_matmul(call: Call) -> Tensor:
 
 
 @operator("Einsum")
-def _einsum(call: Call) -> Tensor:
+def _einsum(call: OnnxCall) -> Tensor:
     equation, tensors = call.attribute("equation").replace(" ", ""), call.inputs()
     left, arrow, result = equation.partition("->")
     terms = left.split(",")
@@ -106,5 +106,5 @@ def _einsum(call: Call) -> Tensor:
 
 
 @operator("Det")
-def _determinant(call: Call) -> Tensor:
+def _determinant(call: OnnxCall) -> Tensor:
     return linear.determinant(call.builder, call[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.ir.arithmetic import cast, select
 from bevel.compiler.ir.expression import TRUE, Expression, Reduction
 from bevel.compiler.ir.graph import Tensor
@@ -13,17 +13,17 @@ from bevel.support.types import INT64
 
 
 @operator("SoftmaxCrossEntropyLoss")
-def _cross_entropy(call: Call) -> list[Tensor]:
+def _cross_entropy(call: OnnxCall) -> list[Tensor]:
     log_probabilities = reduction.log_softmax(call.builder, call[0], [normal_axis(1, call[0].rank)])
     return [_loss(call, log_probabilities), log_probabilities]
 
 
 @operator("NegativeLogLikelihoodLoss")
-def _negative_log_likelihood(call: Call) -> Tensor:
+def _negative_log_likelihood(call: OnnxCall) -> Tensor:
     return _loss(call, call[0])
 
 
-def _loss(call: Call, x: Tensor) -> Tensor:
+def _loss(call: OnnxCall, x: Tensor) -> Tensor:
     """An ignored sample adds exactly 0, whatever its scores and the weights hold."""
     builder, ignored, axis = call.builder, call.attribute("ignore_index"), normal_axis(1, x.rank)
     is_mean = call.choice("reduction", {"none": None, "sum": False, "mean": True})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bevel.compiler.frontends.onnx import alternatives
-from bevel.compiler.frontends.onnx.call import Call, operator, refuses
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.open_lengths import RANKS, up_to_rank, with_length_among
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import capped_product, maximum, select
@@ -27,7 +27,7 @@ refuses(
 
 @operator("Reshape")
 @with_length_among(1, lambda _: RANKS)
-def _reshape(call: Call) -> Tensor:
+def _reshape(call: OnnxCall) -> Tensor:
     builder, x = call.builder, call[0]
     wanted = builder.indices(call[1])
     if not call.attribute("allowzero"):
@@ -62,7 +62,7 @@ def _as_namesake(
     return builder.dimensions.settled(result)
 
 
-def _with_zero_copied(call: Call, axis: int, size: Expression) -> Expression:
+def _with_zero_copied(call: OnnxCall, axis: int, size: Expression) -> Expression:
     """A 0 stands for the input's own dimension."""
     if axis >= call[0].rank:
         call.builder.require(~size.equals(0), "a 0 has no dimension to copy")
@@ -76,14 +76,14 @@ def _with_zero_copied(call: Call, axis: int, size: Expression) -> Expression:
     return size
 
 
-def _is_own_size(size: Expression, call: Call) -> bool:
+def _is_own_size(size: Expression, call: OnnxCall) -> bool:
     """Whether it depends on no name of a dimension that the input lacks."""
     size, *shape = map(call.builder.dimensions.by_name, (size, *call[0].shape))
     return set(symbols_in(size)) <= set(symbols_in(*shape))
 
 
 @operator("Flatten")
-def _flatten(call: Call) -> Tensor:
+def _flatten(call: OnnxCall) -> Tensor:
     shape, axis = call[0].shape, call.attribute("axis")
     if abs(axis) > len(shape):
         raise ModelError(f"axis {axis} does not exist in a tensor of rank {len(shape)}")
@@ -93,7 +93,7 @@ def _flatten(call: Call) -> Tensor:
 
 @operator("Squeeze")
 @with_length_among(1, up_to_rank)
-def _squeeze(call: Call) -> Tensor | Sequence[Tensor]:
+def _squeeze(call: OnnxCall) -> Tensor | Sequence[Tensor]:
     x, given = call[0], call.axes(1, call[0].rank)
     if (axes := given.known) is None:
         for size in given.only(x.shape):
@@ -102,7 +102,7 @@ def _squeeze(call: Call) -> Tensor | Sequence[Tensor]:
     return movement.remove_axes(call.builder, x, axes) if axes else _without_ones(call, [], 0)
 
 
-def _without_ones(call: Call, removed: Sequence[int], axis: int) -> Sequence[Tensor]:
+def _without_ones(call: OnnxCall, removed: Sequence[int], axis: int) -> Sequence[Tensor]:
     """Without the axes that are `removed`, and each from `axis` on that turns out to be 1."""
     if axis == (x := call[0]).rank:
         result = movement.remove_axes(call.builder, x, removed)
@@ -117,34 +117,34 @@ def _without_ones(call: Call, removed: Sequence[int], axis: int) -> Sequence[Ten
 
 @operator("Unsqueeze")
 @with_length_among(1, lambda call: range(max(len(RANKS) - call[0].rank, 2)))
-def _unsqueeze(call: Call) -> Tensor:
+def _unsqueeze(call: OnnxCall) -> Tensor:
     x, given = call[0], call.sizes(1, "axes") or []
     axes = Axes(call.builder, given, x.rank + len(given))
     return movement.reshape(call.builder, x, axes.inserted_into(x.shape))
 
 
 @operator("Transpose")
-def _transpose(call: Call) -> Tensor:
+def _transpose(call: OnnxCall) -> Tensor:
     permutation = call.attribute("perm") or list(reversed(range(call[0].rank)))
     return movement.transpose(call.builder, call[0], permutation)
 
 
 @operator("Expand")
 @with_length_among(1, lambda _: RANKS)
-def _expand(call: Call) -> Tensor:
+def _expand(call: OnnxCall) -> Tensor:
     shape = tuple(map(call.builder.dimension, call.builder.indices(call[1])))
     return movement.expand(call.builder, call[0], shape)
 
 
 @operator("Tile")
 @with_length_among(1, lambda call: [call[0].rank])
-def _tile(call: Call) -> Tensor:
+def _tile(call: OnnxCall) -> Tensor:
     return movement.tile(call.builder, call[0], call.builder.indices(call[1]))
 
 
 @operator("Slice", "DynamicSlice")
 @with_length_among((1, 2, 3, 4), up_to_rank)
-def _slice(call: Call) -> Tensor:
+def _slice(call: OnnxCall) -> Tensor:
     x, starts, stops = call[0], call.sizes(1, "starts") or [], call.sizes(2, "ends") or []
     axes, steps = call.axes(3, x.rank, range(len(starts))), call.sizes(4) or [ONE] * len(starts)
     for axis in range(x.rank) if axes.known is None else axes.known:
@@ -157,7 +157,7 @@ def _slice(call: Call) -> Tensor:
 
 @operator("Split")
 @with_length_among(1, lambda call: [call.outputs_declared])
-def _split(call: Call) -> list[Tensor]:
+def _split(call: OnnxCall) -> list[Tensor]:
     builder, x, count = call.builder, call[0], call.outputs_declared
     axis = call.axis(x.rank)
     extent, sizes = x.shape[axis], call.sizes(1, "split")
@@ -170,18 +170,18 @@ def _split(call: Call) -> list[Tensor]:
 
 
 @operator("Concat")
-def _concatenate(call: Call) -> Tensor:
+def _concatenate(call: OnnxCall) -> Tensor:
     return movement.concatenate(call.builder, call.inputs(), call.axis(call[0].rank))
 
 
-def _padded_axes(call: Call) -> Axes:
+def _padded_axes(call: OnnxCall) -> Axes:
     return call.axes(3, call[0].rank, () if call.optional(3) else range(call[0].rank))
 
 
 @operator("Pad")
 @with_length_among(3, up_to_rank)
 @with_length_among(1, lambda call: [2 * len(_padded_axes(call))])
-def _pad(call: Call) -> Tensor:
+def _pad(call: OnnxCall) -> Tensor:
     x, amounts = call[0], [clamp_size(one) for one in call.sizes(1, "pads") or []]
     for amount in amounts:
         call.builder.require(
@@ -208,7 +208,7 @@ def _pad(call: Call) -> Tensor:
 
 @operator("CenterCropPad")
 @with_length_among(1, lambda call: [len(call.attribute("axes") or call[0].shape)])
-def _crop_or_pad(call: Call) -> Tensor:
+def _crop_or_pad(call: OnnxCall) -> Tensor:
     builder, x = call.builder, call[0]
     axes = normal_axes(call.attribute("axes") or range(x.rank), x.rank)
     before, after = [ZERO] * x.rank, [ZERO] * x.rank
@@ -220,7 +220,7 @@ def _crop_or_pad(call: Call) -> Tensor:
 
 
 @operator("DepthToSpace", "SpaceToDepth")
-def _rearrange_blocks(call: Call) -> Tensor:
+def _rearrange_blocks(call: OnnxCall) -> Tensor:
     side = call.attribute("blocksize")
     batch, channels, height, width = call[0].shape
     if side < 1:
@@ -245,7 +245,7 @@ def _rearrange_blocks(call: Call) -> Tensor:
 
 
 @operator("Trilu")
-def _triangle(call: Call) -> Tensor:
+def _triangle(call: OnnxCall) -> Tensor:
     x, shift, is_upper = call[0], call.optional_scalar(1), call.attribute("upper")
     diagonal = ZERO if shift is None else clamp_size(as_index(shift))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bevel.compiler.frontends.onnx.call import Call, operator, refuses
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.ir.arithmetic import cast, load, minimum, select
 from bevel.compiler.ir.expression import ONE, Expression, constant
 from bevel.compiler.ir.graph import Indices, Tensor
@@ -23,7 +23,7 @@ refuses("Strings.", "TfIdfVectorizer")
 
 
 @operator("TfIdfVectorizer")
-def _count_ngrams(call: Call) -> Tensor:
+def _count_ngrams(call: OnnxCall) -> Tensor:
     builder, x, columns = call.builder, call[0], np.array(call.attribute("ngram_indexes"), np.int64)
     if x.rank > 2 or not columns.size or columns.min() < 0:
         raise ModelError(
@@ -45,7 +45,7 @@ def _count_ngrams(call: Call) -> Tensor:
     return movement.reshape(builder, result, [*x.shape[:-1], result.shape[1]])
 
 
-def _pool(call: Call, count: int) -> Iterator[tuple[Array, Array]]:
+def _pool(call: OnnxCall, count: int) -> Iterator[tuple[Array, Array]]:
     """For each length that is asked for: its n-grams as rows, and their numbers in the pool."""
     pool, first = np.array(call.attribute("pool_int64s", []), np.int64), 0
     shortest, longest = (call.attribute(f"{one}_gram_length") for one in ("min", "max"))
@@ -83,7 +83,7 @@ def _numbers_of(
     return movement.reshape(builder, found, [rows, strides * length])
 
 
-def _weighted(call: Call, counts: Tensor, columns: Array) -> Tensor:
+def _weighted(call: OnnxCall, counts: Tensor, columns: Array) -> Tensor:
     """Counts and weights are in the order of the pool. Several n-grams may share a column."""
     builder, mode = call.builder, call.choice("mode", {one: one for one in ("TF", "IDF", "TFIDF")})
     given = call.attribute("weights")

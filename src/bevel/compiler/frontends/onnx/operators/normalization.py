@@ -6,7 +6,7 @@ import operator as python
 
 import onnx
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.types import ElementType, element_type
 from bevel.compiler.ir.arithmetic import absolute, cast, multiply_add, reduce, select
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Reduction, constant
@@ -18,11 +18,11 @@ from bevel.compiler.ops.sizes import normal_axes, normal_axis, replaced
 from bevel.errors import ModelError
 
 
-def _as_type_of(call: Call, tensor: Tensor, like: Tensor) -> Tensor:
+def _as_type_of(call: OnnxCall, tensor: Tensor, like: Tensor) -> Tensor:
     return map_elements(call.builder, lambda x: cast(x, like.dtype), tensor)
 
 
-def _per_channel(call: Call, position: int, like: Tensor) -> Tensor:
+def _per_channel(call: OnnxCall, position: int, like: Tensor) -> Tensor:
     """An operand with one value for each channel of `like`, shaped to broadcast against it."""
     channels = like.shape[1:2] or (ONE,)
     call.builder.require_same_shape(call[position].shape, channels)
@@ -30,14 +30,14 @@ def _per_channel(call: Call, position: int, like: Tensor) -> Tensor:
     return reshape(call.builder, values, [*channels, *[ONE] * (like.rank - 2)])
 
 
-def _per_element(call: Call, position: int, like: Tensor) -> Tensor:
+def _per_element(call: OnnxCall, position: int, like: Tensor) -> Tensor:
     """Likewise, with one for each element of an item."""
     call.builder.require_same_shape(call[position].shape, like.shape[1:])
     return _as_type_of(call, call[position], like)
 
 
 @operator("BatchNormalization")
-def _batch_normalization(call: Call) -> list[Tensor]:
+def _batch_normalization(call: OnnxCall) -> list[Tensor]:
     builder, x, epsilon, kept = (
         call.builder,
         call[0],
@@ -65,7 +65,7 @@ def _batch_normalization(call: Call) -> list[Tensor]:
 
 
 @operator("InstanceNormalization")
-def _instance_normalization(call: Call) -> Tensor:
+def _instance_normalization(call: OnnxCall) -> Tensor:
     x, epsilon = call[0], call.attribute("epsilon")
     standard, _, _ = reduction.standardize(call.builder, x, range(2, x.rank), epsilon)
     scale, shift = _per_channel(call, 1, x), _per_channel(call, 2, x)
@@ -73,7 +73,7 @@ def _instance_normalization(call: Call) -> Tensor:
 
 
 @operator("GroupNormalization")
-def _group_normalization(call: Call) -> Tensor:
+def _group_normalization(call: OnnxCall) -> Tensor:
     call.ignore("stash_type")
     builder, x, groups = call.builder, call[0], call.attribute("num_groups")
     if groups < 1:
@@ -87,13 +87,13 @@ def _group_normalization(call: Call) -> Tensor:
     return reshape(builder, map_elements(builder, multiply_add, standard, scale, shift), x.shape)
 
 
-def _stash_type(call: Call) -> ElementType:
+def _stash_type(call: OnnxCall) -> ElementType:
     """It is only that of outputs: statistics are worked out in float32, or the input's float64."""
     return element_type(call.attribute("stash_type", onnx.TensorProto.FLOAT))
 
 
 @operator("LayerNormalization")
-def _layer_normalization(call: Call) -> list[Tensor]:
+def _layer_normalization(call: OnnxCall) -> list[Tensor]:
     builder, x = call.builder, call[0]
     axes = range(call.axis(x.rank), x.rank)
     result, *statistics = reduction.standardize(builder, x, axes, call.attribute("epsilon"))
@@ -106,7 +106,7 @@ def _layer_normalization(call: Call) -> list[Tensor]:
 
 
 @operator("RMSNormalization", "SimplifiedLayerNormalization")
-def _root_mean_square_normalization(call: Call) -> Tensor:
+def _root_mean_square_normalization(call: OnnxCall) -> Tensor:
     call.ignore("stash_type")
     builder, x = call.builder, call[0]
     axes = range(normal_axis(call.attribute("axis", -1), x.rank), x.rank)
@@ -116,7 +116,7 @@ def _root_mean_square_normalization(call: Call) -> Tensor:
 
 
 @operator("MeanVarianceNormalization")
-def _mean_variance_normalization(call: Call) -> Tensor:
+def _mean_variance_normalization(call: OnnxCall) -> Tensor:
     """Before opset 29 its function body takes the squared mean from the mean square."""
     builder, x, epsilon = call.builder, call[0], call.attribute("epsilon", 1e-9)
     given, is_scaled = call.attribute("axes") or range(x.rank), True
@@ -132,7 +132,7 @@ def _mean_variance_normalization(call: Call) -> Tensor:
 
 
 @operator("LpNormalization")
-def _norm_normalization(call: Call) -> Tensor:
+def _norm_normalization(call: OnnxCall) -> Tensor:
     builder, x = call.builder, call[0]
     is_euclidean = call.choice("p", {1: False, 2: True})
     terms = map_elements(builder, lambda v: v * v if is_euclidean else absolute(v), x)
@@ -142,7 +142,7 @@ def _norm_normalization(call: Call) -> Tensor:
 
 
 @operator("LRN")
-def _local_response_normalization(call: Call) -> Tensor:
+def _local_response_normalization(call: OnnxCall) -> Tensor:
     builder, x, size = call.builder, call[0], call.attribute("size")
     alpha, beta, bias = (call.attribute(name) for name in ("alpha", "beta", "bias"))
     if size < 1 or x.rank < 2:

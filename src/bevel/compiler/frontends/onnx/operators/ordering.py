@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, maximum, minimum, select
 from bevel.compiler.ir.expression import ZERO, Expression, Reduction, constant
@@ -13,7 +13,7 @@ from bevel.support.types import FLOAT32, INDEX, INT64
 
 
 @operator("TopK")
-def _extremes(call: Call) -> list[Tensor]:
+def _extremes(call: OnnxCall) -> list[Tensor]:
     builder, x, axis = call.builder, call[0], call.axis(call[0].rank)
     call.ignore("sorted")  # It only allows another order.
     asked = constant(call.attribute("k")) if call.opset < 10 else as_index(call.scalar(1))
@@ -29,7 +29,7 @@ def _extremes(call: Call) -> list[Tensor]:
     ]
 
 
-def _along_axis_or_flat(call: Call) -> tuple[Tensor, int]:
+def _along_axis_or_flat(call: OnnxCall) -> tuple[Tensor, int]:
     x, axis = call[0], call.attribute("axis")
     return (
         (movement.reshape(call.builder, x, [x.size]), 0)
@@ -39,7 +39,7 @@ def _along_axis_or_flat(call: Call) -> tuple[Tensor, int]:
 
 
 @operator("Unique")
-def _distinct(call: Call) -> list[Tensor]:
+def _distinct(call: OnnxCall) -> list[Tensor]:
     builder, (x, axis) = call.builder, _along_axis_or_flat(call)
     rows = movement.transpose(builder, x, [axis, *(one for one in range(x.rank) if one != axis)])
     rows = movement.reshape(builder, rows, [rows.shape[0], index.product(rows.shape[1:])])
@@ -48,14 +48,14 @@ def _distinct(call: Call) -> list[Tensor]:
 
 
 @operator("Compress")
-def _compress(call: Call) -> Tensor:
+def _compress(call: OnnxCall) -> Tensor:
     builder, (x, axis) = call.builder, _along_axis_or_flat(call)
     builder.require_same_shape(call[1].shape, (call[1].size,))
     return indexing.gather(builder, x, compaction.nonzero_positions(builder, call[1]), axis)
 
 
 @operator("Hardmax")
-def _first_maximum(call: Call) -> Tensor:
+def _first_maximum(call: OnnxCall) -> Tensor:
     builder, x, axis = call.builder, call[0], call.axis(call[0].rank)
     if call.opset < 13:
         x = movement.reshape(builder, x, [*x.shape[:axis], index.product(x.shape[axis:])])
@@ -68,7 +68,7 @@ def _first_maximum(call: Call) -> Tensor:
 
 
 @operator("NonMaxSuppression")
-def _suppress(call: Call) -> Tensor:
+def _suppress(call: OnnxCall) -> Tensor:
     builder, boxes, scores = call.builder, call[0], call[1]
     (batch, _, count), is_centred = (
         scores.shape,

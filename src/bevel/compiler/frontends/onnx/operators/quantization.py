@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.integers import Scaled, only_value
 from bevel.compiler.frontends.onnx.operators.window import convolving, per_channel
 from bevel.compiler.frontends.onnx.types import computed_in, element_type
@@ -16,7 +16,7 @@ from bevel.compiler.ir.expression import ONE, Expression, Reduction
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops import linear, quantized, reduction
 from bevel.compiler.ops.elementwise import map_elements
-from bevel.compiler.ops.integer_sums import Finish, IntegerProduct, reach_of, widened
+from bevel.compiler.ops.integer_sums import Finish, IntegerGemm, reach_of, widened
 from bevel.compiler.ops.movement import fitted, remove_axes, reshape
 from bevel.compiler.ops.narrow import Narrow, NarrowFloat, NarrowInteger
 from bevel.compiler.ops.sizes import normal_axis, replaced
@@ -24,7 +24,7 @@ from bevel.errors import ModelError, UnsupportedError
 from bevel.support.types import FLOAT32, INT64, UINT8, DataType
 
 
-def _along(call: Call, parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+def _along(call: OnnxCall, parameter: Tensor, x: Tensor, axis: int) -> Tensor:
     """One value, or one for each position of an axis, shaped to broadcast against `x`."""
     if parameter.size is ONE:
         return reshape(call.builder, parameter, [])
@@ -33,7 +33,7 @@ def _along(call: Call, parameter: Tensor, x: Tensor, axis: int) -> Tensor:
     return reshape(call.builder, parameter, [parameter.size, *[ONE] * (x.rank - axis - 1)])
 
 
-def _parameters(call: Call) -> tuple[Tensor, Tensor | None]:
+def _parameters(call: OnnxCall) -> tuple[Tensor, Tensor | None]:
     """The scale and the zero point of QuantizeLinear or DequantizeLinear."""
     x, block, axis = call[0], call.attribute("block_size", 0), call.attribute("axis", 1)
 
@@ -51,7 +51,7 @@ def _parameters(call: Call) -> tuple[Tensor, Tensor | None]:
     return spread(call.types.converted(call[1], FLOAT32)), zero_point and spread(zero_point)
 
 
-def _note(call: Call, stored: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+def _note(call: OnnxCall, stored: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
     """For the manifest, in case it is an input or an output."""
     pair = only_value(scale), only_value(zero_point)
     call.scope.integers.parameters.setdefault(stored, set()).add(pair)
@@ -59,7 +59,7 @@ def _note(call: Call, stored: Tensor, scale: Tensor, zero_point: Tensor | None) 
 
 
 @operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
-def _quantize(call: Call) -> Tensor:
+def _quantize(call: OnnxCall) -> Tensor:
     (scale, zero_point), named, types = (
         _parameters(call),
         call.attribute("output_dtype", 0),
@@ -92,7 +92,7 @@ def _quantize(call: Call) -> Tensor:
 
 
 @operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
-def _dequantize(call: Call) -> Tensor:
+def _dequantize(call: OnnxCall) -> Tensor:
     (scale, zero_point), integers, x = _parameters(call), call.scope.integers, call[0]
     named = call.attribute("output_dtype", 0)
     kind = element_type(named) if named else call.types.of(call[1])
@@ -104,11 +104,11 @@ def _dequantize(call: Call) -> Tensor:
 
 
 @operator("DynamicQuantizeLinear")
-def _quantize_as_it_comes(call: Call) -> list[Tensor]:
+def _quantize_as_it_comes(call: OnnxCall) -> list[Tensor]:
     return quantized_dynamically(call, call[0])
 
 
-def quantized_dynamically(call: Call, x: Tensor) -> list[Tensor]:
+def quantized_dynamically(call: OnnxCall, x: Tensor) -> list[Tensor]:
     builder = call.builder
     low, high = (reshape(builder, one, []) for one in quantized.extremes(builder, x, range(x.rank)))
     scale = map_elements(builder, lambda a, b: select(a.equals(b), 1, (b - a) / 255), low, high)
@@ -120,19 +120,19 @@ def quantized_dynamically(call: Call, x: Tensor) -> list[Tensor]:
     return [call.scope.integers.quantize(x, scale, zero_point, UINT8), scale, zero_point]
 
 
-def _by_row(call: Call, parameter: Tensor | None, x: Tensor) -> Tensor | None:
+def _by_row(call: OnnxCall, parameter: Tensor | None, x: Tensor) -> Tensor | None:
     is_vector = parameter is not None and (parameter.rank == 1 or parameter.size is ONE)
     return _along(call, parameter, x, -2) if parameter and is_vector else parameter
 
 
-def _by_column(call: Call, parameter: Tensor | None, x: Tensor) -> Tensor | None:
+def _by_column(call: OnnxCall, parameter: Tensor | None, x: Tensor) -> Tensor | None:
     is_vector = parameter is not None and (parameter.rank == 1 or parameter.size is ONE)
     return _along(call, parameter, x, -1) if parameter and is_vector else parameter
 
 
 def _centred_matmul(
-    call: Call, left: tuple[Tensor, Tensor | None], right: tuple[Tensor, Tensor | None]
-) -> tuple[IntegerProduct, Finish]:
+    call: OnnxCall, left: tuple[Tensor, Tensor | None], right: tuple[Tensor, Tensor | None]
+) -> tuple[IntegerGemm, Finish]:
     """Each side is an operand and its zero point. Also returns what is left to do to the sums."""
     builder, integers, x, other = call.builder, call.scope.integers, left[0], right[0]
     zero_point = _by_row(call, left[1], x)
@@ -154,10 +154,10 @@ def _centred_matmul(
 
     rows = integers.centre(x, None if is_deferred else zero_point)
     multiply = functools.partial(linear.matmul, builder)
-    return IntegerProduct(multiply, rows, weights, depth, columns), less_zero_point
+    return IntegerGemm(multiply, rows, weights, depth, columns), less_zero_point
 
 
-def _column_totals(call: Call, weights: Tensor, dtype: DataType) -> Tensor:
+def _column_totals(call: OnnxCall, weights: Tensor, dtype: DataType) -> Tensor:
     builder = call.builder
     if weights.data is not None:
         return builder.constant(weights.data.sum(0, dtype=dtype.numpy))
@@ -165,22 +165,22 @@ def _column_totals(call: Call, weights: Tensor, dtype: DataType) -> Tensor:
     return remove_axes(builder, reduction.reduce_axes(builder, terms, [0], Reduction.SUM), [0])
 
 
-def integer_product(
-    call: Call,
+def integer_matmul(
+    call: OnnxCall,
     left: tuple[Tensor, Tensor | None],
     right: tuple[Tensor, Tensor | None],
     bias: Tensor | None = None,
 ) -> Tensor:
     """Sums that do not wrap, to be scaled. Each side is an operand and its zero point."""
-    product, finish = _centred_matmul(call, left, right)
+    gemm, finish = _centred_matmul(call, left, right)
     return _with_bias(
-        call, product, finish, bias, lambda one, sums: fitted(call.builder, one, sums.shape)
+        call, gemm, finish, bias, lambda one, sums: fitted(call.builder, one, sums.shape)
     )
 
 
 def _with_bias(
-    call: Call,
-    product: IntegerProduct,
+    call: OnnxCall,
+    gemm: IntegerGemm,
     finish: Finish,
     bias: Tensor | None,
     shaped: Callable[[Tensor, Tensor], Tensor],
@@ -192,19 +192,19 @@ def _with_bias(
         addend = shaped(bias, sums)
         return map_elements(call.builder, lambda x, more: x + cast(more, x.dtype), sums, addend)
 
-    return call.scope.integers.sums(replace(product, bias_reach=reach_of(bias)), add_bias)
+    return call.scope.integers.sums(replace(gemm, bias_reach=reach_of(bias)), add_bias)
 
 
 @operator("MatMulInteger")
-def _matmul_integer(call: Call) -> Tensor:
+def _matmul_integer(call: OnnxCall) -> Tensor:
     """Its sums wrap at 32 bits, as the specification says."""
-    product, finish = _centred_matmul(
-        call, (call[0], call.optional(2)), (call[1], call.optional(3))
-    )
-    return finish(product.multiply(product.left, product.right))
+    gemm, finish = _centred_matmul(call, (call[0], call.optional(2)), (call[1], call.optional(3)))
+    return finish(gemm.multiply(gemm.left, gemm.right))
 
 
-def _requantized(call: Call, sums: Tensor, first: Tensor | None, second: Tensor | None) -> Tensor:
+def _requantized(
+    call: OnnxCall, sums: Tensor, first: Tensor | None, second: Tensor | None
+) -> Tensor:
     """The end of both QLinear operators, from the scales of their operands."""
     assert first and second
     if any(isinstance(call.types.of(call[at]), Narrow) for at in (0, 3, 7)):
@@ -221,8 +221,8 @@ def _requantized(call: Call, sums: Tensor, first: Tensor | None, second: Tensor 
 
 
 @operator("QLinearMatMul")
-def _linear_matmul(call: Call) -> Tensor:
-    sums = integer_product(call, (call[0], call[2]), (call[3], call[5]))
+def _linear_matmul(call: OnnxCall) -> Tensor:
+    sums = integer_matmul(call, (call[0], call[2]), (call[3], call[5]))
     _note(call, call[0], call[1], call[2])
     return _requantized(
         call, sums, _by_row(call, call[1], call[0]), _by_column(call, call[4], call[3])
@@ -230,12 +230,12 @@ def _linear_matmul(call: Call) -> Tensor:
 
 
 def _centred_convolution(
-    call: Call, left: tuple[int, int], right: tuple[int, int]
-) -> IntegerProduct:
+    call: OnnxCall, left: tuple[int, int], right: tuple[int, int]
+) -> IntegerGemm:
     """Each side is the position of an operand, and that of its zero point."""
     integers, x, weights = call.scope.integers, call[left[0]], call[right[0]]
     first, second = call.optional(left[1]), call.optional(right[1])
-    return IntegerProduct(
+    return IntegerGemm(
         convolving(call, weights),
         integers.centre(x, first and reshape(call.builder, first, [])),
         integers.centre(weights, second and _along(call, second, weights, 0)),
@@ -245,18 +245,18 @@ def _centred_convolution(
 
 
 @operator("ConvInteger")
-def _convolution_integer(call: Call) -> Tensor:
-    product = _centred_convolution(call, (0, 2), (1, 3))
-    return product.multiply(product.left, product.right)
+def _convolution_integer(call: OnnxCall) -> Tensor:
+    gemm = _centred_convolution(call, (0, 2), (1, 3))
+    return gemm.multiply(gemm.left, gemm.right)
 
 
 @operator("QLinearConv")
-def _linear_convolution(call: Call) -> Tensor:
-    product, shaped = (
+def _linear_convolution(call: OnnxCall) -> Tensor:
+    gemm, shaped = (
         _centred_convolution(call, (0, 2), (3, 5)),
         functools.partial(per_channel, call),
     )
-    sums = _with_bias(call, product, lambda sums: sums, call.optional(8), shaped)
+    sums = _with_bias(call, gemm, lambda sums: sums, call.optional(8), shaped)
     _note(call, call[0], call[1], call[2])
     return _requantized(
         call, sums, reshape(call.builder, call[1], []), _along(call, call[4], sums, 1)

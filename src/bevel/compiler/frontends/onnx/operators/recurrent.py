@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.ir.arithmetic import cast, clamp, maximum, select
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import Indices, Shape, Tensor
@@ -48,7 +48,7 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 class _Cell:
     """One direction's weights. Its gates lie side by side along the last axis."""
 
-    call: Call
+    call: OnnxCall
     kind: str
     multiply: Multiply | None
     direction: int
@@ -65,7 +65,7 @@ class _Cell:
         part = whole and movement.pick(self.builder, whole, 0, self.direction)
         return part and movement.narrow(self.builder, part, 0, first * self.size, count * self.size)
 
-    def product(self, x: Tensor, position: int, first: int, count: int) -> Tensor:
+    def matmul(self, x: Tensor, position: int, first: int, count: int) -> Tensor:
         """With the weights of the input or of the state, and the bias that goes with those."""
         if self.multiply:
             result = self.multiply(x, self.direction, position)
@@ -94,7 +94,7 @@ class _Cell:
 
 
 def _plain_step(cell: _Cell, given: Tensor, state: list[Tensor]) -> list[Tensor]:
-    return [cell.activated(0, given, cell.product(state[0], 2, 0, 1))]
+    return [cell.activated(0, given, cell.matmul(state[0], 2, 0, 1))]
 
 
 def _gated_step(cell: _Cell, given: Tensor, state: list[Tensor]) -> list[Tensor]:
@@ -104,19 +104,19 @@ def _gated_step(cell: _Cell, given: Tensor, state: list[Tensor]) -> list[Tensor]
         cell.gates(given),
     )
     resets_last = bool(cell.call.attribute("linear_before_reset"))
-    recurrent = cell.gates(cell.product(hidden, 2, 0, 2 + resets_last))
+    recurrent = cell.gates(cell.matmul(hidden, 2, 0, 2 + resets_last))
     update, reset = (cell.activated(0, inputs[at], recurrent[at]) for at in (0, 1))
     if resets_last:
         remembered = each(Expression.__mul__, reset, recurrent[2])
     else:
-        remembered = cell.product(each(Expression.__mul__, reset, hidden), 2, 2, 1)
+        remembered = cell.matmul(each(Expression.__mul__, reset, hidden), 2, 2, 1)
     new = cell.activated(1, inputs[2], remembered)
     return [each(lambda share, one, old: (1 - share) * one + share * old, update, new, hidden)]
 
 
 def _memory_step(cell: _Cell, given: Tensor, state: list[Tensor]) -> list[Tensor]:
     each, (hidden, memory) = functools.partial(map_elements, cell.builder), state
-    sums = cell.gates(each(Expression.__add__, given, cell.product(hidden, 2, 0, 4)))
+    sums = cell.gates(each(Expression.__add__, given, cell.matmul(hidden, 2, 0, 4)))
 
     def gate(number: int, seen: Tensor) -> Tensor:
         peephole = cell.own(7, number, 1)
@@ -143,11 +143,11 @@ _STEPS = {"RNN": _plain_step, "GRU": _gated_step, "LSTM": _memory_step}
 
 
 @operator(*_STEPS)
-def _recurrent(call: Call) -> list[Tensor]:
+def _recurrent(call: OnnxCall) -> list[Tensor]:
     return recurrence(call, call.operator)
 
 
-def recurrence(call: Call, kind: str, multiply: Multiply | None = None) -> list[Tensor]:
+def recurrence(call: OnnxCall, kind: str, multiply: Multiply | None = None) -> list[Tensor]:
     builder, backwards = call.builder, call.choice("direction", _BACKWARDS, "forward")
     is_batch_first = call.choice("layout", {0: False, 1: True}, 0)
 
@@ -182,7 +182,7 @@ def recurrence(call: Call, kind: str, multiply: Multiply | None = None) -> list[
 
 
 def _require_shapes(
-    call: Call,
+    call: OnnxCall,
     gates: Expression,
     x: Tensor,
     shape: Shape,
@@ -207,7 +207,7 @@ def _require_shapes(
         indexing.require_lengths(call.builder, lengths, length)
 
 
-def _activations(call: Call, usual: list[str]) -> Iterator[Function]:
+def _activations(call: OnnxCall, usual: list[str]) -> Iterator[Function]:
     """Only those that take an alpha or a beta use one up."""
     names = [one.decode(errors="replace") for one in call.attribute("activations", [])] or usual
     if len(names) < len(usual):
@@ -224,7 +224,7 @@ def _activations(call: Call, usual: list[str]) -> Iterator[Function]:
 def _run(cell: _Cell, x: Tensor, initial: list[Tensor], is_backwards: bool) -> list[Tensor]:
     """The state at each step, and the last states. Past an item's own length, its state waits."""
     builder, length, lengths = cell.builder, x.shape[0], cell.call.optional(4)
-    inputs = cell.product(x, 1, 0, _GATES[cell.kind])
+    inputs = cell.matmul(x, 1, 0, _GATES[cell.kind])
 
     def is_within(time: Expression, item: Expression) -> Expression:
         return cast(time, INT32) < lengths[item] if lengths else TRUE

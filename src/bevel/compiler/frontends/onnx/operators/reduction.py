@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import up_to_rank, with_length_among
 from bevel.compiler.ir.arithmetic import absolute, cast
 from bevel.compiler.ir.expression import Expression, Reduction
@@ -54,12 +54,12 @@ _TYPES_FOR_INTEGERS = {
 
 @operator(*_REDUCERS)
 @with_length_among(1, up_to_rank)
-def _reduce(call: Call) -> Tensor:
+def _reduce(call: OnnxCall) -> Tensor:
     return _reduced(call, call[0], _REDUCERS[call.operator])
 
 
 @operator("Log")
-def _log(call: Call) -> Tensor | Sequence[Tensor]:
+def _log(call: OnnxCall) -> Tensor | Sequence[Tensor]:
     """Step by step, `log(sum(exp(x)))` would overflow, underflow, and lose a result near 0."""
     total = call.producer(0, "ReduceSum")
     if total and (terms := total.producer(0, "Exp")):
@@ -68,7 +68,7 @@ def _log(call: Call) -> Tensor | Sequence[Tensor]:
     return map_elements(call.builder, log, call[0])
 
 
-def _reduced(call: Call, x: Tensor, reducer: Reducer) -> Tensor:
+def _reduced(call: OnnxCall, x: Tensor, reducer: Reducer) -> Tensor:
     builder = call.builder
     default = [] if call.attribute("noop_with_empty_axes") else range(x.rank)
     chosen, shape = call.axes(1, x.rank, default), x.shape
@@ -87,18 +87,18 @@ def _reduced(call: Call, x: Tensor, reducer: Reducer) -> Tensor:
 
 
 @operator("LogCumSumExp")
-def _running_log_sum_exp(call: Call) -> Tensor:
+def _running_log_sum_exp(call: OnnxCall) -> Tensor:
     return reduction.running_log_sum_exp(call.builder, call[0], call.axis(call[0].rank))
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(call: Call) -> Tensor:
+def _global_pool(call: OnnxCall) -> Tensor:
     reducer = _REDUCERS["ReduceMax" if call.operator == "GlobalMaxPool" else "ReduceMean"]
     return reducer(call.builder, call[0], range(2, call[0].rank))
 
 
 @operator("ArgMax", "ArgMin")
-def _position_of_extreme(call: Call) -> Tensor:
+def _position_of_extreme(call: OnnxCall) -> Tensor:
     axis, is_last = call.axis(call[0].rank), bool(call.attribute("select_last_index"))
     kind = Reduction.MAXIMUM if call.operator == "ArgMax" else Reduction.MINIMUM
     result = reduction.position_of_extreme(call.builder, call[0], axis, kind, last=is_last)
@@ -106,7 +106,7 @@ def _position_of_extreme(call: Call) -> Tensor:
 
 
 @operator("Softmax", "LogSoftmax")
-def _softmax(call: Call) -> Tensor:
+def _softmax(call: OnnxCall) -> Tensor:
     axis = call.axis(call[0].rank)
     axes = [axis] if call.opset >= 13 else range(axis, call[0].rank)
     if call.operator == "LogSoftmax":

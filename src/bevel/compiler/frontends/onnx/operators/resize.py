@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
 from bevel.compiler.ir.arithmetic import absolute, cast, maximum, minimum, select
 from bevel.compiler.ir.expression import Constant, Expression, constant
@@ -59,11 +59,11 @@ _ROUNDINGS: dict[str, Callable[[Expression], Expression]] = {
 }
 
 
-def _axis_count(call: Call) -> int:
+def _axis_count(call: OnnxCall) -> int:
     return len(call.attribute("axes") or call[0].shape)
 
 
-def _lengths_of_second_input(call: Call) -> list[int]:
+def _lengths_of_second_input(call: OnnxCall) -> list[int]:
     """It is the scales before opset 11, and then a region, which only a crop reads."""
     if call.opset < 11:
         return [_axis_count(call)]
@@ -71,7 +71,7 @@ def _lengths_of_second_input(call: Call) -> list[int]:
     return [2 * _axis_count(call)] if crops else []
 
 
-def _lengths_beside(call: Call, other: int) -> list[int]:
+def _lengths_beside(call: OnnxCall, other: int) -> list[int]:
     """Of the scales or the sizes, exactly one of which has elements."""
     given = call.optional(other)
     if given is None or given.size.known == 0:
@@ -83,7 +83,7 @@ def _lengths_beside(call: Call, other: int) -> list[int]:
 @with_length_among(1, _lengths_of_second_input)
 @with_length_among(2, lambda call: _lengths_beside(call, 3))
 @with_length_among(3, lambda call: _lengths_beside(call, 2))
-def _resize(call: Call) -> Tensor:
+def _resize(call: OnnxCall) -> Tensor:
     builder, x, fill = call.builder, call[0], call.attribute("extrapolation_value", 0)
     coordinate = call.choice("coordinate_transformation_mode", _COORDINATES, "asymmetric")
     crops = coordinate is _Zoom.cropped
@@ -104,7 +104,7 @@ def _resize(call: Call) -> Tensor:
     return x
 
 
-def _as_integer(call: Call, x: Expression) -> Expression:
+def _as_integer(call: OnnxCall, x: Expression) -> Expression:
     """The specification is silent. ONNX Runtime truncates a plain linear blend, and rounds others.
 
     A whole result, as in a level region, must not fall short by a rounding error.
@@ -116,7 +116,7 @@ def _as_integer(call: Call, x: Expression) -> Expression:
     return convert(nearest, call[0].dtype)
 
 
-def _resampled(call: Call, x: Tensor, how: resize.Resampling, zoom: _Zoom) -> Tensor:
+def _resampled(call: OnnxCall, x: Tensor, how: resize.Resampling, zoom: _Zoom) -> Tensor:
     builder, sharpness = call.builder, call.attribute("cubic_coeff_a", -0.75)
     is_cubic = call.choice("mode", {"nearest": None, "linear": False, "cubic": True})
     if is_cubic is None:
@@ -138,7 +138,7 @@ def _resampled(call: Call, x: Tensor, how: resize.Resampling, zoom: _Zoom) -> Te
     return resize.interpolate(builder, x, how, cubic if is_cubic else resize.linear_weights)
 
 
-def _zooms(call: Call, crops: bool) -> Iterator[tuple[int, Expression, _Zoom]]:
+def _zooms(call: OnnxCall, crops: bool) -> Iterator[tuple[int, Expression, _Zoom]]:
     """Each axis that changes, with its new size."""
     axes = normal_axes(call.attribute("axes") or range(call[0].rank), call[0].rank)
     call.ignore(1)
@@ -152,7 +152,7 @@ def _zooms(call: Call, crops: bool) -> Iterator[tuple[int, Expression, _Zoom]]:
             yield axes[at], size, _Zoom(old, cast(size, FLOAT64), scaled, region)
 
 
-def _lengths(call: Call, extents: list[Expression]) -> list[tuple[Expression, Expression]]:
+def _lengths(call: OnnxCall, extents: list[Expression]) -> list[tuple[Expression, Expression]]:
     """Each new size, and what it was before it was rounded."""
     builder, scales, sizes = call.builder, _scales(call), call.sizes(3) or []
     olds = [cast(extent, FLOAT64) for extent in extents]
@@ -180,14 +180,14 @@ def _lengths(call: Call, extents: list[Expression]) -> list[tuple[Expression, Ex
     ]
 
 
-def _scales(call: Call) -> list[Expression]:
+def _scales(call: OnnxCall) -> list[Expression]:
     if (given := call.attribute("scales")) is not None:
         return [constant(scale, FLOAT32) for scale in given]
     tensor = call.optional(1 if call.opset < 11 else 2)
     return [] if tensor is None else call.builder.elements(tensor)
 
 
-def _scaled_size(call: Call, extent: Expression, scale: Expression) -> Expression:
+def _scaled_size(call: OnnxCall, extent: Expression, scale: Expression) -> Expression:
     if isinstance(scale, Constant) and float(scale.value).is_integer():
         return call.builder.dimension(extent * clamp_size(int(scale.value)))
     # In float32, so that 10 times 0.7 is 7, as whoever wrote that scale meant.

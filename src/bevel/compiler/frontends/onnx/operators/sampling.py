@@ -1,11 +1,11 @@
-"""Operators that read a picture at places that come from data."""
+"""Operators that read a feature map at places that come from data."""
 
 from __future__ import annotations
 
 import functools
 import math
 
-from bevel.compiler.frontends.onnx.call import Call, operator, refuses
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
 from bevel.compiler.frontends.onnx.operators.window import sliding_windows, with_bias
 from bevel.compiler.ir import index
@@ -39,7 +39,7 @@ refuses("Integers, likewise.", "GridSample")
 
 
 @operator("GridSample")
-def _sample_grid(call: Call) -> Tensor:
+def _sample_grid(call: OnnxCall) -> Tensor:
     builder, x, grid, sides = call.builder, call[0], call[1], call[0].rank - 2
     modes = {"nearest": None, "linear": resize.linear_weights, "cubic": _CUBIC}
     weights = call.choice("mode", modes | {"bilinear": modes["linear"], "bicubic": _CUBIC})
@@ -75,7 +75,7 @@ def _sample_grid(call: Call) -> Tensor:
 
 @operator("AffineGrid")
 @with_length_among(1, lambda _: (4, 5))
-def _affine_grid(call: Call) -> Tensor:
+def _affine_grid(call: OnnxCall) -> Tensor:
     builder, matrices, is_aligned = call.builder, call[0], call.attribute("align_corners")
     sizes = [builder.dimension(size) for size in builder.indices(call[1])]
     if len(sizes) not in (4, 5):
@@ -95,14 +95,14 @@ def _affine_grid(call: Call) -> Tensor:
     return builder.compute((batch, *space, sides), element)
 
 
-def _most(call: Call, counts: Tensor) -> Expression:
+def _most(call: OnnxCall, counts: Tensor) -> Expression:
     """A length for a loop that has to cover each of `counts`."""
     most = reduction.reduce_all(call.builder, counts, Reduction.MAXIMUM)[()]
     return call.builder.dimension(cast(maximum(most, 1), INDEX))
 
 
 @operator("RoiAlign")
-def _align_regions(call: Call) -> Tensor:
+def _align_regions(call: OnnxCall) -> Tensor:
     builder, x, regions, items = call.builder, call[0], call[1], call[2]
     is_mean, scale = (
         call.choice("mode", {"avg": True, "max": False}),
@@ -170,7 +170,7 @@ def _align_regions(call: Call) -> Tensor:
 
 
 @operator("MaxRoiPool")
-def _pool_regions(call: Call) -> Tensor:
+def _pool_regions(call: OnnxCall) -> Tensor:
     builder, x, regions = call.builder, call[0], call[1]
     (height, width), scale = call.attribute("pooled_shape"), call.attribute("spatial_scale")
     count, (batch, channels, _, _) = regions.shape[0], x.shape
@@ -218,7 +218,7 @@ def _round_half_away(x: Expression) -> Expression:
 
 
 @operator("DeformConv")
-def _deformed_convolution(call: Call) -> Tensor:
+def _deformed_convolution(call: OnnxCall) -> Tensor:
     """The samples of each tap become channels, for a convolution with a window of 1."""
     builder, x, weights, offsets, mask = call.builder, call[0], call[1], call[2], call.optional(4)
     windows, groups = sliding_windows(call, weights), call.attribute("offset_group")

@@ -13,7 +13,7 @@ import onnx
 
 from bevel.compiler.frontends.onnx import alternatives
 from bevel.compiler.frontends.onnx.alternatives import is_plain
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.carried import as_only_item, as_ragged, by_rank, item_of
 from bevel.compiler.frontends.onnx.types import (
     Absent,
@@ -46,21 +46,21 @@ def _length_of(sequence: Tensor) -> Expression:
     return constant(len(sequence.items))
 
 
-def _listed(call: Call, position: Expression = ONE) -> list[Tensor] | None:
+def _listed(call: OnnxCall, position: Expression = ONE) -> list[Tensor] | None:
     """The first input's items, if they and the position are known."""
     sequence = call[0]
     is_known = isinstance(sequence, TensorSequence) and position.is_constant
     return list(sequence.items) if is_known and isinstance(sequence, TensorSequence) else None
 
 
-def _ragged(call: Call, sequence: Tensor, *newcomers: Tensor) -> ragged.Ragged:
+def _ragged(call: OnnxCall, sequence: Tensor, *newcomers: Tensor) -> ragged.Ragged:
     known = [*(sequence.items if isinstance(sequence, TensorSequence) else ()), *newcomers]
     own = sequence.items.template if isinstance(sequence, RaggedSequence) else ()
     template = ragged.template_of(call.builder, known[0]) if known else own
     return as_ragged(call.builder, sequence, template)
 
 
-def _of_one_rank(call: Call, value: Tensor) -> Tensor:
+def _of_one_rank(call: OnnxCall, value: Tensor) -> Tensor:
     """For an operator that treats all items alike."""
     if not isinstance(value, RaggedSequence):
         return value
@@ -75,14 +75,14 @@ def _of_one_rank(call: Call, value: Tensor) -> Tensor:
     return Alternative.of(as_condition(items.length.equals(0)), empty, ranked)
 
 
-def _like_first(call: Call, items: Sequence[Tensor] | ragged.Ragged) -> Tensor:
+def _like_first(call: OnnxCall, items: Sequence[Tensor] | ragged.Ragged) -> Tensor:
     kind = call.types.of(call[0])
     if isinstance(items, ragged.Ragged):
         return call.types.ragged(items, kind)
     return call.types.sequence(items, kind)
 
 
-def _position(call: Call, operand: int, spare: int = 0) -> Expression:
+def _position(call: OnnxCall, operand: int, spare: int = 0) -> Expression:
     """By default the last place, of which there are `spare` more than items."""
     length, given = _length_of(call[0]), call.optional_scalar(operand)
     position = length + spare - 1 if given is None else clamp_size(as_index(given))
@@ -92,17 +92,17 @@ def _position(call: Call, operand: int, spare: int = 0) -> Expression:
 
 
 @operator("SequenceEmpty")
-def _empty(call: Call) -> Tensor:
+def _empty(call: OnnxCall) -> Tensor:
     return call.types.sequence([], element_type(call.attribute("dtype", 1)))
 
 
 @operator("SequenceConstruct")
-def _construct(call: Call) -> Tensor:
+def _construct(call: OnnxCall) -> Tensor:
     return _like_first(call, call.inputs())
 
 
 @operator("SequenceInsert")
-def _insert(call: Call) -> Tensor:
+def _insert(call: OnnxCall) -> Tensor:
     kind, new = call.types.of(call[0]), call[1]
     if call.types.of(new) is not kind:
         raise ModelError(f"a sequence of {kind} cannot take {call.types.of(new)}")
@@ -116,7 +116,7 @@ def _insert(call: Call) -> Tensor:
 
 
 @operator("SequenceErase")
-def _erase(call: Call) -> Tensor:
+def _erase(call: OnnxCall) -> Tensor:
     position = _position(call, 1)
     if (items := _listed(call, position)) is not None:
         return _like_first(call, [*items[: int(position)], *items[int(position) + 1 :]])
@@ -124,7 +124,7 @@ def _erase(call: Call) -> Tensor:
 
 
 @operator("SequenceAt")
-def _item(call: Call) -> Tensor:
+def _item(call: OnnxCall) -> Tensor:
     position = _position(call, 1)
     if items := _listed(call, position):
         return items[int(position)]
@@ -132,12 +132,12 @@ def _item(call: Call) -> Tensor:
 
 
 @operator("SequenceLength")
-def _length(call: Call) -> Tensor:
+def _length(call: OnnxCall) -> Tensor:
     return call.builder.from_elements([cast(_length_of(call[0]), INT64)], [])
 
 
 @operator("SequenceMap")
-def _map(call: Call) -> list[Tensor]:
+def _map(call: OnnxCall) -> list[Tensor]:
     given = call.inputs()
     builder, body = call.builder, call.attribute("body")
     count = _length_of(given[0])
@@ -168,7 +168,7 @@ def _map(call: Call) -> list[Tensor]:
     return list(map(call.types.ragged, ragged.collected(builder, count, items_at), kinds))
 
 
-def _of_items(call: Call, items: Sequence[Tensor], kind: ElementType) -> Tensor:
+def _of_items(call: OnnxCall, items: Sequence[Tensor], kind: ElementType) -> Tensor:
     """A run may decide their ranks."""
     if all(map(is_plain, items)):
         return call.types.sequence(items, kind)
@@ -178,7 +178,7 @@ def _of_items(call: Call, items: Sequence[Tensor], kind: ElementType) -> Tensor:
 
 
 @operator("SplitToSequence")
-def _split(call: Call) -> Tensor:
+def _split(call: OnnxCall) -> Tensor:
     builder, x, axis, split = call.builder, call[0], call.axis(call[0].rank), call.optional(1)
     keeps_axis, extent = call.attribute("keepdims") or split, x.shape[axis]
     if split and split.rank:
@@ -198,7 +198,7 @@ def _split(call: Call) -> Tensor:
     return _like_first(call, ragged.collected(builder, count, lambda at: [part(at)])[0])
 
 
-def _split_by_sizes(call: Call, x: Tensor, axis: int, split: Tensor) -> Tensor:
+def _split_by_sizes(call: OnnxCall, x: Tensor, axis: int, split: Tensor) -> Tensor:
     builder, (count,), extent = call.builder, split.shape, x.shape[axis]
     if count.known is not None and count.known <= MOST_TRACKED_ELEMENTS:
         return _like_first(call, movement.split(builder, x, axis, builder.indices(split)))
@@ -214,12 +214,12 @@ def _split_by_sizes(call: Call, x: Tensor, axis: int, split: Tensor) -> Tensor:
 
 
 @operator("ConcatFromSequence")
-def _join(call: Call) -> Sequence[Tensor]:
+def _join(call: OnnxCall) -> Sequence[Tensor]:
     given = [_of_one_rank(call, call[0])]
     return alternatives.for_each_form(call.scope, given, lambda one: [_joined(call, one[0])])
 
 
-def _joined(call: Call, sequence: Tensor) -> Tensor:
+def _joined(call: OnnxCall, sequence: Tensor) -> Tensor:
     builder, axis, stacks = call.builder, call.attribute("axis"), call.attribute("new_axis")
     builder.require(_length_of(sequence) > 0, "an empty sequence cannot be joined")
     if isinstance(sequence, TensorSequence) and (items := sequence.items):
@@ -237,7 +237,7 @@ def _joined(call: Call, sequence: Tensor) -> Tensor:
 
 
 @operator("Optional")
-def _optional(call: Call) -> Tensor:
+def _optional(call: OnnxCall) -> Tensor:
     """One that holds something is that thing."""
     declared: onnx.TypeProto | None = call.attribute("type")
     if value := call.optional(0):
@@ -250,12 +250,12 @@ def _optional(call: Call) -> Tensor:
 
 
 @operator("OptionalGetElement")
-def _element(call: Call) -> Tensor:
+def _element(call: OnnxCall) -> Tensor:
     if isinstance(call[0], Absent):
         raise ModelError("the optional is empty")
     return call[0]
 
 
 @operator("OptionalHasElement")
-def _is_present(call: Call) -> Tensor:
+def _is_present(call: OnnxCall) -> Tensor:
     return call.builder.scalar(not isinstance(call.optional(0), Absent | None), BOOL)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
 from bevel.compiler.frontends.onnx.types import element_type
 from bevel.compiler.ir.arithmetic import cast, maximum, minimum, select
@@ -20,7 +20,7 @@ from bevel.support.types import FLOAT32, FLOAT64
 _SWAP = (0, 2, 1, 3)
 
 
-def _count(call: Call, position: int, otherwise: Expression, what: str) -> Expression:
+def _count(call: OnnxCall, position: int, otherwise: Expression, what: str) -> Expression:
     count = clamp_size(next(iter(call.sizes(position) or []), otherwise))
     call.builder.require(count > 0, f"its {what} cannot be {{}}", count)
     return call.builder.dimension(count)
@@ -33,7 +33,7 @@ def _require_parts(x: Tensor) -> None:
 
 @operator("DFT")
 @with_length_among(0, lambda _: (1, 2))
-def _transform(call: Call) -> Tensor:
+def _transform(call: OnnxCall) -> Tensor:
     builder, x = call.builder, call[0]
     _require_parts(x)
     (given,) = call.sizes(2) or [constant(call.attribute("axis", -2))]
@@ -49,7 +49,7 @@ def _transform(call: Call) -> Tensor:
     return movement.reshape(builder, movement.transpose(builder, x, _SWAP), shape)
 
 
-def _of_rows(call: Call, x: Tensor) -> Tensor:
+def _of_rows(call: OnnxCall, x: Tensor) -> Tensor:
     builder, samples = call.builder, x.shape[1]
     is_half, inverse = (bool(call.attribute(name)) for name in ("onesided", "inverse"))
     length = _count(call, 1, 2 * (samples - 1) if is_half and inverse else samples, "length")
@@ -63,11 +63,11 @@ def _of_rows(call: Call, x: Tensor) -> Tensor:
     return map_elements(builder, lambda one: one / cast(length, x.dtype), x)
 
 
-def _resized(call: Call, x: Tensor, length: Expression) -> Tensor:
+def _resized(call: OnnxCall, x: Tensor, length: Expression) -> Tensor:
     return movement.pad(call.builder, x, [ZERO] * 3, [ZERO, length - x.shape[1], ZERO])
 
 
-def _mirrored(call: Call, half: Tensor, length: Expression) -> Tensor:
+def _mirrored(call: OnnxCall, half: Tensor, length: Expression) -> Tensor:
     """The whole spectrum of a real signal."""
 
     def element(at: Indices) -> Expression:
@@ -79,7 +79,7 @@ def _mirrored(call: Call, half: Tensor, length: Expression) -> Tensor:
 
 @operator("STFT")
 @with_length_among(0, lambda call: (1, 2) if call[0].rank > 2 else ())
-def _short_time_transform(call: Call) -> Tensor:
+def _short_time_transform(call: OnnxCall) -> Tensor:
     """PyTorch exports a real signal without its last axis of 1."""
     builder, window = call.builder, call.optional(2)
     x = movement.insert_axes(builder, call[0], [2]) if call[0].rank == 2 else call[0]
@@ -105,7 +105,7 @@ def _short_time_transform(call: Call) -> Tensor:
 
 
 @operator("BlackmanWindow", "HammingWindow", "HannWindow")
-def _cosine_window(call: Call) -> Tensor:
+def _cosine_window(call: OnnxCall) -> Tensor:
     """Worked out in float64. A symmetric window of one element is 1, as in NumPy and PyTorch."""
     size = call.builder.dimension(clamp_size(as_index(call.scalar(0))))
     period = size if call.attribute("periodic") else size - 1
@@ -127,7 +127,7 @@ def _cosine_window(call: Call) -> Tensor:
 
 
 @operator("MelWeightMatrix")
-def _mel_weights(call: Call) -> Tensor:
+def _mel_weights(call: OnnxCall) -> Tensor:
     """Triangles whose corners are whole bins, and are spaced evenly in mel."""
     builder = call.builder
     count, length = (builder.dimension(clamp_size(as_index(call.scalar(at)))) for at in (0, 1))

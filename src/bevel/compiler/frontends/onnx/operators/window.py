@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import absolute, maximum
@@ -19,21 +19,21 @@ from bevel.compiler.ops.window import Window
 from bevel.errors import ModelError
 
 
-def _per_axis(call: Call, name: str, count: int, default: int) -> list[int]:
+def _per_axis(call: OnnxCall, name: str, count: int, default: int) -> list[int]:
     values: list[int] = call.attribute(name) or [default] * count
     if len(values) != count:
         raise ModelError(f"{name} has {len(values)} values, not {count}")
     return values
 
 
-def _explicit_windows(call: Call, sizes: Sequence[Index]) -> list[Window]:
+def _explicit_windows(call: OnnxCall, sizes: Sequence[Index]) -> list[Window]:
     count = len(sizes)
     if call[0].rank != count + 2 or not count:
         raise ModelError(f"a window of {count} axes does not fit an input of rank {call[0].rank}")
     return _as_attributes_say(call, sizes)
 
 
-def _as_attributes_say(call: Call, sizes: Sequence[Index]) -> list[Window]:
+def _as_attributes_say(call: OnnxCall, sizes: Sequence[Index]) -> list[Window]:
     count = len(sizes)
     pads = _per_axis(call, "pads", 2 * count, 0)
     if min(pads) < 0 or (any(pads) and _automatic_padding(call) != "NOTSET"):
@@ -43,12 +43,12 @@ def _as_attributes_say(call: Call, sizes: Sequence[Index]) -> list[Window]:
     return list(map(Window, sizes, strides, dilations, amounts[:count], amounts[count:]))
 
 
-def _automatic_padding(call: Call) -> str:
+def _automatic_padding(call: OnnxCall) -> str:
     modes = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     return call.choice("auto_pad", {"": "NOTSET"} | {mode: mode for mode in modes}, "")
 
 
-def windows_of(call: Call, sizes: Sequence[Index]) -> list[Window]:
+def windows_of(call: OnnxCall, sizes: Sequence[Index]) -> list[Window]:
     windows, mode = _explicit_windows(call, sizes), _automatic_padding(call)
     rounds_up = bool(call.attribute("ceil_mode"))
     if not mode.startswith("SAME"):
@@ -59,7 +59,7 @@ def windows_of(call: Call, sizes: Sequence[Index]) -> list[Window]:
     ]
 
 
-def _kernel_shape(call: Call, weights: Tensor) -> Sequence[Index]:
+def _kernel_shape(call: OnnxCall, weights: Tensor) -> Sequence[Index]:
     if declared := call.attribute("kernel_shape"):
         for size, own in zip(declared, weights.shape[2:], strict=True):
             call.builder.require(
@@ -68,34 +68,34 @@ def _kernel_shape(call: Call, weights: Tensor) -> Sequence[Index]:
     return declared or weights.shape[2:]
 
 
-def per_channel(call: Call, bias: Tensor, result: Tensor) -> Tensor:
+def per_channel(call: OnnxCall, bias: Tensor, result: Tensor) -> Tensor:
     call.builder.require_same_shape(bias.shape, result.shape[1:2])
     return reshape(call.builder, bias, [result.shape[1], *[ONE] * (result.rank - 2)])
 
 
-def with_bias(call: Call, result: Tensor, position: int = 2) -> Tensor:
+def with_bias(call: OnnxCall, result: Tensor, position: int = 2) -> Tensor:
     if (bias := call.optional(position)) is None:
         return result
     return call.scope.integers.add_bias(result, bias, lambda one: per_channel(call, one, result))
 
 
-def sliding_windows(call: Call, weights: Tensor) -> list[Window]:
+def sliding_windows(call: OnnxCall, weights: Tensor) -> list[Window]:
     return windows_of(call, _kernel_shape(call, weights))
 
 
-def convolving(call: Call, weights: Tensor) -> Multiplication:
+def convolving(call: OnnxCall, weights: Tensor) -> Multiplication:
     windows, groups = sliding_windows(call, weights), call.attribute("group", 1)
     return lambda x, kernel: window.convolution(call.builder, x, kernel, windows, groups)
 
 
 @operator("Conv")
-def convolution(call: Call) -> Tensor:
+def convolution(call: OnnxCall) -> Tensor:
     operands, multiply = (call[0], call[1]), convolving(call, call[1])
-    return with_bias(call, call.scope.integers.product(operands, multiply, 0, call[1].rank - 2))
+    return with_bias(call, call.scope.integers.gemm(operands, multiply, 0, call[1].rank - 2))
 
 
 @operator("ConvTranspose")
-def _transposed_convolution(call: Call) -> Tensor:
+def _transposed_convolution(call: OnnxCall) -> Tensor:
     windows, mode = _explicit_windows(call, _kernel_shape(call, call[1])), _automatic_padding(call)
     extras = _per_axis(call, "output_padding", len(windows), 0)
     wanted = call.attribute("output_shape", [])[-len(windows) :]
@@ -113,13 +113,11 @@ def _transposed_convolution(call: Call) -> Tensor:
 
     if groups > 1:  # The weights' channels are then not the result's.
         return with_bias(call, multiply(call[0], call[1]))
-    return with_bias(
-        call, call.scope.integers.product((call[0], call[1]), multiply, 1, len(windows))
-    )
+    return with_bias(call, call.scope.integers.gemm((call[0], call[1]), multiply, 1, len(windows)))
 
 
 @operator("MaxPool")
-def _max_pool(call: Call) -> list[Tensor]:
+def _max_pool(call: OnnxCall) -> list[Tensor]:
     by_column, windows = (
         bool(call.attribute("storage_order")),
         windows_of(call, call.attribute("kernel_shape")),
@@ -135,7 +133,7 @@ def _max_pool(call: Call) -> list[Tensor]:
 
 @operator("MaxUnpool")
 @with_length_among(2, lambda call: [call[0].rank])
-def _unpool(call: Call) -> Tensor:
+def _unpool(call: OnnxCall) -> Tensor:
     builder, x, windows = (
         call.builder,
         call[0],
@@ -161,14 +159,14 @@ def _unpool(call: Call) -> Tensor:
 
 @operator("Col2Im")
 @with_length_among((1, 2), lambda _: (1, 2, 3))
-def _fold(call: Call) -> Tensor:
+def _fold(call: OnnxCall) -> Tensor:
     builder = call.builder
     space, block = (tuple(map(builder.dimension, builder.indices(call[at]))) for at in (1, 2))
     return window.folded(builder, call[0], space, _as_attributes_say(call, block))
 
 
 @operator("LpPool", "GlobalLpPool")
-def _norm_pool(call: Call) -> Tensor:
+def _norm_pool(call: OnnxCall) -> Tensor:
     builder, x, order = call.builder, call[0], call.attribute("p")
     if order < 1:
         raise ModelError(f"there is no norm of order {order}")
@@ -184,7 +182,7 @@ def _norm_pool(call: Call) -> Tensor:
 
 
 @operator("AveragePool")
-def _average_pool(call: Call) -> Tensor:
+def _average_pool(call: OnnxCall) -> Tensor:
     windows = windows_of(call, call.attribute("kernel_shape"))
     counts_padding = bool(call.attribute("count_include_pad"))
     return window.average_pool(call.builder, call[0], windows, counts_padding=counts_padding)

@@ -1,4 +1,4 @@
-"""TFLite operators by family. Each is one function from a `Call` to its outputs."""
+"""TFLite operators by family. Each is one function from a `TfliteCall` to its outputs."""
 
 from bevel.compiler.frontends.tflite.operators import (
     activations,

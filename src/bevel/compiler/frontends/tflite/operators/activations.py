@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.frontends.tflite.records import TensorRecord
 from bevel.compiler.frontends.tflite.scaling import Span, limits_within, within
 from bevel.compiler.ir.arithmetic import absolute, cast, clamp, maximum, select
@@ -51,7 +51,7 @@ _FOR_ANY_TYPE = ("ABS", "SIGN", "SQUARE", "LOGICAL_NOT", *_RECTIFIERS)
 _BY_FLOAT_TABLE = ("ELU", "EXP", "GELU", "LOG", "LOGISTIC", "TANH")
 
 
-def _plain(call: Call) -> Function:
+def _plain(call: TfliteCall) -> Function:
     if call.operator in _RECTIFIERS:
         return lambda x: within(x, _RECTIFIERS[call.operator])
     if call.operator == "LEAKY_RELU":
@@ -63,7 +63,7 @@ def _plain(call: Call) -> Function:
 
 
 @operator(*_PLAIN, *_RECTIFIERS, "LEAKY_RELU", "GELU")
-def _unary(call: Call) -> Tensor:
+def _unary(call: TfliteCall) -> Tensor:
     if call.operator == "NEG":  # LiteRT negates the stored integers.
         return call.as_output(call.map(_PLAIN["NEG"], call.stored(0)))
     if not call.output.is_quantized:
@@ -82,7 +82,7 @@ def _unary(call: Call) -> Tensor:
     return call.map(tables.tabulated(call.builder, bounded, *record.limits), x)
 
 
-def _in_integers(call: Call, record: TensorRecord) -> Function:
+def _in_integers(call: TfliteCall, record: TensorRecord) -> Function:
     if call.operator in _RECTIFIERS:
         return _rectifier(call, record)
     is_exact = call.operator not in ("LOGISTIC", "TANH") or record.type != "uint8"
@@ -97,7 +97,7 @@ def _in_integers(call: Call, record: TensorRecord) -> Function:
     return lambda x: round_away_within(function(cast(x, FLOAT32) * scale) * inverse, *output.limits)
 
 
-def _interpolated(call: Call, record: TensorRecord, function: Function) -> Function:
+def _interpolated(call: TfliteCall, record: TensorRecord, function: Function) -> Function:
     def on_arrays(points: Array) -> Array:
         source = call.builder.constant(points.astype(np.float32))
         axes = axes_for(source.shape)
@@ -109,28 +109,28 @@ def _interpolated(call: Call, record: TensorRecord, function: Function) -> Funct
     return lambda x: look_up(shifted(x, record.zero_point)) - call.output.zero_point
 
 
-def _rescaling(call: Call, record: TensorRecord) -> Function:
+def _rescaling(call: TfliteCall, record: TensorRecord) -> Function:
     factor = float(record.scale) / float(call.output.scale)
     return (lambda x: x) if factor == 1 else lambda x: times(x, factor)
 
 
-def _rectifier(call: Call, record: TensorRecord) -> Function:
+def _rectifier(call: TfliteCall, record: TensorRecord) -> Function:
     span, output = _RECTIFIERS[call.operator], call.output
     rescale = _rescaling(call, record)
     return lambda x: clamp(rescale(x), *limits_within(output, span))
 
 
-def _absolute(call: Call, record: TensorRecord) -> Function:
+def _absolute(call: TfliteCall, record: TensorRecord) -> Function:
     return lambda x: _rescaling(call, record)(absolute(x))
 
 
-def _leaky_relu(call: Call, record: TensorRecord) -> Function:
+def _leaky_relu(call: TfliteCall, record: TensorRecord) -> Function:
     slope = float(record.scale) * call.option("Alpha") / float(call.output.scale)
     above = _rescaling(call, record)
     return lambda x: select(x >= 0, above(x), times(x, abs(slope)) * (-1 if slope < 0 else 1))
 
 
-def _hard_swish(call: Call, record: TensorRecord) -> Function:
+def _hard_swish(call: TfliteCall, record: TensorRecord) -> Function:
     if record.type == "int16":
         raise UnsupportedError("it is not supported for int16")
     fine = record.scale / 128
@@ -138,7 +138,7 @@ def _hard_swish(call: Call, record: TensorRecord) -> Function:
     return lambda x: fixed_point.hard_swish(x << 7, *(Multiplier.of(float(one)) for one in factors))
 
 
-def _inverse_root(call: Call, record: TensorRecord) -> Function:
+def _inverse_root(call: TfliteCall, record: TensorRecord) -> Function:
     factor = Multiplier.of(1 / (math.sqrt(record.scale) * float(call.output.scale)))
 
     def function(x: Expression) -> Expression:
@@ -150,7 +150,7 @@ def _inverse_root(call: Call, record: TensorRecord) -> Function:
     return function
 
 
-def _root(call: Call, record: TensorRecord) -> Function:
+def _root(call: TfliteCall, record: TensorRecord) -> Function:
     """It rounds down."""
     scale, step = float(record.scale), float(call.output.scale)
     return lambda x: elementwise.convert(
@@ -158,7 +158,7 @@ def _root(call: Call, record: TensorRecord) -> Function:
     )
 
 
-def _squashing(call: Call, record: TensorRecord) -> Function:
+def _squashing(call: TfliteCall, record: TensorRecord) -> Function:
     """The output's scale is fixed by the operator, whatever the file says."""
     is_tanh, zero_point = call.operator == "TANH", call.output.zero_point
     if record.type == "int16":
@@ -192,7 +192,7 @@ def _steps_of_table(scale: float, is_tanh: bool) -> Function:
     return lambda x: x * int(factor) + (1 << shift >> 1) >> shift
 
 
-_IN_INTEGERS: dict[str, Callable[[Call, TensorRecord], Function]] = {
+_IN_INTEGERS: dict[str, Callable[[TfliteCall, TensorRecord], Function]] = {
     "ABS": _absolute,
     "HARD_SWISH": _hard_swish,
     "LEAKY_RELU": _leaky_relu,

@@ -6,7 +6,7 @@ import functools
 import operator as python
 from collections.abc import Callable
 
-from bevel.compiler.frontends.tflite.call import Call, Value, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, Value, operator
 from bevel.compiler.frontends.tflite.scaling import activated, limits_of, scaled_sum
 from bevel.compiler.ir.arithmetic import absolute, cast, clamp, maximum, minimum, select
 from bevel.compiler.ir.expression import ONE, ZERO, Expression
@@ -58,7 +58,7 @@ _IGNORING_SCALES = ("BITWISE_", "FLOOR_", "RIGHT_SHIFT", "STABLEHLO_")
 
 
 @operator(*_PLAIN)
-def _binary(call: Call) -> Tensor:
+def _binary(call: TfliteCall) -> Tensor:
     call.ignore("PotScaleInt16")
     if call.output.is_complex and call.operator == "MUL":
         return _complex_product(call)
@@ -72,11 +72,11 @@ def _binary(call: Call) -> Tensor:
 
 
 @operator("ATAN2")
-def _angle(call: Call) -> Tensor:
+def _angle(call: TfliteCall) -> Tensor:
     return call.map(angle_of, call.floats(0), call.floats(1))
 
 
-def _complex_product(call: Call) -> Tensor:
+def _complex_product(call: TfliteCall) -> Tensor:
     if any(call.value(at).record.type != call.output.type for at in (0, 1)):
         raise ValueError("only one of its inputs is complex")
     builder, left, right = call.builder, call[0], call[1]
@@ -87,7 +87,7 @@ def _complex_product(call: Call) -> Tensor:
     return call.map(lambda a, b, c, d: a * c + b * d, real, imaginary, right, turned)
 
 
-def _sum(call: Call, left: Value, right: Value) -> Binary:
+def _sum(call: TfliteCall, left: Value, right: Value) -> Binary:
     """Both sides go to a common, much finer scale first."""
     bits = 15 if call.output.type == "int16" else 20
     first, second, output = (float(one.scale) for one in (left.record, right.record, call.output))
@@ -105,7 +105,7 @@ def _finer(x: Expression, bits: int, factor: float) -> Expression:
     return x << bits - 1 if factor == 0.5 and bits else times(x << bits, factor)
 
 
-def _squared_difference(call: Call, left: Value, right: Value) -> Binary:
+def _squared_difference(call: TfliteCall, left: Value, right: Value) -> Binary:
     first, second, output = (float(one.scale) for one in (left.record, right.record, call.output))
     common, bits = 2 * max(first, second), 0 if call.output.type == "int16" else 7
     return lambda x, y: times(
@@ -114,7 +114,7 @@ def _squared_difference(call: Call, left: Value, right: Value) -> Binary:
     )
 
 
-def _product(call: Call, left: Value, right: Value) -> Binary:
+def _product(call: TfliteCall, left: Value, right: Value) -> Binary:
     if left.record.type == "int16" != call.output.type:  # The operator fixes these scales.
         return lambda x, y: fixed_point.shift_right(
             minimum(fixed_point.product(x, y, 16), 32767), 8
@@ -123,7 +123,7 @@ def _product(call: Call, left: Value, right: Value) -> Binary:
     return lambda x, y: times(x * y, factor)
 
 
-def _quotient(call: Call, left: Value, right: Value) -> Binary:
+def _quotient(call: TfliteCall, left: Value, right: Value) -> Binary:
     first, second, output = (float(one.scale) for one in (left.record, right.record, call.output))
     factor = Multiplier.of(first / (second * output))
 
@@ -142,14 +142,14 @@ def _quotient(call: Call, left: Value, right: Value) -> Binary:
     return divide
 
 
-def _parametric_relu(call: Call, left: Value, right: Value) -> Binary:
+def _parametric_relu(call: TfliteCall, left: Value, right: Value) -> Binary:
     scale, slope, output = (float(one.scale) for one in (left.record, right.record, call.output))
     return lambda x, y: select(
         x >= 0, times(x, scale / output), times(x * y, scale * slope / output)
     )
 
 
-_IN_INTEGERS: dict[str, Callable[[Call, Value, Value], Binary]] = {
+_IN_INTEGERS: dict[str, Callable[[TfliteCall, Value, Value], Binary]] = {
     "ADD": _sum,
     "SUB": _sum,
     "MUL": _product,
@@ -160,7 +160,7 @@ _IN_INTEGERS: dict[str, Callable[[Call, Value, Value], Binary]] = {
 
 
 @operator("MAXIMUM", "MINIMUM")
-def _extreme(call: Call) -> Tensor:
+def _extreme(call: TfliteCall) -> Tensor:
     return call.map(
         maximum if call.operator == "MAXIMUM" else minimum, call.moved(0), call.moved(1)
     )
@@ -177,7 +177,7 @@ _COMPARISONS: dict[str, Binary] = {
 
 
 @operator(*_COMPARISONS)
-def _compare(call: Call) -> Tensor:
+def _compare(call: TfliteCall) -> Tensor:
     def side(position: int) -> Tensor:
         tensor, record = call.value(position)
         if not record.is_quantized:
@@ -190,7 +190,7 @@ def _compare(call: Call) -> Tensor:
 
 
 @operator("SELECT", "SELECT_V2")
-def _select(call: Call) -> Tensor:
+def _select(call: TfliteCall) -> Tensor:
     condition, chosen = call[0], call.moved(1)
     if call.operator == "SELECT" and condition.rank == 1:  # It then chooses whole rows.
         sizes = [condition.size, *[ONE] * (chosen.rank - 1)]
@@ -199,7 +199,7 @@ def _select(call: Call) -> Tensor:
 
 
 @operator("ADD_N")
-def _sum_of_many(call: Call) -> Tensor:
+def _sum_of_many(call: TfliteCall) -> Tensor:
     def total(tensors: list[Tensor]) -> Tensor:
         return functools.reduce(lambda one, other: call.map(python.add, one, other), tensors)
 
@@ -211,7 +211,7 @@ def _sum_of_many(call: Call) -> Tensor:
     return summed_as_tflite(call, total([one.tensor for one in values]))
 
 
-def summed_as_tflite(call: Call, sums: Tensor) -> Tensor:
+def summed_as_tflite(call: TfliteCall, sums: Tensor) -> Tensor:
     """ADD_N and CUMSUM count the zero point once too often, and their users' results have that."""
     record = call.centred(0).record
     factor = 2 * float(record.scale) / (2**20 * float(call.output.scale))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.frontends.tflite.records import TensorRecord
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Tensor
@@ -13,7 +13,7 @@ from bevel.errors import ModelError, UnsupportedError
 from bevel.support.types import BOOL, DataType
 
 
-def state_for(call: Call, key: Hashable, dtype: DataType, shape: Sequence[int]) -> Tensor:
+def state_for(call: TfliteCall, key: Hashable, dtype: DataType, shape: Sequence[int]) -> Tensor:
     states = call.scope.states
     if key not in states:
         states[key] = call.builder.state(dtype, shape)
@@ -22,7 +22,7 @@ def state_for(call: Call, key: Hashable, dtype: DataType, shape: Sequence[int]) 
     return states[key]
 
 
-def _centred(call: Call, record: TensorRecord, stored: Tensor) -> Tensor:
+def _centred(call: TfliteCall, record: TensorRecord, stored: Tensor) -> Tensor:
     if record.type != "resource" and stored.dtype is not record.dtype:
         raise ModelError(f"{record.name!r} is {record.type}, and is given {stored.dtype}")
     return (
@@ -30,12 +30,12 @@ def _centred(call: Call, record: TensorRecord, stored: Tensor) -> Tensor:
     )
 
 
-def _results(call: Call, stored: Sequence[Tensor]) -> list[Tensor]:
+def _results(call: TfliteCall, stored: Sequence[Tensor]) -> list[Tensor]:
     return [_centred(call, *pair) for pair in zip(call.outputs, stored, strict=True)]
 
 
 @operator("IF")
-def _branch(call: Call) -> list[Tensor]:
+def _branch(call: TfliteCall) -> list[Tensor]:
     inputs = [call.stored(at) for at in range(1, call.count)]
     chosen, other = call.option("ThenSubgraphIndex"), call.option("ElseSubgraphIndex")
     results = branches.branch(
@@ -48,7 +48,7 @@ def _branch(call: Call) -> list[Tensor]:
 
 
 @operator("STABLEHLO_CASE")
-def _case(call: Call) -> list[Tensor]:
+def _case(call: TfliteCall) -> list[Tensor]:
     """An index that is out of range chooses the last branch."""
     inputs, index = [call.stored(at) for at in range(1, call.count)], call.scalar(call[0])
     bodies = call.option("BranchSubgraphIndices", [])
@@ -69,7 +69,7 @@ def _case(call: Call) -> list[Tensor]:
 
 
 @operator("STABLEHLO_COMPOSITE")
-def _composite(call: Call) -> list[Tensor]:
+def _composite(call: TfliteCall) -> list[Tensor]:
     """Its name is only a hint. Fusion finds the likes of attention in the decomposition."""
     call.ignore("Name", "Version", "CompositeAttributes", "CompositeAttributesFormat")
     inputs = [call.stored(at) for at in range(call.count)]
@@ -78,7 +78,7 @@ def _composite(call: Call) -> list[Tensor]:
 
 
 @operator("WHILE")
-def _loop(call: Call) -> list[Tensor]:
+def _loop(call: TfliteCall) -> list[Tensor]:
     """Whether to go on is carried too, as the first value."""
     scope, initial = call.scope, [call.stored(at) for at in range(call.count)]
     test, body = call.option("CondSubgraphIndex"), call.option("BodySubgraphIndex")
@@ -97,7 +97,7 @@ def _loop(call: Call) -> list[Tensor]:
 
 
 @operator("CALL_ONCE")
-def _call_once(call: Call) -> list[Tensor]:
+def _call_once(call: TfliteCall) -> list[Tensor]:
     builder, number = call.builder, call.option("InitSubgraphIndex")
     is_done = state_for(call, ("initialized", number), BOOL, [])
 
@@ -111,13 +111,13 @@ def _call_once(call: Call) -> list[Tensor]:
 
 
 @operator("VAR_HANDLE")
-def _handle(call: Call) -> Tensor:
+def _handle(call: TfliteCall) -> Tensor:
     handle = call.builder.scalar(False, BOOL)
     call.scope.resources[handle] = call.option("Container", ""), call.option("SharedName", "")
     return handle
 
 
-def _variable(call: Call, record: TensorRecord) -> Tensor:
+def _variable(call: TfliteCall, record: TensorRecord) -> Tensor:
     key = call.scope.resources.get(call[0])
     if key is None:
         raise UnsupportedError("its variable must be known when compiling")
@@ -125,11 +125,11 @@ def _variable(call: Call, record: TensorRecord) -> Tensor:
 
 
 @operator("READ_VARIABLE")
-def _read(call: Call) -> list[Tensor]:
+def _read(call: TfliteCall) -> list[Tensor]:
     return _results(call, [control.snapshot(call.builder, _variable(call, call.output))])
 
 
 @operator("ASSIGN_VARIABLE")
-def _assign(call: Call) -> list[Tensor]:
+def _assign(call: TfliteCall) -> list[Tensor]:
     control.overwrite(call.builder, _variable(call, call.value(1).record), call.stored(1))
     return []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.call import Call, Value, custom_operator, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, Value, custom_operator, operator
 from bevel.compiler.frontends.tflite.records import HALVES
 from bevel.compiler.frontends.tflite.scaling import rescaled
 from bevel.compiler.ir.arithmetic import absolute, cast, clamp, reinterpret, select
@@ -19,7 +19,7 @@ from bevel.support.types import BOOL, FLOAT32, INT32, UINT64
 
 
 @operator("CAST")
-def _cast(call: Call) -> Tensor:
+def _cast(call: TfliteCall) -> Tensor:
     call.ignore("InDataType", "OutDataType")
     x, source, output = call.stored(0), call.value(0).record, call.output
     if source.is_complex and not output.is_complex:
@@ -34,7 +34,7 @@ def _cast(call: Call) -> Tensor:
 
 
 @operator("BITCAST")
-def _bitcast(call: Call) -> Tensor:
+def _bitcast(call: TfliteCall) -> Tensor:
     """Narrower elements get a last axis, which starts with the lowest bits."""
     x, record, output = call.stored(0), call.value(0).record, call.output
     if BOOL in (x.dtype, output.dtype):
@@ -68,7 +68,7 @@ def _bitcast(call: Call) -> Tensor:
 
 
 @operator("QUANTIZE")
-def _quantize(call: Call) -> Tensor:
+def _quantize(call: TfliteCall) -> Tensor:
     (x, record), output = call.value(0), call.output
     if x.dtype is FLOAT32 and output.scales is not None and output.scales.size > 1:
         return _quantized_by_channel(call, x)
@@ -85,7 +85,7 @@ def _quantize(call: Call) -> Tensor:
     return call.map(lambda one: times(one, factor) + output.zero_point, x)
 
 
-def _quantized_by_channel(call: Call, x: Tensor) -> Tensor:
+def _quantized_by_channel(call: TfliteCall, x: Tensor) -> Tensor:
     output = call.output
     if output.zero_points is not None and np.ptp(output.zero_points):
         raise UnsupportedError("its channels must share one zero point")
@@ -97,11 +97,11 @@ def _quantized_by_channel(call: Call, x: Tensor) -> Tensor:
 
 
 @operator("DEQUANTIZE")
-def _dequantize(call: Call) -> Tensor:
+def _dequantize(call: TfliteCall) -> Tensor:
     return dequantized(call, call.value(0))
 
 
-def dequantized(call: Call, value: Value) -> Tensor:
+def dequantized(call: TfliteCall, value: Value) -> Tensor:
     x, record = value
     if x.dtype is FLOAT32:  # Half types are computed in it anyway.
         return x
@@ -116,7 +116,7 @@ def dequantized(call: Call, value: Value) -> Tensor:
 
 
 def from_blocks(
-    call: Call, x: Tensor, scales: Tensor, zero_points: Tensor | None, size: int
+    call: TfliteCall, x: Tensor, scales: Tensor, zero_points: Tensor | None, size: int
 ) -> Tensor:
     def element(at: Indices) -> Expression:
         block = (*at[:-1], at[-1] // size)
@@ -126,7 +126,7 @@ def from_blocks(
     return call.builder.compute(x.shape, element)
 
 
-def _scales_along_axis(call: Call, value: Value) -> Tensor:
+def _scales_along_axis(call: TfliteCall, value: Value) -> Tensor:
     x, record = value
     if record.scales is not None and record.scales.size == 1:
         return call.builder.constant(record.scales.reshape(()))
@@ -135,7 +135,7 @@ def _scales_along_axis(call: Call, value: Value) -> Tensor:
 
 
 @custom_operator("NumericVerify")
-def _verify(call: Call) -> Tensor:
+def _verify(call: TfliteCall) -> Tensor:
     """The quantization debugger's error of a layer. Tolerances below 0.1 steps check nothing."""
     errors = call.map(Expression.__sub__, dequantized(call, call.value(0)), call[1])
     if call.field("log_if_failed") and (steps := call.field("tolerance")) >= 0.1:
@@ -146,13 +146,13 @@ def _verify(call: Call) -> Tensor:
 
 
 @operator("DENSIFY")
-def _densify(call: Call) -> Tensor:
+def _densify(call: TfliteCall) -> Tensor:
     """The reader has filled it in."""
     return call.moved(0)
 
 
 @operator("FAKE_QUANT")
-def _fake_quantize(call: Call) -> Tensor:
+def _fake_quantize(call: TfliteCall) -> Tensor:
     """The range is moved a little, so that 0 lies on its grid."""
     low, high, bits = np.float32(call.option("Min")), call.option("Max"), call.option("NumBits")
     if not (low < high and 2 <= bits <= 16):

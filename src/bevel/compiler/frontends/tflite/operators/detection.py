@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from bevel.compiler.frontends.tflite.call import Call, custom_operator, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, custom_operator, operator
 from bevel.compiler.frontends.tflite.operators.conversion import dequantized
 from bevel.compiler.ir.arithmetic import cast, load, maximum, minimum, select
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Reduction, constant
@@ -19,7 +19,7 @@ _DETECTIONS_PER_CLASS = 100
 
 
 @operator("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5")
-def _suppress(call: Call) -> list[Tensor]:
+def _suppress(call: TfliteCall) -> list[Tensor]:
     """The second version may also lower a box's score, by its overlap with the chosen ones."""
     builder, boxes, scores, (count,) = call.builder, call[0], call[1], call.sizes(2)
     most_overlap, least_score = call.scalar(call[3]), call.scalar(call[4])
@@ -56,7 +56,7 @@ class _Detections(NamedTuple):
 
 
 @custom_operator("TFLite_Detection_PostProcess")
-def _postprocess(call: Call) -> list[Tensor]:
+def _postprocess(call: TfliteCall) -> list[Tensor]:
     builder, edges, scores = call.builder, _decoded_edges(call), _class_scores(call)
     builder.require_same_shape(scores.shape[1:], edges.shape[1:])
     count, width = (int(call.field(one)) for one in ("max_detections", "max_classes_per_detection"))
@@ -88,7 +88,7 @@ def _postprocess(call: Call) -> list[Tensor]:
     ]
 
 
-def _decoded_edges(call: Call) -> Tensor:
+def _decoded_edges(call: TfliteCall) -> Tensor:
     """From each box's shift and growth, relative to its anchor's centre and size."""
     codes, anchors = (dequantized(call, call.value(at)) for at in (0, 2))
     batch, count, length = codes.shape
@@ -107,7 +107,7 @@ def _decoded_edges(call: Call) -> Tensor:
     return call.builder.compute([4, count], edge)
 
 
-def _class_scores(call: Call) -> Tensor:
+def _class_scores(call: TfliteCall) -> Tensor:
     """(class, box), without the background if there is one."""
     scores, classes = dequantized(call, call.value(1)), constant(int(call.field("num_classes")))
     batch, boxes, columns = scores.shape
@@ -119,7 +119,7 @@ def _class_scores(call: Call) -> Tensor:
 
 
 def _chosen(
-    call: Call, edges: Tensor, scores: Tensor, count: int, per_class: int | None = None
+    call: TfliteCall, edges: Tensor, scores: Tensor, count: int, per_class: int | None = None
 ) -> Chosen:
     least, most_overlap = call.field("nms_score_threshold"), call.field("nms_iou_threshold")
     return suppression.best_in_turn(
@@ -132,7 +132,7 @@ def _chosen(
     )
 
 
-def _by_class(call: Call, edges: Tensor, scores: Tensor, count: int, _: int) -> _Detections:
+def _by_class(call: TfliteCall, edges: Tensor, scores: Tensor, count: int, _: int) -> _Detections:
     per_class = int(call.field("detections_per_class", _DETECTIONS_PER_CLASS))
     chosen = _chosen(call, edges, scores, count, per_class if per_class < count else None)
     columns = (
@@ -142,7 +142,7 @@ def _by_class(call: Call, edges: Tensor, scores: Tensor, count: int, _: int) -> 
 
 
 def _across_classes(
-    call: Call, edges: Tensor, scores: Tensor, count: int, width: int
+    call: TfliteCall, edges: Tensor, scores: Tensor, count: int, width: int
 ) -> _Detections:
     """A box competes with its best score, and then lists its best classes."""
     builder = call.builder

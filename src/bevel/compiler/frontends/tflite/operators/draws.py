@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.frontends.tflite.records import OperatorRecord
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, maximum, select
@@ -27,7 +27,10 @@ def is_unseeded(record: OperatorRecord) -> bool:
 
 
 def _stream(
-    call: Call, count: Expression, width: int, block: Callable[[Expression], Sequence[Expression]]
+    call: TfliteCall,
+    count: Expression,
+    width: int,
+    block: Callable[[Expression], Sequence[Expression]],
 ) -> Stream:
     """Of `count` words, which come in numbered blocks of `width`."""
 
@@ -41,7 +44,7 @@ def _stream(
     return lambda position: words[position // width, position % width]
 
 
-def _seeded_stream(call: Call, count: Expression, blocks_spent: Expression) -> Stream:
+def _seeded_stream(call: TfliteCall, count: Expression, blocks_spent: Expression) -> Stream:
     """Each run goes on where the last one ended. LiteRT reads 32 bits of each seed."""
     builder, spent = call.builder, call.builder.state(UINT64, [])
     seeds = [(call.option(one) + 2**31) % 2**32 - 2**31 for one in _SEEDS]
@@ -61,12 +64,12 @@ def _joined(high: Expression, low: Expression) -> Expression:
     return cast(high, UINT64) << 32 | cast(low, UINT64)
 
 
-def _by_position(call: Call, shape: Shape, element: Stream) -> Tensor:
+def _by_position(call: TfliteCall, shape: Shape, element: Stream) -> Tensor:
     return call.builder.compute(shape, lambda at: element(index.flatten(at, shape)))
 
 
 @operator("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL")
-def _reals(call: Call) -> Tensor:
+def _reals(call: TfliteCall) -> Tensor:
     shape = tuple(map(call.builder.dimension, call.sizes(0)))
     blocks = index.ceiling_divide(index.product(shape), 4)
     stream = _seeded_stream(call, blocks * 4, blocks)
@@ -84,7 +87,7 @@ def _reals(call: Call) -> Tensor:
 
 
 @operator("MULTINOMIAL")
-def _multinomial(call: Call) -> Tensor:
+def _multinomial(call: TfliteCall) -> Tensor:
     (batch, _), (samples,) = call[0].shape, map(call.builder.dimension, call.sizes(1))
     spent = batch * index.ceiling_divide(samples, 4) * 2048
     stream = _seeded_stream(call, batch * samples * 2, spent)
@@ -99,7 +102,7 @@ def _multinomial(call: Call) -> Tensor:
 
 
 @operator("STABLEHLO_RNG_BIT_GENERATOR")
-def _bits(call: Call) -> list[Tensor]:
+def _bits(call: TfliteCall) -> list[Tensor]:
     """Its state is a key and a counter, and comes out again with the counter moved on."""
     state, output = call.builder.elements(call[0]), call.outputs[1]
     width = call.choice("Algorithm", {0: 4, 1: 4, 2: 2})

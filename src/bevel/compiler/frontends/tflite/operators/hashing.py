@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, reduce, reinterpret
 from bevel.compiler.ir.expression import Expression, Reduction
@@ -53,7 +53,7 @@ def _octets(x: Expression) -> list[Expression]:
     return [bits >> 8 * n & 255 for n in range(x.dtype.size)]
 
 
-def _scores(call: Call) -> Tensor:
+def _scores(call: TfliteCall) -> Tensor:
     """For each seed, the weighted sum of its fingerprints with all the items."""
     builder, seeds, x = call.builder, call[0], call.stored(1)
     width = index.product(x.shape[1:]).known
@@ -75,7 +75,7 @@ def _scores(call: Call) -> Tensor:
 
 
 @operator("LSH_PROJECTION")
-def _project(call: Call) -> Tensor:
+def _project(call: TfliteCall) -> Tensor:
     """The dense form lists the bits. The sparse one numbers each hash's bucket among all."""
     builder, bits = call.builder, call.map(lambda one: cast(one > 0, INT32), _scores(call))
     hashes, count = bits.shape

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
+from bevel.compiler.frontends.tflite.gemm import signed_weights
 from bevel.compiler.frontends.tflite.operators.conversion import from_blocks
-from bevel.compiler.frontends.tflite.products import signed_weights
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, cast, clamp, load, select
 from bevel.compiler.ir.expression import Expression, constant
@@ -18,26 +18,26 @@ from bevel.compiler.ops.sizes import normal_axis, replaced
 from bevel.support.types import FLOAT32, INDEX, INT32, INT64, UINT8
 
 
-def positions_at(call: Call, position: int) -> Tensor:
+def positions_at(call: TfliteCall, position: int) -> Tensor:
     if not call[position].dtype.is_integer:
         raise ValueError("its indices are not integers")
     return call[position]
 
 
 @operator("GATHER")
-def _gather(call: Call) -> Tensor:
+def _gather(call: TfliteCall) -> Tensor:
     x, positions = call.moved(0), positions_at(call, 1)
     axis, batch = normal_axis(call.option("Axis"), x.rank), call.option("BatchDims")
     return indexing.gather(call.builder, x, positions, axis, batch + positions.rank * (batch < 0))
 
 
 @operator("GATHER_ND")
-def _gather_tuples(call: Call) -> Tensor:
+def _gather_tuples(call: TfliteCall) -> Tensor:
     return indexing.gather_tuples(call.builder, call.moved(0), positions_at(call, 1), 0)
 
 
 @operator("EMBEDDING_LOOKUP")
-def _embedding(call: Call) -> Tensor:
+def _embedding(call: TfliteCall) -> Tensor:
     builder, positions, (table, record) = call.builder, positions_at(call, 0), call.value(1)
 
     def rows(tensor: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def _embedding(call: Call) -> Tensor:
 
 
 @operator("DYNAMIC_UPDATE_SLICE")
-def _update_slice(call: Call) -> Tensor:
+def _update_slice(call: TfliteCall) -> Tensor:
     x, update = call.moved(0), call.moved(1)
     starts = []
     for start, extent, size in zip(call.sizes(2), x.shape, update.shape, strict=True):
@@ -74,7 +74,7 @@ def _update_slice(call: Call) -> Tensor:
 
 
 @operator("ONE_HOT")
-def _one_hot(call: Call) -> Tensor:
+def _one_hot(call: TfliteCall) -> Tensor:
     positions, (depth,) = positions_at(call, 0), call.sizes(1)
     axis = normal_axis(call.option("Axis"), positions.rank + 1)
     chosen, other = call.moved(2), call.moved(3)
@@ -88,7 +88,7 @@ def _one_hot(call: Call) -> Tensor:
 
 
 @operator("TOPK_V2")
-def _largest(call: Call) -> list[Tensor]:
+def _largest(call: TfliteCall) -> list[Tensor]:
     x, (count,) = call.moved(0), call.sizes(1)
     positions = sorting.positions_of_extremes(call.builder, x, call.builder.dimension(count), True)
     values = indexing.gather_elements(call.builder, x, positions, x.rank - 1)
@@ -96,13 +96,13 @@ def _largest(call: Call) -> list[Tensor]:
 
 
 @operator("WHERE")
-def _where(call: Call) -> Tensor:
+def _where(call: TfliteCall) -> Tensor:
     return movement.transpose(
         call.builder, compaction.nonzero(call.builder, call.stored(0)), [1, 0]
     )
 
 
-def _from_sizes(call: Call, sizes: tuple[Expression, ...]) -> Tensor:
+def _from_sizes(call: TfliteCall, sizes: tuple[Expression, ...]) -> Tensor:
     dtype = call.output.dtype
     if not sizes:
         return call.builder.constant(np.empty(0, dtype.numpy))
@@ -110,42 +110,42 @@ def _from_sizes(call: Call, sizes: tuple[Expression, ...]) -> Tensor:
 
 
 @operator("SHAPE")
-def _shape(call: Call) -> Tensor:
+def _shape(call: TfliteCall) -> Tensor:
     call.ignore("OutType")
     return _from_sizes(call, call.value(0).tensor.shape)
 
 
 @operator("RANK")
-def _rank(call: Call) -> Tensor:
+def _rank(call: TfliteCall) -> Tensor:
     return call.builder.scalar(call.value(0).tensor.rank, INT32)
 
 
 @operator("BROADCAST_ARGS")
-def _broadcast_shape(call: Call) -> Tensor:
+def _broadcast_shape(call: TfliteCall) -> Tensor:
     shapes = [tuple(map(call.builder.dimension, call.sizes(at))) for at in (0, 1)]
     return _from_sizes(call, Broadcast(call.builder, shapes).shape)
 
 
 @operator("FILL")
-def _fill(call: Call) -> Tensor:
+def _fill(call: TfliteCall) -> Tensor:
     value = call.scalar(call.moved(1))
     return call.builder.compute(map(call.builder.dimension, call.sizes(0)), lambda _: value)
 
 
 @operator("ZEROS_LIKE")
-def _zeros(call: Call) -> Tensor:
+def _zeros(call: TfliteCall) -> Tensor:
     x, output = call.moved(0), call.output
     zero = constant(-output.zero_point if output.is_quantized else 0, x.dtype)
     return call.builder.compute(x.shape, lambda _: zero)
 
 
 @operator("RANGE")
-def _range(call: Call) -> Tensor:
+def _range(call: TfliteCall) -> Tensor:
     return progression(call.builder, *(call.scalar(call[position]) for position in range(3)))
 
 
 @operator("UNIQUE")
-def _unique(call: Call) -> list[Tensor]:
+def _unique(call: TfliteCall) -> list[Tensor]:
     builder, x = call.builder, call.moved(0)
     call.ignore("IdxOutType")
     (count,) = x.shape
@@ -156,7 +156,7 @@ def _unique(call: Call) -> list[Tensor]:
     return [sorting.taken(builder, x, 0, found.firsts), numbers]
 
 
-def _count_passed(call: Call, x: Tensor, ordered: Tensor) -> Tensor:
+def _count_passed(call: TfliteCall, x: Tensor, ordered: Tensor) -> Tensor:
     """How many of an ascending vector are not above each element, by binary search."""
     (extent,) = ordered.shape
     counts = call.map(lambda _: constant(0, INT32), x)
@@ -174,7 +174,7 @@ def _count_passed(call: Call, x: Tensor, ordered: Tensor) -> Tensor:
 
 
 @operator("BUCKETIZE")
-def _bucketize(call: Call) -> Tensor:
+def _bucketize(call: TfliteCall) -> Tensor:
     boundaries = np.array(call.option("Boundaries", None) or (), np.float32)
     if np.any(np.diff(boundaries) < 0):
         raise ValueError("its boundaries do not ascend")
@@ -183,7 +183,7 @@ def _bucketize(call: Call) -> Tensor:
 
 
 @operator("HASHTABLE_LOOKUP")
-def _look_up(call: Call) -> list[Tensor]:
+def _look_up(call: TfliteCall) -> list[Tensor]:
     """The keys ascend. One that is missing gives a row of zeros."""
     wanted, keys, table = positions_at(call, 0), positions_at(call, 1), call.stored(2)
     call.builder.require_same_shape(keys.shape, table.shape[:1])

@@ -1,12 +1,12 @@
-"""Convolutions and matrix products. TFLite has channels last, and `ops.window` has them second."""
+"""Convolutions and MatMuls. TFLite has channels last, and `ops.window` has them second."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from bevel.compiler.frontends.tflite.call import Call, Value, operator
-from bevel.compiler.frontends.tflite.products import Layer
+from bevel.compiler.frontends.tflite.call import TfliteCall, Value, operator
+from bevel.compiler.frontends.tflite.gemm import Layer
 from bevel.compiler.frontends.tflite.records import TensorRecord
 from bevel.compiler.ir.arithmetic import cast
 from bevel.compiler.ir.expression import Expression, constant
@@ -29,7 +29,7 @@ def channels_last(builder: Builder, x: Tensor) -> Tensor:
     return transpose(builder, x, [0, *range(2, x.rank), 1])
 
 
-def windows_of(call: Call, sizes: Sequence[int], space: Sequence[Expression]) -> list[Window]:
+def windows_of(call: TfliteCall, sizes: Sequence[int], space: Sequence[Expression]) -> list[Window]:
     windows = [
         Window(size, call.option(f"Stride{side}"), call.option(f"Dilation{side}Factor", 1))
         for size, side in zip(sizes, "DHW"[-len(sizes) :], strict=True)
@@ -47,7 +47,7 @@ def fixed_sizes(sizes: Sequence[Expression]) -> list[int]:
 
 
 @operator("CONV_2D", "CONV_3D", "DEPTHWISE_CONV_2D")
-def _convolution(call: Call) -> Tensor:
+def _convolution(call: TfliteCall) -> Tensor:
     builder, x, weights = call.builder, call.value(0), call.value(1)
     orders = {
         "CONV_2D": [0, 3, 1, 2],
@@ -78,7 +78,7 @@ def _convolution(call: Call) -> Tensor:
 
 
 @operator("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
-def _transposed_convolution(call: Call) -> Tensor:
+def _transposed_convolution(call: TfliteCall) -> Tensor:
     weights, x = call.value(1), call.value(2)
     if call.operator == "CONV_3D_TRANSPOSE":
         weights = weights._replace(tensor=transpose(call.builder, weights.tensor, [3, 0, 1, 2, 4]))
@@ -89,7 +89,7 @@ def _transposed_convolution(call: Call) -> Tensor:
 
 
 def transposed_layer(
-    call: Call,
+    call: TfliteCall,
     x: Value,
     weights: Value,
     bias: Value | None,
@@ -111,7 +111,7 @@ def transposed_layer(
     return Layer(x, weights, bias, multiply, weights.tensor.shape[0], inner, is_asymmetric=True)
 
 
-def dense(call: Call, x: Value, weights: Value, bias: Value | None) -> Layer:
+def dense(call: TfliteCall, x: Value, weights: Value, bias: Value | None) -> Layer:
     """Each row of the weights is one of the output's channels."""
     builder = call.builder
 
@@ -124,7 +124,7 @@ def dense(call: Call, x: Value, weights: Value, bias: Value | None) -> Layer:
 
 
 @operator("FULLY_CONNECTED")
-def _fully_connected(call: Call) -> list[Tensor]:
+def _fully_connected(call: TfliteCall) -> list[Tensor]:
     x, weights = call.value(0), call.value(1)
     _, depth = weights.tensor.shape
     is_shuffled = call.choice("WeightsFormat", {0: False, 1: True})
@@ -141,7 +141,7 @@ def _fully_connected(call: Call) -> list[Tensor]:
     return [result, *(_blank(call, one) for one in call.outputs[1:] if is_shuffled)]
 
 
-def _unshuffled(call: Call, weights: Value) -> Value:
+def _unshuffled(call: TfliteCall, weights: Value) -> Value:
     """Early converters stored uint8 in blocks of 4 by 16, with each top bit flipped."""
     builder, (tensor, record), (rows, depth) = call.builder, weights, weights.tensor.shape
     if record.type != "uint8" or record.zero_point != 128:
@@ -151,18 +151,18 @@ def _unshuffled(call: Call, weights: Value) -> Value:
     return Value(call.map(lambda one: (one + 128 ^ 128) - 128, plain), record)
 
 
-def _blank(call: Call, record: TensorRecord) -> Tensor:
+def _blank(call: TfliteCall, record: TensorRecord) -> Tensor:
     zero = constant(0, INT32 if record.is_quantized else record.dtype)
     return call.builder.compute(record.shape, lambda _: zero)
 
 
-def _as_stored(call: Call, value: Value) -> Tensor:
-    """In int32. LiteRT's product with such a result takes no notice of zero points."""
+def _as_stored(call: TfliteCall, value: Value) -> Tensor:
+    """In int32. LiteRT's MatMul with such a result takes no notice of zero points."""
     return call.map(lambda one: cast(one, INT32) + value.record.zero_point, value.tensor)
 
 
 @operator("BATCH_MATMUL")
-def _batch_matmul(call: Call) -> Tensor:
+def _batch_matmul(call: TfliteCall) -> Tensor:
     def matrices(position: int, option: str) -> Value:
         tensor, record = call.value(position)
         if tensor.rank < 2:

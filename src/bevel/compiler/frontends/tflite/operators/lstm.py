@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bevel.compiler.frontends.tflite.call import Call, Value, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, Value, operator
 from bevel.compiler.frontends.tflite.operators.layers import dense
 from bevel.compiler.frontends.tflite.operators.lstm_cells import (
     SHORT,
@@ -12,8 +12,8 @@ from bevel.compiler.frontends.tflite.operators.lstm_cells import (
     FloatCell,
     Gate,
     IntegerCell,
+    LstmWeights,
     MicroCell,
-    Weights,
 )
 from bevel.compiler.frontends.tflite.operators.recurrent import (
     Recurrence,
@@ -32,7 +32,7 @@ _INPUT, _FORGET, _CELL, _OUTPUT = range(4)  # The gates, in the order of their w
 _PEEPHOLES = {_INPUT: 8, _FORGET: 9, _OUTPUT: 10}
 
 
-def _weights(call: Call, direction: int) -> Weights:
+def _weights(call: TfliteCall, direction: int) -> LstmWeights:
     is_two_way, first = call.operator.startswith("BIDIRECTIONAL"), 1 + 17 * direction
 
     def gate(number: int) -> Gate:
@@ -47,7 +47,7 @@ def _weights(call: Call, direction: int) -> Weights:
         )
 
     states = 35 + 2 * direction if is_two_way else 18
-    return Weights(
+    return LstmWeights(
         {number: gate(number) for number in range(0 if call.optional(first) else 1, 4)},
         call.optional(first + 15),
         call.optional(first + 16),
@@ -56,7 +56,7 @@ def _weights(call: Call, direction: int) -> Weights:
     )
 
 
-def _cell(call: Call, x: Value, weights: Weights) -> Cell:
+def _cell(call: TfliteCall, x: Value, weights: LstmWeights) -> Cell:
     if not x.record.is_quantized:
         return FloatCell(call, weights)
     has_extras = any(one.peephole or one.norm for one in weights.gates.values())
@@ -69,7 +69,7 @@ def _cell(call: Call, x: Value, weights: Weights) -> Cell:
 
 
 @operator("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM")
-def _lstm(call: Call) -> list[Tensor]:
+def _lstm(call: TfliteCall) -> list[Tensor]:
     if call.choice("KernelType", {0: False, 1: True}):
         return _basic(call)
     call.ignore("ProjClip", "DiagonalRecurrentTensors")  # The weights say if either applies.
@@ -77,7 +77,7 @@ def _lstm(call: Call) -> list[Tensor]:
     def direction(number: int, x: Value, second: Value | None) -> Recurrence:
         weights = _weights(call, number)
         cell = _cell(call, x, weights)
-        # The input's share of each gate needs no earlier step, so it is one product for all steps.
+        # The input's share of each gate needs no earlier step, so it is one GEMM for all steps.
         shares = {at: cell.share(gate, x, second) for at, gate in weights.gates.items()}
 
         def step(time: Expression, states: Sequence[Tensor]) -> list[Tensor]:
@@ -99,7 +99,7 @@ def _lstm(call: Call) -> list[Tensor]:
     return results
 
 
-def _basic(call: Call) -> list[Tensor]:
+def _basic(call: TfliteCall) -> list[Tensor]:
     """Early converters' form: one step, with one matrix. Its working tensors are outputs too."""
     builder, x, weights, bias = call.builder, call.value(0), call.value(2), call.value(3)
     call.ignore("FusedActivationFunction")  # Always tanh.

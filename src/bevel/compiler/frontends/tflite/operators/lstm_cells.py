@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.call import Call, Value
+from bevel.compiler.frontends.tflite.call import TfliteCall, Value
 from bevel.compiler.frontends.tflite.operators.layers import dense
 from bevel.compiler.frontends.tflite.operators.recurrent import ACTIVATIONS, TANH, in_floats
 from bevel.compiler.frontends.tflite.records import TensorRecord
@@ -40,7 +40,7 @@ class Gate(NamedTuple):
         return None if self.norm else self.bias
 
 
-class Weights(NamedTuple):
+class LstmWeights(NamedTuple):
     gates: Mapping[int, Gate]
     projection: Value | None
     projection_bias: Value | None
@@ -49,14 +49,14 @@ class Weights(NamedTuple):
 
 
 class FloatCell:
-    def __init__(self, call: Call, weights: Weights) -> None:
+    def __init__(self, call: TfliteCall, weights: LstmWeights) -> None:
         self._call, self._weights = call, weights
         self._activation = call.choice(ACTIVATION, ACTIVATIONS)
 
     def share(self, gate: Gate, x: Value, second: Value | None) -> Tensor:
-        total = self._product(x, gate.weights, gate.early_bias)
+        total = self._matmul(x, gate.weights, gate.early_bias)
         if second and gate.second_weights:
-            return self._call.map(python.add, total, self._product(second, gate.second_weights))
+            return self._call.map(python.add, total, self._matmul(second, gate.second_weights))
         return total
 
     def gate(self, gate: Gate, share: Tensor, hidden: Tensor, memory: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ class FloatCell:
         if gate.recurrent.tensor.rank == 1:  # A diagonal.
             recurrent = call.map(python.mul, hidden, in_floats(call, gate.recurrent))
         else:
-            recurrent = self._product(Value(hidden, self._weights.hidden.record), gate.recurrent)
+            recurrent = self._matmul(Value(hidden, self._weights.hidden.record), gate.recurrent)
         total = call.map(python.add, share, recurrent)
         if gate.peephole:
             total = call.map(_plus_product, total, memory, in_floats(call, gate.peephole))
@@ -89,10 +89,10 @@ class FloatCell:
         _, projection, bias, hidden, _ = self._weights
         if not projection:
             return output
-        result = self._product(Value(output, hidden.record), projection, bias)
+        result = self._matmul(Value(output, hidden.record), projection, bias)
         return self._call.map(lambda one: self._clipped(one, "ProjClip"), result)
 
-    def _product(self, x: Value, weights: Value, bias: Value | None = None) -> Tensor:
+    def _matmul(self, x: Value, weights: Value, bias: Value | None = None) -> Tensor:
         return dense(self._call, x, weights, bias).in_floats(self._call.builder)
 
     def _clipped(self, x: Expression, option: str) -> Expression:
@@ -104,7 +104,7 @@ def _plus_product(total: Expression, left: Expression, right: Expression) -> Exp
     return total + left * right
 
 
-def _memory_limits(call: Call, weights: Weights) -> tuple[int, int]:
+def _memory_limits(call: TfliteCall, weights: LstmWeights) -> tuple[int, int]:
     record, clip = weights.memory.record, call.option("CellClip")
     call.choice(ACTIVATION, {TANH: None})
     if record.type != "int16" or record.zero_point or not weights.hidden.record.is_quantized:
@@ -116,15 +116,15 @@ def _memory_limits(call: Call, weights: Weights) -> tuple[int, int]:
 class MicroCell:
     """As TFLite Micro. Gates count in 2**-12 before their function, and in 2**-15 after it."""
 
-    def __init__(self, call: Call, weights: Weights) -> None:
+    def __init__(self, call: TfliteCall, weights: LstmWeights) -> None:
         self._call, self._limits = call, _memory_limits(call, weights)
         self._hidden, self._scale = weights.hidden.record, float(weights.memory.record.scale)
 
     def share(self, gate: Gate, x: Value, _: Value | None) -> Tensor:
-        return self._product(x, gate.weights, gate.bias)
+        return self._matmul(x, gate.weights, gate.bias)
 
     def gate(self, gate: Gate, share: Tensor, hidden: Tensor, _: Tensor) -> Tensor:
-        recurrent = self._product(Value(hidden, self._hidden), gate.recurrent, None)
+        recurrent = self._matmul(Value(hidden, self._hidden), gate.recurrent, None)
         return self._call.map(lambda one, other: clamp(one + other, *SHORT), share, recurrent)
 
     def memory(
@@ -145,7 +145,7 @@ class MicroCell:
     def projected(self, output: Tensor) -> Tensor:
         return output
 
-    def _product(self, x: Value, weights: Value, bias: Value | None) -> Tensor:
+    def _matmul(self, x: Value, weights: Value, bias: Value | None) -> Tensor:
         return dense(self._call, x, weights, bias).in_integers(self._call.builder, _GATE, SHORT)
 
     def _sigmoid(self, gate: Expression) -> Expression:
@@ -158,7 +158,7 @@ class MicroCell:
 class IntegerCell:
     """As LiteRT, for the forms that TFLite Micro lacks. It combines scales in float32."""
 
-    def __init__(self, call: Call, weights: Weights) -> None:
+    def __init__(self, call: TfliteCall, weights: LstmWeights) -> None:
         self._call, self._weights, self._limits = call, weights, _memory_limits(call, weights)
         scale, self._inner = weights.memory.record.scale, call.intermediates[4]
         self._whole_bits = 15 + round(math.log2(scale))
@@ -166,12 +166,12 @@ class IntegerCell:
             raise UnsupportedError(f"its cell state's scale of {scale:g} is out of range")
 
     def share(self, gate: Gate, x: Value, _: Value | None) -> Tensor:
-        return self._product(x, gate.weights, gate.early_bias, self._scale_of(gate), SHORT)
+        return self._matmul(x, gate.weights, gate.early_bias, self._scale_of(gate), SHORT)
 
     def gate(self, gate: Gate, share: Tensor, hidden: Tensor, memory: Tensor) -> Tensor:
         call, scale, before = self._call, self._scale_of(gate), self._weights.hidden
         wide = 2 * SHORT[0], 2 * SHORT[1] + 1  # Only the sum saturates.
-        recurrent = self._product(Value(hidden, before.record), gate.recurrent, None, scale, wide)
+        recurrent = self._matmul(Value(hidden, before.record), gate.recurrent, None, scale, wide)
         total = call.map(lambda one, other: clamp(one + other, *SHORT), share, recurrent)
         if gate.peephole:
             factor = float(gate.peephole.record.scale / scale) * 2.0 ** (self._whole_bits - 15)
@@ -202,12 +202,12 @@ class IntegerCell:
         limits = record.limits
         if most := int(min(max(self._call.option("ProjClip"), 0) / record.scale, 127)):
             limits = -most - record.zero_point, most - record.zero_point  # Of the stored numbers.
-        return self._product(Value(output, self._inner), projection, bias, record.scale, limits)
+        return self._matmul(Value(output, self._inner), projection, bias, record.scale, limits)
 
     def _scale_of(self, gate: Gate) -> np.float32:
         return gate.inner.scale if gate.norm and gate.inner else _GATE.scale
 
-    def _product(
+    def _matmul(
         self, x: Value, weights: Value, bias: Value | None, to: np.float32, limits: tuple[int, int]
     ) -> Tensor:
         sums = dense(self._call, x, weights, None).multiply(x.tensor, weights.tensor)
@@ -216,7 +216,7 @@ class IntegerCell:
         return rescaled(self._call.builder, sums, factor, limits)
 
 
-def _normalized(call: Call, x: Tensor, norm: Value, bias: Tensor) -> Tensor:
+def _normalized(call: TfliteCall, x: Tensor, norm: Value, bias: Tensor) -> Tensor:
     """The mean and the standard scores count in 1024ths."""
     count, factor = int(x.shape[1]), Multiplier.of(float(norm.record.scale) * 2**12)
     least = max(int(10000 * norm.record.scale), 1)  # In place of a variance of 0.

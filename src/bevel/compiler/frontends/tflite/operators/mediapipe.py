@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 
-from bevel.compiler.frontends.tflite.call import Call, custom_operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, custom_operator
 from bevel.compiler.frontends.tflite.operators.layers import (
     channels_last,
     channels_second,
@@ -22,7 +22,7 @@ from bevel.support.types import INT32
 _SAME, _VALID = 1, 2
 
 
-def _fields(call: Call, count: int) -> tuple[bool, list[int]]:
+def _fields(call: TfliteCall, count: int) -> tuple[bool, list[int]]:
     """Whether the padding is SAME, and the fields after that. Those past the end are 0."""
     padding, *others = struct.unpack_from(f"<{count}i", call.custom_options + bytes(4 * count))
     if padding not in (_SAME, _VALID):
@@ -31,7 +31,7 @@ def _fields(call: Call, count: int) -> tuple[bool, list[int]]:
 
 
 @custom_operator("Convolution2DTransposeBias")
-def _transposed_convolution(call: Call) -> Tensor:
+def _transposed_convolution(call: TfliteCall) -> Tensor:
     x, weights, (is_same, (across, down)) = call.value(0), call.value(1), _fields(call, 3)
     windows = list(map(Window, fixed_sizes(weights.tensor.shape[1:3]), (down, across)))
     space = [
@@ -47,7 +47,7 @@ def _transposed_convolution(call: Call) -> Tensor:
     return transposed_layer(call, x, weights, call.optional(2), windows, space).result(call)
 
 
-def _pooling_windows(call: Call) -> tuple[bool, list[Window]]:
+def _pooling_windows(call: TfliteCall) -> tuple[bool, list[Window]]:
     is_same, (across, down, width, height, activation) = _fields(call, 6)
     if activation or (across, down) != (width, height):
         raise UnsupportedError("its strides must equal its window, and it can have no activation")
@@ -55,7 +55,7 @@ def _pooling_windows(call: Call) -> tuple[bool, list[Window]]:
 
 
 @custom_operator("MaxPoolingWithArgmax2D")
-def _pool_with_positions(call: Call) -> list[Tensor]:
+def _pool_with_positions(call: TfliteCall) -> list[Tensor]:
     """A position counts the window's taps row by row. Of equal ones, XNNPACK takes the leftmost."""
     builder, x, (is_same, windows) = call.builder, call[0], _pooling_windows(call)
     if is_same:
@@ -79,7 +79,7 @@ def _pool_with_positions(call: Call) -> list[Tensor]:
 
 
 @custom_operator("MaxUnpooling2D")
-def _unpool(call: Call) -> Tensor:
+def _unpool(call: TfliteCall) -> Tensor:
     x, positions, (_, (rows, columns)) = call[0], call[1], _pooling_windows(call)
     call.builder.require_same_shape(positions.shape, x.shape)
     batch, height, width, channels = x.shape

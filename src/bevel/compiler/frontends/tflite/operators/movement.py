@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.frontends.tflite.scaling import activated
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, maximum, minimum, select
@@ -22,13 +22,13 @@ from bevel.support.types import FLOAT32
 _FAR = limits.TENSOR_BYTES
 
 
-def _with_rest(call: Call, sizes: Sequence[Expression], rest: Expression) -> list[Expression]:
+def _with_rest(call: TfliteCall, sizes: Sequence[Expression], rest: Expression) -> list[Expression]:
     """With `rest` in place of a size of -1."""
     return [call.builder.dimension(select(size.equals(-1), rest, size)) for size in sizes]
 
 
 @operator("RESHAPE")
-def _reshape(call: Call) -> Tensor:
+def _reshape(call: TfliteCall) -> Tensor:
     x, given, option = call.moved(0), call.optional(1), call.option("NewShape", None)
     if given and given.tensor.rank == 1:
         sizes = call.sizes(1)
@@ -41,7 +41,7 @@ def _reshape(call: Call) -> Tensor:
 
 
 @operator("SQUEEZE")
-def _squeeze(call: Call) -> Tensor:
+def _squeeze(call: TfliteCall) -> Tensor:
     x = call.moved(0)
     ones = [axis for axis, size in enumerate(x.shape) if size is ONE]
     axes = normal_axes(call.option("SqueezeDims", None) or ones, x.rank)
@@ -49,13 +49,13 @@ def _squeeze(call: Call) -> Tensor:
 
 
 @operator("EXPAND_DIMS")
-def _expand_dimensions(call: Call) -> Tensor:
+def _expand_dimensions(call: TfliteCall) -> Tensor:
     x = call.moved(0)
     return movement.reshape(call.builder, x, call.axis(1, x.rank + 1).inserted_into(x.shape))
 
 
 @operator("TRANSPOSE")
-def _transpose(call: Call) -> Tensor:
+def _transpose(call: TfliteCall) -> Tensor:
     x = call.moved(0)
     order, axes = Axes(call.builder, call.sizes(1), x.rank), range(x.rank)
     if order.known is not None:
@@ -75,13 +75,13 @@ def _transpose(call: Call) -> Tensor:
 
 
 @operator("BROADCAST_TO")
-def _broadcast(call: Call) -> Tensor:
+def _broadcast(call: TfliteCall) -> Tensor:
     shape = tuple(map(call.builder.dimension, call.sizes(1)))
     return movement.stretch(call.builder, call.moved(0), shape)
 
 
 @operator("TILE")
-def _tile(call: Call) -> Tensor:
+def _tile(call: TfliteCall) -> Tensor:
     return movement.tile(call.builder, call.moved(0), call.sizes(1))
 
 
@@ -92,7 +92,7 @@ def reversed_along(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor
 
 
 @operator("REVERSE_V2")
-def _reverse(call: Call) -> Tensor:
+def _reverse(call: TfliteCall) -> Tensor:
     x = call.moved(0)
     axes = call.axes(1, x.rank)
 
@@ -103,14 +103,14 @@ def _reverse(call: Call) -> Tensor:
 
 
 @operator("REVERSE_SEQUENCE")
-def _reverse_each(call: Call) -> Tensor:
+def _reverse_each(call: TfliteCall) -> Tensor:
     x = call.moved(0)
     batch, time = normal_axes([call.option("BatchDim"), call.option("SeqDim")], x.rank)
     return indexing.reverse_each(call.builder, x, call[1], batch, time)
 
 
 @operator("SLICE")
-def _slice(call: Call) -> Tensor:
+def _slice(call: TfliteCall) -> Tensor:
     x, builder = call.moved(0), call.builder
     for axis, (extent, start, size) in enumerate(
         zip(x.shape, call.sizes(1), call.sizes(2), strict=True)
@@ -123,7 +123,7 @@ def _slice(call: Call) -> Tensor:
 
 
 @operator("STRIDED_SLICE")
-def _strided_slice(call: Call) -> Tensor:
+def _strided_slice(call: TfliteCall) -> Tensor:
     x, builder, axis = call.moved(0), call.builder, 0
     entries = list(zip(call.sizes(1), call.sizes(2), call.sizes(3), strict=True))
     begins, ends, ellipses, added, shrunk = (
@@ -154,7 +154,7 @@ def _one_position(builder: Builder, x: Tensor, axis: int, position: Expression) 
 
 
 @operator("SPLIT", "SPLIT_V")
-def _split(call: Call) -> list[Tensor]:
+def _split(call: TfliteCall) -> list[Tensor]:
     is_even, count = call.operator == "SPLIT", len(call.outputs)
     call.ignore("NumSplits")
     x = call.moved(1 if is_even else 0)
@@ -178,7 +178,7 @@ def along_one_axis(builder: Builder, x: Tensor, axis: Axes) -> tuple[Tensor, int
 
 
 @operator("UNPACK")
-def _unpack(call: Call) -> list[Tensor]:
+def _unpack(call: TfliteCall) -> list[Tensor]:
     x, count = call.moved(0), len(call.outputs)
     axis = normal_axis(call.option("Axis"), x.rank)
     call.ignore("Num")
@@ -186,14 +186,14 @@ def _unpack(call: Call) -> list[Tensor]:
     return _alike(call, [_one_position(call.builder, x, axis, constant(at)) for at in range(count)])
 
 
-def _alike(call: Call, parts: list[Tensor]) -> list[Tensor]:
+def _alike(call: TfliteCall, parts: list[Tensor]) -> list[Tensor]:
     if len({(one.type, one.is_quantized, one.zero_point) for one in call.outputs}) > 1:
         raise ModelError("its outputs differ in type or zero point")
     return parts
 
 
 @operator("CONCATENATION")
-def _concatenate(call: Call) -> Tensor:
+def _concatenate(call: TfliteCall) -> Tensor:
     parts = [_on_output_scale(call, at) for at in range(call.count)]
     joined = movement.concatenate(
         call.builder, parts, normal_axis(call.option("Axis"), parts[0].rank)
@@ -201,7 +201,7 @@ def _concatenate(call: Call) -> Tensor:
     return activated(call, joined) if call.option("FusedActivationFunction") else joined
 
 
-def _on_output_scale(call: Call, position: int) -> Tensor:
+def _on_output_scale(call: TfliteCall, position: int) -> Tensor:
     (x, record), output = call.value(position), call.output
     if not (record.is_quantized and output.is_quantized) or (record.scale, record.zero_point) == (
         output.scale,
@@ -220,14 +220,14 @@ def _on_output_scale(call: Call, position: int) -> Tensor:
 
 
 @operator("PACK")
-def _pack(call: Call) -> Tensor:
+def _pack(call: TfliteCall) -> Tensor:
     call.ignore("ValuesCount")
     axis = normal_axis(call.option("Axis"), call.value(0).tensor.rank + 1)
     parts = [movement.insert_axes(call.builder, call.moved(at), [axis]) for at in range(call.count)]
     return movement.concatenate(call.builder, parts, axis)
 
 
-def _amounts(call: Call, position: int) -> tuple[list[Expression], list[Expression]]:
+def _amounts(call: TfliteCall, position: int) -> tuple[list[Expression], list[Expression]]:
     amounts = call.sizes(position)
     for amount in amounts:
         call.builder.require((amount >= 0) & (amount <= _FAR), "{} is no amount of padding", amount)
@@ -235,13 +235,13 @@ def _amounts(call: Call, position: int) -> tuple[list[Expression], list[Expressi
 
 
 @operator("PAD", "PADV2")
-def _pad(call: Call) -> Tensor:
+def _pad(call: TfliteCall) -> Tensor:
     fill = call.scalar(call.moved(2)) if call.optional(2) else 0
     return movement.pad(call.builder, call.moved(0), *_amounts(call, 1), fill)
 
 
 @operator("MIRROR_PAD")
-def _mirror(call: Call) -> Tensor:
+def _mirror(call: TfliteCall) -> Tensor:
     x, skipped = call.moved(0), call.choice("Mode", {0: 1, 1: 0})  # REFLECT leaves the edge out.
     sides = list(zip(x.shape, *_amounts(call, 1), strict=True))
     for extent, before, after in sides:
@@ -273,7 +273,7 @@ def _rearranged(
 
 
 @operator("DEPTH_TO_SPACE", "SPACE_TO_DEPTH")
-def _rearrange_depth(call: Call) -> Tensor:
+def _rearrange_depth(call: TfliteCall) -> Tensor:
     x, (side,) = call.moved(0), call.positive([call.option("BlockSize")], "its block size")
     batch, height, width, channels = x.shape
     if call.operator == "DEPTH_TO_SPACE":
@@ -286,7 +286,7 @@ def _rearrange_depth(call: Call) -> Tensor:
 
 
 @operator("SPACE_TO_BATCH_ND")
-def _space_to_batch(call: Call) -> Tensor:
+def _space_to_batch(call: TfliteCall) -> Tensor:
     x, sides = call.moved(0), call.positive(call.sizes(1), "its block size")
     count = len(sides)
     before, after = ([ZERO, *one, *[ZERO] * (x.rank - count - 1)] for one in _amounts(call, 2))
@@ -306,7 +306,7 @@ def _space_to_batch(call: Call) -> Tensor:
 
 
 @operator("BATCH_TO_SPACE_ND")
-def _batch_to_space(call: Call) -> Tensor:
+def _batch_to_space(call: TfliteCall) -> Tensor:
     x, sides = call.moved(0), call.positive(call.sizes(1), "its block size")
     count = len(sides)
     batch, blocks, rest = (

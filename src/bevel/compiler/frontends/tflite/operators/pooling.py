@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.frontends.tflite.operators.layers import (
     channels_last,
     channels_second,
@@ -20,7 +20,7 @@ from bevel.support.types import FLOAT32, INT32
 
 
 @operator("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
-def _pool(call: Call) -> Tensor:
+def _pool(call: TfliteCall) -> Tensor:
     builder, is_of_squares = call.builder, call.operator == "L2_POOL_2D"
     takes_integers = call.operator == "MAX_POOL_2D" or call.output.is_quantized
     x = call.moved(0) if takes_integers and not is_of_squares else call.floats(0)
@@ -37,7 +37,7 @@ def _pool(call: Call) -> Tensor:
     return activated(call, channels_last(builder, result))
 
 
-def _rounded_average(call: Call, x: Tensor, windows: list[Window]) -> Tensor:
+def _rounded_average(call: TfliteCall, x: Tensor, windows: list[Window]) -> Tensor:
     """Halves go away from the stored zero, which is not the real one."""
     zero_point = call.output.zero_point
 
@@ -52,7 +52,7 @@ def _rounded_average(call: Call, x: Tensor, windows: list[Window]) -> Tensor:
 
 
 @operator("LOCAL_RESPONSE_NORMALIZATION")
-def _local_response(call: Call) -> Tensor:
+def _local_response(call: TfliteCall) -> Tensor:
     x, radius = call.floats(0), call.option("Radius")
     bias, alpha, beta = (call.option(name) for name in ("Bias", "Alpha", "Beta"))
     squares = reshape(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.call import Call, Value, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, Value, operator
 from bevel.compiler.frontends.tflite.operators.control import state_for
 from bevel.compiler.frontends.tflite.operators.layers import dense
 from bevel.compiler.frontends.tflite.records import TensorRecord
@@ -29,7 +29,7 @@ ACTIVATIONS: dict[int, Function] = {
 }
 
 
-def state_at(call: Call, position: int) -> Value:
+def state_at(call: TfliteCall, position: int) -> Value:
     """Quantized state is kept centred, so that it starts as a real 0."""
     record = call.value(position).record
     if not record.is_variable:
@@ -38,12 +38,12 @@ def state_at(call: Call, position: int) -> Value:
     return Value(state_for(call, record, dtype, record.shape), record)
 
 
-def widened(call: Call, kept: Tensor) -> Tensor:
+def widened(call: TfliteCall, kept: Tensor) -> Tensor:
     return call.map(lambda x: cast(x, INT32), kept) if kept.dtype is INT16 else kept
 
 
-def in_floats(call: Call, value: Value) -> Tensor:
-    """For weights that take no part in a matrix product."""
+def in_floats(call: TfliteCall, value: Value) -> Tensor:
+    """For weights that take no part in a GEMM."""
     tensor, record = value
     if not record.is_quantized:
         return tensor
@@ -56,7 +56,7 @@ class Recurrence(NamedTuple):
     states: Sequence[Tensor]
     step: Callable[[Expression, Sequence[Tensor]], Sequence[Tensor]]
 
-    def run(self, call: Call, count: Expression, *, is_backward: bool) -> Tensor:
+    def run(self, call: TfliteCall, count: Expression, *, is_backward: bool) -> Tensor:
         """The outputs, with time first."""
         builder = call.builder
 
@@ -82,7 +82,7 @@ Direction = Callable[[int, Value, Value | None], Recurrence]
 
 
 def along_time(
-    call: Call, direction: Direction, second: Value | None = None, *, is_linked: bool = False
+    call: TfliteCall, direction: Direction, second: Value | None = None, *, is_linked: bool = False
 ) -> list[Tensor]:
     """Both directions read `second` if it `is_linked`. If not, it is the backward one's input."""
     builder, is_two_way = call.builder, call.operator.startswith("BIDIRECTIONAL")
@@ -107,22 +107,22 @@ def along_time(
 
 
 @operator("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN")
-def _rnn(call: Call) -> list[Tensor]:
+def _rnn(call: TfliteCall) -> list[Tensor]:
     activation = call.choice(ACTIVATION, ACTIVATIONS)
 
-    def product(x: Value, position: int, bias: Value | None = None) -> Tensor:
+    def matmul(x: Value, position: int, bias: Value | None = None) -> Tensor:
         if x.record.is_quantized:
             raise UnsupportedError("it is not supported with a quantized input")
         return dense(call, x, call.value(position), bias).in_floats(call.builder)
 
     def direction(number: int, x: Value, second: Value | None) -> Recurrence:
         first = 1 + 4 * number
-        shares, state = product(x, first, call.value(first + 2)), state_at(call, first + 3)
-        shares = call.map(python.add, shares, product(second, 10 + number)) if second else shares
+        shares, state = matmul(x, first, call.value(first + 2)), state_at(call, first + 3)
+        shares = call.map(python.add, shares, matmul(second, 10 + number)) if second else shares
 
         def step(time: Expression, states: Sequence[Tensor]) -> list[Tensor]:
             now = movement.pick(call.builder, shares, 0, time)
-            recurrent = product(Value(states[0], state.record), first + 1)
+            recurrent = matmul(Value(states[0], state.record), first + 1)
             return [call.map(lambda one, other: activation(one + other), now, recurrent)]
 
         return Recurrence([state.tensor], step)
@@ -131,7 +131,7 @@ def _rnn(call: Call) -> list[Tensor]:
 
 
 @operator("SVDF")
-def _svdf(call: Call) -> Tensor:
+def _svdf(call: TfliteCall) -> Tensor:
     """Each filter keeps its latest responses, and weighs them over time."""
     builder, x, (state, record) = call.builder, call.value(0), state_at(call, 4)
     over_time, time_record = call.value(2)
@@ -165,7 +165,7 @@ def _svdf(call: Call) -> Tensor:
     return rescaled(builder, sums, np.array(factor), call.output.limits)
 
 
-def _responses(call: Call, state: TensorRecord) -> Tensor:
+def _responses(call: TfliteCall, state: TensorRecord) -> Tensor:
     x, weights = call.value(0), call.value(1)
     layer = dense(call, x, weights, None)
     if not x.record.is_quantized:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.frontends.tflite.operators.arithmetic import summed_as_tflite
 from bevel.compiler.frontends.tflite.operators.movement import along_one_axis, reversed_along
 from bevel.compiler.frontends.tflite.scaling import scaled_sum, widened_for_sum
@@ -29,7 +29,7 @@ _KINDS = {
 
 
 @operator(*_KINDS)
-def _reduce(call: Call) -> Tensor:
+def _reduce(call: TfliteCall) -> Tensor:
     builder, kind = call.builder, _KINDS[call.operator]
     is_choice = kind in (Reduction.MAXIMUM, Reduction.MINIMUM)
     is_scaled = call.output.is_quantized and not is_choice
@@ -53,7 +53,7 @@ def _reduce(call: Call) -> Tensor:
     return movement.reshape(builder, result, final)
 
 
-def _rescaled_product(call: Call, x: Tensor, axes: list[int]) -> Tensor:
+def _rescaled_product(call: TfliteCall, x: Tensor, axes: list[int]) -> Tensor:
     """Each term brings an equal share of the factor, so that the product keeps its size."""
     builder, others = call.builder, [axis for axis in range(x.rank) if axis not in axes]
     terms, size = (index.product(x.shape[axis] for axis in side) for side in (axes, others))
@@ -76,7 +76,7 @@ def _rescaled_product(call: Call, x: Tensor, axes: list[int]) -> Tensor:
     return call.map(lambda one: clamp(scaled(one, ONE), *call.output.limits), *totals)
 
 
-def _rescaled_sum(call: Call, x: Tensor, axes: list[int]) -> Tensor:
+def _rescaled_sum(call: TfliteCall, x: Tensor, axes: list[int]) -> Tensor:
     record, limits = call.value(0).record, call.output.limits
     real = float(record.scale) / float(call.output.scale)
     terms, factor = index.product(x.shape[axis] for axis in axes), Multiplier.of(real)
@@ -93,7 +93,7 @@ def _rescaled_sum(call: Call, x: Tensor, axes: list[int]) -> Tensor:
 
 
 @operator("ARG_MAX", "ARG_MIN")
-def _position_of_extreme(call: Call) -> Tensor:
+def _position_of_extreme(call: TfliteCall) -> Tensor:
     x, builder = call.value(0).tensor, call.builder
     call.ignore("OutputType")
     chosen, shape = call.axis(1, x.rank), x.shape
@@ -107,7 +107,7 @@ def _position_of_extreme(call: Call) -> Tensor:
 
 
 @operator("CUMSUM")
-def _running_sum(call: Call) -> Tensor:
+def _running_sum(call: TfliteCall) -> Tensor:
     builder, x = call.builder, call.centred(0).tensor if call.output.is_quantized else call[0]
     shape, (x, axis) = x.shape, along_one_axis(builder, x, call.axis(1, x.rank))
     flipped = [axis] if call.option("Reverse") else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.ir.arithmetic import cast, clamp, maximum, select
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Indices, Tensor
@@ -15,12 +15,12 @@ from bevel.support.types import FLOAT32, INDEX, INT32, INT64
 
 
 class _Axis(NamedTuple):
-    call: Call
+    call: TfliteCall
     extent: Expression
     size: Expression
 
     @classmethod
-    def both(cls, call: Call) -> list[_Axis]:
+    def both(cls, call: TfliteCall) -> list[_Axis]:
         _, *space, _ = call.moved(0).shape
         for extent in space:
             call.builder.require(extent > 0, "an empty axis cannot be enlarged")
@@ -58,7 +58,7 @@ def _shape(x: Tensor, axes: list[_Axis]) -> list[Expression]:
 
 
 @operator("RESIZE_NEAREST_NEIGHBOR")
-def _nearest(call: Call) -> Tensor:
+def _nearest(call: TfliteCall) -> Tensor:
     def positions(axis: _Axis) -> Tensor:
         def choose(place: Expression) -> Expression:
             is_up = (place - floor(place) >= 0.5) & bool(call.option("AlignCorners"))
@@ -87,7 +87,7 @@ def _neighbours(axis: _Axis, is_in_floats: bool) -> list[tuple[Tensor, Tensor]]:
 
 
 @operator("RESIZE_BILINEAR")
-def _bilinear(call: Call) -> Tensor:
+def _bilinear(call: TfliteCall) -> Tensor:
     call.ignore("NewHeight", "NewWidth")
     x, axes, output = call.moved(0), _Axis.both(call), call.output
     is_in_floats = output.dtype.is_float or output.type == "uint8"

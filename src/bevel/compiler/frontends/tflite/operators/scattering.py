@@ -6,7 +6,7 @@ import operator as python
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.frontends.tflite.operators.indexing import positions_at
 from bevel.compiler.ir.arithmetic import accumulate, load, maximum, minimum, select
 from bevel.compiler.ir.expression import ONE, Expression, Reduction, constant
@@ -24,12 +24,12 @@ _SEGMENTS = {
 }
 
 
-def _filled(call: Call, sizes: list[Expression], value: Expression) -> Tensor:
+def _filled(call: TfliteCall, sizes: list[Expression], value: Expression) -> Tensor:
     return call.builder.compute(map(call.builder.dimension, sizes), lambda _: value)
 
 
 @operator("SCATTER_ND")
-def _scatter(call: Call) -> Tensor:
+def _scatter(call: TfliteCall) -> Tensor:
     """Updates that meet are added. As in LiteRT, quantized ones count as their stored integers."""
     updates = call.stored(1)
     zeros = _filled(call, call.sizes(2), constant(0, updates.dtype))
@@ -39,7 +39,7 @@ def _scatter(call: Call) -> Tensor:
 
 
 @operator("SPARSE_TO_DENSE")
-def _sparse_to_dense(call: Call) -> Tensor:
+def _sparse_to_dense(call: TfliteCall) -> Tensor:
     builder, places = call.builder, positions_at(call, 0)
     call.ignore("ValidateIndices")  # Their range is always checked, and their order never matters.
     places = movement.reshape(builder, places, [places.size, 1]) if places.rank < 2 else places
@@ -56,7 +56,7 @@ def _start_of(kind: Reduction, dtype: DataType) -> Expression:
 
 
 def _by_segment(
-    call: Call, x: Tensor, numbers: Tensor, count: Expression, kind: Reduction
+    call: TfliteCall, x: Tensor, numbers: Tensor, count: Expression, kind: Reduction
 ) -> Tensor:
     """Rows with a number below 0 go to a spare segment, which is cut off."""
     builder, count = call.builder, call.builder.dimension(count)
@@ -71,20 +71,20 @@ def _by_segment(
 
 
 @operator(*(f"UNSORTED_SEGMENT_{one}" for one in _SEGMENTS))
-def _unsorted_segments(call: Call) -> Tensor:
+def _unsorted_segments(call: TfliteCall) -> Tensor:
     (count,), kind = call.sizes(2), _SEGMENTS[call.operator.rpartition("_")[2]]
     return _by_segment(call, call[0], positions_at(call, 1), count, kind)
 
 
 @operator("SEGMENT_SUM")
-def _sorted_segments(call: Call) -> Tensor:
+def _sorted_segments(call: TfliteCall) -> Tensor:
     numbers = positions_at(call, 1)
     last = call.scalar(reduction.reduce_all(call.builder, numbers, Reduction.MAXIMUM))
     return _by_segment(call, call[0], numbers, as_index(maximum(last, -1)) + 1, Reduction.SUM)
 
 
 @operator("EMBEDDING_LOOKUP_SPARSE")
-def _sparse_embedding(call: Call) -> Tensor:
+def _sparse_embedding(call: TfliteCall) -> Tensor:
     """Weighted rows of a table, combined in bags. All but an index's last part name its bag."""
     builder, places, bags, weights = (
         call.builder,
@@ -113,7 +113,7 @@ def _sparse_embedding(call: Call) -> Tensor:
 
 
 @operator("MATRIX_DIAG")
-def _diagonal_matrix(call: Call) -> Tensor:
+def _diagonal_matrix(call: TfliteCall) -> Tensor:
     x, zero = call.moved(0), -call.output.zero_point  # LiteRT fills it with a stored 0.
     return call.builder.compute(
         (*x.shape, x.shape[-1]), lambda at: select(at[-2].equals(at[-1]), x[at[:-1]], zero)
@@ -121,7 +121,7 @@ def _diagonal_matrix(call: Call) -> Tensor:
 
 
 @operator("MATRIX_SET_DIAG")
-def _set_diagonal(call: Call) -> Tensor:
+def _set_diagonal(call: TfliteCall) -> Tensor:
     x, diagonal = call.moved(0), call.moved(1)
     *batch, rows, columns = x.shape
     call.builder.require_same_shape(diagonal.shape, (*batch, minimum(rows, columns)))

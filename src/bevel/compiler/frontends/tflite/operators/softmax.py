@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.ir.arithmetic import cast, clamp, maximum, minimum, select
 from bevel.compiler.ir.expression import Expression, Reduction
 from bevel.compiler.ir.graph import Tensor
@@ -19,11 +19,11 @@ from bevel.support.types import INT32, INT64
 _DIFFERENCE_BITS, _SUM_BITS = 5, 12  # Whole bits.
 
 
-def _total(call: Call, x: Tensor, kind: Reduction = Reduction.SUM) -> Tensor:
+def _total(call: TfliteCall, x: Tensor, kind: Reduction = Reduction.SUM) -> Tensor:
     return reduction.reduce_axes(call.builder, x, [x.rank - 1], kind)
 
 
-def _saturated_total(call: Call, x: Tensor, largest: int) -> Tensor:
+def _saturated_total(call: TfliteCall, x: Tensor, largest: int) -> Tensor:
     """Of numbers from 0 to `largest`."""
     if (x.shape[-1].known or 2**31) * largest < 2**31:
         return _total(call, x)
@@ -31,7 +31,7 @@ def _saturated_total(call: Call, x: Tensor, largest: int) -> Tensor:
     return call.map(lambda one: cast(minimum(one, INT32.highest), INT32), wide)
 
 
-def _below_largest(call: Call) -> Tensor:
+def _below_largest(call: TfliteCall) -> Tensor:
     x = call.centred(0).tensor
     return call.map(lambda one, top: one - top, x, _total(call, x, Reduction.MAXIMUM))
 
@@ -39,7 +39,7 @@ def _below_largest(call: Call) -> Tensor:
 class _Exponentials:
     """Of the 256 differences that 8-bit integers can have."""
 
-    def __init__(self, call: Call, beta: float) -> None:
+    def __init__(self, call: TfliteCall, beta: float) -> None:
         scale = beta * float(call.centred(0).record.scale)
         self.factor = Multiplier.of(min(scale * 2 ** (31 - _DIFFERENCE_BITS), 2**31 - 1))
         self.least = -min(math.floor(31 * 2.0 ** (31 - _DIFFERENCE_BITS - self.factor.shift)), 256)
@@ -57,7 +57,7 @@ class _Exponentials:
 
 
 @operator("SOFTMAX")
-def _softmax(call: Call) -> Tensor:
+def _softmax(call: TfliteCall) -> Tensor:
     beta, output = call.option("Beta"), call.output
     if not output.is_quantized:
         x = call.map(lambda one: one * beta, call.floats(0))
@@ -78,7 +78,7 @@ def _softmax(call: Call) -> Tensor:
     return call.map(share, rows.weights, inverse, shift)
 
 
-def _softmax_of_16_bits(call: Call, beta: float) -> Tensor:
+def _softmax_of_16_bits(call: TfliteCall, beta: float) -> Tensor:
     """The exponentials and the reciprocal both come from tables."""
     builder, steps = call.builder, np.float32(65535)
     per_unit = 65536 / (2 / steps * np.float32(32767) + 2 / steps * np.float32(32768))
@@ -108,7 +108,7 @@ def _softmax_of_16_bits(call: Call, beta: float) -> Tensor:
 
 
 @operator("LOG_SOFTMAX")
-def _log_softmax(call: Call) -> Tensor:
+def _log_softmax(call: TfliteCall) -> Tensor:
     if not call.output.is_quantized:
         return reduction.log_softmax(call.builder, call.floats(0), [call.floats(0).rank - 1])
     if "int16" in (call.output.type, call.centred(0).record.type):
@@ -128,7 +128,7 @@ def _log_softmax(call: Call) -> Tensor:
 
 
 @operator("L2_NORMALIZATION")
-def _normalize(call: Call) -> Tensor:
+def _normalize(call: TfliteCall) -> Tensor:
     x, output = call.value(0).tensor, call.output
     squares = call.map(lambda one: one * one, x)
     total = _saturated_total(call, squares, 2**16) if output.is_quantized else _total(call, squares)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.call import Call, custom_operator, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, custom_operator, operator
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import absolute, cast, maximum, select
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant
@@ -24,7 +24,7 @@ _LEAST_ENERGY = 1e-12
 
 
 @operator("RFFT2D")
-def _real_transform(call: Call) -> Tensor:
+def _real_transform(call: TfliteCall) -> Tensor:
     builder, x = call.builder, call.floats(0)
     height, length = map(builder.dimension, call.sizes(1))
     builder.require((height > 0) & (length > 0), "it cannot transform {} by {}", height, length)
@@ -42,7 +42,7 @@ def _real_transform(call: Call) -> Tensor:
 
 
 def _swapped(
-    call: Call, x: Tensor, count: Expression, rows: Expression, columns: Expression
+    call: TfliteCall, x: Tensor, count: Expression, rows: Expression, columns: Expression
 ) -> Tensor:
     grid = movement.reshape(call.builder, x, [count, rows, columns, 2])
     turned = movement.transpose(call.builder, grid, [0, 2, 1, 3])
@@ -50,7 +50,7 @@ def _swapped(
 
 
 @operator("COMPLEX_ABS", "REAL", "IMAG")
-def _of_complex(call: Call) -> Tensor:
+def _of_complex(call: TfliteCall) -> Tensor:
     x, record = call.value(0)
     if not record.is_complex:
         raise UnsupportedError(f"it is not supported for {record.type}")
@@ -59,7 +59,7 @@ def _of_complex(call: Call) -> Tensor:
     return movement.pick(call.builder, x, x.rank - 1, int(call.operator == "IMAG"))
 
 
-def _magnitudes(call: Call, x: Tensor, *, is_squared: bool = False) -> Tensor:
+def _magnitudes(call: TfliteCall, x: Tensor, *, is_squared: bool = False) -> Tensor:
     def element(at: Indices) -> Expression:
         real, imaginary = (cast(x[(*at, part)], FLOAT64) for part in (ZERO, ONE))
         square = real * real + imaginary * imaginary
@@ -69,7 +69,7 @@ def _magnitudes(call: Call, x: Tensor, *, is_squared: bool = False) -> Tensor:
 
 
 @custom_operator("AudioSpectrogram")
-def _spectrogram(call: Call) -> Tensor:
+def _spectrogram(call: TfliteCall) -> Tensor:
     """Each frame gets a Hann window, and zeros up to a power of two."""
     builder, x, (samples, channels) = call.builder, call.floats(0), call[0].shape
     size, stride = int(call.field("window_size")), int(call.field("stride"))
@@ -89,7 +89,7 @@ def _spectrogram(call: Call) -> Tensor:
 
 
 @custom_operator("Mfcc")
-def _cepstrum(call: Call) -> Tensor:
+def _cepstrum(call: TfliteCall) -> Tensor:
     """From squared magnitudes: the cosine transform of the logarithms of mel bands."""
     builder, x = call.builder, call.floats(0)
     bands, count = (
@@ -107,7 +107,7 @@ def _cepstrum(call: Call) -> Tensor:
     return linear.matmul(builder, levels, builder.compute([bands, count], wave))
 
 
-def _mel_weights(call: Call, bands: int) -> Tensor:
+def _mel_weights(call: TfliteCall, bands: int) -> Tensor:
     """(bin, band). The triangles are even in mels. The sample rate may come from an input."""
     low, high = (int(call.field(f"{one}_frequency_limit")) for one in ("lower", "upper"))
     if not 0 <= low < high:
@@ -134,7 +134,7 @@ def _hadamard(side: int) -> Array:
 
 
 @custom_operator("aeq.hadamard_rotation")
-def _rotate(call: Call) -> Tensor:
+def _rotate(call: TfliteCall) -> Tensor:
     """Each run of that size, along the last axis. LiteRT applies no random signs."""
     builder, x, size = call.builder, call.floats(0), int(call.field("hadamard_size"))
     if size < 1 or size & size - 1:

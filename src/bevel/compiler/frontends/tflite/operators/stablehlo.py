@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bevel.compiler.frontends.tflite.call import Call, operator
+from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.frontends.tflite.operators.indexing import positions_at
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import (
@@ -39,7 +39,7 @@ _FUNCTIONS = dict(enumerate(["ADD", "MUL", "MINIMUM", "MAXIMUM", "AND", "OR"], 1
 _STEP = "a window's size, stride or dilation"
 
 
-def _numbers(call: Call, option: str) -> list[int]:
+def _numbers(call: TfliteCall, option: str) -> list[int]:
     return list(call.option(option, None) or ())
 
 
@@ -50,7 +50,7 @@ def _reduction(name: str, x: Tensor) -> Reduction:
     return _BODIES[name]
 
 
-def _body(call: Call, option: str) -> str | None:
+def _body(call: TfliteCall, option: str) -> str | None:
     """The name of its one operator, if it has any."""
     names = [one.kind for one in call.scope.subgraph(call.option(option)).operators]
     if len(names) > 1:
@@ -61,7 +61,9 @@ def _body(call: Call, option: str) -> str | None:
 class _Slices:
     """A tensor of slices of `x`, whose starts are vectors along one axis of the second input."""
 
-    def __init__(self, call: Call, x: Tensor, within: str, dropped: str, started: str) -> None:
+    def __init__(
+        self, call: TfliteCall, x: Tensor, within: str, dropped: str, started: str
+    ) -> None:
         self._x, starts, self._along = x, positions_at(call, 1), call.option("IndexVectorDim")
         if not 0 <= self._along <= starts.rank:
             raise ModelError(f"its indices have no axis {self._along}")
@@ -98,7 +100,7 @@ class _Slices:
 
 
 @operator("STABLEHLO_GATHER")
-def _gather(call: Call) -> Tensor:
+def _gather(call: TfliteCall) -> Tensor:
     """A slice that would stick out is moved back in."""
     x, sizes = call.moved(0), [constant(one) for one in _numbers(call, "SliceSizes")]
     call.ignore("IndicesAreSorted")
@@ -115,7 +117,7 @@ def _gather(call: Call) -> Tensor:
 
 
 @operator("STABLEHLO_SCATTER")
-def _scatter(call: Call) -> Tensor:
+def _scatter(call: TfliteCall) -> Tensor:
     """An update that lies outside goes to a spare element, which is cut off."""
     builder, x, updates = call.builder, call[0], call[2]
     call.ignore("IndicesAreSorted", "UniqueIndices")
@@ -138,7 +140,9 @@ def _scatter(call: Call) -> Tensor:
     return movement.reshape(builder, movement.narrow(builder, flat, 0, 0, x.size), x.shape)
 
 
-def _dilated(call: Call, x: Tensor, steps: Sequence[Expression | int], fill: Expression) -> Tensor:
+def _dilated(
+    call: TfliteCall, x: Tensor, steps: Sequence[Expression | int], fill: Expression
+) -> Tensor:
     sides = list(zip(x.shape, call.positive(steps, "a dilation"), strict=True))
 
     def element(at: Indices) -> Expression:
@@ -151,26 +155,26 @@ def _dilated(call: Call, x: Tensor, steps: Sequence[Expression | int], fill: Exp
 
 
 def _padded(
-    call: Call, x: Tensor, before: Sequence[int], after: Sequence[int], fill: Expression
+    call: TfliteCall, x: Tensor, before: Sequence[int], after: Sequence[int], fill: Expression
 ) -> Tensor:
     amounts = ([clamp_size(one) for one in side] for side in (before, after))
     return movement.pad(call.builder, x, next(amounts), next(amounts), fill)
 
 
 @operator("DILATE")
-def _dilate(call: Call) -> Tensor:
+def _dilate(call: TfliteCall) -> Tensor:
     return _dilated(call, call.moved(0), call.sizes(1), call.scalar(call.moved(2)))
 
 
 @operator("STABLEHLO_PAD")
-def _pad(call: Call) -> Tensor:
+def _pad(call: TfliteCall) -> Tensor:
     fill, steps = call.scalar(call.moved(1)), [one + 1 for one in _numbers(call, "InteriorPadding")]
     before, after = _numbers(call, "EdgePaddingLow"), _numbers(call, "EdgePaddingHigh")
     return _padded(call, _dilated(call, call.moved(0), steps, fill), before, after, fill)
 
 
 @operator("REDUCE_WINDOW", "STABLEHLO_REDUCE_WINDOW")
-def _reduce_windows(call: Call) -> Tensor:
+def _reduce_windows(call: TfliteCall) -> Tensor:
     """The initial value also fills the padding."""
     builder, x, initial = call.builder, call[0], call.scalar(call[1])
     if call.operator == "REDUCE_WINDOW":

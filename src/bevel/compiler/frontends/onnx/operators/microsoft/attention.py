@@ -1,10 +1,10 @@
-"""Attention with its masks and its cache of keys and values, and rotary positions."""
+"""Attention with its masks and its KV cache, and rotary positions."""
 
 from __future__ import annotations
 
-from bevel.compiler.frontends.onnx.call import Call, operator, refuses
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.operators.microsoft.fusions import plus
-from bevel.compiler.frontends.onnx.operators.microsoft.quantized import float_product
+from bevel.compiler.frontends.onnx.operators.microsoft.quantized import float_matmul
 from bevel.compiler.ir.arithmetic import cast, load, select
 from bevel.compiler.ir.expression import ONE, Expression, constant
 from bevel.compiler.ir.graph import Indices, Shape, Tensor
@@ -27,12 +27,12 @@ refuses(
 )
 
 
-def scale_of(call: Call, queries: Tensor) -> Expression:
+def scale_of(call: OnnxCall, queries: Tensor) -> Expression:
     given = call.attribute("scale", 0)
     return constant(given, FLOAT32) if given else 1 / square_root(cast(queries.shape[3], FLOAT32))
 
 
-def _visible(call: Call, mask: Tensor, shape: Shape) -> Tensor:
+def _visible(call: OnnxCall, mask: Tensor, shape: Shape) -> Tensor:
     """From any form of a mask of padding, to flags that broadcast against the scores."""
     builder, (batch, _, tokens, length) = call.builder, shape
     if mask.rank == 1:
@@ -54,7 +54,7 @@ def _visible(call: Call, mask: Tensor, shape: Shape) -> Tensor:
 
 
 def _masked_attention(
-    call: Call, parts: list[Tensor], mask: Tensor | None, bias: Tensor | None
+    call: OnnxCall, parts: list[Tensor], mask: Tensor | None, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The result, and the scores."""
     builder, (queries, keys, values) = call.builder, parts
@@ -75,15 +75,15 @@ def _masked_attention(
 
 
 @operator("com.microsoft.Attention")
-def _project_and_attend(call: Call) -> list[Tensor]:
+def _project_and_attend(call: OnnxCall) -> list[Tensor]:
     call.ignore("rotary_embedding_dim")
     projected = linear.matmul(call.builder, call[0], call[1])
     return _attend_to_itself(call, projected, *map(call.optional, (3, 4, 5)))
 
 
 @operator("com.microsoft.QAttention")
-def _project_integers_and_attend(call: Call) -> list[Tensor]:
-    product = float_product(
+def _project_integers_and_attend(call: OnnxCall) -> list[Tensor]:
+    product = float_matmul(
         call, [call[0], call[3], call.optional(6)], [call[1], call[4], call.optional(7)]
     )
     projected = call.scope.integers.real(product)
@@ -91,7 +91,7 @@ def _project_integers_and_attend(call: Call) -> list[Tensor]:
 
 
 def _attend_to_itself(
-    call: Call, projected: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
+    call: OnnxCall, projected: Tensor, mask: Tensor | None, past: Tensor | None, bias: Tensor | None
 ) -> list[Tensor]:
     call.only("do_rotary", 0)
     call.only("past_present_share_buffer", 0)
@@ -118,7 +118,7 @@ def _attend_to_itself(
 
 
 @operator("com.microsoft.MultiHeadAttention")
-def _attend(call: Call) -> list[Tensor]:
+def _attend(call: OnnxCall) -> list[Tensor]:
     builder, given, bias = call.builder, [call[at] for at in range(3)], call.optional(3)
     if [one.rank for one in given] not in ([3, 3, 3], [3, 4, 4]):
         raise UnsupportedError("packed queries, keys and values are not supported")
@@ -137,7 +137,7 @@ def _attend(call: Call) -> list[Tensor]:
 
 
 def rotated(
-    call: Call, x: Tensor, positions: Tensor, tables: tuple[Tensor, Tensor], interleaved: int
+    call: OnnxCall, x: Tensor, positions: Tensor, tables: tuple[Tensor, Tensor], interleaved: int
 ) -> Tensor:
     builder = call.builder
     builder.require_same_shape(positions.shape, (x.shape[0], x.shape[2]))
@@ -152,7 +152,7 @@ def rotated(
 
 
 @operator("com.microsoft.RotaryEmbedding")
-def _rotate(call: Call) -> Tensor:
+def _rotate(call: OnnxCall) -> Tensor:
     call.only("scale", 1.0)
     call.only("is_packed_batching", 0)
     builder, x, positions, turned = call.builder, call[0], call[1], 2 * call[2].shape[1]

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from bevel.compiler.frontends.onnx.call import Call, operator, refuses
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.operators.microsoft.fusions import plus
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, load, select
@@ -31,7 +31,7 @@ refuses("`transB=0`, which is for training.", "com.microsoft.MatMulBnb4")
 
 
 @operator("com.microsoft.MatMulNBits")
-def _matmul(call: Call) -> Tensor:
+def _matmul(call: OnnxCall) -> Tensor:
     call.ignore("accuracy_level")  # It only allows less precision than float32's.
     x, (depth, columns, block) = call[0], (call.attribute(one) for one in ("K", "N", "block_size"))
     bits = call.choice("bits", _WIDTHS, 4)
@@ -45,11 +45,13 @@ def _matmul(call: Call) -> Tensor:
         raise UnsupportedError("its weights are supported as uint8, with scales of at most 32 bits")
     if call.optional(4):
         x, data = _in_order_of_blocks(call, data, bits)
-    weights = packed.Weights.of(call.builder, data, scales, _zero_points(call, shape, bits), bits)
+    weights = packed.BlockWeights.of(
+        call.builder, data, scales, _zero_points(call, shape, bits), bits
+    )
     return plus(call, packed.multiply(call.builder, x, weights), call.optional(5))
 
 
-def _zero_points(call: Call, shape: tuple[int, int], bits: int) -> Array:
+def _zero_points(call: OnnxCall, shape: tuple[int, int], bits: int) -> Array:
     if not call.optional(3):
         return np.full(shape, 2 ** (bits - 1), np.uint8)
     given = call.setting(3).reshape(shape[0], -1)
@@ -58,7 +60,7 @@ def _zero_points(call: Call, shape: tuple[int, int], bits: int) -> Array:
     return packed.unpacked(given, bits)[:, : shape[1]].reshape(shape)
 
 
-def _in_order_of_blocks(call: Call, data: Array, bits: int) -> tuple[Tensor, Array]:
+def _in_order_of_blocks(call: OnnxCall, data: Array, bits: int) -> tuple[Tensor, Array]:
     """`g_idx` names the block of each step along K. Both operands are sorted by it, and padded."""
     x, owners, (columns, blocks, _) = call[0], call.setting(4).ravel(), data.shape
     depth, per_byte = call.attribute("K"), 8 // bits
@@ -81,7 +83,7 @@ def _in_order_of_blocks(call: Call, data: Array, bits: int) -> tuple[Tensor, Arr
 
 
 @operator("com.microsoft.MatMulBnb4")
-def _matmul_by_levels(call: Call) -> Tensor:
+def _matmul_by_levels(call: OnnxCall) -> Tensor:
     """Its blocks run on from one column to the next, and a byte's first number is the high one."""
     call.ignore("training_mode")
     call.only("transB", 1)
@@ -98,7 +100,7 @@ def _matmul_by_levels(call: Call) -> Tensor:
         builder.require_same_shape(x.shape[-1:], (constant(depth),))
         data = data.reshape(*scales.shape, -1)
         return packed.multiply(
-            builder, x, packed.Weights.of(builder, data, scales, None, 4, levels)
+            builder, x, packed.BlockWeights.of(builder, data, scales, None, 4, levels)
         )
     numbers = packed.unpacked(data, 4)[:count].reshape(*scales.shape, part)
     matrix = (np.array(levels, np.float32)[numbers] * scales[..., None]).reshape(columns, depth)
@@ -106,7 +108,7 @@ def _matmul_by_levels(call: Call) -> Tensor:
 
 
 @operator("com.microsoft.GatherBlockQuantized")
-def _gather(call: Call) -> Tensor:
+def _gather(call: OnnxCall) -> Tensor:
     """Only what is gathered is widened. An index that is out of range gives zeros."""
     builder, table, indices, scales = call.builder, call[0], call[1], call[2]
     zeros, bits = call.optional(3), _bits_in_table(call)
@@ -136,7 +138,7 @@ def _gather(call: Call) -> Tensor:
     return builder.compute(replaced(shape, axis, *indices.shape), element)
 
 
-def _bits_in_table(call: Call) -> int:
+def _bits_in_table(call: OnnxCall) -> int:
     """That an element has in the graph, where ONNX's own 4-bit types take a byte each."""
     kind, bits = call.types.of(call[0]), call.choice("bits", _WIDTHS, 4)
     if str(kind).startswith(("float8", "float4")):
@@ -152,7 +154,7 @@ def _bits_in_table(call: Call) -> int:
 
 
 def _require_blocks(
-    call: Call, shape: Shape, scales: Tensor, along: int, block: int, bits: int
+    call: OnnxCall, shape: Shape, scales: Tensor, along: int, block: int, bits: int
 ) -> None:
     if block < 1:
         raise ModelError(f"its blocks cannot have {block} elements")

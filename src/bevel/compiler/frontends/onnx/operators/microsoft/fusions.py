@@ -1,10 +1,10 @@
-"""Activations, normalization and products, each with what comes before or after it."""
+"""Activations, normalization and GEMMs, each with what comes before or after it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.operators.elementwise import function_of
 from bevel.compiler.frontends.onnx.operators.linear import general_matmul
 from bevel.compiler.frontends.onnx.operators.window import convolution
@@ -23,7 +23,7 @@ _GELUS: dict[str, Callable[[Expression], Expression]] = {
     "com.microsoft.Gelu": scalar.gelu,
 }
 _EPSILON = 1e-12
-# What may follow a product, with the names of its parameters.
+# What may follow a GEMM, with the names of its parameters.
 _ACTIVATIONS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
     **dict.fromkeys(("Celu", "Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, tuple[str, ...]] = {
 }
 
 
-def plus(call: Call, x: Tensor, addend: Tensor | None) -> Tensor:
+def plus(call: OnnxCall, x: Tensor, addend: Tensor | None) -> Tensor:
     """With an addend that may be absent, and that may not enlarge the result."""
     if addend is None:
         return x
@@ -42,17 +42,17 @@ def plus(call: Call, x: Tensor, addend: Tensor | None) -> Tensor:
 
 
 @operator(*_GELUS)
-def _gelu(call: Call) -> Tensor:
+def _gelu(call: OnnxCall) -> Tensor:
     return map_elements(call.builder, _GELUS[call.operator], plus(call, call[0], call.optional(1)))
 
 
 @operator("com.microsoft.QuickGelu")
-def _quick_gelu(call: Call) -> Tensor:
+def _quick_gelu(call: OnnxCall) -> Tensor:
     alpha = call.attribute("alpha", 1.702)
     return map_elements(call.builder, lambda x: x * scalar.sigmoid(x * alpha), call[0])
 
 
-def _scaled(call: Call, x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
+def _scaled(call: OnnxCall, x: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
     scale = movement.fitted(call.builder, scale, x.shape)
     if shift is None:
         return map_elements(call.builder, Expression.__mul__, x, scale)
@@ -62,7 +62,7 @@ def _scaled(call: Call, x: Tensor, scale: Tensor, shift: Tensor | None) -> Tenso
 
 
 @operator("com.microsoft.SkipLayerNormalization")
-def _skip_and_normalize(call: Call) -> list[Tensor]:
+def _skip_and_normalize(call: OnnxCall) -> list[Tensor]:
     total = plus(call, plus(call, call[0], call[1]), call.optional(4))
     epsilon = call.attribute("epsilon", _EPSILON)
     standard, *statistics = reduction.standardize(call.builder, total, [total.rank - 1], epsilon)
@@ -70,7 +70,7 @@ def _skip_and_normalize(call: Call) -> list[Tensor]:
 
 
 @operator("com.microsoft.SkipSimplifiedLayerNormalization")
-def _skip_and_scale(call: Call) -> list[Tensor]:
+def _skip_and_scale(call: OnnxCall) -> list[Tensor]:
     builder, total = call.builder, plus(call, plus(call, call[0], call[1]), call.optional(3))
     epsilon = call.attribute("epsilon", _EPSILON)
     factor = reduction.inverse_root_mean_square(builder, total, [total.rank - 1], epsilon)
@@ -84,13 +84,13 @@ def _skip_and_scale(call: Call) -> list[Tensor]:
 
 
 @operator("com.microsoft.EmbedLayerNormalization")
-def _embed_and_normalize(call: Call) -> list[Tensor]:
+def _embed_and_normalize(call: OnnxCall) -> list[Tensor]:
     call.ignore("mask_index_type")  # It only says whether the second output is used.
     return _embedded(call, call.optional(8), lambda _, stored: stored)
 
 
 @operator("com.microsoft.QEmbedLayerNormalization")
-def _embed_integers_and_normalize(call: Call) -> list[Tensor]:
+def _embed_integers_and_normalize(call: OnnxCall) -> list[Tensor]:
     def real(position: int, stored: Tensor) -> Tensor:
         scale, zero_point = call.scalar(position + 6), cast(call.scalar(position + 11), FLOAT32)
         return map_elements(call.builder, lambda x: (cast(x, FLOAT32) - zero_point) * scale, stored)
@@ -99,7 +99,7 @@ def _embed_integers_and_normalize(call: Call) -> list[Tensor]:
 
 
 def _embedded(
-    call: Call, places: Tensor | None, real: Callable[[int, Tensor], Tensor]
+    call: OnnxCall, places: Tensor | None, real: Callable[[int, Tensor], Tensor]
 ) -> list[Tensor]:
     """`real` gives the values of what has been read from the operand at a position."""
     builder, tokens, mask = call.builder, call[0], call.optional(7)
@@ -122,7 +122,7 @@ def _embedded(
 
 
 @operator("com.microsoft.FusedMatMul")
-def _scaled_matmul(call: Call) -> Tensor:
+def _scaled_matmul(call: OnnxCall) -> Tensor:
     def operand(position: int, letter: str) -> Tensor:
         x, order = call[position], list(range(call[position].rank))
         if call.attribute(f"transBatch{letter}"):
@@ -139,7 +139,7 @@ def _scaled_matmul(call: Call) -> Tensor:
 
 
 @operator("com.microsoft.FusedConv")
-def _convolve_and_activate(call: Call) -> Tensor:
+def _convolve_and_activate(call: OnnxCall) -> Tensor:
     result = plus(call, convolution(call), call.optional(3))
     name, values = call.attribute("activation"), call.attribute("activation_params", [])
     if name is None:
@@ -156,7 +156,7 @@ def _convolve_and_activate(call: Call) -> Tensor:
 
 
 @operator("com.microsoft.FusedGemm")
-def _multiply_and_activate(call: Call) -> Tensor:
+def _multiply_and_activate(call: OnnxCall) -> Tensor:
     result, name = general_matmul(call), call.attribute("activation")
     if name is None:
         return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from bevel.compiler.frontends.onnx.call import Call, operator, refuses
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.operators.microsoft.attention import rotated, scale_of
 from bevel.compiler.ir.arithmetic import cast, load, maximum, select
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
@@ -27,7 +27,7 @@ refuses(
 
 
 @operator("com.microsoft.GroupQueryAttention")
-def _attend_in_groups(call: Call) -> list[Tensor]:
+def _attend_in_groups(call: OnnxCall) -> list[Tensor]:
     call.only("sliding_window_cache", 0)
     call.ignore("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
     builder, (queries, keys, values) = call.builder, _grouped_heads(call)
@@ -57,7 +57,7 @@ def _attend_in_groups(call: Call) -> list[Tensor]:
     return [result, stored_keys, stored_values, *shown]
 
 
-def _grouped_heads(call: Call) -> list[Tensor]:
+def _grouped_heads(call: OnnxCall) -> list[Tensor]:
     builder, counts = (
         call.builder,
         [call.attribute("num_heads"), *[call.attribute("kv_num_heads")] * 2],
@@ -73,8 +73,8 @@ def _grouped_heads(call: Call) -> list[Tensor]:
     return [split_heads(builder, *pair) for pair in zip(parts, counts, strict=True)]
 
 
-def _starts(call: Call, lasts: Tensor, tokens: Expression, total: Expression) -> Tensor:
-    """How many tokens each item has in the cache already."""
+def _starts(call: OnnxCall, lasts: Tensor, tokens: Expression, total: Expression) -> Tensor:
+    """How many tokens each item has in the KV cache already."""
     builder, counts = call.builder, call.optional(16)
     if counts:
         builder.require_same_shape(counts.shape, lasts.shape)
@@ -89,7 +89,7 @@ def _starts(call: Call, lasts: Tensor, tokens: Expression, total: Expression) ->
     return starts
 
 
-def _at_positions(call: Call, x: Tensor, starts: Tensor) -> Tensor:
+def _at_positions(call: OnnxCall, x: Tensor, starts: Tensor) -> Tensor:
     positions = call.optional(9) or call.builder.compute(
         (x.shape[0], x.shape[2]), lambda at: starts[at[0]] + cast(at[1], INT64)
     )
@@ -97,7 +97,7 @@ def _at_positions(call: Call, x: Tensor, starts: Tensor) -> Tensor:
 
 
 def _cached(
-    call: Call, side: int, new: Tensor, starts: Tensor, total: Expression
+    call: OnnxCall, side: int, new: Tensor, starts: Tensor, total: Expression
 ) -> tuple[Tensor, Tensor]:
     """The cache of keys (side 0) or values with the new ones, as it is stored and as reals."""
     builder, past = call.builder, call.optional(3 + side)
@@ -134,9 +134,9 @@ def _cached(
 
 
 def _appended(
-    call: Call, past: Tensor | None, new: Tensor, starts: Tensor, total: Expression
+    call: OnnxCall, past: Tensor | None, new: Tensor, starts: Tensor, total: Expression
 ) -> Tensor:
-    """A cache that is longer than `total` keeps its length. What is not yet in use is 0."""
+    """A KV cache that is longer than `total` keeps its length. What is not yet in use is 0."""
     builder = call.builder
     if past:
         if past.dtype is not new.dtype:
@@ -152,7 +152,7 @@ def _appended(
     return builder.compute(replaced(new.shape, 2, length), element)
 
 
-def _mask(call: Call, starts: Tensor, lasts: Tensor) -> Callable[[Indices], Expression]:
+def _mask(call: OnnxCall, starts: Tensor, lasts: Tensor) -> Callable[[Indices], Expression]:
     window, is_causal = call.attribute("local_window_size", -1), call.attribute("causal", 1)
     if window == 0 or (window > 0 and not is_causal):
         raise ModelError("its window must be causal, and not empty")
@@ -166,7 +166,7 @@ def _mask(call: Call, starts: Tensor, lasts: Tensor) -> Callable[[Indices], Expr
     return is_seen
 
 
-def _scaling(call: Call, queries: Tensor, scores: Tensor) -> attention.Adjust:
+def _scaling(call: OnnxCall, queries: Tensor, scores: Tensor) -> attention.Adjust:
     scale, cap, bias = scale_of(call, queries), call.attribute("softcap", 0), call.optional(10)
     bias = bias and movement.stretch(call.builder, bias, scores.shape)
 
@@ -177,7 +177,7 @@ def _scaling(call: Call, queries: Tensor, scores: Tensor) -> attention.Adjust:
     return adjust
 
 
-def _softmax(call: Call, scores: Tensor) -> Tensor:
+def _softmax(call: OnnxCall, scores: Tensor) -> Tensor:
     """A smooth softmax has sinks of 0."""
     builder, sinks = call.builder, call.optional(11)
     if call.attribute("smooth_softmax") == 1 and not sinks:

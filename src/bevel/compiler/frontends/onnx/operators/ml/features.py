@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bevel.compiler.frontends.onnx.call import Call, operator, refuses
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.operators.ml import operands
 from bevel.compiler.frontends.onnx.types import Map
 from bevel.compiler.ir import index
@@ -31,7 +31,7 @@ _NORMS: dict[str, tuple[Function, Reduction, Function]] = {
 }
 
 
-def _by_feature(call: Call, name: str, x: Tensor) -> Tensor:
+def _by_feature(call: OnnxCall, name: str, x: Tensor) -> Tensor:
     """An attribute with one value for all features, or one for each."""
     values = operands.array(call, name, x.dtype.numpy)
     if len(values) == 1:
@@ -43,7 +43,7 @@ def _by_feature(call: Call, name: str, x: Tensor) -> Tensor:
 
 
 @operator("ai.onnx.ml.Scaler")
-def _scale(call: Call) -> Tensor:
+def _scale(call: OnnxCall) -> Tensor:
     x = operands.converted(call, call[0], FLOAT64 if call[0].dtype is FLOAT64 else FLOAT32)
     return map_elements(
         call.builder,
@@ -54,7 +54,7 @@ def _scale(call: Call) -> Tensor:
 
 
 @operator("ai.onnx.ml.Imputer")
-def _impute(call: Call) -> Tensor:
+def _impute(call: OnnxCall) -> Tensor:
     x = call[0]
     kind, other = ("float", "int64") if x.dtype.is_float else ("int64", "float")
     call.ignore(f"replaced_value_{other}")
@@ -67,14 +67,14 @@ def _impute(call: Call) -> Tensor:
 
 
 @operator("ai.onnx.ml.Binarizer")
-def _binarize(call: Call) -> Tensor:
+def _binarize(call: OnnxCall) -> Tensor:
     threshold, dtype = call.attribute("threshold"), call[0].dtype
     wide = dtype if dtype.is_float else FLOAT64
     return map_elements(call.builder, lambda x: cast(cast(x, wide) > threshold, dtype), call[0])
 
 
 @operator("ai.onnx.ml.Normalizer")
-def _normalize(call: Call) -> Tensor:
+def _normalize(call: OnnxCall) -> Tensor:
     builder, x = call.builder, operands.rows(call)
     term, kind, norm = call.choice("norm", _NORMS)
     totals = reduction.reduce_axes(builder, map_elements(builder, term, x), [1], kind)
@@ -85,7 +85,7 @@ def _normalize(call: Call) -> Tensor:
 
 
 @operator("ai.onnx.ml.ArrayFeatureExtractor")
-def _extract(call: Call) -> Tensor:
+def _extract(call: OnnxCall) -> Tensor:
     builder, x = call.builder, call[0]
     if not x.rank:
         raise ModelError("a scalar has no features")
@@ -96,7 +96,7 @@ def _extract(call: Call) -> Tensor:
 
 
 @operator("ai.onnx.ml.FeatureVectorizer")
-def _vectorize(call: Call) -> Tensor:
+def _vectorize(call: OnnxCall) -> Tensor:
     """Each input is cut or padded to its width."""
     builder, inputs = call.builder, call.inputs()
     widths = operands.array(call, "inputdimensions", np.int64, len(inputs)).tolist()
@@ -112,7 +112,7 @@ def _vectorize(call: Call) -> Tensor:
 
 
 @operator("ai.onnx.ml.OneHotEncoder")
-def _encode_one_hot(call: Call) -> Tensor:
+def _encode_one_hot(call: OnnxCall) -> Tensor:
     builder, x = call.builder, operands.converted(call, call[0], INT64)
     categories = operands.class_labels(call, "cats_int64s")
     if not call.attribute("zeros"):
@@ -125,7 +125,7 @@ def _encode_one_hot(call: Call) -> Tensor:
     )
 
 
-def _listed(call: Call, role: str) -> Array:
+def _listed(call: OnnxCall, role: str) -> Array:
     if tensor := call.attribute(f"{role}_tensor"):
         return call.scope.array(tensor).ravel()
     if call.attribute(f"{role}_floats"):
@@ -134,7 +134,7 @@ def _listed(call: Call, role: str) -> Array:
 
 
 @operator("ai.onnx.ml.LabelEncoder")
-def _encode_labels(call: Call) -> Tensor:
+def _encode_labels(call: OnnxCall) -> Tensor:
     call.ignore("default_float", "default_int64", "default_string")
     x, keys, values = call[0], _listed(call, "keys"), _listed(call, "values")
     if len(keys) != len(values) or keys.dtype != x.dtype.numpy:
@@ -149,19 +149,19 @@ def _encode_labels(call: Call) -> Tensor:
 
 
 @operator("ai.onnx.ml.CategoryMapper")
-def _map_categories(call: Call) -> Tensor:
+def _map_categories(call: OnnxCall) -> Tensor:
     """`frontends.onnx.labels` has made a LabelEncoder of each one in the main graph."""
     raise UnsupportedError("it works on strings, which are supported only in the main graph")
 
 
-def _map_of(call: Call) -> Map:
+def _map_of(call: OnnxCall) -> Map:
     given = call[0]
     assert isinstance(given, Map)  # The specification allows nothing else.
     return given
 
 
 @operator("ai.onnx.ml.DictVectorizer")
-def _vectorize_map(call: Call) -> Tensor:
+def _vectorize_map(call: OnnxCall) -> Tensor:
     given, words = _map_of(call), operands.class_labels(call, "int64_vocabulary")
     distinct, places = np.unique(words, return_inverse=True)
     found = look_up(call.builder, given.keys, distinct, np.arange(len(distinct)), len(distinct))
@@ -170,7 +170,7 @@ def _vectorize_map(call: Call) -> Tensor:
 
 
 @operator("ai.onnx.ml.CastMap")
-def _cast_map(call: Call) -> Tensor:
+def _cast_map(call: OnnxCall) -> Tensor:
     builder, given, width = call.builder, _map_of(call), call.attribute("max_map")
     dtype = call.choice("cast_to", {"TO_FLOAT": FLOAT32, "TO_INT64": INT64})
     row = operands.converted(call, given.values, dtype)
@@ -182,14 +182,14 @@ def _cast_map(call: Call) -> Tensor:
     return movement.insert_axes(builder, row, [0])
 
 
-def _placed(call: Call, values: Tensor, places: Tensor, width: int) -> Tensor:
+def _placed(call: OnnxCall, values: Tensor, places: Tensor, width: int) -> Tensor:
     """Among zeros. One more place, at `width`, takes the values that are not wanted."""
     zeros = call.builder.compute([width + 1], lambda _: constant(0, values.dtype))
     return indexing.scatter_elements(call.builder, zeros, places, values, 0, lambda _, new: new)
 
 
 @operator("ai.onnx.ml.ZipMap")
-def _zip(call: Call) -> Tensor:
+def _zip(call: OnnxCall) -> Tensor:
     """The scores stay a matrix. `frontends.onnx.labels` notes their keys."""
     x, (numbers, names) = (
         operands.rows(call),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.operators.ml import operands, scores
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Tensor
@@ -13,7 +13,7 @@ from bevel.compiler.ops.elementwise import map_elements
 from bevel.support.types import Array
 
 
-def affine(call: Call, x: Tensor, weights: Array, offsets: Array) -> Tensor:
+def affine(call: OnnxCall, x: Tensor, weights: Array, offsets: Array) -> Tensor:
     """`weights` have a row for each result. There may be no offsets."""
     builder = call.builder
     result = linear.matmul(builder, x, builder.constant(weights.T))
@@ -23,7 +23,7 @@ def affine(call: Call, x: Tensor, weights: Array, offsets: Array) -> Tensor:
 
 
 @operator("ai.onnx.ml.LinearRegressor")
-def _regress(call: Call) -> Tensor:
+def _regress(call: OnnxCall) -> Tensor:
     targets = call.attribute("targets")
     weights = operands.matrix(call, "coefficients", targets)
     intercepts = operands.array(call, "intercepts", np.float32, 0, targets)
@@ -31,7 +31,7 @@ def _regress(call: Call) -> Tensor:
 
 
 @operator("ai.onnx.ml.LinearClassifier")
-def _classify(call: Call) -> list[Tensor]:
+def _classify(call: OnnxCall) -> list[Tensor]:
     call.ignore("multi_class")  # It says how the model was trained.
     builder, labels = call.builder, operands.class_labels(call, "classlabels_ints")
     counts = (0, 1, 2) if len(labels) == 2 else (0, len(labels))

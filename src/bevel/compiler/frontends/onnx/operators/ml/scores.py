@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from bevel.compiler.frontends.onnx.call import Call
+from bevel.compiler.frontends.onnx.call import OnnxCall
 from bevel.compiler.ir.arithmetic import absolute, cast, is_nan, select
 from bevel.compiler.ir.expression import ONE, Expression, Reduction, constant
 from bevel.compiler.ir.graph import Indices, Tensor
@@ -43,20 +43,20 @@ _TRANSFORMS: dict[str, Callable[[Builder, Tensor], Tensor]] = {  # In the order 
 }
 
 
-def transform_of(call: Call) -> str:
+def transform_of(call: OnnxCall) -> str:
     names = {name: name for name in _TRANSFORMS}
     is_numbered = isinstance(call.attribute("post_transform"), int)
     return call.choice("post_transform", dict(enumerate(names)) if is_numbered else names)
 
 
-def transformed(call: Call, scores: Tensor) -> Tensor:
+def transformed(call: OnnxCall, scores: Tensor) -> Tensor:
     """Only the probit applies to a single score."""
     name = transform_of(call)
     is_skipped = scores.shape[1] is ONE and name != "PROBIT"
     return scores if is_skipped else _TRANSFORMS[name](call.builder, scores)
 
 
-def both_classes(call: Call, scores: Tensor, *, is_probability: bool) -> Tensor:
+def both_classes(call: OnnxCall, scores: Tensor, *, is_probability: bool) -> Tensor:
     """From the second class's score alone, in column 0. It is a probability, or else a margin."""
     name = transform_of(call)
 

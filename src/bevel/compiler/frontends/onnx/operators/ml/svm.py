@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.operators.ml import operands, scores
 from bevel.compiler.frontends.onnx.operators.ml.linear import affine
 from bevel.compiler.ir.arithmetic import cast, clamp, load, reduce, select
@@ -21,7 +21,7 @@ _KERNELS = {name: name for name in ("LINEAR", "POLY", "RBF", "SIGMOID")}
 _LEAST_PROBABILITY = 1e-7
 
 
-def _kernel_values(call: Call, count: int) -> Tensor:
+def _kernel_values(call: OnnxCall, count: int) -> Tensor:
     """Of each row with each support vector."""
     builder, x, name = call.builder, operands.rows(call), call.choice("kernel_type", _KERNELS)
     vectors = builder.constant(operands.matrix(call, "support_vectors", count).T)
@@ -46,14 +46,14 @@ def _kernel_values(call: Call, count: int) -> Tensor:
     return products if name == "LINEAR" else map_elements(builder, shaped, products)
 
 
-def _without_vectors(call: Call, height: int) -> Tensor:
+def _without_vectors(call: OnnxCall, height: int) -> Tensor:
     call.ignore("kernel_type", "kernel_params", "support_vectors", "prob_a", "prob_b")
     weights = operands.matrix(call, "coefficients", height)
     return affine(call, operands.rows(call), weights, operands.array(call, "rho")[:1])
 
 
 @operator("ai.onnx.ml.SVMRegressor")
-def _regress(call: Call) -> Tensor:
+def _regress(call: OnnxCall) -> Tensor:
     call.ignore("post_transform")  # As ONNX Runtime does.
     if count := call.attribute("n_supports"):
         weights = operands.array(call, "coefficients", np.float32, count)[None]
@@ -66,7 +66,7 @@ def _regress(call: Call) -> Tensor:
 
 
 @operator("ai.onnx.ml.SVMClassifier")
-def _classify(call: Call) -> list[Tensor]:
+def _classify(call: OnnxCall) -> list[Tensor]:
     builder, labels = call.builder, operands.class_labels(call, "classlabels_ints")
     counts = operands.array(call, "vectors_per_class", np.int64, 0, len(labels))
     if not counts.any():
@@ -87,7 +87,7 @@ def _classify(call: Call) -> list[Tensor]:
     return [label, scores.both_classes(call, margins, is_probability=not is_plain)]
 
 
-def _classify_without_vectors(call: Call, labels: Array) -> list[Tensor]:
+def _classify_without_vectors(call: OnnxCall, labels: Array) -> list[Tensor]:
     builder, raw = call.builder, _without_vectors(call, len(labels))
     label = scores.best_label(builder, raw, labels)
     if len(labels) == 2 and not call.attribute("prob_a"):
@@ -102,7 +102,7 @@ def _classify_without_vectors(call: Call, labels: Array) -> list[Tensor]:
     return [label, scores.transformed(call, raw)]
 
 
-def _margins(call: Call, counts: Array) -> Tensor:
+def _margins(call: OnnxCall, counts: Array) -> Tensor:
     """For each pair of classes. Each class's vectors have a coefficient against every other."""
     builder, classes, total = call.builder, len(counts), int(counts.sum())
     values = _kernel_values(call, total)
@@ -142,7 +142,7 @@ def _between_classes(builder: Builder, shares: Tensor, classes: int) -> Tensor:
     return builder.compute((shares.shape[0], classes, classes), element)
 
 
-def _probabilities(call: Call, margins: Tensor, classes: int) -> Tensor:
+def _probabilities(call: OnnxCall, margins: Tensor, classes: int) -> Tensor:
     """By Platt's scaling of each pair."""
     builder, pairs = call.builder, int(margins.shape[1])
     slopes, offsets = (

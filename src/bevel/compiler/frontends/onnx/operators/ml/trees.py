@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bevel.compiler.frontends.onnx.call import Call, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.operators.ml import operands, scores
 from bevel.compiler.frontends.onnx.operators.ml.operands import array
 from bevel.compiler.ir.arithmetic import select
@@ -26,7 +26,7 @@ _AGGREGATES = {  # In the order of their numbers.
 }
 
 
-def _rows(call: Call) -> Tensor:
+def _rows(call: OnnxCall) -> Tensor:
     return operands.rows(call, FLOAT64 if call[0].dtype is FLOAT64 else FLOAT32)
 
 
@@ -36,7 +36,7 @@ def _in_range(name: str, values: Array, end: Array | int) -> Array:
     return values
 
 
-def _passes_nan(call: Call, count: int) -> Array:
+def _passes_nan(call: OnnxCall, count: int) -> Array:
     flags = array(call, "nodes_missing_value_tracks_true", bool, 0, count)
     return flags if len(flags) else np.zeros(count, bool)
 
@@ -63,7 +63,7 @@ class _Ids:
         return self._positions.take(places)
 
 
-def _forest_by_ids(call: Call, prefix: str, targets: int) -> Forest:
+def _forest_by_ids(call: OnnxCall, prefix: str, targets: int) -> Forest:
     """`prefix` begins the names of the attributes that hold the scores."""
     call.ignore("nodes_hitrates", "nodes_hitrates_as_tensor")
     names = call.attribute("nodes_modes", [])
@@ -99,7 +99,7 @@ def _forest_by_ids(call: Call, prefix: str, targets: int) -> Forest:
     )
 
 
-def _forest_by_positions(call: Call) -> Forest:
+def _forest_by_positions(call: OnnxCall) -> Forest:
     call.ignore("nodes_hitrates")
     tests = _in_range("nodes_modes", array(call, "nodes_modes", np.int64), len(Test))
     weights, count, targets = array(call, "leaf_weights", np.float64), len(tests), _targets(call)
@@ -142,14 +142,14 @@ def _forest_by_positions(call: Call) -> Forest:
     )
 
 
-def _targets(call: Call) -> int:
+def _targets(call: OnnxCall) -> int:
     targets: int = call.attribute("n_targets", 0)
     if not 0 < targets < 2**30:
         raise ModelError(f"it cannot have {targets} targets")
     return targets
 
 
-def _aggregated(call: Call, forest: Forest, name: str) -> Tensor:
+def _aggregated(call: OnnxCall, forest: Forest, name: str) -> Tensor:
     builder, x, kind = call.builder, _rows(call), _AGGREGATES[name]
     totals = ensembles.aggregate(builder, x, forest, kind)
     if name == "AVERAGE":
@@ -160,7 +160,7 @@ def _aggregated(call: Call, forest: Forest, name: str) -> Tensor:
     return builder.compute(totals.shape, lambda at: select(scored(*at), totals[at], 0))
 
 
-def _plus(call: Call, totals: Tensor, base: Array) -> Tensor:
+def _plus(call: OnnxCall, totals: Tensor, base: Array) -> Tensor:
     if not len(base):
         return totals
     addend = call.builder.constant(base.astype(totals.dtype.numpy))
@@ -168,13 +168,13 @@ def _plus(call: Call, totals: Tensor, base: Array) -> Tensor:
 
 
 @operator("ai.onnx.ml.TreeEnsemble")
-def _ensemble(call: Call) -> Tensor:
+def _ensemble(call: OnnxCall) -> Tensor:
     name = call.choice("aggregate_function", dict(enumerate(_AGGREGATES)))
     return scores.transformed(call, _aggregated(call, _forest_by_positions(call), name))
 
 
 @operator("ai.onnx.ml.TreeEnsembleRegressor")
-def _regress(call: Call) -> Tensor:
+def _regress(call: OnnxCall) -> Tensor:
     forest = _forest_by_ids(call, "target", _targets(call))
     name = call.choice("aggregate_function", {one: one for one in _AGGREGATES})
     base = array(call, "base_values", np.float64, 0, forest.targets)
@@ -183,7 +183,7 @@ def _regress(call: Call) -> Tensor:
 
 
 @operator("ai.onnx.ml.TreeEnsembleClassifier")
-def _classify(call: Call) -> list[Tensor]:
+def _classify(call: OnnxCall) -> list[Tensor]:
     builder, labels = call.builder, operands.class_labels(call, "classlabels_int64s")
     x, forest = _rows(call), _forest_by_ids(call, "class", len(labels))
     base = array(call, "base_values", np.float64, *range(len(labels) + 1))
@@ -206,7 +206,7 @@ def _classify(call: Call) -> list[Tensor]:
 
 
 def _classify_in_two(
-    call: Call, forest: Forest, totals: Tensor, scored: ensembles.Flags, base: Array
+    call: OnnxCall, forest: Forest, totals: Tensor, scored: ensembles.Flags, base: Array
 ) -> list[Tensor]:
     """Converters give only the second class's scores, and list them under the first.
 

@@ -1,4 +1,4 @@
-"""A product with weights, in whichever arithmetic the types of its operands call for."""
+"""A GEMM with weights, in whichever arithmetic the types of its operands call for."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.call import Call, Value
+from bevel.compiler.frontends.tflite.call import TfliteCall, Value
 from bevel.compiler.frontends.tflite.records import Blocks, TensorRecord
 from bevel.compiler.frontends.tflite.scaling import (
     Limits,
@@ -45,7 +45,7 @@ class Layer:
     has_wide_sums: bool = True  # For 16 bits, where no bias says so.
     rounds_once: bool = False  # In float64, as LiteRT does where TFLite Micro has no kernel.
 
-    def result(self, call: Call) -> Tensor:
+    def result(self, call: TfliteCall) -> Tensor:
         if self.x.record.is_quantized != call.output.is_quantized:
             raise UnsupportedError("it is not supported with only one side quantized")
         if self.x.record.is_quantized:
@@ -103,7 +103,7 @@ class Layer:
         zero_points = np.full(blocks.scales.shape, offset, np.uint8)
         if blocks.zero_points is not None:
             zero_points = blocks.zero_points.astype(np.float32) + offset
-        weights = packed.Weights.of(builder, stored, blocks.scales, zero_points, bits)
+        weights = packed.BlockWeights.of(builder, stored, blocks.scales, zero_points, bits)
         builder.require_same_shape(self.x.tensor.shape[-1:], self.weights.tensor.shape[1:])
         integers, scale = _asymmetric(builder, self.x.tensor, self.dynamic_axes)
         whole = map_elements(builder, lambda one: cast(one, FLOAT32), integers)
