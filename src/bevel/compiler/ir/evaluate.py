@@ -19,10 +19,14 @@ from bevel.compiler.ir.arithmetic import identity
 from bevel.compiler.ir.expression import (
     TRUE,
     ZERO,
+    Constant,
     Expression,
+    Load,
     Opcode,
+    Reduce,
     Reduction,
-    find,
+    Variable,
+    find_all,
     variable,
     walk,
 )
@@ -62,7 +66,7 @@ def evaluate_into(
     axis, extent = axes[position], result.shape[position]
     step = max(1, _CHUNK_POINTS * extent // result.size)
     for start in range(0, extent, step):
-        part = variable(axis.attribute.name, min(step, extent - start))
+        part = variable(Variable.of(axis).name, min(step, extent - start))
         evaluate_into(
             result[(slice(None),) * position + (slice(start, start + step),)],
             bind(value, {axis: part + start}),
@@ -76,11 +80,7 @@ def _shape_of(axes: Sequence[Expression]) -> tuple[int, ...]:
 
 
 def _is_view(value: Expression) -> bool:
-    return (
-        value.opcode is Opcode.LOAD
-        and value.operands[0] is TRUE
-        and all(_is_affine(position) for position in value.operands[1:])
-    )
+    return isinstance(value, Load) and value.guard is TRUE and all(map(_is_affine, value.indices))
 
 
 def _is_affine(position: Expression) -> bool:
@@ -91,7 +91,7 @@ def _is_affine(position: Expression) -> bool:
 
 def _evaluate_whole(value: Expression, axes: Sequence[Expression], memory: Memory) -> Array:
     value = elementary.expand(value)
-    inner = [axis for node in find(Opcode.REDUCE, value) for axis in node.operands[1:]]
+    inner = [axis for node in find_all(Reduce, value) for axis in node.axes]
     grid = [*axes, *dict.fromkeys(inner)]
     if 0 in _shape_of(axes):
         return np.empty(_shape_of(axes), value.dtype.numpy)
@@ -100,7 +100,7 @@ def _evaluate_whole(value: Expression, axes: Sequence[Expression], memory: Memor
     uses = Counter(operand for node in nodes if not _is_view(node) for operand in node.operands)
     for node in nodes:
         if _is_view(node):
-            view = _view(node, grid, memory(node.attribute))
+            view = _view(Load.of(node), grid, memory(node.attribute))
             # Once in order, and not across memory at each use.
             values[node] = view.copy() if uses[node] > 1 else view
             continue
@@ -130,12 +130,12 @@ def _evaluate_node(
         case Opcode.LOAD:
             return _gather(memory(node.attribute), operands[0], operands[1:])
         case Opcode.REDUCE:
-            return _reduce(node, np.broadcast_arrays(*operands)[0], grid)
+            return _reduce(Reduce.of(node), np.broadcast_arrays(*operands)[0], grid)
     return meaning.compute(node.opcode, node.dtype, *operands)
 
 
-def _view(load: Expression, grid: list[Expression], data: Array) -> Array:
-    positions = load.operands[1:]
+def _view(load: Load, grid: list[Expression], data: Array) -> Array:
+    positions = load.indices
     for position, extent in zip(positions, data.shape, strict=True):
         low, high = index.bounds(position)
         if low < 0 or high >= extent:
@@ -160,17 +160,17 @@ def _gather(data: Array, guard: Array, positions: list[Array]) -> Array:
     return np.asarray(np.where(guard, data[tuple(safe)], data.dtype.type(0)))
 
 
-def _reduce(node: Expression, terms: Array, grid: list[Expression]) -> Any:
+def _reduce(node: Reduce, terms: Array, grid: list[Expression]) -> Any:
     # NumPy adds term by term along all axes but the last, which in float32 would lose digits.
-    is_float_sum = node.attribute is Reduction.SUM and node.dtype.is_float
+    is_float_sum = node.kind is Reduction.SUM and node.dtype.is_float
     with np.errstate(all="ignore"):
         return (
-            _REDUCERS[node.attribute]
+            _REDUCERS[node.kind]
             .reduce(
                 terms,
-                axis=tuple(grid.index(axis) for axis in node.operands[1:]),
+                axis=tuple(grid.index(axis) for axis in node.axes),
                 dtype=np.float64 if is_float_sum else node.dtype.numpy,
-                initial=identity(node.attribute, node.dtype).attribute,
+                initial=Constant.of(identity(node.kind, node.dtype)).value,
                 keepdims=True,
             )
             .astype(node.dtype.numpy)

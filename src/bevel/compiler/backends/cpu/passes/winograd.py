@@ -10,8 +10,18 @@ from __future__ import annotations
 import numpy as np
 
 from bevel.compiler.ir.evaluate import evaluate
-from bevel.compiler.ir.expression import Expression, Opcode, Reduction, find, symbols_in, walk
-from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor
+from bevel.compiler.ir.expression import (
+    Constant,
+    Expression,
+    Load,
+    Opcode,
+    Reduce,
+    Reduction,
+    find,
+    symbols_in,
+    walk,
+)
+from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.remarks import about, holds
 from bevel.support.types import BOOL, FLOAT32, Array
@@ -39,7 +49,7 @@ def allow_winograd(graph: Graph) -> None:
             sensitive.update(node.own_reads if is_sensitive else ())
             continue
         parts = _sensitive_parts(node, is_sensitive)
-        sensitive.update(part.attribute for part in parts if part.opcode is Opcode.LOAD)
+        sensitive.update(tensor_of(part) for part in parts if isinstance(part, Load))
         if isinstance(node, Compute) and (contraction := _dense_3x3(node)):
             with about(node.origins):
                 node.allows_winograd = holds(
@@ -59,7 +69,7 @@ def _sensitive_parts(node: Elementwise, is_sensitive: bool) -> set[Expression]:
 
 
 def _is_sum(part: Expression) -> bool:
-    return part.opcode is Opcode.REDUCE and part.attribute is Reduction.SUM
+    return isinstance(part, Reduce) and part.kind is Reduction.SUM
 
 
 def _amplified_by(part: Expression) -> tuple[Expression, ...]:
@@ -78,7 +88,7 @@ def _jumps(condition: Expression, choices: list[Expression]) -> bool:
     if not any(condition.sources & choice.sources for choice in choices):
         return True
     limits = condition.operands if condition.opcode is Opcode.LESS else ()
-    ends = [one.attribute for one in (*limits, *choices) if one.is_constant]
+    ends = [one.value for one in (*limits, *choices) if isinstance(one, Constant)]
     return bool(limits) and len(set(ends)) == 2 and 0 in ends  # As in Sign and ThresholdedRelu.
 
 

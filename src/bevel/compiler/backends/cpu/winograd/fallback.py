@@ -14,7 +14,7 @@ from bevel.compiler.backends.cpu.microkernel import Microkernel
 from bevel.compiler.backends.cpu.winograd.matrices import TAPS
 from bevel.compiler.backends.cpu.winograd.patches import Patches, Point
 from bevel.compiler.backends.cpu.winograd.screening import DIRECT, bit_of
-from bevel.compiler.backends.cpu.winograd.weights import ALL_TAPS, Weights
+from bevel.compiler.backends.cpu.winograd.weights import ALL_TAPS, WinogradWeights
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import broadcast, minimum
 from bevel.compiler.ir.expression import ZERO, Expression, constant, variable
@@ -28,7 +28,7 @@ _ENOUGH_SUMS = 9  # To hide latency. With more, the panel would only take more o
 class DirectFallback:
     """A register tile is one line of a patch. Its operands lie at the start of scratch memory."""
 
-    def __init__(self, emitter: Emitter, patches: Patches, weights: Weights) -> None:
+    def __init__(self, emitter: Emitter, patches: Patches, weights: WinogradWeights) -> None:
         self._emitter, self._patches, self._weights = emitter, patches, weights
         self._window, self._lanes = patches.window, Lanes.full(patches.lanes)
         self._in_group = patches.group_width // patches.lanes  # Vectors.

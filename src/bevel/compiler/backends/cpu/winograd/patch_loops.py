@@ -22,7 +22,7 @@ from bevel.compiler.backends.cpu.winograd.fallback import DirectFallback
 from bevel.compiler.backends.cpu.winograd.matrices import applied, transforms, whole_factor
 from bevel.compiler.backends.cpu.winograd.patches import Patches, Planes, Point, WinogradSchedule
 from bevel.compiler.backends.cpu.winograd.screening import Observer, Screening, channel_scales
-from bevel.compiler.backends.cpu.winograd.weights import Weights
+from bevel.compiler.backends.cpu.winograd.weights import WinogradWeights
 from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast
@@ -36,7 +36,7 @@ class PatchLoops:
         self._window, self._schedule, self._context = window, schedule, context
         self._target = context.target
         self._patches = patches = Patches(window, schedule)
-        self._matrices, self._weights = transforms(schedule.side), Weights(patches)
+        self._matrices, self._weights = transforms(schedule.side), WinogradWeights(patches)
         self._step_size = patches.width * window.instruction.depth  # In a panel.
         self._tiles = RowTiles(
             patches.count, schedule.rows, schedule.tiles_in_block, context.typical(patches.count)

@@ -26,7 +26,7 @@ ALL_TAPS = list(itertools.product(range(TAPS), range(TAPS)))
 _ROUNDED_TAPS = [tap for tap in ALL_TAPS if 1 in tap]
 
 
-class Weights:
+class WinogradWeights:
     def __init__(self, patches: Patches) -> None:
         self._patches, self._window = patches, patches.window
 
