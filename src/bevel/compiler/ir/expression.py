@@ -199,23 +199,23 @@ class Constant(Expression):
         return np.array(self.value, self.dtype.numpy)
 
 
-class Named(Expression):
+class Identifier(Expression):
     __slots__ = ()
     name: str = _field("name")  # Made by Bevel, and safe in C.
 
 
-class Symbol(Named):
+class Symbol(Identifier):
     __slots__ = ()
     label: str = _field("label")  # The user's text.
     limit: int = _field("detail")
 
 
-class Variable(Named):
+class Variable(Identifier):
     __slots__ = ()
     extent: Expression = _field("detail")  # How many values it takes.
 
 
-class Local(Named):
+class Local(Identifier):
     __slots__ = ()
     is_nonnegative: bool = _field("detail")
 

@@ -11,8 +11,8 @@ from bevel.compiler.ir.expression import (
     Access,
     Constant,
     Expression,
+    Identifier,
     Lane,
-    Named,
     Opcode,
     Reduce,
     Sum,
@@ -87,7 +87,7 @@ def _spell(node: Expression, plain: Sequence[str], enclosed: Sequence[str]) -> s
             return str(node.dtype.numpy.type(node.value) if node.dtype.is_float else int(node))
         case Symbol():
             return node.label
-        case Named():
+        case Identifier():
             return node.name
         case Sum():
             terms = zip(node.operands, plain, enclosed, strict=True)

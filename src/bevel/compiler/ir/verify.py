@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.elementary import FUNCTIONS
-from bevel.compiler.ir.expression import Access, Expression, Load, Named, Opcode, Symbol, walk
+from bevel.compiler.ir.expression import Access, Expression, Identifier, Load, Opcode, Symbol, walk
 from bevel.compiler.ir.graph import Elementwise, Graph, Loop, Measure, Node, Tensor, tensor_of
 from bevel.compiler.ir.loops import Buffer, Statement
 
@@ -82,7 +82,7 @@ def _verify_block(statements: list[Statement], scope: set[Expression | Buffer]) 
 def _verify_part(part: Expression, scope: set[Expression | Buffer]) -> None:
     is_lowered = part.opcode is not Opcode.REDUCE and part.opcode not in FUNCTIONS
     _expect(is_lowered, "an operation was not lowered", part)
-    if isinstance(part, Named):
+    if isinstance(part, Identifier):
         _expect(part in scope, "a name is not in scope", part)
     elif isinstance(part, Access):
         _expect(part.source in scope, "a buffer is not in scope", part)

@@ -25,7 +25,7 @@ from bevel.compiler.ir.graph import Compute, Tensor, tensor_of
 from bevel.compiler.ir.rewrite import bind, rewrite_loads
 
 
-class Footprint(NamedTuple):
+class ReceptiveField(NamedTuple):
     """Line `n` of a node reads lines `n * stride + low` to `n * stride + high` of a source."""
 
     stride: int
@@ -37,15 +37,15 @@ class Footprint(NamedTuple):
         return self.high - self.low + 1
 
 
-ELEMENTWISE = Footprint(1, 0, 0)
+ELEMENTWISE = ReceptiveField(1, 0, 0)
 
 
-def footprint(position: Expression, axis: Expression) -> Footprint | None:
+def receptive_field(position: Expression, axis: Expression) -> ReceptiveField | None:
     """Of an index along one of its node's axes. None unless it is a fixed window that slides."""
     stride, first = index.stride_along(position, axis), bind(position, {axis: ZERO})
     if stride is None or (stride.known or 0) < 1 or first.sources or find_all(Symbol, first):
         return None
-    return Footprint(int(stride), *index.bounds(first))
+    return ReceptiveField(int(stride), *index.bounds(first))
 
 
 def outermost_axis(tensor: Tensor) -> int | None:

@@ -34,7 +34,13 @@ from bevel.compiler.ir.graph import Compute, Group, Tensor
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.remarks import holds, remark
 from bevel.compiler.lowering.nests import nest_of
-from bevel.compiler.passes.slicing import Footprint, Ring, footprint, outermost_axis, sliced
+from bevel.compiler.passes.slicing import (
+    ReceptiveField,
+    Ring,
+    outermost_axis,
+    receptive_field,
+    sliced,
+)
 from bevel.support import limits
 
 _PRODUCED = symbol("produced_line", "a line", limits.OPEN_DIMENSION)
@@ -45,7 +51,7 @@ _FEWEST_LINES_AT_ONCE = 16  # Each new start works out the window's first lines 
 @dataclass(frozen=True)
 class LineBufferNest(GroupNest):
     each_line: tuple[Nest, ...]  # The two parts, for one line each.
-    window: Footprint  # Of the second part, in the first.
+    window: ReceptiveField  # Of the second part, in the first.
     produced: int  # How many lines the GEMM has,
     consumed: int  # and the window.
     line_size: int  # Of the GEMM, in elements.
@@ -102,14 +108,14 @@ def _bytes_of(tensor: Tensor) -> int:
 
 def _sliding_window(
     producer: Compute, consumer: Compute, side: int
-) -> tuple[int, Footprint] | None:
+) -> tuple[int, ReceptiveField] | None:
     """The consumer's axis that goes down the producer's lines, and which of those it reads."""
     reads = [one for one in find_all(Load, consumer.value) if one.source is producer.output]
     if len(reads) != 1 or any(one is not ZERO for one in producer.corner or ()):
         return None
     position = reads[0].indices[side]
     match [axis for axis in consumer.axes if axis in position.variables]:
-        case [axis] if axis.extent.is_constant and (window := footprint(position, axis)):
+        case [axis] if axis.extent.is_constant and (window := receptive_field(position, axis)):
             return consumer.axes.index(axis), window
     return None
 

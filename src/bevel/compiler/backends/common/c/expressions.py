@@ -12,8 +12,8 @@ from bevel.compiler.ir.expression import (
     Access,
     Constant,
     Expression,
+    Identifier,
     Lane,
-    Named,
     Opcode,
     Sum,
     VectorLoad,
@@ -87,7 +87,7 @@ class ExpressionPrinter:
         return name
 
     def text(self, node: Expression) -> str:
-        if isinstance(node, Named):
+        if isinstance(node, Identifier):
             return node.name
         if isinstance(node, Constant):
             return _literal(node)
@@ -101,7 +101,9 @@ class ExpressionPrinter:
         """As the operand of an operator."""
         text = self.text(node)
         is_plain_load = node.opcode is Opcode.LOAD and text.endswith("]")
-        is_single = isinstance(node, Named) or node.opcode in _SPELLED_AS_CALLS or is_plain_load
+        is_single = (
+            isinstance(node, Identifier) or node.opcode in _SPELLED_AS_CALLS or is_plain_load
+        )
         is_single = is_single or node.opcode in (Opcode.MINIMUM, Opcode.MAXIMUM)
         return text if is_single or (node.is_constant and text[0] != "-") else f"({text})"
 

@@ -21,7 +21,7 @@ from bevel.compiler.ir.graph import Compute, Graph, Group, Loop, Node, Tensor, p
 from bevel.compiler.ir.patterns import as_contraction, reductions_in
 from bevel.compiler.ir.rewrite import estimate
 from bevel.compiler.ir.uses import Uses
-from bevel.compiler.passes.slicing import ELEMENTWISE, Ring, footprint, sliced
+from bevel.compiler.passes.slicing import ELEMENTWISE, Ring, receptive_field, sliced
 from bevel.support import limits
 
 _FEWEST_ROWS = 512  # Of a GEMM, for one item: with these, fetching its weights costs little.
@@ -95,7 +95,7 @@ def _batch_of(node: Compute, graph: Graph) -> Expression | None:
 
 def _keeps_to_its_item(node: Compute, tensors: set[Tensor]) -> bool:
     loads = (one for one in find_all(Load, node.value) if one.source in tensors)
-    return all(footprint(one.indices[0], node.axes[0]) == ELEMENTWISE for one in loads)
+    return all(receptive_field(one.indices[0], node.axes[0]) == ELEMENTWISE for one in loads)
 
 
 def _as_loop(run: Sequence[Node], inner: set[Tensor]) -> Loop:

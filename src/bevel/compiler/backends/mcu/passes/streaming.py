@@ -22,7 +22,7 @@ from bevel.compiler.ir.expression import (
 from bevel.compiler.ir.graph import Compute, Graph, If, Loop, Measure, Node, Tensor, tensor_of
 from bevel.compiler.ir.rewrite import estimate
 from bevel.compiler.ir.uses import Uses
-from bevel.compiler.passes.slicing import Ring, footprint, outermost_axis, sliced
+from bevel.compiler.passes.slicing import Ring, outermost_axis, receptive_field, sliced
 from bevel.support import limits
 
 _LONGEST_RUN = 32
@@ -158,7 +158,7 @@ def _joining(node: Compute, stages: dict[Tensor, _Stage]) -> _Stage | None:
         return None
     stage, windows = _Stage(node, side), []
     for source, position in reads:
-        if not (window := footprint(position, node.axes[side])):
+        if not (window := receptive_field(position, node.axes[side])):
             return None
         windows.append((source, source.period * window.stride, window.low, window.high))
     if len({period for _, period, _, _ in windows}) > 1:
