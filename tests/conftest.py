@@ -1,9 +1,16 @@
+import gc
 import os
 import uuid
 
 import pytest
 
 from bevel.compiler import building
+
+
+def pytest_collection_finish():
+    """By default, Python spends a sixth of its time looking for cycles, mostly among modules."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(scope="session", autouse=True)

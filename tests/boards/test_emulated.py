@@ -21,6 +21,7 @@ from tests.support.boards import (
     require_qemu,
     words,
 )
+from tests.support.forkserver import run_bevel
 
 CORES = [*(f"cortex-{core}" for core in ("m0plus", "m3", "m4", "m7", "m33", "m55")), "riscv32"]
 # Two instructions in each round.
@@ -138,8 +139,9 @@ def test_the_command_line(tmp_path):
     path = graph.save(tmp_path / "model.onnx")
 
     def command(*arguments):
-        line = [sys.executable, "-m", "bevel", *arguments, "--device", "qemu://cortex-m4?ram=64K"]
-        return subprocess.run(line, capture_output=True, text=True, check=True).stdout
+        result = run_bevel(*arguments, "--device", "qemu://cortex-m4?ram=64K")
+        assert result.returncode == 0, result.stderr
+        return result.stdout
 
     record = json.loads(command("bench", path, "--json"))
     with emulated() as device:

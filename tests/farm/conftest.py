@@ -5,8 +5,10 @@ from tests.support.farm import TOKEN, Farm
 
 
 @pytest.fixture(autouse=True)
-def _token(monkeypatch):
-    monkeypatch.setenv("BEVEL_TOKEN", TOKEN)
+def _token():
+    with pytest.MonkeyPatch.context() as patch:  # The fixture would cost each test its kernels.
+        patch.setenv("BEVEL_TOKEN", TOKEN)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +16,7 @@ def farm(tmp_path_factory):
     """With one device, under the key `pc`. Tests that add others give them keys of their own."""
     with Farm(tmp_path_factory.mktemp("farm")) as running:
         running.serve("pc")
+        running.forks = True
         yield running
         assert "Traceback" not in running.log
 

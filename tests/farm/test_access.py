@@ -188,7 +188,7 @@ def test_a_farm_with_tls(farm, tmp_path):
     authority, trusted = trustme.CA(), tmp_path / "authority.pem"
     authority.cert_pem.write_to_path(trusted)
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own")
-    with Farm(tmp_path, "--tls-cert", tmp_path / "own") as safe:
+    with Farm(tmp_path, "--tls-cert", tmp_path / "own", forks=True) as safe:
         safe.spawn("serve", "--tracker", f"https://{safe.address}?ca={trusted}", "--key", "pc")
         for _ in range(2):
             with bevel.load(acting(), device=safe.url("pc", ca=trusted, wait=60)) as model:
@@ -239,7 +239,7 @@ def test_a_bad_message_is_refused(farm, said, cause):
 def test_limits_on_queues_and_connections(tmp_path):
     sizes = {"UNAUTHENTICATED": 8, "WAITING_FOR_A_TOKEN": 2, "CONNECTIONS": 12}
     small = "; ".join(f"limits.FARM_{name} = {size}" for name, size in sizes.items())
-    with Farm(tmp_path, preamble=small) as farm:
+    with Farm(tmp_path, preamble=small, forks=True) as farm:
         idle = [socket.create_connection(("127.0.0.1", farm.port), 60) for _ in range(9)]
         assert idle[0].recv(1) == b""  # The oldest made room.
         waiting = [Lease(farm.reach(), Ask(key="none", wait=600)) for _ in range(2)]
@@ -259,7 +259,7 @@ def test_limits_on_queues_and_connections(tmp_path):
 def test_a_client_that_dies_within_its_handshake_leaves_no_trace(tmp_path):
     headers = UPGRADE | {"Host": "tracker", "Authorization": f"Bearer {TOKEN}"}
     lines = ["GET /v1/lease HTTP/1.1", *(f"{name}: {one}" for name, one in headers.items()), "\r\n"]
-    with Farm(tmp_path) as farm:
+    with Farm(tmp_path, forks=True) as farm:
         for _ in range(100):
             with socket.create_connection(("127.0.0.1", farm.port)) as client:
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -9,7 +9,14 @@ from tests.support.simulated import upload
 
 def test_no_device_is_shared_or_lost_whatever_is_killed(tmp_path):
     result = run_chaos(
-        tmp_path, seed=1, devices=20, clients=8, leases=500, processes=2, leases_between_kills=100
+        tmp_path,
+        seed=1,
+        devices=20,
+        clients=8,
+        leases=500,
+        processes=2,
+        leases_between_kills=100,
+        forks=True,
     )
     assert result.kills.keys() == {"workers", "holders", "tracker"}
     assert result.outcomes.keys() <= {"served", "worker lost", "tracker lost", "DeviceError"}

@@ -140,7 +140,7 @@ HOLDER = (
 
 
 def test_a_client_that_dies_or_freezes_loses_its_device(tmp_path):
-    with Farm(tmp_path, preamble="limits.FARM_SECONDS_OF_SILENCE = 3") as farm:
+    with Farm(tmp_path, preamble="limits.FARM_SECONDS_OF_SILENCE = 3", forks=True) as farm:
         farm.serve("pc")
         for how, cause in (signal.SIGKILL, "closed the"), (signal.SIGSTOP, "silent for 3 s"):
             client = farm.python("-c", HOLDER, farm.url("pc", lease=0))
@@ -152,7 +152,7 @@ def test_a_client_that_dies_or_freezes_loses_its_device(tmp_path):
 
 
 def test_the_loss_of_a_worker_or_the_tracker_is_named_and_outlived(tmp_path):
-    with Farm(tmp_path) as farm:
+    with Farm(tmp_path, forks=True) as farm:
         worker = farm.serve("pc")
         model = bevel.load(acting("if (runs == 2) usleep(50000000);"), device=farm.url("pc"))
         agent = agent_of(model.device)[1]
@@ -199,7 +199,7 @@ def test_the_child_of_a_fork_leaves_the_lease_alone(farm):
 
 def test_a_device_that_keeps_failing_is_set_aside_until_it_works(tmp_path):
     (tmp_path / "blocked").touch()
-    with Farm(tmp_path, "--cool-down", 1) as farm:
+    with Farm(tmp_path, "--cool-down", 1, forks=True) as farm:
         farm.serve("pc", f"local?folder={tmp_path}/blocked/store", wait=False)
         wait_until(lambda: "set aside" in [one["state"] for one in farm.status()["devices"]])
         with pytest.raises(bevel.DeviceTimeout, match=r"1 set aside.*Not a directory"):

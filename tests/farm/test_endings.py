@@ -57,7 +57,7 @@ except bevel.DeviceDisconnected as error:
 
 
 def test_a_client_that_was_suspended_is_told_so(tmp_path):
-    with Farm(tmp_path, preamble=SHORT_SILENCE) as farm:
+    with Farm(tmp_path, preamble=SHORT_SILENCE, forks=True) as farm:
         farm.serve("pc")
         client = farm.python("-c", SLEEPER, farm.url("pc"))
         wait_until(lambda: farm.status()["failures"])
@@ -124,7 +124,7 @@ def test_closing_ends_a_call_that_waits_for_a_device(farm):
 
 def test_leasing_again_sits_out_restarts(tmp_path):
     """As a search does, when it has lost its last device."""
-    with Farm(tmp_path) as farm, ThreadPoolExecutor(1) as pool:
+    with Farm(tmp_path, forks=True) as farm, ThreadPoolExecutor(1) as pool:
         worker = farm.serve("pc")
         with bevel.connect(farm.url("pc")) as device:
             for process in worker, farm.tracker:

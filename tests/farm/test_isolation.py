@@ -146,11 +146,12 @@ def test_a_board_s_flash_is_written_over_for_the_next_holder(farm, become, tmp_p
         board.unplug()
 
 
-def test_a_worker_trades_an_admin_s_token_for_one_of_its_own(farm):
+def test_a_worker_trades_an_admin_s_token_for_one_of_its_own(farm, monkeypatch):
     def tokens():
         listed = farm.reach().request("GET", "/v1/tokens")["tokens"]
         return {one["name"]: one["role"] for one in listed if "traded" in one["name"]}
 
+    monkeypatch.setattr(farm, "forks", False)
     stopped, revoked = farm.serve("traded"), farm.serve("traded-too")
     owners = {one["key"]: one["worker"] for one in farm.status()["devices"]}
     assert tokens() == {owners["traded"]: "worker", owners["traded-too"]: "worker"}

@@ -20,7 +20,7 @@ def test_the_page_follows_the_farm_and_shows_names_as_text(tmp_path):
     require(chromium := shutil.which("chromium"), "chromium")
     expect.set_options(timeout=60_000)
     (tmp_path / MARKUP).touch()
-    with Farm(tmp_path) as farm, sync_playwright() as playwright:
+    with Farm(tmp_path, forks=True) as farm, sync_playwright() as playwright:
         browser, errors = playwright.chromium.launch(executable_path=chromium), []
         page = browser.new_page(http_credentials={"username": "", "password": TOKEN})
         page.on("pageerror", lambda error: errors.append(error))

@@ -1,6 +1,21 @@
+import functools
+import subprocess
+from types import SimpleNamespace
+
 import pytest
 
+from bevel.offload import supervisor
 from tests.support import Graph
+from tests.support.forkserver import ForkedPython
+
+
+@pytest.fixture(autouse=True)
+def _forked_compilers():
+    """The notebooks and the commands still start theirs afresh."""
+    start = functools.partial(ForkedPython, imports=["bevel.offload.making"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(supervisor, "subprocess", SimpleNamespace(Popen=start, PIPE=subprocess.PIPE))
+        yield
 
 
 @pytest.fixture

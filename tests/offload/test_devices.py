@@ -17,6 +17,7 @@ from bevel.targets import host
 from bevel.toolchain.native import OFFLOAD_LIBRARY
 from tests.offload.test_delegate import split as split_tflite
 from tests.support import Graph
+from tests.support.forkserver import run_bevel
 from tests.support.hosts import session_of
 from tests.support.machines import require
 from tests.support.tflite import reference_kernels, run_litert
@@ -37,8 +38,7 @@ assert "bevel" not in sys.modules
 
 
 def offload(*arguments, status=0):
-    command = [sys.executable, "-m", "bevel", "offload", *map(str, arguments), "--json"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    result = run_bevel("offload", *arguments, "--json")
     assert result.returncode == status, result.stderr
     return json.loads(result.stdout)
 

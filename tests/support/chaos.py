@@ -18,11 +18,11 @@ class Result:
     recoveries: list = field(default_factory=list)  # Seconds from each restart of the tracker.
 
 
-def run_chaos(folder, seed, devices, clients, leases, processes, leases_between_kills):
+def run_chaos(folder, seed, devices, clients, leases, processes, leases_between_kills, forks=False):
     """`processes` is how many the devices are spread over, and how many the clients."""
     generator, result, log = random.Random(seed), Result(), folder / "outcomes"
     log.touch()
-    with Farm(folder) as farm:
+    with Farm(folder, forks=forks) as farm:
 
         def spawn(role, first, count):
             return farm.python(

@@ -1,19 +1,28 @@
 """A farm of real processes on loopback."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
 
 from bevel.devices.leased.trackers import Tracker
+from tests.support.forkserver import ForkedPython
 from tests.support.processes import wait_until
 
 TOKEN = "the-tests-own-token"
+_forked = functools.partial(
+    ForkedPython, imports=["bevel.cli", "bevel.farm.tracker", "bevel.farm.worker"]
+)
 
 
 class Farm:
-    def __init__(self, folder, *flags, token=TOKEN, preamble=""):
-        """`preamble` is Python for the tracker to run first, with `limits` at hand."""
+    def __init__(self, folder, *flags, token=TOKEN, preamble="", forks=False):
+        """`preamble` is Python for the tracker to run first, with `limits` at hand.
+
+        With `forks`, processes start sooner, but their memory and /proc/PID/environ mean nothing.
+        """
+        self.forks = forks
         self.folder, self.port, self.token = folder, 0, token
         self._flags, self._preamble, self._processes = flags, preamble, []
         self.start()
@@ -32,7 +41,7 @@ class Farm:
 
     def python(self, *arguments, token=TOKEN):
         with (self.folder / "log").open("a") as log:
-            process = subprocess.Popen(
+            process = (_forked if self.forks else subprocess.Popen)(
                 [sys.executable, *map(str, arguments)],
                 env=os.environ | {"BEVEL_TOKEN": token},
                 stdout=subprocess.PIPE,

@@ -16,7 +16,7 @@
 static int guards_start;
 
 static void *guarded(int64_t size) {
-    int64_t page = sysconf(_SC_PAGESIZE), inner = (size + page - 1) / page * page;
+    int64_t page = sysconf(_SC_PAGESIZE), inner = (size + page - 1) & -page;
     char *start = mmap(NULL, inner + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     mprotect(start + page, inner, PROT_READ | PROT_WRITE);
     memset(start + page, 0xFF, inner); /* NaN, so that reading what was never written shows. */

@@ -65,6 +65,7 @@ def _harness(architecture):
         vectors = targets.resolve("riscv64-linux+v")
         emulator += ["-cpu", emulated_cpu(vectors)] * (architecture == "riscv64")
         compiler = [zig.FOLDER / "zig", "cc", "-O1", "-target", f"{facts.debian_triple}.2.27"]
+        compiler += ["-s", "-rtlib=none", "-fno-sanitize=undefined"]  # Each takes seconds to build.
     else:
         require(shutil.which("gcc"), "gcc")
         compiler = ["gcc"]
