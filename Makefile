@@ -6,18 +6,23 @@ EXPORT_VENV ?= .venv-export
 JOBS ?= $(shell $(PYTHON) -c 'import os; print(min(len(os.sched_getaffinity(0)) + 1, 8))')
 TABLES ?= latency bf16 avx2 int8 tflite calibration layers tiny agent open light batch \
 	families decoding building devices arm nodes offload farm chaos farm-tuning
+# Arguments for pytest, such as files.
+TESTS ?=
+
+# Tests start hundreds of Pythons, which would each compile their modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo install test lint bench
 
-install: $(VENV)/has-test $(VENV)/has-lint
+install: $(VENV)/has-checks
 
 demo: $(VENV)/has-test
 	$(VENV)/bin/python -m bench demo
 
-# Tests start hundreds of Pythons, which may be set not to keep what they compile.
+# The threads of OpenBLAS would spin on cores that other tests need.
+test: export OPENBLAS_NUM_THREADS = 1
 test: $(VENV)/has-test
-	$(VENV)/bin/python -m compileall -q src
-	$(VENV)/bin/pytest --numprocesses $(JOBS) --dist worksteal --quiet
+	$(VENV)/bin/pytest --numprocesses $(JOBS) --dist worksteal --quiet $(TESTS)
 
 lint: $(VENV)/has-lint
 	$(VENV)/bin/ruff check .
@@ -34,6 +39,13 @@ $(VENV)/bin/pip $(EXPORT_VENV)/bin/pip:
 $(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --quiet --editable '.[$*]'
 	touch $@
+
+# Both at once with uv, which takes a quarter of pip's time but does not read pip's settings.
+$(VENV)/has-checks: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet uv
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) --editable '.[test,lint]' || \
+		$(VENV)/bin/pip install --quiet --editable '.[test,lint]'
+	touch $(VENV)/has-test $(VENV)/has-lint $@
 
 # scikit-image has the photographs. OpenVINO comes without its dependencies,
 # of which one sends telemetry and the others are here already.
