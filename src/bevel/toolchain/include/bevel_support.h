@@ -11,9 +11,9 @@
 
 /* For entry points: they only launch kernels, and optimizing thousands of launches takes long. */
 #ifdef __clang__
-#define BEVEL_UNHURRIED __attribute__((optnone, noinline))
+#define BEVEL_UNOPTIMIZED __attribute__((optnone, noinline))
 #else
-#define BEVEL_UNHURRIED __attribute__((cold))
+#define BEVEL_UNOPTIMIZED __attribute__((cold))
 #endif
 
 /* Exported files define their own of these first, where other compilers would call the C library

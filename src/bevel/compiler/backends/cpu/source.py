@@ -28,7 +28,7 @@ def whole_source(module: KernelModule, name: str) -> str:
         for kernel in module.kernels
         for lines in _kernel_functions("BEVEL_APART", kernel, printer)
     ]
-    entries = _entry_functions("BEVEL_INTERNAL BEVEL_UNHURRIED", name, module, printer)
+    entries = _entry_functions("BEVEL_INTERNAL BEVEL_UNOPTIMIZED", name, module, printer)
     return joined(printer.definitions(), *kernels, *entries)
 
 
