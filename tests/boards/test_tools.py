@@ -8,7 +8,7 @@ import pytest
 import bevel
 from bevel.artifact.tuning_records import read_records
 from bevel.checking import onnx_reference
-from bevel.compiler.backends.mcu import Im2colGenerator
+from bevel.compiler.backends.mcu.gemm import Im2colGenerator
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.expression import constant
 from tests.support import Graph, assert_close

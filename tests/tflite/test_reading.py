@@ -12,9 +12,8 @@ from typer.testing import CliRunner
 import bevel
 from bevel import targets
 from bevel.cli.commands import app
-from bevel.compiler.dump import Dump
-from bevel.compiler.pipeline import optimized_graph
-from bevel.support.progress import silent
+from bevel.compiler.pipeline import Pipeline
+from bevel.options import CompileOptions
 from tests.support import assert_close
 from tests.support.tflite import Flat
 
@@ -172,7 +171,7 @@ def test_damaged_files_are_read_or_refused(kind):
                 [0, -1, near, 2**31 - 1, random.integers(2**31), random.integers(200)]
             )
         with suppress(bevel.BevelError):
-            optimized_graph(damaged.tobytes(), target, None, None, Dump(None), silent)
+            Pipeline(CompileOptions.of(target)).optimize(damaged.tobytes())
             read += 1
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
