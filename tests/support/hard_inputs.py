@@ -121,7 +121,7 @@ def _narrowed(model, kind):
     for attribute in (one for node in nodes for one in node.attribute):
         if attribute.name in ("to", "dtype"):
             attribute.i = types.get(attribute.i, attribute.i)
-    with contextlib.suppress(onnx.shape_inference.InferenceError):
+    with contextlib.suppress(onnx.shape_inference.InferenceError, ValueError):
         onnx.shape_inference.infer_shapes(result, check_type=True, strict_mode=True)
         return result
     return None
