@@ -132,7 +132,7 @@ def test_determinants():
     np.testing.assert_allclose(g.output(g.Det(g.input(x))).run()[0], np.linalg.det(x), rtol=1e-4)
 
 
-def test_sampling_a_grid_that_leaves_the_picture():
+def test_sampling_a_grid_that_leaves_the_image():
     g = Graph(opset=20)
     x, grid = g.input((2, 3, 5, 7)), g.input(2 * g.normal(2, 6, 9, 2))
     for corners, (mode, border) in enumerate(

@@ -41,9 +41,7 @@ def assert_within_a_step(g, is_in_integers=True, tmp_path=None):
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_layers_between_dequantize_and_quantize(zero, per_channel, tmp_path):
     g, step = Graph(opset=21), 8 / 2 ** (8 * zero.itemsize)
-    picture, rows = (
-        through(g, g.input(shape), step, zero) for shape in ((2, 10, 9, 9), (3, 7, 700))
-    )
+    image, rows = (through(g, g.input(shape), step, zero) for shape in ((2, 10, 9, 9), (3, 7, 700)))
 
     def finish(result):
         g.output(g.QuantizeLinear(result, 2 * step, zero))
@@ -52,9 +50,9 @@ def test_layers_between_dequantize_and_quantize(zero, per_channel, tmp_path):
     bias = g.DequantizeLinear(
         np.arange(-6, 6, dtype=np.int32) * 300, scales * np.float32(step), axis=0
     )
-    finish(g.MaxPool(g.Relu(g.Conv(picture, kernel, bias, pads=[1] * 4)), kernel_shape=[2, 2]))
-    finish(g.Conv(picture, weights(g, (10, 1, 3, 3), 0, np.uint8, 120)[0], g.normal(10), group=10))
-    finish(g.ConvTranspose(picture, weights(g, (10, 4, 2, 2), 1)[0], strides=[2, 2]))
+    finish(g.MaxPool(g.Relu(g.Conv(image, kernel, bias, pads=[1] * 4)), kernel_shape=[2, 2]))
+    finish(g.Conv(image, weights(g, (10, 1, 3, 3), 0, np.uint8, 120)[0], g.normal(10), group=10))
+    finish(g.ConvTranspose(image, weights(g, (10, 4, 2, 2), 1)[0], strides=[2, 2]))
     finish(g.MatMul(rows, weights(g, (700, 20), 1 if per_channel else None)[0]))
     finish(g.Gemm(g.Flatten(rows, axis=2), weights(g, (9, 700), 0)[0], g.normal(9), transB=1))
     finish(g.Add(rows, through(g, g.input((7, 1)), 0.7 * step, zero)))

@@ -57,11 +57,11 @@ def test_a_gemm_in_very_many_slices(monkeypatch):
 
 def test_windows():
     g = Graph()
-    picture = g.input(terms(1, 16, 101, 101))
-    g.output(g.Conv(picture, ones(3, 16, 100, 100)))
-    g.output(g.Conv(picture, ones(16, 1, 100, 100), group=16))
+    image = g.input(terms(1, 16, 101, 101))
+    g.output(g.Conv(image, ones(3, 16, 100, 100)))
+    g.output(g.Conv(image, ones(16, 1, 100, 100), group=16))
     g.output(g.Conv(g.input(terms(1, 20_001, 2, 3)), ones(3, 20_001, 2, 2)))
-    g.output(g.AveragePool(picture, kernel_shape=[100, 100]), g.GlobalAveragePool(picture))
+    g.output(g.AveragePool(image, kernel_shape=[100, 100]), g.GlobalAveragePool(image))
     assert_sums(g.load().run(g.feed), [160_000, 10_000, 80_004, 1, 1])
 
 

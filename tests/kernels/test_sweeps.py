@@ -134,7 +134,7 @@ def small_network(graph, shape=(1, 3, 9, 9), declared=None):
 
 
 @every_target
-def test_open_pictures(target):
+def test_open_images(target):
     graph = small_network(Graph(), declared=["n", 3, "h", "w"])
     shapes = [(1, 3, 1, 1), (2, 3, 5, 18), (1, 3, 17, 2), (3, 3, 12, 35)]
     check_guarded(graph, target, [dict.fromkeys(graph.feed, graph.normal(*s)) for s in shapes])

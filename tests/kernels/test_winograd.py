@@ -50,7 +50,7 @@ def layers(g):
 
 @pytest.mark.parametrize("is_staged", [False, True])
 @pytest.mark.parametrize("side", POINTS)
-def test_each_patch_at_the_edges_of_pictures_and_channels(insist, side, is_staged):
+def test_each_patch_at_the_edges_of_images_and_channels(insist, side, is_staged):
     insist(side=side, is_staged=is_staged, tiles_in_block=2)
     g = layers(Graph())
     assert kernel_kinds(bevel.compile(g.model())).count("winograd") == 4

@@ -279,8 +279,8 @@ def test_quantized_weights_go_with_their_reader_and_random_numbers_stay(folder):
 
 def test_a_convolution_tells_the_shape_that_the_runtime_does_not_know():
     g = Graph()
-    picture, axis = g.input((3, 8, 8)), g.input(np.int32(0))
-    vague = g.ExpandDims(picture, axis, domain="com.microsoft", name="vague")
+    image, axis = g.input((3, 8, 8)), g.input(np.int32(0))
+    vague = g.ExpandDims(image, axis, domain="com.microsoft", name="vague")
     x = g.Conv(g.Abs(vague, name="blind"), g.normal(4, 3, 3, 3), name="convolve")
     session = session_of(g.output(g.Relu(x, name="rectify")).model())
     assert assignment(session) == ([{"convolve", "rectify"}], {"vague", "blind"})

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Tensor
@@ -36,11 +35,6 @@ def reach_of(tensor: Tensor | None, otherwise: int = _LARGEST) -> int:
 
 def widened(builder: Builder, x: Tensor) -> Tensor:
     return x if x.dtype is INT64 else map_elements(builder, lambda one: cast(one, INT64), x)
-
-
-def summable(builder: Builder, x: Tensor, terms: Expression, reach: int) -> Tensor:
-    """`x`, as int64 if a sum of that many of its elements might not fit in int32."""
-    return x if index.bounds(terms)[1] * reach <= _LARGEST else widened(builder, x)
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ typedef struct {
     int64_t number; /* The host's, or -1 for a layer that only a trace wants. */
     const char *type; /* As in a .npy file. */
     int64_t element_bytes;
-    numbers shape; /* Of an input, -1 - N is the open dimension N. */
+    numbers shape; /* Of an input, -1 - N is the dynamic dimension N. */
 } port;
 
 typedef struct {

@@ -171,7 +171,7 @@ static uint64_t hash_of_file(const char *path) {
 
 static bool outlasts_rewriting(model *self, const folder *contents, message *difference) {
     if (contents->details.count && (uint64_t)contents->details.values[0] != self->inputs_hash)
-        return fail(difference, "it was made with other overrides of the model's open dimensions.");
+        return fail(difference, "it was made with other overrides of the model's dynamic sizes.");
     for (int64_t at = 0; at < contents->subgraph_count; ++at)
         if (!has_subgraph(self->state, self->graph, self->nodes, &contents->subgraphs[at]))
             return fail(difference, "it was made for this model as ONNX Runtime %s rewrote it, and this "
