@@ -7,6 +7,19 @@ import pytest
 from bevel.compiler import building
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Tests that mostly wait go first, beside those that compute, so no core idles at the end.
+
+    Each worker begins with an equal run of the tests. The first has the boards and the devices.
+    """
+    if workers := getattr(config, "workerinput", {}).get("workercount"):
+        farm = [one for one in items if one.path.parent.name == "farm"]
+        others = [one for one in items if one.path.parent.name != "farm"]
+        second = len(items) // workers
+        items[:] = [*others[:second], *farm, *others[second:]]
+
+
 def pytest_collection_finish():
     """By default, Python spends a sixth of its time looking for cycles, mostly among modules."""
     gc.freeze()
