@@ -362,6 +362,16 @@ def test_feeding_a_weight_that_is_listed_as_an_input_says_what_to_do():
         g.run()
 
 
+def test_a_large_tensor_with_empty_raw_data_is_not_filled_from_the_bytes_after_it(tmp_path):
+    g = Graph()
+    model = g.output(g.Sum(g.input((20_000,)), g.normal(20_000), g.normal(20_000))).model()
+    model.graph.initializer[0].float_data.extend(np.ones(20_000))
+    model.graph.initializer[0].raw_data = b""
+    onnx.save(model, tmp_path / "model.onnx")
+    with pytest.raises(bevel.ModelError, match="is damaged"):
+        bevel.compile(tmp_path / "model.onnx")
+
+
 def test_large_weights_are_read_in_place_whatever_their_alignment(tmp_path):
     for name in "a", "ab", "abc", "abcd":
         g = Graph(prefix=name)

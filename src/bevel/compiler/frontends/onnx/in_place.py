@@ -53,7 +53,9 @@ def _slimmed(contents: bytes, start: int, end: int, path: tuple[int, ...]) -> by
 
 def _as_external(contents: bytes, fields: list[_Field]) -> bytes:
     raw = [one for one in fields if one.number == _RAW_DATA]
-    if len(raw) != 1 or any(one.number == _DATA_LOCATION and contents[one.body] for one in fields):
+    is_external = any(one.number == _DATA_LOCATION and contents[one.body] for one in fields)
+    # Another field may be what made the tensor large, and a length of 0 would mean "all it needs".
+    if len(raw) != 1 or raw[0].end - raw[0].body < _SMALLEST or is_external:
         return contents[fields[0].start : fields[-1].end]
     place = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
     entries = {"location": OWN_FILE, "offset": raw[0].body, "length": raw[0].end - raw[0].body}
