@@ -9,6 +9,7 @@ what must not happen, such as a read outside a tensor, is stopped by the guard o
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import weakref
 import zlib
@@ -287,6 +288,12 @@ class _Entry(weakref.ref[Expression]):
 
 _interned: dict[Hashable, _Entry] = {}
 _interning = threading.RLock()  # A node may die, and be dropped, while its thread holds this.
+if hasattr(os, "register_at_fork"):  # No other thread may hold it then.
+    os.register_at_fork(
+        before=_interning.acquire,
+        after_in_parent=_interning.release,
+        after_in_child=_interning.release,
+    )
 
 
 def _drop(entry: _Entry, table: dict[Hashable, _Entry] = _interned, lock: Any = _interning) -> None:
