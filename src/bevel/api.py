@@ -114,10 +114,12 @@ def _split(
 
 
 def _unexpected_keyword(function: Callable[..., object], keyword: str) -> str:
-    named, name = inspect.signature(function).parameters, function.__name__
-    if "calibrate" in named and keyword in _Calibration.__annotations__:
+    parameters, name = inspect.signature(function).parameters.values(), function.__name__
+    named = [one.name for one in parameters if one.kind is not one.VAR_KEYWORD]
+    calibrating = _Calibration.__annotations__ if "calibrate" in named else {}
+    if keyword in calibrating:
         return f"{name}() takes {keyword!r} only with calibrate=."
-    close = difflib.get_close_matches(keyword, [*named, *Keywords.__annotations__], 1)
+    close = difflib.get_close_matches(keyword, [*named, *Keywords.__annotations__, *calibrating], 1)
     return f"{name}() takes no {keyword!r}." + (f" Did you mean {close[0]!r}?" if close else "")
 
 

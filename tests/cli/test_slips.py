@@ -20,6 +20,10 @@ def test_a_misspelt_keyword_is_told_from_one_that_needs_samples(model, tmp_path)
         bevel.compile(model, shape={})
     with pytest.raises(TypeError, match=r"export\(\) takes 'bits' only with calibrate="):
         bevel.export(model, tmp_path, bits=8)
+    with pytest.raises(TypeError, match=r"takes no 'percentil'. Did you mean 'percentile'"):
+        bevel.compile(model, calibrate=tmp_path, percentil=99)
+    with pytest.raises(TypeError, match=r"takes no 'keyword'.(?!.*'keywords')"):
+        bevel.check(model, keyword=1)
 
 
 def test_a_size_for_a_model_whose_sizes_are_fixed(model):
