@@ -78,6 +78,34 @@ def test_an_output_has_the_rank_that_its_branch_gives():
     assert [one.shape for one in model.outputs[:2]] == [("batch", "channels", 5), (3,)]
 
 
+def test_an_output_whose_rank_varies_can_be_written_into_again():
+    g = Graph()
+    y = g.Neg(g.Squeeze(g.input((1, 3), ["batch", 3])))
+    model = g.output(y).load()
+    for batch in 1, 2:
+        first, x = model.run(g.normal(batch, 3)), g.normal(batch, 3)
+        assert model.run(x, out=first)[y].shape == first[y].shape
+        np.testing.assert_array_equal(first[y], -x.squeeze(), strict=True)
+    with pytest.raises(bevel.InputError, match=r"of float32\[2, 3\], but is float32\[6\]"):
+        model.run(x, out={y: np.empty(6, np.float32)})
+
+
+def test_a_loop_stacks_values_of_only_their_highest_rank():
+    g = Graph()
+    x, flag = g.input((2, 3)), g.input(np.array(False), name="flag")
+    y, body = (
+        branch(g, flag, lambda b: b.Flatten(x), lambda b: b.Reshape(x, [6])),
+        Graph(prefix="r"),
+    )
+    body.input(np.int64(0))
+    body.output(body.Identity(body.input(np.array(True))), body.Neg(y))
+    model = g.output(g.Loop(3, np.array(True), body=body.graph())).load()
+    feed = g.feed | {"flag": np.array(True)}
+    assert_close(model.run(feed), g.expected(feed))
+    with pytest.raises(bevel.InputError, match="needs one rank here"):
+        model.run(g.feed)
+
+
 @pytest.mark.parametrize("shapes", [None, {"x": (2, 4, 1)}])
 def test_a_side_that_cannot_fit_fails_only_if_it_is_taken(shapes):
     g = Graph()

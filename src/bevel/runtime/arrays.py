@@ -11,6 +11,7 @@ import numpy as np
 
 from bevel.artifact import Manifest, TensorInfo
 from bevel.artifact.aliases import without_aliases
+from bevel.artifact.forms import Form
 from bevel.artifact.shapes import Place, Shapes, sizes_by_axis
 from bevel.errors import InputError
 from bevel.runtime import presentation
@@ -182,11 +183,15 @@ def _dense(array: Array, info: TensorInfo) -> Array:
 
 
 def check_output(
-    array: Any, info: TensorInfo, shape: tuple[int, ...], others: Sequence[Array]
+    array: Any, info: TensorInfo, shape: tuple[int, ...], others: Sequence[Array], form: Form | None
 ) -> Array:
     """A buffer of the caller's that a run can write to as it is."""
     if -1 in shape:
         raise InputError(f"the size of {info.name!r} depends on data, so leave it out of out=.")
+    if form and form.kind == "squeezed" and isinstance(array, np.ndarray):
+        # As a run returns it, it may lack axes of size 1. Adding those never copies.
+        fits = array.squeeze().shape == tuple(size for size in shape if size != 1)
+        array = array.reshape(shape) if fits else array
     if not isinstance(array, np.ndarray) or (array.dtype, array.shape) != (info.type, shape):
         is_array = isinstance(array, np.ndarray)
         came = (

@@ -95,7 +95,8 @@ class Session(ABC):
         for info, shape in zip(self.manifest.outputs, plan.output_shapes, strict=True):
             if info.name in reused:
                 others = [*inputs, *(one for one in outputs if one is not None)]
-                outputs.append(arrays.check_output(reused[info.name], info, shape, others))
+                form = self.manifest.output_forms.get(info.name)
+                outputs.append(arrays.check_output(reused[info.name], info, shape, others, form))
             elif -1 in shape or info.name in elsewhere:
                 outputs.append(None)
             else:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import onnx
 
 from bevel.compiler.frontends.onnx import alternatives
-from bevel.compiler.frontends.onnx.call import OnnxCall, operator
+from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.carried import Carrier, Outgrown, carrier_for
 from bevel.compiler.ir.arithmetic import cast
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression
@@ -21,6 +21,13 @@ from bevel.errors import ModelError
 from bevel.support.types import INDEX, INT64
 
 _Way = tuple[int, int]  # An axis, and whether it is scanned backwards.
+
+
+refuses(
+    "Stacking a value whose rank a branch decides, in a run that gives it less than its highest.",
+    "Loop",
+    "Scan",
+)
 
 
 @operator("If")
