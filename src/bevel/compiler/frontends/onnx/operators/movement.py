@@ -19,7 +19,7 @@ from bevel.errors import ModelError
 from bevel.support import limits
 
 refuses(
-    "An open size of its own input that turns out to be 0, on an axis where 0 would stand for "
+    "A dynamic size of its own input that turns out to be 0, on an axis where 0 would stand for "
     "another dimension. Allowing for that would slow every model with dynamic shapes.",
     "Reshape",
 )
