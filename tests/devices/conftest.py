@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bevel
+from bevel.devices import peaks
 from tests.support import Graph, adb, sshd
 from tests.support.machines import require, require_emulator
 
@@ -21,6 +22,8 @@ def plug_in(tmp_path, monkeypatch):
         require(shutil.which("adb"), "adb")
         require(shutil.which("qemu-aarch64"), "qemu-user")
         require_emulator(architecture)
+        # It is emulated too, though Bevel cannot tell.
+        monkeypatch.setattr(peaks, "_STEPS", peaks._STEPS // peaks._SHORTER_UNDER_EMULATION)
         return adb.plugged_in(tmp_path / "phone", monkeypatch, api_level, architecture)
 
     return plug
