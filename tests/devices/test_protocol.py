@@ -20,6 +20,7 @@ from bevel import targets
 from bevel.devices import protocol
 from bevel.devices.pipe import Pipe
 from bevel.devices.protocol import FIRST, LAST, FailureCode, Kind, pack
+from bevel.targets.records import InstructionSet, System
 from bevel.toolchain import INCLUDE_FOLDER, Unit, build
 from bevel.toolchain.native import NATIVE_FOLDER
 from tests.support import assert_close
@@ -224,7 +225,8 @@ def test_the_core_needs_no_heap_and_no_c_library():
     """Built for a Cortex-M4, it asks only for the port, for copying, and for 64-bit division."""
     flags = ("-Os", "--target=thumbv7em-none-eabi", f"-I{NATIVE_FOLDER}/agent", "-Wall", "-Werror")
     units = [Unit(path.stem, path.read_text(), flags) for path in NATIVE_FOLDER.glob("agent/*.c")]
-    bare = targets.Target("bare", "", "thumbv7em-none-eabi", (), (), 4, 1, ())
+    isa, system = InstructionSet((), (), 4, 1, ()), System("linux", "thumbv7em-none-eabi")
+    bare = targets.Target("bare", "", isa, system)
     core = ELFFile(io.BytesIO(build.link(units, bare, ("-r",))))
     symbols = core.get_section_by_name(".symtab").iter_symbols()
     wanted = {one.name for one in symbols if one["st_shndx"] == "SHN_UNDEF" and one.name}
