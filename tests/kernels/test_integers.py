@@ -106,7 +106,7 @@ def test_a_network_equals_tflite_micro(kind, target):
 def test_any_schedule_gives_the_same_bytes(target, seed, monkeypatch):
     random = np.random.default_rng(seed)
     monkeypatch.setattr(
-        "bevel.compiler.by_cost",
+        "bevel.compiler.pipeline.by_cost",
         lambda one: list(one.offers.values())[random.integers(len(one.offers))],
     )
     f = network(side=20)

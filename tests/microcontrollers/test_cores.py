@@ -43,7 +43,7 @@ def test_an_int8_network_equals_tflite_micro(core):
 def test_windows_of_odd_sizes_with_any_schedule(core, monkeypatch):
     random = np.random.default_rng(0)
     monkeypatch.setattr(
-        "bevel.compiler.by_cost",
+        "bevel.compiler.pipeline.by_cost",
         lambda one: list(one.offers.values())[random.integers(len(one.offers))],
     )
     check_on(core, convolutions(Flat("int8")))
