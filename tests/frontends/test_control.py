@@ -121,6 +121,16 @@ def test_a_side_that_cannot_fit_fails_only_if_it_is_taken(shapes):
             model.run(g.feed | {"x": g.normal(2, 4, 3)})
 
 
+def test_a_side_that_is_ruled_out_after_a_deeper_block_has_read_it():
+    g = Graph()
+    x, first, second = g.input((4, 3)), g.input(np.array(True)), g.input(np.array(True))
+    y = g.Abs(branch(g, first, lambda b: b.ReduceSum(x, [1], keepdims=0), lambda b: b.Neg(x)))
+    item = g.Gather(y, np.int64(1))
+    g.output(branch(g, second, lambda b: b.Tanh(item), lambda b: b.Concat(item, item, axis=0)))
+    g.output(g.MatMul(y, g.normal(4, 2)))
+    agrees_at(g, [(4, 3), True, True])
+
+
 def test_a_branch_that_the_sizes_rule_out_takes_no_memory():
     g = Graph()
     x = g.input((4,), ["n"])

@@ -153,5 +153,5 @@ def test_a_softmax_whose_total_is_past_float16():
 @pytest.mark.parametrize("name", ["int2", "int4", "uint2", "uint4"])
 def test_a_float_is_rounded_as_in_onnx_runtime(name):
     g, reach = Graph(opset=25), ml_dtypes.iinfo(name)
-    values = np.arange(reach.min - 0.25, reach.max + 0.5, 0.25, np.float32)
+    values = np.arange(reach.min - 20, reach.max + 20, 0.25, np.float32)
     g.output(g.Cast(g.Cast(g.input(values), to=code(name)), to=code("int32"))).check()

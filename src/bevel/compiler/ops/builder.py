@@ -49,6 +49,7 @@ from bevel.compiler.ir.graph import (
     Shape,
     Tensor,
     axes_for,
+    nodes_in,
     points_in,
     tensor_of,
 )
@@ -178,8 +179,12 @@ class Builder:
         first = next((at for at, side in enumerate(sides) if side is not None), len(sides))
         later, self._block[first:] = self._block[first:], []
         self.require(~condition, reason.rstrip(".").replace("{", "(").replace("}", ")"))
-        for node, side in zip(later, sides[first:], strict=True):
-            self._block += [node] if side is None else side
+        pairs = zip(later, sides[first:], strict=True)
+        kept = [one for node, side in pairs for one in ([node] if side is None else side)]
+        # A deeper block that asks the same may read what the lost sides wrote, so then they stay.
+        asking = (one for one in nodes_in(kept) if isinstance(one, If | Require))
+        is_asked_again = any(one.condition in (condition, ~condition) for one in asking)
+        self._block += later if is_asked_again else kept
         self._assumed.add(~condition)
 
     def result(self, dtype: DataType, shape: Iterable[Index]) -> Tensor:

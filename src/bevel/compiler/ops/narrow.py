@@ -58,15 +58,11 @@ class NarrowInteger(Narrow):
         return facts.min, facts.max
 
     def rounded(self, x: Expression, saturates: bool = False) -> Expression:
-        """An integer wraps. A float's ties go away from 0, as in ONNX Runtime.
-
-        One that does not fit gives 0, as in ml_dtypes and so in the onnx package's cases.
-        """
-        whole, (low, high) = convert(x, INT32), self.limits
+        """As in ONNX Runtime: a float's ties go away from 0, and what does not fit wraps."""
+        whole = convert(x, INT32)
         if x.dtype.is_float:
             fraction = x - cast(whole, x.dtype)
             whole += cast(fraction >= 0.5, INT32) - cast(fraction <= -0.5, INT32)
-            whole = select((whole >= low) & (whole <= high), whole, 0)
         return self.decode(whole)
 
     def encode(self, x: Expression) -> Expression:
