@@ -99,7 +99,7 @@ def test_the_command_fetches_the_data_of_a_model_on_the_hub(folder, tmp_path, mo
         lambda _, name, revision: shutil.copy(hub / name, snapshot),
     )
     options = {"artifacts_folder": str(folder), "tensor_bits": "32"}
-    order = bevel.cli.offloading.Order(options, None, Normalization(None, None), {}, [], 1)
+    order = bevel.cli.offloading.OffloadOrder(options, None, Normalization(None, None), {}, [], 1)
     record = bevel.cli.offloading.make_folder("hf:owner/repo/model.onnx", order)
     assert record["subgraphs"][0]["runs"] == 10
 
