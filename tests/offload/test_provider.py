@@ -300,6 +300,8 @@ def test_a_runtime_that_is_too_old_or_of_32_bits_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("version", [b"1.9.30", b"1.24.4", b"1.25.0"])
 def test_the_library_alone_refuses_a_runtime_that_is_too_old(version):
+    g = Graph()
+    session = session_of(g.output(g.Gather(g.input((3,)), g.input(np.int64([5])))).model())
     said, address, function = [], ctypes.c_void_p, ctypes.CFUNCTYPE
     create_status = function(address, ctypes.c_int, ctypes.c_char_p)(
         lambda _, text: said.append(text)
@@ -312,6 +314,8 @@ def test_the_library_alone_refuses_a_runtime_that_is_too_old(version):
     assert said == [
         b"Bevel: ONNX Runtime %s is too old for the provider. Use 1.25.1 or later." % version
     ]
+    with pytest.raises(Fail, match="Bevel: "):  # The real runtime still gets its own errors.
+        session.run(None, g.feed)
 
 
 def test_a_quantized_tensor_is_not_taken_for_the_same_after_another_rewriting(folder, tmp_path):

@@ -49,13 +49,15 @@ def test_only_what_is_new_is_generated_and_built(compiled, monkeypatch):
     generated, build = [], Offer.build
     monkeypatch.setattr(Offer, "build", lambda offer: generated.append(offer) or build(offer))
     layers(16, 16).check()
-    kernel_files = [name for name in compiled if name.startswith(("contract", "rows"))]
-    assert (len(generated), len(kernel_files)) == (3, 1)
+    assert len(generated) == 3
+    assert [name for name in compiled if name.startswith(("contract", "rows", "entry"))] == [
+        "entry.c"
+    ]
     del generated[:], compiled[:]
     layers(16, 16, seed=1).check()
     assert not generated + compiled
     layers(24, 16).check()
-    assert (len(generated), len(compiled)) == (3, 2)
+    assert (len(generated), len(compiled)) == (3, 1)
 
 
 def test_a_file_s_artifact_is_reused_until_anything_that_went_into_it_changes(

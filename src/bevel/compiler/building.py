@@ -43,10 +43,17 @@ class KernelQueue:
             self.sources[kernel.name] = source
             self._waiting.append(source)
             if sum(len(one.code) for one in self._waiting) >= self._batch_bytes:
-                self.flush()
+                self._flush()
         return self.sources[kernel.name]
 
-    def flush(self) -> None:
+    def finish(self, entry: Unit) -> None:
+        """A small model then takes a single run of clang."""
+        if self._waiting and entry.flags == Unit.flags:
+            entry, self._waiting = replace(entry, source=file_of(self._waiting) + entry.source), []
+        self._flush()
+        self._build.add(entry)
+
+    def _flush(self) -> None:
         if self._waiting:
             self._build.add(Unit(self._waiting[0].name, file_of(self._waiting)))
         self._waiting = []

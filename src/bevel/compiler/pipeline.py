@@ -96,8 +96,7 @@ class Pipeline:
     ) -> Artifact:
         with self._dump.stage("printing C"):
             sources = list(map(queue.add, lowered.module.kernels))
-            queue.flush()
-            build.add(entry := self.backend.entry_unit(lowered.module))
+            queue.finish(entry := self.backend.entry_unit(lowered.module))
         self._dump.sources(sources, entry)
         weights = self.pack(lowered) if weights is None else weights
         with self._dump.stage("waiting for clang, and linking"):

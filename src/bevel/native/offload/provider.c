@@ -421,10 +421,11 @@ static bool is_too_old(const char *version) {
 
 static ort_status refuse_runtime(const ort_base *base) {
     message error;
-    fail(&error, "ONNX Runtime %s is too old for the provider. Use " OLDEST_RUNTIME " or later.",
+    fail(&error, "Bevel: ONNX Runtime %s is too old for the provider. Use " OLDEST_RUNTIME " or later.",
          base->version());
-    ort.create_status = base->table(1)[0];
-    return status_of(&error);
+    /* Not through `ort`, which may be serving another runtime in this process. */
+    __typeof__(ort.create_status) create_status = base->table(1)[0];
+    return create_status(ORT_FAIL, error.text);
 }
 
 EXPORTED ort_status CreateEpFactories(const char *registered_as, const ort_base *base, const void *logger,

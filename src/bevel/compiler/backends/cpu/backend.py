@@ -35,6 +35,8 @@ from bevel.compiler.passes.layout import choose_layouts
 from bevel.support.progress import Progress
 from bevel.toolchain.build import Build, Unit, library_flags
 
+_SHORT_ENTRY = 16 * 1024  # In bytes of C. Up to here, it may share a file with kernels.
+
 
 class CpuBackend(Backend):
     def passes(self) -> Iterator[Pass]:
@@ -81,7 +83,8 @@ class CpuBackend(Backend):
 
     def entry_unit(self, module: KernelModule) -> Unit:
         """It only launches kernels, and optimizing thousands of launches takes long."""
-        return Unit("entry", source.entry_source(module), flags=("-O0",))
+        text = source.entry_source(module)
+        return Unit("entry", text, ("-O0",)) if len(text) > _SHORT_ENTRY else Unit("entry", text)
 
     def link(self, build: Build, lowered: Lowered, progress: Progress) -> Linked:
         return Linked(build.link(library_flags(), progress=progress))

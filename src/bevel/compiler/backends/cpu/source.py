@@ -16,7 +16,9 @@ def kernel_source(kernel: Kernel) -> KernelSource:
 
 def entry_source(module: KernelModule) -> str:
     declarations = [f"BEVEL_INTERNAL bevel_kernel {kernel.name};" for kernel in module.kernels]
-    entries = _entry_functions("BEVEL_EXPORTED", "bevel", module, ExpressionPrinter())
+    entries = _entry_functions(
+        "BEVEL_EXPORTED BEVEL_UNOPTIMIZED", "bevel", module, ExpressionPrinter()
+    )
     return joined([INCLUDE], declarations, *entries)
 
 
