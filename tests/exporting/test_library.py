@@ -190,6 +190,16 @@ def test_axes_of_one_name_are_resized_together_or_by_input(tmp_path):
         assert resize(instance, (1, 5), (4, 3)) == BAD_ARGUMENT
 
 
+def test_sizes_that_are_worked_out_in_floats_need_no_math_library(tmp_path):
+    g = Graph()
+    x = g.input((1, 1, 5, 4), [1, 1, "height", "width"])
+    g.output(g.Resize(x, None, floats(1, 1, 1.5, 2.5))).check()
+    bevel.export(g.model(), tmp_path)
+    with Instance(tmp_path / "libmodel.so") as instance:
+        assert instance.call("resize", np.int64([5, 4])) == 0
+        assert_close(instance.run(g.feed, g.expected()), g.expected())
+
+
 def test_an_output_whose_size_depends_on_data_is_refused(tmp_path):
     g = Graph()
     with pytest.raises(bevel.UnsupportedError, match="'NonZero2' depends on data"):

@@ -16,12 +16,23 @@
 #define BEVEL_UNOPTIMIZED __attribute__((cold))
 #endif
 
+/* In an unoptimized function, clang would make each of these builtins a call of the C library. */
+#define BEVEL_BUILTINS(type, suffix)                                                               \
+    BEVEL_INLINE type bevel_floor##suffix(type x) { return __builtin_floor##suffix(x); }           \
+    BEVEL_INLINE type bevel_rint##suffix(type x) { return __builtin_rint##suffix(x); }             \
+    BEVEL_INLINE type bevel_builtin_sqrt##suffix(type x) { return __builtin_sqrt##suffix(x); }     \
+    BEVEL_INLINE type bevel_builtin_fma##suffix(type a, type b, type c) {                          \
+        return __builtin_fma##suffix(a, b, c);                                                     \
+    }
+BEVEL_BUILTINS(float, f)
+BEVEL_BUILTINS(double, )
+
 /* Exported files define their own of these first, where other compilers would call the C library
  * or go a lane at a time. The second returns from its function if it has the result. */
 #ifndef bevel_fmaf
-#define bevel_fmaf __builtin_fmaf
+#define bevel_fmaf bevel_builtin_fmaf
 #endif
-#define bevel_fma __builtin_fma
+#define bevel_fma bevel_builtin_fma
 #ifndef BEVEL_TRY_MULTIPLY_ADD
 #define BEVEL_TRY_MULTIPLY_ADD(a, b, c)
 #endif
@@ -30,8 +41,8 @@
     BEVEL_EACH_LANE(lanes) x[lane] = bevel_sqrt##suffix(x[lane]);                                  \
     return x
 #else
-#define bevel_sqrtf __builtin_sqrtf
-#define bevel_sqrt __builtin_sqrt
+#define bevel_sqrtf bevel_builtin_sqrtf
+#define bevel_sqrt bevel_builtin_sqrt
 #define BEVEL_SQUARE_ROOTS(name, suffix, lanes)                                                    \
     BEVEL_LANEWISE(name, lanes, __builtin_elementwise_sqrt(x), bevel_sqrt##suffix(x[lane]))
 #endif

@@ -41,8 +41,8 @@ _MAY_OVERFLOW = (Opcode.ADD, Opcode.SUBTRACT, Opcode.MULTIPLY, Opcode.SHIFT_LEFT
 _FLOAT_FUNCTIONS = {
     Opcode.MULTIPLY_ADD: "bevel_fma",
     Opcode.SQUARE_ROOT: "bevel_sqrt",
-    Opcode.FLOOR: "__builtin_floor",
-    Opcode.ROUND_EVEN: "__builtin_rint",
+    Opcode.FLOOR: "bevel_floor",
+    Opcode.ROUND_EVEN: "bevel_rint",
 }
 _SPELLED_AS_CALLS = (*_FLOAT_FUNCTIONS, Opcode.BROADCAST, Opcode.LANE, Opcode.CAPPED_PRODUCT)
 
