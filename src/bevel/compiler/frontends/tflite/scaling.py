@@ -78,6 +78,7 @@ def scaled_sum(
 def rescaled(builder: Builder, sums: Tensor, factors: Array, limits: Limits) -> Tensor:
     """`sums` times one real factor, or one for each position of the last axis."""
     parts = np.array([Multiplier.of(one) for one in np.ravel(factors).tolist()], np.int32)
+    parts[parts[:, 0] == 0, 1] = -1  # A dead channel gives 0 at any shift, even in the short form.
     (significands, shifts), is_wide = parts.T, sums.dtype is INT64
     if is_wide and shifts.max() > 7:
         raise ValueError("its output's scale is far finer than its inputs'")
