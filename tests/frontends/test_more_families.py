@@ -301,3 +301,11 @@ def test_recurrent_weights_of_open_size():
     g = Graph()
     x, weights = g.input((3, 2, 4)), g.input((1, 15, 4), [1, "gates", 4])
     check_at(g.output(g.GRU(x, weights, g.input((1, 15, 5), [1, "gates", "n"]), hidden_size=5)))
+
+
+def test_a_check_does_not_blame_bevel_for_the_references_error_in_low_scores():
+    g, logits = Graph(), np.linspace(-17, -12, 40, dtype=np.float32)
+    g.output(g.Sigmoid(g.input(logits)))
+    (scores,) = g.load().run(g.feed).values()
+    np.testing.assert_allclose(scores, 1 / (1 + np.exp(-logits.astype(np.float64))), rtol=1e-5)
+    assert bevel.check(g.model(), g.feed).passed

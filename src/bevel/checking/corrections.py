@@ -38,7 +38,7 @@ _BLOCKS, _GROUPED = "com.microsoft.MatMulNBits", "com.microsoft.GroupQueryAttent
 
 def corrected(model: OnnxModel, run: Runner) -> OnnxModel:
     used = map(structure.operator_of, structure.all_nodes(model.proto.graph))
-    if {_BLOCKS, _GROUPED, *_INTEGER_GEMMS}.isdisjoint(used):
+    if {"Sigmoid", _BLOCKS, _GROUPED, *_INTEGER_GEMMS}.isdisjoint(used):
         return model
     copy = model.with_outputs([])
     operands = _Operands(copy)
@@ -52,6 +52,10 @@ def corrected(model: OnnxModel, run: Runner) -> OnnxModel:
                     one.i -= _extra_keys_in_a_window(run)
         elif operator in _INTEGER_GEMMS and _saturates(run):
             _make_weights_unsigned(node, operands, *_INTEGER_GEMMS[operator])
+    for graph in list(_graphs_in(copy.proto.graph)):
+        for position in reversed(range(len(graph.node))):
+            if structure.operator_of(graph.node[position]) == "Sigmoid":
+                _expand_sigmoid(graph, position, operands)
     return copy
 
 
@@ -70,6 +74,9 @@ class _Operands:
         )
         graphs = _graphs_in(model.proto.graph)
         self._weights = {one.name: (graph, one) for graph in graphs for one in graph.initializer}
+
+    def new_name(self) -> str:
+        return next(self._names)
 
     def is_int8(self, name: str) -> bool:
         return name in self._weights and self._weights[name][1].data_type == onnx.TensorProto.INT8
@@ -107,6 +114,23 @@ def _correct_blocks(node: onnx.NodeProto, operands: _Operands) -> None:
         columns, bits = attributes["N"].i, attributes["bits"].i if "bits" in attributes else 4
         numbers = unpacked(packed.reshape(columns, -1), bits)[:, : scales.size // columns]
         node.input[3] = operands.constant(numbers.astype(scales.dtype))
+
+
+def _expand_sigmoid(graph: onnx.GraphProto, position: int, operands: _Operands) -> None:
+    """Its Sigmoid is off by 1e-7 however small the result, which swamps a detector's low scores.
+
+    With a = exp(min(x, 0)) and b = exp(-max(x, 0)), a / (a + b) needs no constant of x's type.
+    """
+    node, places = graph.node[position], itertools.count(position)
+
+    def add(operator: str, *inputs: str) -> str:
+        result = operands.new_name()
+        graph.node.insert(next(places), helper.make_node(operator, inputs, [result]))
+        return result
+
+    x = node.input[0]
+    a, b = (add("Exp", add("Neg", add("Relu", one))) for one in (add("Neg", x), x))
+    node.op_type, node.input[:] = "Div", [a, add("Add", a, b)]
 
 
 def _make_weights_unsigned(
