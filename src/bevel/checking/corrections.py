@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,27 +52,20 @@ def corrected(model: OnnxModel, run: Runner) -> OnnxModel:
                     one.i -= _extra_keys_in_a_window(run)
         elif operator in _INTEGER_GEMMS and _saturates(run):
             _make_weights_unsigned(node, operands, *_INTEGER_GEMMS[operator])
-    for graph in list(_graphs_in(copy.proto.graph)):
+    for graph in structure.all_graphs(copy.proto.graph):
         for position in reversed(range(len(graph.node))):
             if structure.operator_of(graph.node[position]) == "Sigmoid":
                 _expand_sigmoid(graph, position, operands)
     return copy
 
 
-def _graphs_in(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    yield from (one for node in structure.all_nodes(graph) for one in structure.subgraphs(node))
-
-
 class _Operands:
     """Reads a node's constant operands, and gives it others."""
 
     def __init__(self, model: OnnxModel) -> None:
-        self._model, self._names = (
-            model,
-            (f"corrected operand {number}" for number in itertools.count()),
-        )
-        graphs = _graphs_in(model.proto.graph)
+        self._model = model
+        self._names = (f"corrected operand {number}" for number in itertools.count())
+        graphs = structure.all_graphs(model.proto.graph)
         self._weights = {one.name: (graph, one) for graph in graphs for one in graph.initializer}
 
     def new_name(self) -> str:
@@ -85,14 +78,14 @@ class _Operands:
         return self._model.array(self._weights[name][1]) if name in self._weights else None
 
     def constant(self, value: Any) -> str:
-        name = next(self._names)
+        name = self.new_name()
         self._model.proto.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
         return name
 
     def plus_128(self, name: str) -> str:
         """An int8 weight as uint8. It is done by nodes, since the weight may be in a data file."""
         one, middle = self.constant(np.float32(1)), self.constant(np.uint8(128))
-        real, result, nodes = next(self._names), next(self._names), self._weights[name][0].node
+        real, result, nodes = self.new_name(), self.new_name(), self._weights[name][0].node
         nodes.insert(0, helper.make_node("QuantizeLinear", [real, one, middle], [result]))
         nodes.insert(0, helper.make_node("DequantizeLinear", [name, one], [real]))
         return result

@@ -73,8 +73,7 @@ def _constant_of(
 
 def uses_in(graph: onnx.GraphProto) -> Counter[str]:
     uses = Counter(name for node in structure.all_nodes(graph) for name in node.input)
-    nested = (one for node in structure.all_nodes(graph) for one in structure.subgraphs(node))
-    return uses + Counter(value.name for one in (graph, *nested) for value in one.output)
+    return uses + Counter(value.name for one in structure.all_graphs(graph) for value in one.output)
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:

@@ -67,6 +67,10 @@ def all_nodes(graph: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.Node
             yield from all_nodes(subgraph)
 
 
+def all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    return [graph, *(one for node in all_nodes(graph) for one in subgraphs(node))]
+
+
 def without_functions(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with its own functions written out, once it is known to be within the limits."""
     functions = {(one.domain, one.name, one.overload): one for one in model.functions}
