@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from bevel.support.types import DataType
+from bevel.targets.prices import Prices
 
 BARE_METAL = "bare metal"
 
@@ -117,6 +118,7 @@ class Core:
     loads_in_flight: int = 8  # How many chains of dependent loads are worth interleaving.
     # A window of up to this many taps is written out, where a loop would need more registers.
     unrolled_taps: int = 0
+    prices: Prices = Prices()
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,6 @@ CYCLES_FOR_RAM = 32  # Of each run: what a byte is worth on a microcontroller.
 _WIDEST_TILE = 8
 _SPARE_REGISTERS = 2  # With fewer, clang spills tiles that hold several elements of each row.
 
-_VECTOR_FROM_LEVEL_2 = 2
-_STARTING_A_TILE = 30
-_FINISHING_A_VECTOR = 1.5
-
 
 def tile_shapes(
     target: Target, instruction: Instruction, most_rows: int
@@ -43,17 +39,19 @@ def of_tiles(
     target: Target, instruction: Instruction, rows: int, tallest: int, vectors: int, depth: int
 ) -> float:
     """For all the rows, against one panel."""
-    tiles = math.ceil(rows / tallest)
+    prices, tiles = target.core.prices, math.ceil(rows / tallest)
     height = rows / tiles + (instruction.rows - 1) * (rows % tallest != 0 or tallest % 2)
     limits = (
         height * (vectors + instruction.rows - 1) / instruction.per_cycle,  # With joining its rows.
         (height / instruction.left_lanes + vectors * instruction.rows)
         / target.core.loads_per_cycle,
-        vectors * _VECTOR_FROM_LEVEL_2,
+        vectors * prices.level_2_vector,
         instruction.latency,
     )
-    step = max(limits) + 0.03 * sum(limits)  # The other limits never hide completely.
-    return tiles * (depth * step + _STARTING_A_TILE + height * vectors * _FINISHING_A_VECTOR)
+    step = max(limits) + prices.exposed_limits * sum(limits)
+    return tiles * (
+        depth * step + prices.starting_tile + height * vectors * prices.finishing_vector
+    )
 
 
 def with_streaming(target: Target, arithmetic: float, cold: float, cached: float = 0) -> float:
@@ -61,7 +59,9 @@ def with_streaming(target: Target, arithmetic: float, cold: float, cached: float
     fetching = (
         cold / target.core.memory_bytes_per_cycle + cached / target.core.last_cache_bytes_per_cycle
     )
-    return max(arithmetic, fetching) + 0.4 * min(arithmetic, fetching)
+    return max(arithmetic, fetching) + target.core.prices.exposed_fetching * min(
+        arithmetic, fetching
+    )
 
 
 def over_likely_sizes(context: Context, cost: Callable[[Context], float]) -> float:

@@ -32,15 +32,6 @@ from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import INDEX
 
-# Rough costs, in cycles.
-_OPERATION = 0.5
-_FUNCTION = 10
-_LATENCY = 4
-_ONE_LANE = 1.5  # Of a load or a store that is not contiguous.
-_PARTIAL_VECTOR = 4
-_JOINING_LANES = 12
-_TASK = 12
-
 
 @dataclass(frozen=True)
 class MapSchedule:
@@ -58,6 +49,7 @@ class MapGenerator:
     def __init__(self, nest: Nest, context: Context) -> None:
         self._nest, self._context, self._width = nest, context, context.target.isa.lanes
         self._reductions, self._outer = reductions_in(nest.value), outer_axes(nest)
+        self._prices = context.target.core.prices
 
     def schedules(self) -> Iterator[MapSchedule]:
         axes = self._nest.axes
@@ -84,7 +76,7 @@ class MapGenerator:
         extent = points([blocked])
         overlap = math.ceil(extent / schedule.block) * schedule.block / extent
         tasks = points(axis for axis in self._outer if axis is not vector) / schedule.block
-        return total * overlap + tasks * _TASK
+        return total * overlap + tasks * self._prices.task
 
     def build(self, schedule: MapSchedule) -> Plan:
         vector, blocked = self._axis(schedule.vector_axis), self._axis(schedule.block_axis)
@@ -106,10 +98,12 @@ class MapGenerator:
         terms = self._context.points(axes)
         if vector in reduction.variables:
             each = self._element_cost(term, vector, self._axis(schedule.block_axis), schedule.block)
-            return terms * max(each, _LATENCY / schedule.block / self._lanes_in_use(vector))
+            return terms * max(
+                each, self._prices.latency / schedule.block / self._lanes_in_use(vector)
+            )
         if runs_along(reduction, self._width):
-            return terms * self._element_cost(term, axes[-1]) + _JOINING_LANES
-        return terms * max(self._element_cost(term, ZERO), _LATENCY)
+            return terms * self._element_cost(term, axes[-1]) + self._prices.joining_lanes
+        return terms * max(self._element_cost(term, ZERO), self._prices.latency)
 
     def _element_cost(
         self, value: Expression, vector: Expression, blocked: Expression = ZERO, block: int = 1
@@ -120,22 +114,32 @@ class MapGenerator:
             if type(node) is Load:
                 guard, offset = node.guard, node.offset
                 is_packed = self._can_pack(node, vector)
-                access = _OPERATION if is_packed else self._access_cost(offset, guard, vector)
+                access = (
+                    self._prices.operation
+                    if is_packed
+                    else self._access_cost(offset, guard, vector)
+                )
                 if guard is not TRUE:
                     total += self._test_of_padding / block  # Only a block's ends are tested.
                 total += access if blocked in node.variables else access / block
             elif node.operands and node.dtype is not INDEX:
-                total += _FUNCTION if node.opcode in FUNCTIONS else _OPERATION
+                total += (
+                    self._prices.function if node.opcode in FUNCTIONS else self._prices.operation
+                )
         return total / self._lanes_in_use(vector)
 
     def _access_cost(self, offset: Expression, guard: Expression, vector: Expression) -> float:
         if vector not in offset.variables:
-            return _OPERATION
+            return self._prices.operation
         extent, lanes = self._context.points([vector]), Lanes.full(self._width)
         if index.stride_along(bind(offset, {vector: lanes.position}), lanes.position) is not ONE:
-            return _ONE_LANE * self._width
-        partial = _PARTIAL_VECTOR * bool(extent % self._width) / math.ceil(extent / self._width)
-        return _OPERATION + partial + (vector in guard.variables)
+            return self._prices.lane * self._width
+        partial = (
+            self._prices.partial_vector
+            * bool(extent % self._width)
+            / math.ceil(extent / self._width)
+        )
+        return self._prices.operation + partial + (vector in guard.variables)
 
     def _can_pack(self, load: Load, vector: Expression) -> bool:
         """Whether a constant can be stored to suit the vector, without growing."""

@@ -21,11 +21,6 @@ _COLUMNS_IN_GROUP = 64
 _TILES_IN_BLOCK = (2, 3, 4, 6, 9, 14)
 _IDLE_SHARE_OF_A_TASK = 0.5  # What threads lose by not ending together.
 
-# Rough costs, in cycles.
-_TRANSFORMED_VECTOR = 1.6  # For each of the two passes.
-_STARTING_A_PASS = 14
-_SHARING_A_LINE = 4  # Written by one core, and read by all.
-
 
 class WinogradGenerator:
     def __init__(self, window: DenseWindow, context: Context) -> None:
@@ -33,6 +28,7 @@ class WinogradGenerator:
         self._channels, self._columns = int(window.channel.extent), int(window.column.extent)
         self._patches = {side: patches_in(window, side) for side in POINTS}
         self._steps, self._operand_bytes = window.steps, window.operands.size
+        self._prices = context.target.core.prices
 
     def schedules(self) -> Iterator[WinogradSchedule]:
         fewest = min(self._channels, self._columns)
@@ -89,7 +85,7 @@ class WinogradGenerator:
         )
         cycles += self._transforms(schedule, patches, groups)
         if schedule.is_staged:
-            cycles += inputs / 64 * _SHARING_A_LINE
+            cycles += inputs / 64 * self._prices.shared_line
         tasks = blocks * (groups if schedule.is_staged else 1)
         return cycles * (1 + _IDLE_SHARE_OF_A_TASK / tasks)
 
@@ -98,4 +94,7 @@ class WinogradGenerator:
         vectors = 2 * span * self._channels * self._operand_bytes / 4
         vectors += (span + schedule.side) * self._columns
         passes = 2 * span + (span + schedule.side) * groups
-        return patches * (span * vectors / lanes * _TRANSFORMED_VECTOR + passes * _STARTING_A_PASS)
+        return patches * (
+            span * vectors / lanes * self._prices.transformed_vector
+            + passes * self._prices.starting_pass
+        )

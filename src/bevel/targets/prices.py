@@ -1,0 +1,31 @@
+"""The parameters of the cost model. Generators count work, and these say what it costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Prices:
+    """In cycles, unless they are shares. The defaults are estimates, for cores never measured."""
+
+    # Maps.
+    operation: float = 0.5  # On one vector. A contiguous load or store is one too.
+    function: float = 10  # Such as exp.
+    latency: float = 4  # Of a step of a reduction.
+    lane: float = 1.5  # Of a load or a store that is not contiguous.
+    partial_vector: float = 4
+    joining_lanes: float = 12
+    task: float = 12
+
+    # Microkernels.
+    starting_tile: float = 30
+    finishing_vector: float = 1.5
+    level_2_vector: float = 2  # From that cache.
+    exposed_limits: float = 0.03  # The share of a step's other limits that the worst does not hide.
+    exposed_fetching: float = 0.4  # Likewise, of the shorter of arithmetic and fetching.
+
+    # Winograd.
+    transformed_vector: float = 1.6  # For each of the two passes.
+    starting_pass: float = 14
+    shared_line: float = 4  # Written by one core, and read by all.
