@@ -68,6 +68,7 @@ def _with_helium(target: Target) -> Target:
         instructions=(*instructions.HELIUM, *target.isa.instructions),
         vector_bytes=16,
         registers=8,
+        has_shuffles=False,
         saturate_to_byte="",
         multiply_high=instructions.VQRDMULH,
     )

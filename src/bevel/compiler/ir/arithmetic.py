@@ -267,6 +267,14 @@ def vector_of(elements: Sequence[Expression]) -> Expression:
     return make(Opcode.VECTOR, elements[0].dtype, tuple(elements), None, len(elements))
 
 
+def shuffle(left: Expression, right: Expression, positions: Sequence[int | None]) -> Expression:
+    """See `Shuffle`. There is a power of two of `positions`, and at least two."""
+    assert (left.dtype, left.lanes) == (right.dtype, right.lanes)
+    if list(positions) == list(range(left.lanes)):
+        return left
+    return make(Opcode.SHUFFLE, left.dtype, (left, right), tuple(positions), len(positions))
+
+
 def lane(vector: Expression, position: int) -> Expression:
     if vector.opcode is Opcode.BROADCAST:
         return vector.operands[0]

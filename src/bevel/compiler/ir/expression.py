@@ -257,6 +257,13 @@ class Lane(Expression):
     position: int = _ATTRIBUTE
 
 
+class Shuffle(Expression):
+    """Lanes of two vectors, which are counted through the first and then through the second."""
+
+    __slots__ = ()
+    positions: tuple[int | None, ...] = _ATTRIBUTE  # None where any value will do.
+
+
 _CLASSES: dict[Opcode, type[Expression]] = dict.fromkeys(Opcode, Expression) | {
     Opcode.CONSTANT: Constant,
     Opcode.SYMBOL: Symbol,
@@ -267,6 +274,7 @@ _CLASSES: dict[Opcode, type[Expression]] = dict.fromkeys(Opcode, Expression) | {
     Opcode.VECTOR_LOAD: VectorLoad,
     Opcode.REDUCE: Reduce,
     Opcode.LANE: Lane,
+    Opcode.SHUFFLE: Shuffle,
 }
 
 Operand = Expression | int | float

@@ -64,6 +64,7 @@ class Opcode(IntEnum):
     MULTIPLY_HIGH = auto()  # Of int32: the product over 2**31, halves up. Not for two of the least.
     SINE = auto()  # Written out by `elementary`.
     COSINE = auto()
+    SHUFFLE = auto()  # (left, right); see `Shuffle`.
 
 
 class Reduction(Enum):

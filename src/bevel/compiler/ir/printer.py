@@ -15,6 +15,7 @@ from bevel.compiler.ir.expression import (
     Lane,
     Opcode,
     Reduce,
+    Shuffle,
     Sum,
     Symbol,
     VectorLoad,
@@ -100,6 +101,8 @@ def _spell(node: Expression, plain: Sequence[str], enclosed: Sequence[str]) -> s
             return f"{node.dtype}({plain[0]})"
         case Lane():
             return f"{enclosed[0]}.{node.position}"
+        case Shuffle():
+            return f"shuffle({', '.join(plain)}, {list(node.positions)})"
         case Access():
             where = (" :+ " if isinstance(node, VectorLoad) else ", ").join(plain[1:])
             guard = "" if node.guard is TRUE else f" if {plain[0]}"

@@ -1,4 +1,4 @@
-/* What generated code calls. It is all inline, names no instruction set, and suits gcc and clang. */
+/* What generated code calls. It is all inline, and suits gcc and clang. */
 #ifndef BEVEL_SUPPORT_H
 #define BEVEL_SUPPORT_H
 
@@ -156,11 +156,27 @@ static inline __attribute__((unused)) int resize(bevel_context *context, void **
         return __builtin_masked_load(used, source, (name){0});                                     \
     }                                                                                              \
     BEVEL_INLINE void name##_store_part(element *destination, name value, bevel_index count) {     \
-        name##_flags used = __builtin_convertvector(name##_numbers() < (int32_t)count, name##_flags); \
-        /* For AVX-512, clang 22 stores a lone lane as wide as it was before a conversion. */      \
-        if (count == 1) *destination = value[0];                                                   \
-        else __builtin_masked_store(used, value, destination);                                     \
+        BEVEL_STORE_PART(name, lanes);                                                             \
     }
+
+#if defined(__AVX512F__) || defined(__ARM_FEATURE_MVE) || defined(__riscv_vector)
+#define BEVEL_STORE_PART(name, lanes)                                                              \
+    name##_flags used = __builtin_convertvector(name##_numbers() < (int32_t)count, name##_flags);  \
+    /* For AVX-512, clang 22 stores a lone lane as wide as it was before a conversion. */          \
+    if (count == 1) *destination = value[0];                                                       \
+    else __builtin_masked_store(used, value, destination)
+#else /* A masked store would go lane by lane or, on AMD's cores, take as long. */
+#define BEVEL_STORE_PIECE(lanes, piece)                                                            \
+    if (piece <= lanes && (used & piece))                                                          \
+        __builtin_memcpy(destination + (used & -2 * piece),                                        \
+                         (char *)&value + (used & -2 * piece) * sizeof *destination,               \
+                         (piece <= lanes ? piece : 1) * sizeof *destination)
+#define BEVEL_STORE_PART(name, lanes)                                                              \
+    const bevel_index used = index_minimum(index_maximum(count, 0), lanes);                        \
+    BEVEL_STORE_PIECE(lanes, 64); BEVEL_STORE_PIECE(lanes, 32); BEVEL_STORE_PIECE(lanes, 16);      \
+    BEVEL_STORE_PIECE(lanes, 8); BEVEL_STORE_PIECE(lanes, 4); BEVEL_STORE_PIECE(lanes, 2);         \
+    BEVEL_STORE_PIECE(lanes, 1)
+#endif
 
 #else
 
@@ -187,6 +203,20 @@ static inline __attribute__((unused)) int resize(bevel_context *context, void **
 #define BEVEL_COPY(name, destination, source)                                                      \
     typedef name anywhere __attribute__((aligned(1), may_alias));                                  \
     *(anywhere *)(destination) = *(const anywhere *)(source)
+#endif
+
+/* The positions count through the lanes of both vectors. At -1, any value will do. */
+#if __has_builtin(__builtin_shufflevector) /* From gcc 12 on. */
+#define BEVEL_SHUFFLE(name, left, right, ...) (name)__builtin_shufflevector(left, right, __VA_ARGS__)
+#else
+#define BEVEL_SHUFFLE(name, left, right, ...) ({                                                   \
+    const __typeof__(left) both[] = {left, right};                                                 \
+    const int from[] = {__VA_ARGS__}, width = sizeof both[0] / sizeof both[0][0];                  \
+    name shuffled = {0};                                                                           \
+    BEVEL_EACH_LANE((int)(sizeof from / sizeof *from))                                             \
+        if (from[lane] >= 0) shuffled[lane] = both[from[lane] / width][from[lane] % width];        \
+    shuffled;                                                                                      \
+})
 #endif
 
 #define BEVEL_NUMBERS_2(first) first, first + 1

@@ -173,7 +173,7 @@ def _emit_along(emitter: Emitter, reduction: Reduce, keep: Keep | None) -> None:
         neutral = identity(kind, reduction.dtype)
         emitter.assign(total, accumulate(kind, total, lanes.or_else(values, neutral)))
 
-    groups, full = extent // (chains * width), Lanes.full(width)
+    groups, full = extent // (chains * width), Lanes.full(width, emitter.target.isa.has_shuffles)
     for (term,) in _outer_loops(emitter, kind, axes, len(axes) - 1, [whole_term], totals):
         for start, stop in _spans(emitter, kind, totals, groups, 1):
             for group in emitter.loop("group", groups, start, stop):

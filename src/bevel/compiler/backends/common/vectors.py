@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.shuffles import picked
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import (
     all_of,
@@ -36,16 +38,37 @@ from bevel.compiler.ir.rewrite import bind, rebuild, substitute
 from bevel.support.types import INDEX, INT32
 
 
+class Cover(NamedTuple):
+    """Contiguous loads that hold the elements of a strided one, and nothing beyond its ends."""
+
+    starts: list[int]  # From the first lane's element.
+    lanes: Lanes
+    positions: list[int]  # Of each lane's element, among the lanes of those loads.
+
+
+def _cover(places: list[int], width: int) -> Cover:
+    length = min(max(places) - min(places) + 1, width)
+    starts: list[int] = []
+    found = {}
+    for place in sorted(places):
+        if not starts or place >= starts[-1] + length:
+            starts.append(min(place, max(places) + 1 - length))
+        found[place] = (len(starts) - 1) * width + place - starts[-1]
+    lanes = Lanes(max(2 ** (length - 1).bit_length(), 2), constant(length))
+    return Cover(starts, lanes, [found[places[min(at, len(places) - 1)]] for at in range(width)])
+
+
 @dataclass(frozen=True)
 class Lanes:
     """`width` lanes, of which the first `count` are in use. The rest touch no memory."""
 
     width: int
     count: Expression
+    has_shuffles: bool = True
 
     @classmethod
-    def full(cls, width: int) -> Lanes:
-        return cls(width, constant(width))
+    def full(cls, width: int, has_shuffles: bool = True) -> Lanes:
+        return cls(width, constant(width), has_shuffles)
 
     @property
     def is_full(self) -> bool:
@@ -102,6 +125,21 @@ class Lanes:
             for _ in emitter.when(number < self.count):
                 emitter.store(buffer, self._at(offset, constant(number)), lane(held, number))
 
+    def cover(self, offset: Expression) -> Cover | None:
+        """Where the lanes' elements lie so near that shuffling beats loading them one by one."""
+        if not self.has_shuffles or not self.count.known:
+            return None
+        terms = index.terms_of(offset).items()
+        pattern = index.combine(term for term in terms if self.position in term[0].variables)
+        if pattern.variables != {self.position} or pattern.sources:
+            return None
+        first = self._at(pattern, ZERO)
+        places = [self._at(pattern, constant(at)) - first for at in range(int(self.count))]
+        if not all(place.is_constant for place in places):
+            return None
+        cover = _cover(list(map(int, places)), self.width)
+        return cover if 2 * len(cover.starts) <= len(places) else None
+
     def _at(self, node: Expression, number: Expression) -> Expression:
         return bind(node, {self.position: number})
 
@@ -116,6 +154,10 @@ class Lanes:
             return self._lane_by_lane(node)
         if start is not None:
             return self._vector_load(node, guard, start)
+        if cover := self.cover(offset):
+            first = self._at(offset, ZERO)
+            loads = [cover.lanes._vector_load(node, guard, first + at) for at in cover.starts]
+            return picked(loads, cover.positions)
         stride = index.stride_along(offset, self.position)
         if (
             stride is None
@@ -158,7 +200,8 @@ def vector_steps(
     Yields the axis's value, in terms of the lane, and the lanes in use.
     """
     whole, rest = extent // width, extent % width
-    full, partial = Lanes.full(width), Lanes(width, rest)
+    full = Lanes.full(width, emitter.target.isa.has_shuffles)
+    partial = replace(full, count=rest)
     for step in emitter.loop("step", whole, first, minimum(end, whole)):
         yield step * width + full.position, full
     reaches_tail = TRUE if end is index.ceiling_divide(extent, width) else end > whole

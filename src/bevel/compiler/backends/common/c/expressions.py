@@ -15,6 +15,7 @@ from bevel.compiler.ir.expression import (
     Identifier,
     Lane,
     Opcode,
+    Shuffle,
     Sum,
     VectorLoad,
 )
@@ -175,6 +176,12 @@ class ExpressionPrinter:
             return self._comparison(node, _COMPARISONS[opcode], name)
         if opcode is Opcode.SELECT:
             return self._select(node, name)
+        if isinstance(node, Shuffle):
+            positions = ("-1" if one is None else str(one) for one in node.positions)
+            vectors = (
+                f"({self.text(one)})" if one.operands else self.text(one) for one in operands
+            )
+            return f"BEVEL_SHUFFLE({', '.join([name, *vectors, *positions])})"
         if opcode in (Opcode.BROADCAST, Opcode.VECTOR):  # In a vector, true is -1.
             parts = [
                 f"-{self.enclosed(o)}" if node.dtype is BOOL else self.text(o) for o in operands

@@ -1,0 +1,85 @@
+"""Moves elements between the lanes of several vectors, by networks of two-vector shuffles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bevel.compiler.ir.arithmetic import shuffle
+from bevel.compiler.ir.expression import Expression
+from bevel.support.types import BOOL, INT32
+
+_SEGMENT_BYTES = 16  # x86's cheap shuffles stay within such a part of a register.
+
+
+def picked(vectors: Sequence[Expression], positions: Sequence[int]) -> Expression:
+    """The elements at `positions`, which count through the lanes of all `vectors` in turn."""
+    width = vectors[0].lanes
+    first, *others = sorted({position // width for position in positions})
+    result = vectors[first]
+    held = [position % width if position // width == first else None for position in positions]
+    if not others:
+        return shuffle(result, result, held)
+    assert len(others) == 1 or len(positions) == width
+    for number in others:
+        taken = [
+            width + position % width if position // width == number else place
+            for position, place in zip(positions, held, strict=True)
+        ]
+        result = shuffle(result, vectors[number], taken)
+        held = [None if place is None else at for at, place in enumerate(taken)]
+    return result
+
+
+def interleaved(vectors: Sequence[Expression]) -> list[Expression]:
+    """As many vectors, which hold the first lane of each, then the second of each, and so on."""
+    count, width = len(vectors), vectors[0].lanes
+    if count == width:
+        return transposed(vectors)
+    if count > 2 and count % 2 == 0:
+        pairs = zip(interleaved(vectors[::2]), interleaved(vectors[1::2]), strict=True)
+        return [vector for pair in pairs for vector in interleaved(pair)]
+    order = [at % count * width + at // count for at in range(count * width)]
+    return [picked(vectors, order[at * width : (at + 1) * width]) for at in range(count)]
+
+
+def deinterleaved(vectors: Sequence[Expression]) -> list[Expression]:
+    """The inverse of `interleaved`."""
+    count, width = len(vectors), vectors[0].lanes
+    if count == width:
+        return transposed(vectors)
+    if count > 2 and count % 2 == 0:
+        pairs = (deinterleaved(vectors[at : at + 2]) for at in range(0, count, 2))
+        even, odd = map(deinterleaved, zip(*pairs, strict=True))
+        return [vector for pair in zip(even, odd, strict=True) for vector in pair]
+    return [picked(vectors, range(first, count * width, count)) for first in range(count)]
+
+
+def transposed(rows: Sequence[Expression]) -> list[Expression]:
+    """The columns of a square, whose side is a power of two."""
+    width, dtype = len(rows), INT32 if rows[0].dtype is BOOL else rows[0].dtype
+    segment = min(_SEGMENT_BYTES // dtype.size, width)
+    squares = (rows[first : first + segment] for first in range(0, width, segment))
+    result = [row for square in squares for row in _transposed_in_segments(square)]
+    distance = segment
+    while distance < width:  # Then whole segments change places.
+        lower = [at + (width - distance) * bool(at & distance) for at in range(width)]
+        upper = [position + distance for position in lower]
+        result = [
+            shuffle(
+                result[at & ~distance], result[at | distance], upper if at & distance else lower
+            )
+            for at in range(width)
+        ]
+        distance *= 2
+    return result
+
+
+def _transposed_in_segments(rows: Sequence[Expression]) -> Sequence[Expression]:
+    """Each segment of the rows is a square of its own. Zipping its halves often enough turns it."""
+    side, width = len(rows), rows[0].lanes
+    lower = [at - at % side + at % side // 2 + at % 2 * width for at in range(width)]
+    upper = [position + side // 2 for position in lower]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(rows[: side // 2], rows[side // 2 :], strict=True)
+        rows = [shuffle(*pair, half) for pair in pairs for half in (lower, upper)]
+    return rows
