@@ -32,9 +32,9 @@ def before_each_race(monkeypatch, act):
     """`act` gets the race's number and its device. No candidate gains, so there are no finals."""
     race, numbers = trials.Trials.race, itertools.count()
 
-    def watched(self, build, choices, rounds):
+    def watched(self, build, choices, rounds, rival):
         act(next(numbers), self._device)
-        return dict.fromkeys(race(self, build, choices, 1)[0], 1.5), [1.5]
+        return dict.fromkeys(race(self, build, choices, 1, rival)[0], 1.5), [1.5]
 
     monkeypatch.setattr(trials.Trials, "race", watched)
 

@@ -54,7 +54,7 @@ def test_a_search_that_goes_on_keeps_the_gains(stored, monkeypatch):
     before, lines = chosen_in(records), len(read_records(records).entries)
     monkeypatch.setattr(search, "_SMALLEST_SHARE", 0)
     monkeypatch.setattr(
-        trials.Trials, "race", lambda _, build, choices, count: (dict.fromkeys(choices, 0.5), [0.5])
+        trials.Trials, "race", lambda _, build, choices, *rest: (dict.fromkeys(choices, 0.5), [0.5])
     )
     bevel.tune(network().model(), records, budget=0.001, threads=1, progress=False)
     after = chosen_in(records, lines)  # The last two layers now share a key.

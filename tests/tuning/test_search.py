@@ -32,8 +32,8 @@ def pretend(monkeypatch, whole):
     """Tiles of two rows take 0.7 of the default's time, and all others more."""
     race = trials.Trials.race
 
-    def made_up(self, build, choices, rounds):
-        race(self, build, choices, 1)
+    def made_up(self, build, choices, rounds, rival):
+        race(self, build, choices, 1, rival)
         times = {key: 0.7 if one.schedule.rows == 2 else 1.2 for key, one in choices.items()}
         return times, [whole] * rounds
 
@@ -125,8 +125,8 @@ def test_another_process_uses_every_record(model, tmp_path, monkeypatch):
     monkeypatch.setattr(
         trials.Trials,
         "race",
-        lambda self, build, choices, _: (
-            dict.fromkeys(real(self, build, choices, 1)[0], 0.5),
+        lambda self, build, choices, _, rival: (
+            dict.fromkeys(real(self, build, choices, 1, rival)[0], 0.5),
             [0.5],
         ),
     )

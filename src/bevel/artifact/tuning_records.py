@@ -50,6 +50,11 @@ class Record(pydantic.BaseModel, frozen=True):
     relative: float | None = pydantic.Field(None, gt=0, allow_inf_nan=False)
     about: str = ""  # The first source nodes.
 
+    @property
+    def preference(self) -> tuple[int, float]:
+        """The least is used, of those chosen for one workload on one machine."""
+        return -self.version, self.relative or 1
+
 
 @dataclass
 class Records:

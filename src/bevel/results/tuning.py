@@ -50,7 +50,7 @@ def facts(tuning: Tuning, records: Path | None = None) -> Facts:
         no_gain = "no candidate was timed: the budget is too short, or none is left to try"
     return {
         "default": show(default),
-        "tuned": gain if tuning.improved else no_gain,
+        "tuned": gain if tuned < default else no_gain,
         "kernels": f"{tuning.improved} of {tuning.workloads} improved",
         "candidates": f"{tuning.measured} timed"
         + f", on {tuning.devices} devices" * (tuning.devices > 1),

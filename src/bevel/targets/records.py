@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from bevel.support.types import DataType
@@ -119,7 +119,7 @@ class Core:
     loads_in_flight: int = 8  # How many chains of dependent loads are worth interleaving.
     # A window of up to this many taps is written out, where a loop would need more registers.
     unrolled_taps: int = 0
-    prices: Prices = Prices()
+    prices: Prices = field(default_factory=Prices)
 
 
 @dataclass(frozen=True)

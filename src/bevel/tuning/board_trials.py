@@ -64,9 +64,9 @@ class BoardTrials(Trials):
             return self._run(model)
 
     def _pairs(self, model: Model, rounds: int) -> list[tuple[Sample, Sample]]:
-        """The default is not flashed again."""
+        """The rival is not flashed again."""
         repeat = 1 if self._device.info.is_emulated else min(rounds, _MOST_ROUNDS)
-        return [(sample, self._first_sample) for sample in self._samples(model, repeat)]
+        return [(sample, self._rival_sample) for sample in self._samples(model, repeat)]
 
     def _sample(self, model: Model) -> Sample:
         return self._samples(model, 1)[0]

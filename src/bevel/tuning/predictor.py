@@ -22,7 +22,7 @@ _SHARED_EFFECT = 0.05
 _OWN_EFFECT = 0.04
 _WORST_COUNTED = math.log(2)  # How much slower than that matters to no one.
 
-Observations = Mapping[str, Sequence[tuple[str, float]]]  # By workload: a name and a relative time.
+Times = Mapping[str, Sequence[float]]  # Relative ones, by the candidate's name.
 
 
 class Predictor:
@@ -40,9 +40,9 @@ class Predictor:
         }
         self._trusting = np.array([1.0] + [0.0] * (len(columns) - 1))
 
-    def predict(self, seen: Observations, *, explores: bool) -> dict[str, dict[str, float]]:
+    def predict(self, seen: Mapping[str, Times], *, explores: bool) -> dict[str, dict[str, float]]:
         """Each candidate's relative time. To explore, it is drawn from all that is plausible."""
-        data = {key: self._data(key, seen.get(key, ())) for key in self._features}
+        data = {key: self._data(key, seen.get(key, {})) for key in self._features}
         inputs, outputs = (np.concatenate(side) for side in zip(*data.values(), strict=True))
         shared = self._fit(self._trusting, _SHARED_EFFECT, inputs, outputs, explores)
         predictions = {}
@@ -53,7 +53,8 @@ class Predictor:
             }
         return predictions
 
-    def _data(self, key: str, seen: Sequence[tuple[str, float]]) -> tuple[Array, Array]:
+    def _data(self, key: str, times: Times) -> tuple[Array, Array]:
+        seen = [(name, relative) for name, each in times.items() for relative in each]
         inputs = np.array([self._features[key][name] for name, _ in seen]).reshape(
             -1, self._trusting.size
         )

@@ -24,6 +24,7 @@ from bevel.tuning.board_trials import BoardTrials
 from bevel.tuning.builds import TrialBuilder
 from bevel.tuning.cluster import cluster_at
 from bevel.tuning.device_pools import DevicePool, FarmPool
+from bevel.tuning.history import History
 from bevel.tuning.search import Search
 from bevel.tuning.trials import Trials
 
@@ -54,8 +55,8 @@ def tune_model(
         compilers = None if cluster is None else stack.enter_context(cluster_at(cluster))
         builder = TrialBuilder(pipeline, graph, compilers)
         pool = stack.enter_context(closing(_pool_for(builder, device, count)))
-        search = Search(builder, pool, path, Machine.of(options.target, count), earlier.entries)
-        tuning = search.run(deadline, progress)
+        history = History(builder, path, Machine.of(options.target, count), earlier.entries)
+        tuning = Search(builder, pool, history, deadline, progress).run()
     if isinstance(device, BoardDevice):
         return replace(tuning, clock_hz=device._board.clock_hz, is_emulated=device.info.is_emulated)
     return tuning

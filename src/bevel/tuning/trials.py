@@ -1,4 +1,4 @@
-"""Runs builds on the device: first to see that they are right, and then beside the default."""
+"""Runs builds on the device: first to see that they are right, and then beside a rival."""
 
 from __future__ import annotations
 
@@ -40,16 +40,19 @@ class Trials:
         self._feed = made_up_inputs(builder.default.timed.manifest)
         self._timeout: float | None = None
         self._expected = self._results(builder.default)
-        self._default = self._load(builder.default.timed)
-        self._first_sample = sample = self._sample(self._default)
-        self.seconds = sample.seconds
+        self._face(builder.default)
+        self.seconds = self._rival_sample.seconds  # Of the default build.
         self._timeout = _SECONDS_OF_PATIENCE + _TIMES_SLOWER * self.seconds
-        self.shares = {
-            key: one / self.seconds for key, one in _by_workload(builder.default, sample).items()
-        }
+        seconds = _by_workload(builder.default, self._rival_sample)
+        self.shares = {key: one / self.seconds for key, one in seconds.items()}
 
     def close(self) -> None:
-        self._default.close()
+        self._rival_model.close()
+
+    def _face(self, rival: TrialBuild) -> None:
+        """Only one rival is loaded at a time, since a device may have no room for more."""
+        self._rival, self._rival_model = rival, self._load(rival.timed)
+        self._rival_sample = self._sample(self._rival_model)
 
     def check(self, build: TrialBuild, choices: Choices) -> None:
         """What follows a wrong result is wrong too, so only the first is blamed."""
@@ -67,18 +70,22 @@ class Trials:
                 raise Rejected(next(writers, suspect or next(iter(choices))), "wrong")
 
     def race(
-        self, build: TrialBuild, choices: Choices, rounds: int
+        self, build: TrialBuild, choices: Choices, rounds: int, rival: TrialBuild
     ) -> tuple[dict[str, float], list[float]]:
-        """Each workload's time over the default's, and that ratio for the whole in each round."""
+        """Each workload's time over the rival's, and that ratio for the whole in each round."""
+        if rival is not self._rival:
+            self.close()
+            self._face(rival)
         with self._blaming(build, choices), self._load(build.timed) as model:
             pairs = self._pairs(model, rounds)
-        self.seconds = float(np.median([default.seconds for _, default in pairs]))
+        if rival is self._builder.default:
+            self.seconds = float(np.median([theirs.seconds for _, theirs in pairs]))
         ratios = defaultdict(list)
-        for ours, default in pairs:
-            before = _by_workload(self._builder.default, default)
+        for ours, theirs in pairs:
+            before = _by_workload(rival, theirs)
             for key, seconds in _by_workload(build, ours).items():
                 ratios[key].append(max(seconds, 1e-9) / max(before[key], 1e-9))
-        wholes = [ours.seconds / default.seconds for ours, default in pairs]
+        wholes = [ours.seconds / theirs.seconds for ours, theirs in pairs]
         return {key: float(np.median(ratios[key])) for key in choices}, wholes
 
     def _pairs(self, model: Model, rounds: int) -> list[tuple[Sample, Sample]]:
@@ -86,9 +93,9 @@ class Trials:
 
     def _pair(self, model: Model, is_first: bool) -> tuple[Sample, Sample]:
         if is_first:
-            return self._sample(model), self._sample(self._default)
-        default = self._sample(self._default)
-        return self._sample(model), default
+            return self._sample(model), self._sample(self._rival_model)
+        theirs = self._sample(self._rival_model)
+        return self._sample(model), theirs
 
     @contextmanager
     def _blaming(self, build: TrialBuild, choices: Choices) -> Iterator[None]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from bevel.artifact.tuning_records import Record
 from bevel.compiler.backends.common.nest import GroupNest
-from bevel.compiler.backends.common.workloads import Workload, name_of
+from bevel.compiler.backends.common.workloads import Workload
 from bevel.compiler.ir.expression import Variable, find_all, symbols_in
 from bevel.compiler.ir.graph import Origin
 from bevel.compiler.lowering.steps import LoweredCall
@@ -97,7 +97,7 @@ def _named_pairs(
 def _misfit(group: list[Record], workload: Workload) -> tuple[bool, float]:
     """Chosen records first, and then by the cost of the group's best schedule over the default."""
     best = min(group, key=lambda one: (one.outcome != "chosen", one.relative or math.inf))
-    if offer := workload.offers.get(name_of(best.schedule)):
+    if offer := workload.offer_of(best.schedule):
         return best.outcome != "chosen", offer.cost() / max(workload.default.cost(), 1e-9)
     return True, math.inf
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from bevel.artifact.manifest import RecordUse
 from bevel.artifact.tuning_records import Machine, Record, Records
 from bevel.compiler.backends.common.nest import Nest
-from bevel.compiler.backends.common.workloads import Offer, Workload, name_of
+from bevel.compiler.backends.common.workloads import Offer, Workload
 from bevel.compiler.ir.graph import Graph
 from bevel.compiler.lowering.backend import Backend
 from bevel.compiler.lowering.kernels import by_cost
@@ -37,7 +37,7 @@ class RecordedChoices:
         self._known.update(keys)
         records = [record for key in keys for record in self._chosen.get(key, ())]
         for record in sorted(records, key=self._distance):
-            if offer := workload.offers.get(name_of(record.schedule)):
+            if offer := workload.offer_of(record.schedule):
                 self._used.add(record.workload)
                 return offer
         self._outdated.update(record.workload for record in records)
@@ -63,6 +63,5 @@ class RecordedChoices:
         return (
             ours.cache_bytes != theirs.cache_bytes,
             abs(ours.threads - theirs.threads),
-            -record.version,
-            record.relative or 1,
+            *record.preference,
         )

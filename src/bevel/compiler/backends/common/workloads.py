@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import MISSING, asdict, fields
 from typing import Any, NamedTuple
 
 from bevel.compiler.backends.common.context import Context
@@ -35,8 +35,8 @@ class Offer(NamedTuple):
         return self.generator.build(self.schedule)
 
 
-def name_of(fields: dict[str, Any]) -> str:
-    return json.dumps(fields, sort_keys=True)
+def name_of(schedule: dict[str, Any]) -> str:
+    return json.dumps(schedule, sort_keys=True)
 
 
 class Workload:
@@ -63,3 +63,12 @@ class Workload:
         """All that the tuner may try, by name."""
         offers = (Offer(one, each) for one in self._generators for each in one.all_schedules())
         return {offer.name: offer for offer in offers}
+
+    def offer_of(self, recorded: dict[str, Any]) -> Offer | None:
+        """A field that is newer than the record has its default."""
+        schedules = (offer.schedule for offer in self.offers.values())
+        like = next((one for one in schedules if one.kind == recorded.get("kind")), None)
+        if like is None:
+            return None
+        defaults = {one.name: one.default for one in fields(like) if one.default is not MISSING}
+        return self.offers.get(name_of(defaults | recorded))
