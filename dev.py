@@ -19,8 +19,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-TABLES = """latency bf16 avx2 int8 tflite calibration layers tiny agent open light batch families
-    decoding building runtime devices arm nodes offload farm chaos farm-tuning"""
+TABLES = """latency published speech operators bf16 avx2 int8 tflite calibration layers tiny agent
+    open light batch families decoding building runtime devices arm nodes offload farm chaos
+    farm-tuning"""
 
 
 def run(*command: str | Path, **variables: str) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-import numpy as np
 import onnx
 
 import bevel
@@ -23,11 +22,12 @@ from bench import (
     engines,
     models,
     page,
+    published,
     quantized,
     tuning,
 )
 from bench.page import Rows, Unmeasurable
-from bench.race import Result, compare
+from bench.race import Result, compare, error_of
 
 PEERS = {"ONNX Runtime": engines.onnx_runtime, "OpenVINO": engines.openvino}
 OPEN_CASES = [
@@ -39,22 +39,12 @@ OPEN_CASES = [
 ]
 ARM_MODELS = ["resnet50", "mobilenetv2", "minilm", "vit_base", *models.QUANTIZED]
 OFFLOADED = ["resnet50", "minilm"]
-TOLERANCE = 1e-4
 THREADS = (1, 2)
 
 
 def later(name: str) -> ModuleType:
     """A module that uses the tests' helpers. The demo does without those and their packages."""
     return importlib.import_module(f"bench.{name}")
-
-
-def error_of(result: Result, reference: Result, tolerance: float = TOLERANCE) -> str:
-    """A time means nothing for a wrong result, so that ends the run."""
-    pairs = zip(result.outputs, reference.outputs, strict=True)
-    error = np.max([np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs])
-    if not error <= tolerance:
-        raise SystemExit(f"Bevel's outputs differ by {error:.1e} of the largest.")
-    return f"{error:.0e}"
 
 
 def direct_at_peak(path: Path, threads: int) -> float:
@@ -198,6 +188,11 @@ def demo(options: argparse.Namespace) -> Rows:
 
 TABLES = {
     "latency": functools.partial(latency, models.MAIN),
+    "published": lambda given: published.of_files(
+        given.models, given.threads, -(-given.rounds // 2)
+    ),
+    "speech": lambda given: published.of_speech(given.models, given.threads, -(-given.rounds // 3)),
+    "operators": lambda given: later("operators").of_cases(given.models, -(-given.rounds // 5)),
     "bf16": bfloat16,
     "avx2": narrower_vectors,
     "int8": lambda given: quantized.of_onnx(

@@ -36,18 +36,19 @@ def onnx_runtime(path: Path, threads: int) -> Runner:
 
 
 def litert(path: Path, threads: int) -> Runner:
-    """With XNNPACK, which is its default."""
+    """With XNNPACK, which is its default. The feed is in the order of the file's inputs."""
     from ai_edge_litert.interpreter import Interpreter
 
     interpreter = Interpreter(str(path), num_threads=threads)
     interpreter.allocate_tensors()
-    (given,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
-    name, source, destination = given["name"], given["index"], result["index"]
+    details = interpreter.get_input_details(), interpreter.get_output_details()
+    sources, destinations = ([one["index"] for one in side] for side in details)
 
     def run(feed: Feed) -> Sequence[np.ndarray]:
-        interpreter.set_tensor(source, feed[name])
+        for source, array in zip(sources, feed.values(), strict=True):
+            interpreter.set_tensor(source, array)
         interpreter.invoke()
-        return [interpreter.get_tensor(destination)]
+        return [interpreter.get_tensor(one) for one in destinations]
 
     return run
 

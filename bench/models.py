@@ -45,9 +45,13 @@ def folder() -> Path:
     return path
 
 
+def published_folder() -> Path:
+    """Files that others have published are kept outside the repository."""
+    return Path(os.environ.get("BEVEL_PUBLISHED_MODELS", "../shared/models")).resolve()
+
+
 def published_file(name: str) -> Path | None:
-    """One of the files that others have published, which are kept outside the repository."""
-    found = Path(os.environ.get("BEVEL_PUBLISHED_MODELS", "../shared/models")).glob(f"*/{name}.*")
+    found = published_folder().glob(f"*/{name}.*")
     return next((path.resolve() for path in found if path.suffix in (".onnx", ".tflite")), None)
 
 

@@ -19,6 +19,7 @@ import psutil
 
 from bench.engines import Engine, Feed, Runner
 from bench.ratios import Ratio, steady
+from bevel.checking import relative_error
 
 _WARM_UP_SECONDS = 0.04
 _TURN_SECONDS = 0.12
@@ -33,6 +34,15 @@ class Result:
     @property
     def milliseconds(self) -> float:
         return 1e3 * statistics.median(self.turns)
+
+
+def error_of(result: Result, reference: Result, tolerance: float = 1e-4) -> str:
+    """A time means nothing for a wrong result, so that ends the run."""
+    pairs = zip(result.outputs, reference.outputs, strict=True)
+    error = np.max([relative_error(ours, theirs) for ours, theirs in pairs])
+    if not error <= tolerance:
+        raise SystemExit(f"Bevel's outputs differ by {error:.1e} of the largest.")
+    return f"{error:.0e}"
 
 
 def cores() -> list[int]:
