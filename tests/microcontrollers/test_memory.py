@@ -59,7 +59,7 @@ def test_random_graphs_in_the_least_ram(seed):
     ("name", "ram", "flash"),
     [
         ("kws_ref_model", 10_000, 52_000),
-        ("vww_96_int8", 45_000, 280_000),
+        ("vww_96_int8", 45_000, 100_000),
         ("pretrainedResnet_quant", 36_000, 108_000),
     ],
 )

@@ -28,6 +28,7 @@ from bevel.compiler.ir.graph import Graph, Group, Tensor
 from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.module import Lowered
+from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import multiply_in_bfloat16, narrow_integers
 from bevel.compiler.passes.fusion import fuse_elements, fuse_rows
@@ -45,12 +46,17 @@ class CpuBackend(Backend):
         # Before rows, so that a bias or a residual goes to the GEMM that it follows, where it is
         # worked out once, and not to the normalization after it, which reads it three times.
         yield from (fuse_elements, fuse_rows)
+        # After fusion, which leaves it few nodes to follow.
+        yield self.remove_channels
         # Before encodings, whose roundings are not the model's own.
         yield allow_winograd
         # After fusion, since only tensors that are still stored have a layout or an encoding.
         yield from (choose_layouts, self.choose_encodings)
         # These keep the layouts, and no other pass has to know what they make.
         yield from (group_attention, group_line_buffers, loop_over_batches)
+
+    def remove_channels(self, graph: Graph) -> None:
+        remove_dead_channels(graph, multiple=max(self.target.isa.lanes, 8))
 
     def choose_encodings(self, graph: Graph) -> None:
         narrow_integers(graph, self.target)
