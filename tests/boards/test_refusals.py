@@ -52,6 +52,22 @@ def test_where_a_float_input_fills_the_ram_the_advice_is_one_that_helps():
     assert bevel.compile(g.model(), integer_io=True, **options).inputs[0].type != "float32"
 
 
+@pytest.mark.parametrize("budget", [{"ram": 40}, {"flash": 1000}])
+@pytest.mark.parametrize(
+    "given", [{}, {"keep_float": "large"}, {"keep_float": "large", "integer_io": True}]
+)
+def test_advice_never_names_a_flag_that_was_given(given, budget):
+    g = Graph()
+    first = g.MatMul(g.input((1, 256)), g.normal(256, 4))
+    large = g.MatMul(g.MatMul(first, g.normal(4, 64)), g.normal(64, 64), name="large")
+    g.output(g.MatMul(large, g.normal(64, 4)))
+    options = {"calibrate": g.normal(4, 256), **given, **budget}
+    with pytest.raises(bevel.OutOfMemoryError) as caught:
+        bevel.compile(g.model(), target="cortex-m4", progress=False, **options)
+    suggested = re.findall(r"--([a-z-]+)", str(caught.value))
+    assert options.keys().isdisjoint(flag.replace("-", "_") for flag in suggested)
+
+
 def test_the_limit_is_exact_and_flash_has_one_too():
     graph = integer_layers()
     artifact = bevel.compile(graph.model(), target="cortex-m4")

@@ -71,14 +71,21 @@ def advice_on_ram(manifest: Manifest) -> str:
     floats = (one for one in (*manifest.inputs, *manifest.outputs) if one.type == "float32")
     largest = max((4 * math.prod(map(int, one.shape)) for one in floats), default=0)
     if 2 * largest > ram_bytes(manifest):
+        remedy = (
+            "Add --integer-io"
+            if manifest.static.is_calibrated
+            else "Quantize the float model to int8 with --calibrate and --integer-io"
+        )
         return (
-            f"An input or output of floats takes {largest:,}. Quantize the float model to int8 "
-            "with --calibrate and --integer-io, which makes that a quarter."
+            f"An input or output of floats takes {largest:,}. {remedy}, which makes it a quarter."
         )
     return _advice_on_model(manifest, "a smaller input or narrower layers there")
 
 
 def _advice_on_model(manifest: Manifest, smaller: str) -> str:
-    if manifest.static and manifest.static.is_float:
-        return "Quantize it to int8 with --calibrate, which needs about a quarter."
-    return f"Use {smaller}, or a larger chip."
+    assert manifest.static
+    if not manifest.static.is_float:
+        return f"Use {smaller}, or a larger chip."
+    if manifest.static.is_calibrated:
+        return f"Most weights were left in float. Keep fewer layers in float, or use {smaller}."
+    return "Quantize it to int8 with --calibrate, which needs about a quarter."

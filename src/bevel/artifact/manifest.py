@@ -101,6 +101,7 @@ class StaticLayout(_Record):
     weights_bytes: NonNegativeInt
     calls: tuple[StaticCall, ...]
     is_float: bool  # Whether most of its weights are.
+    is_calibrated: bool = False  # Whether it was compiled with --calibrate.
 
     @property
     def flash_bytes(self) -> int:

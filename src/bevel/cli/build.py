@@ -128,7 +128,7 @@ class ModelJob:
         artifact = read_artifact(self._source)
         budget = budget_for(artifact.target, flags.ram, flags.flash)
         if artifact.manifest.static:
-            advice = "Compile the model again with that --ram, which can take less."
+            advice = "An artifact cannot shrink. Give its model instead, which can take less."
             require_fit(artifact.manifest, budget, "for it", advice)
         return artifact
 

@@ -110,7 +110,8 @@ def quantize_model(
         load(rewriter.model.with_outputs(list(dict.fromkeys(inner)))) as exposed,
         closing(Samples(request.data, exposed.manifest, request.normalization)) as samples,
     ):
-        return _Session(rewriter, request, exposed, samples, load, progress).run(bits)
+        result, errors = _Session(rewriter, request, exposed, samples, load, progress).run(bits)
+    return replace(result, is_calibrated=True), errors
 
 
 def _rehearse(

@@ -53,7 +53,10 @@ def import_model(source: object, options: CompileOptions) -> Graph:
     if isinstance(model, TfliteModel):
         from bevel.compiler.frontends.tflite import importer
 
-        return importer.import_model(model, fixed, typical, observer)
-    from bevel.compiler.frontends import onnx
+        graph = importer.import_model(model, fixed, typical, observer)
+    else:
+        from bevel.compiler.frontends import onnx
 
-    return onnx.import_model(model, fixed, typical, observer)
+        graph = onnx.import_model(model, fixed, typical, observer)
+    graph.is_calibrated = model.is_calibrated
+    return graph

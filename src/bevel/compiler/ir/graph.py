@@ -351,6 +351,7 @@ class Graph:
     output_forms: dict[str, Form] = field(default_factory=dict)
     # Of the model's weights as it stores them, by their names there.
     fingerprints: dict[str, str] = field(default_factory=dict)
+    is_calibrated: bool = False  # Then no advice is to calibrate it.
 
     @property
     def entropy(self) -> Tensor:

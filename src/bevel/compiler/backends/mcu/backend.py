@@ -115,5 +115,6 @@ def _layout(lowered: Lowered, footprint: bare_metal.Footprint) -> StaticLayout:
         weights_bytes=storage.weights.size,
         calls=tuple(calls),
         is_float=storage.weights.is_mostly_float,
+        is_calibrated=graph.is_calibrated,
         **footprint._asdict(),
     )

@@ -30,6 +30,7 @@ class OnnxModel:
     proto: onnx.ModelProto
     file: ModelFile | None = None
     _data_files: dict[str, Array] = field(default_factory=dict)
+    is_calibrated: bool = False  # By Bevel, on its way to the compiler.
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         kind = element_type(tensor.data_type)

@@ -154,6 +154,7 @@ class TfliteModel:
     contents: bytes | mmap.mmap  # The file, for the reference runtimes.
     signatures: Mapping[str, Signature] = field(default_factory=dict)
     signature: Signature = Signature()  # The selected one.
+    is_calibrated: bool = False  # By Bevel, on its way to the compiler.
 
     @property
     def main(self) -> Subgraph:
