@@ -214,6 +214,7 @@ TABLES = {
     "arm": lambda options: later("devices").of_arm_loops(options.models or ARM_MODELS),
     "batch": large_batch,
     "tuning": lambda given: tuning.of_resnet50(given.budgets, given.threads[0], 3 * given.rounds),
+    "prices": lambda options: later("prices").of_this_cpu(-(-options.rounds // 3)),
     "offload": offloaded,
     "farm": lambda options: later("farm").of_costs(-(-options.rounds // 3)),
     "chaos": lambda _: later("farm").of_chaos(),

@@ -1,4 +1,4 @@
-"""Single operators beside ONNX Runtime, on one thread. A cliff in a model begins as one of these."""
+"""Single operators beside ONNX Runtime, on one thread, to find cliffs before a model does."""
 
 import statistics
 import tempfile

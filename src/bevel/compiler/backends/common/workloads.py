@@ -59,6 +59,12 @@ class Workload:
         return best
 
     @functools.cached_property
+    def shortlist(self) -> dict[str, Offer]:
+        """Those that the default is chosen from, by name."""
+        offers = (Offer(one, each) for one in self._generators for each in one.schedules())
+        return {offer.name: offer for offer in offers}
+
+    @functools.cached_property
     def offers(self) -> dict[str, Offer]:
         """All that the tuner may try, by name."""
         offers = (Offer(one, each) for one in self._generators for each in one.all_schedules())
