@@ -25,6 +25,10 @@ class Prices:
     exposed_limits: float = 0.03  # The share of a step's other limits that the worst does not hide.
     exposed_fetching: float = 0.4  # Likewise, of the shorter of arithmetic and fetching.
 
+    # Stencils.
+    starting_stencil: float = 6  # For each tile and vector.
+    starting_taps: float = 2  # For each row of taps there.
+
     # Winograd.
     transformed_vector: float = 1.6  # For each of the two passes.
     starting_pass: float = 14

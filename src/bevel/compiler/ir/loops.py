@@ -133,6 +133,13 @@ class Prefetch:
 
 
 @dataclass
+class Pin:
+    """Has a vector worked out by here, and in a register. Its value stays as it is."""
+
+    name: Expression
+
+
+@dataclass
 class For:
     variable: Expression
     start: Expression
@@ -224,6 +231,7 @@ Statement = (
     | Reserve
     | Store
     | Prefetch
+    | Pin
     | For
     | Branch
     | Forever

@@ -53,6 +53,8 @@ def _header(statement: Statement) -> str:
             return f"{buffer.name}: {buffer.dtype}[{size}]"
         case loops.Store(buffer, offset, value, count):
             return f"{buffer.name}[{offset}{f' :+ {count}' * (count is not ONE)}] = {value}"
+        case loops.Pin(name):
+            return f"pin {name}"
         case loops.Prefetch(buffer, offset):
             return f"prefetch {buffer.name}[{offset}]"
         case loops.For(variable, start, stop):

@@ -101,6 +101,26 @@ BEVEL_INLINE uint64_t divide_unsigned(uint64_t dividend, uint64_t divisor) {
  * one index, and spend an addition on each load where the load can move its pointer for free. */
 #define BEVEL_ADVANCE(pointer, elements) pointer += (elements); __asm__("" : "+r"(pointer))
 
+/* For vectors of so many bytes, if registers hold them. The compiler would otherwise put off the
+ * arithmetic of an unrolled loop, and spill the operands that wait for it. */
+#if defined(__SSE2__)
+#define BEVEL_PIN_16(vector) __asm__ volatile("" : "+x"(vector))
+#elif defined(__ARM_NEON)
+#define BEVEL_PIN_16(vector) __asm__ volatile("" : "+w"(vector))
+#else
+#define BEVEL_PIN_16(vector)
+#endif
+#ifdef __AVX__
+#define BEVEL_PIN_32(vector) __asm__ volatile("" : "+x"(vector))
+#else
+#define BEVEL_PIN_32(vector)
+#endif
+#ifdef __AVX512F__
+#define BEVEL_PIN_64(vector) __asm__ volatile("" : "+v"(vector))
+#else
+#define BEVEL_PIN_64(vector)
+#endif
+
 /* For a microcontroller, these hide a float from clang, which has two faults under Helium.
  * It merges a conversion and a product by a power of two into a fixed-point conversion, with a wrong
  * count of bits if that number is also needed in a register. And it turns a comparison with a

@@ -109,6 +109,11 @@ class Emitter:
     def assign(self, name: Expression, value: Expression) -> None:
         self.add(loops.Assign(name, self.lower(value)))
 
+    def pin(self, name: Expression) -> None:
+        """Keeps the C compiler from moving the work on a mutable vector past here."""
+        if name.lanes * name.dtype.size == self.target.isa.vector_bytes:
+            self.add(loops.Pin(name))
+
     def store(
         self, buffer: Buffer, offset: Index, value: Expression, count: Index | None = None
     ) -> None:

@@ -21,7 +21,9 @@ from bevel.compiler.backends.cpu.line_buffer import (
 from bevel.compiler.backends.cpu.passes.attention import group_attention
 from bevel.compiler.backends.cpu.passes.batches import loop_over_batches
 from bevel.compiler.backends.cpu.passes.line_buffers import group_line_buffers
+from bevel.compiler.backends.cpu.passes.pools import separate_pools
 from bevel.compiler.backends.cpu.passes.winograd import allow_winograd
+from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
 from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
 from bevel.compiler.backends.cpu.winograd import WinogradGenerator, as_window
 from bevel.compiler.ir.graph import Graph, Group, Tensor
@@ -48,6 +50,8 @@ class CpuBackend(Backend):
         yield from (fuse_elements, fuse_rows)
         # After fusion, which leaves it few nodes to follow.
         yield self.remove_channels
+        # After fusion, so that a pool has its padding and its epilogue.
+        yield separate_pools
         # Before encodings, whose roundings are not the model's own.
         yield allow_winograd
         # After fusion, since only tensors that are still stored have a layout or an encoding.
@@ -82,6 +86,8 @@ class CpuBackend(Backend):
             if window := as_window(nest, context):
                 yield WinogradGenerator(window, context)
             gemm = as_tiled_gemm(nest := normalize(nest, context), context)
+            if not gemm and (stencil := as_stencil(nest)):
+                yield StencilGenerator(stencil, context)
             yield GemmGenerator(gemm, context) if gemm else MapGenerator(nest, context)
 
     def kernel_source(self, kernel: Kernel) -> KernelSource:

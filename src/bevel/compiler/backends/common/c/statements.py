@@ -76,6 +76,8 @@ class StatementPrinter:
                 return self._print.store(buffer, offset, value, count)
             case loops.Prefetch(buffer, offset):
                 return f"__builtin_prefetch(&{buffer.name}[{text(offset)}], 0, 2)"
+            case loops.Pin(name):
+                return f"BEVEL_PIN_{name.lanes * name.dtype.size}({text(name)})"
             case loops.Invoke(kernel, buffers, sizes, first, end):
                 arguments = [*(one.name for one in buffers), *map(text, (*sizes, first, end))]
                 return f"{self._scope}{kernel.name}({', '.join(arguments)}, 0)"

@@ -1,0 +1,7 @@
+"""Stencils: depthwise convolution and pooling."""
+
+from bevel.compiler.backends.cpu.stencil.generator import StencilGenerator
+from bevel.compiler.backends.cpu.stencil.loops import StencilSchedule
+from bevel.compiler.backends.cpu.stencil.recognition import Stencil, as_stencil
+
+__all__ = ["Stencil", "StencilGenerator", "StencilSchedule", "as_stencil"]

@@ -1,0 +1,101 @@
+"""The stencil generator: which axes a tile lies along, and how many results it holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.epilogue import operations_in
+from bevel.compiler.backends.common.nest import Plan
+from bevel.compiler.backends.cpu.stencil import operands
+from bevel.compiler.backends.cpu.stencil.loops import StencilLoops, StencilSchedule, row_of_taps
+from bevel.compiler.backends.cpu.stencil.recognition import Stencil
+from bevel.compiler.ir import index
+from bevel.compiler.ir.expression import ONE, Expression, constant
+from bevel.compiler.ir.graph import points_in
+
+_LARGEST_BLOCK = 10  # Each result has its own copy of the epilogue, which takes time to compile.
+_SPARE_REGISTERS = 2
+
+
+class StencilGenerator:
+    def __init__(self, stencil: Stencil, context: Context) -> None:
+        self._stencil, self._context, self._axes = stencil, context, stencil.nest.axes
+        self._width, self._prices = context.target.isa.lanes, context.target.core.prices
+        self._operations = operations_in(stencil.nest)
+
+    def schedules(self) -> Iterator[StencilSchedule]:
+        stencil, axes = self._stencil, self._axes
+        offsets = stencil.nest.offset, stencil.input.offset
+        for vector in axes:
+            if all(index.stride_along(offset, vector) is not ONE for offset in offsets):
+                continue
+            for blocked in self._axes_to_block(vector):
+                for block in self._blocks_along(blocked):
+                    yield StencilSchedule(axes.index(vector), axes.index(blocked), block)
+
+    def all_schedules(self) -> Iterator[StencilSchedule]:
+        return self.schedules()
+
+    def cost(self, schedule: StencilSchedule) -> float:
+        vector, blocked = self._axes[schedule.vector_axis], self._axes[schedule.block_axis]
+        others = self._context.points(one for one in self._axes if one not in (vector, blocked))
+        tiles = self._pieces(blocked, schedule.block) * self._pieces(vector, self._width)
+        return others * tiles * self._cost_of_tile(schedule) + self._cost_of_padding(vector)
+
+    def build(self, schedule: StencilSchedule) -> Plan:
+        loops = StencilLoops(self._stencil, schedule, self._context.target)
+        return loops.write(self._cost_of_tile(schedule) / schedule.block)
+
+    def _axes_to_block(self, vector: Expression) -> list[Expression]:
+        """The nearest in memory, and the nearest along which windows share inputs."""
+        stencil = self._stencil
+        usable = [
+            axis
+            for axis in self._axes
+            if axis is not vector and stencil.shares_weights_along(axis)
+            if index.stride_along(stencil.input.offset, axis) is not None
+        ]
+        sliding = [axis for axis in usable if stencil.slide_along(axis).taps > 1]
+        return list(dict.fromkeys(usable[-1:] + sliding[-1:]))
+
+    def _blocks_along(self, axis: Expression) -> Iterator[int]:
+        """Beside the results, registers hold the weights that any of those is still to meet."""
+        taps = 0 if self._stencil.weights is None else row_of_taps(self._stencil, axis).taps
+        registers = self._context.target.isa.registers - _SPARE_REGISTERS
+        largest = min(_LARGEST_BLOCK, index.bounds(axis.extent)[1])
+        return (block for block in range(2, largest + 1) if block + min(taps, block) <= registers)
+
+    def _pieces(self, axis: Expression, size: int) -> float:
+        """For a dynamic size, on average."""
+        extent = self._context.points([axis])
+        return math.ceil(extent / size) if axis.extent.is_constant else (extent + size / 2) / size
+
+    def _cost_of_tile(self, schedule: StencilSchedule) -> float:
+        stencil, prices, block = self._stencil, self._prices, schedule.block
+        row = row_of_taps(stencil, self._axes[schedule.block_axis])
+        inputs = min(int(row.span(constant(block))), block * row.taps)
+        loads = inputs + row.taps * (stencil.weights is not None)
+        limits = (
+            block * row.taps * prices.operation,
+            loads / self._context.target.core.loads_per_cycle,
+            row.taps * prices.latency,
+        )
+        each = max(limits) + prices.exposed_limits * sum(limits) + prices.starting_taps
+        store = self._cost_of_access(stencil.nest.offset, self._axes[schedule.vector_axis])
+        finishing = block * (self._operations * prices.operation + store)
+        return int(points_in(stencil.taps)) / row.taps * each + finishing + prices.starting_stencil
+
+    def _cost_of_access(self, offset: Expression, vector: Expression) -> float:
+        is_contiguous = index.stride_along(offset, vector) is ONE
+        return self._prices.operation if is_contiguous else self._prices.lane * self._width
+
+    def _cost_of_padding(self, vector: Expression) -> float:
+        stencil = self._stencil
+        if operands.is_contiguous(stencil, vector):
+            return 0
+        spans = (stencil.slide_along(axis).span(axis.extent) for axis in self._axes)
+        vectors = self._context.typical(index.product(spans)) / self._width
+        load = self._cost_of_access(stencil.input.offset, vector)
+        return vectors * (load + 3 * self._prices.level_2_vector)  # In, out, and in again.

@@ -1,0 +1,147 @@
+"""Recognizes a stencil in a nest: a window of a fixed size over one input, that mixes no channels.
+
+Nests have only flat offsets, so which tap slides along which axis is told from their strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+from bevel.compiler.backends.common.nest import Axes, Nest
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import conjuncts, identity
+from bevel.compiler.ir.expression import (
+    TRUE,
+    ZERO,
+    Expression,
+    Load,
+    Opcode,
+    Reduce,
+    Reduction,
+    constant,
+)
+from bevel.compiler.ir.graph import extent_of, points_in
+from bevel.compiler.ir.patterns import as_contraction, is_long_sum, reductions_in
+from bevel.compiler.ir.rewrite import substitute
+
+Point = dict[Expression, Expression]
+
+
+class Slide(NamedTuple):
+    """The input depends on an axis and a tap only through their *position*.
+
+    That is `axis * stride + tap * dilation`, where the two numbers have no common factor.
+    """
+
+    axis: Expression
+    tap: Expression = ZERO  # None, where the window is one wide.
+    stride: int = 1
+    dilation: int = 1
+
+    @property
+    def taps(self) -> int:
+        return int(extent_of(self.tap))
+
+    @property
+    def position(self) -> Expression:
+        return self.axis * self.stride + self.tap * self.dilation
+
+    def span(self, outputs: Expression) -> Expression:
+        """How many positions lie under so many neighbouring windows."""
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def at(self, position: Expression) -> Point:
+        """Values that have this position, by Bézout's identity. They may be out of range."""
+        if self.tap is ZERO:
+            return {self.axis: position}
+        tap = pow(self.dilation, -1, self.stride)
+        axis = (1 - tap * self.dilation) // self.stride
+        return {self.axis: position * axis, self.tap: position * tap}
+
+
+@dataclass(frozen=True)
+class Stencil:
+    nest: Nest
+    reduction: Reduce
+    input: Load  # Without its guard.
+    margins: Axes  # Where any is negative, the input is padding, and takes no part.
+    weights: Load | None
+    slides: tuple[Slide, ...]
+
+    @property
+    def taps(self) -> Axes:
+        return self.reduction.axes
+
+    def slide_along(self, axis: Expression) -> Slide:
+        return next((one for one in self.slides if one.axis is axis), Slide(axis))
+
+    def shares_weights_along(self, axis: Expression) -> bool:
+        return self.weights is None or axis not in self.weights.variables
+
+
+def as_stencil(nest: Nest) -> Stencil | None:
+    reductions = reductions_in(nest.value)
+    if len(reductions) != 1:
+        return None
+    reduction, term, weights = reductions[0], reductions[0].term, None
+    if contraction := as_contraction(reduction, nest.constants):
+        term, weights = sorted(contraction[1:], key=lambda load: -len(load.variables))
+    taps = points_in(reduction.axes)
+    if not taps.is_constant or is_long_sum(taps) or not (found := unpadded(term, reduction.kind)):
+        return None
+    data, tests = found
+    if not (data.variables >= {*nest.axes, *reduction.axes} and all(map(_is_linear_bound, tests))):
+        return None
+    margins = tuple(test.operands[0] for test in tests)
+    axes = [axis for axis in nest.axes if weights is None or axis not in weights.variables]
+    slides = _slides(axes, reduction.axes, [data.offset, *margins])
+    is_plain_reduction = not margins and all(one.stride >= one.taps for one in slides)
+    return None if is_plain_reduction else Stencil(nest, reduction, data, margins, weights, slides)
+
+
+def unpadded(term: Expression, kind: Reduction) -> tuple[Load, list[Expression]] | None:
+    """A term that is a load with padding that takes no part, as a plain load and its tests."""
+    neutral, tests = identity(kind, term.dtype), []
+    if term.opcode is Opcode.SELECT and term.operands[2] is neutral:
+        tests, term = conjuncts(term.operands[0]), term.operands[1]
+    elif isinstance(term, Load) and neutral is constant(0, term.dtype):
+        tests = conjuncts(term.guard)
+    data = substitute(term, dict.fromkeys(tests, TRUE))
+    if not isinstance(data, Load) or data.guard is not TRUE:
+        return None
+    return None if any(one.sources for one in (*data.indices, *tests)) else (data, tests)
+
+
+def _is_linear_bound(test: Expression) -> bool:
+    if test.opcode is not Opcode.NONNEGATIVE:
+        return False
+    strides = (index.stride_along(test.operands[0], one) for one in test.variables)
+    return all(stride is not None and stride.is_constant for stride in strides)
+
+
+def _slides(axes: Sequence[Expression], taps: Axes, indices: list[Expression]) -> tuple[Slide, ...]:
+    """Without padding, a tap may suit several axes. Any is right, and the nearest shares most."""
+    suited = (one for axis in axes for tap in taps for one in _slide_of(axis, tap, indices))
+    chosen: list[Slide] = []
+    for slide in sorted(suited, key=lambda one: one.stride * one.dilation):
+        if not any(slide.axis is one.axis or slide.tap is one.tap for one in chosen):
+            chosen.append(slide)
+    return tuple(chosen)
+
+
+def _slide_of(axis: Expression, tap: Expression, indices: list[Expression]) -> Iterator[Slide]:
+    """One, if each of `indices` moves with the two in the same ratio."""
+    ratios: set[Fraction] = set()
+    for one in indices:
+        strides = [index.stride_along(one, along) for along in (axis, tap)]
+        if strides[0] is None or strides[1] is None:
+            return
+        by_axis, by_tap = index.terms_of(strides[0]), index.terms_of(strides[1])
+        if by_axis.keys() != by_tap.keys():
+            return
+        ratios |= {Fraction(by_axis[term], by_tap[term]) for term in by_axis}
+    if len(ratios) == 1 and (ratio := ratios.pop()) > 0:
+        yield Slide(axis, tap, ratio.numerator, ratio.denominator)

@@ -1,0 +1,100 @@
+"""Depthwise convolution and pooling agree with ONNX Runtime, in either layout and at any size."""
+
+import numpy as np
+import pytest
+
+import bevel
+from bevel.compiler.backends.common.maps import MapGenerator
+from bevel.compiler.backends.cpu.stencil import StencilGenerator
+from tests.support import Graph, assert_close, compile_for, kernel_kinds
+from tests.support.machines import check_guarded, run_guarded, runnable
+
+WINDOWS = [
+    (19, {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}),
+    (8, {"kernel_shape": [5, 5], "pads": [1, 2, 3, 4], "strides": [2, 2]}),
+    (3, {"kernel_shape": [2, 3], "pads": [1, 2, 0, 1], "strides": [1, 3], "dilations": [3, 2]}),
+    (16, {"kernel_shape": [3, 1], "pads": [2, 0, 2, 0]}),
+    (9, {"kernel_shape": [2, 35], "pads": [0, 17, 1, 17]}),
+    (12, {"kernel_shape": [3, 2]}),
+]
+
+
+def layer(g, operator, channels, window, is_last, size=(9, 21), names=None):
+    def stored(sides):
+        return (2, *sides, channels) if is_last else (2, channels, *sides)
+
+    x = g.input(stored(size), names and list(stored(names)))
+    x = g.Transpose(x, perm=[0, 3, 1, 2]) if is_last else x
+    if operator == "Conv":
+        weights = g.normal(channels, 1, *window["kernel_shape"])
+        y = g.Conv(x, weights, g.normal(channels), group=channels, **window)
+    else:
+        y = getattr(g, operator)(x, **window)
+    g.output(g.Transpose(y, perm=[0, 2, 3, 1]) if is_last else y)
+    return stored
+
+
+@pytest.fixture
+def only_stencils(monkeypatch):
+    cost = MapGenerator.cost
+    monkeypatch.setattr(MapGenerator, "cost", lambda *given: cost(*given) * 1000)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize("number", [0, -3])
+def test_schedules_that_the_cost_model_passes_over(number, is_last, only_stencils, monkeypatch):
+    offered = StencilGenerator.schedules
+    monkeypatch.setattr(StencilGenerator, "schedules", lambda self: [list(offered(self))[number]])
+    g = Graph()
+    for at, (channels, window) in enumerate(WINDOWS):
+        layer(g, "MaxPool" if at % 3 == number % 2 else "Conv", channels, window, is_last)
+    artifact = compile_for(g.model())
+    assert kernel_kinds(artifact).count("stencil") >= len(WINDOWS)
+    assert_close(run_guarded(artifact, g.feed, g.expected()), g.expected())
+    assert_close(bevel.load(artifact, threads=3).run(g.feed), g.expected())
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+@pytest.mark.parametrize("number", [0, 1, 2, 5])
+def test_dynamic_sizes(number, is_last, only_stencils):
+    g = Graph()
+    stored = layer(g, "Conv", *WINDOWS[number], is_last, names=("h", "w"))
+    sizes = [(3, 2), (4, 7), (3, 10), (11, 11), (23, 40), (3, 301)]
+    check_guarded(g, "host", [dict.fromkeys(g.feed, g.normal(*stored(one))) for one in sizes])
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "aarch64-linux"])
+def test_integers_are_exact_at_their_extremes(target):
+    g = Graph()
+    values = g.random.choice(np.uint8([0, 255, 255]), (1, 17, 18, 11))
+    x = g.Transpose(g.input(values), perm=[0, 3, 1, 2])
+    for size in 3, 17:  # The second has sums that a float could not hold.
+        weights = g.random.choice(np.uint8([255] * 30 + [254]), (11, 1, size, size))
+        doubled = g.Max(x, g.input(np.full_like(values, 254).transpose(0, 3, 1, 2)))
+        g.output(g.ConvInteger(doubled, weights, group=11, pads=[1] * 4))
+    artifact = compile_for(g.model(), runnable(target))
+    assert_close(run_guarded(artifact, g.feed, g.expected()), g.expected(), 0)
+
+
+@pytest.mark.parametrize("operator", ["MaxPool", "AveragePool"])
+def test_a_large_pool_goes_one_axis_at_a_time(operator):
+    g = Graph()
+    window = {"kernel_shape": [7, 9], "pads": [3, 4, 2, 1], "strides": [1, 2]}
+    layer(g, operator, 10, window, is_last=True, size=(15, 22))
+    g.output(getattr(g, operator)(g.input((1, 2, 9, 9, 9)), kernel_shape=[5, 5, 5], pads=[2] * 6))
+    artifact = compile_for(g.model())
+    assert len([kind for kind in kernel_kinds(artifact) if kind != "map"]) == 2 + 3
+    assert_close(run_guarded(artifact, g.feed, g.expected()), g.expected())
+
+
+def test_a_large_maximum_keeps_nan_and_the_first_zero():
+    g = Graph()
+    values = g.random.choice(np.float32([0.0, -0.0, -1]), (1, 8, 12, 12))
+    values[0, :, 0, 0] = np.nan
+    g.output(g.MaxPool(g.input(values), kernel_shape=[7, 7]))
+    windows = np.lib.stride_tricks.sliding_window_view(values, (7, 7), (2, 3))
+    windows = windows.reshape(1, 8, 6, 6, -1)
+    expected = np.take_along_axis(windows, windows.argmax(-1)[..., None], -1)[..., 0]
+    (actual,) = g.run()
+    np.testing.assert_array_equal(actual, expected)
+    assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()
