@@ -160,22 +160,47 @@ class Scan(Elementwise):
 
 @dataclass(eq=False)
 class Scatter(Elementwise):
-    """`output[indices] = value` where `guard` holds, in row-major order. Other elements stay."""
+    """`output[indices] = value`, in row-major order. Other elements stay."""
 
     indices: Indices
-    guard: Expression
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
-        return (self.value, self.guard, *self.indices)
+        return (self.value, *self.indices)
 
     @property
     def destination(self) -> Indices:
         return self.indices
 
     def rewrite(self, change: Callable[[Expression], Expression]) -> None:
-        self.value, self.guard = change(self.value), change(self.guard)
+        self.value = change(self.value)
         self.indices = tuple(map(change, self.indices))
+
+
+@dataclass(eq=False)
+class Selection(Elementwise):
+    """Lists, for each row, the positions where `guard` holds, in the order of their `value`.
+
+    The last three axes are a slot of the list, a position, and a rival position. Of equal values
+    the earlier comes first, and NaN is the largest. A position is passed over if a listed rival
+    `excludes` it. The list ends when its slots are full, and those left over are undefined.
+    """
+
+    guard: Expression
+    excludes: Expression
+    is_descending: bool
+    is_counted: bool  # Whether the list's length follows its last slot.
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.value, self.guard, self.excludes)
+
+    @property
+    def destination(self) -> Indices:
+        return self.axes[:-2]
+
+    def rewrite(self, change: Callable[[Expression], Expression]) -> None:
+        self.value, self.guard, self.excludes = map(change, self.expressions)
 
 
 @dataclass(eq=False)

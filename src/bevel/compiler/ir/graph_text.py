@@ -18,7 +18,7 @@ from bevel.compiler.ir.graph import (
     Origin,
     Require,
     Scan,
-    Scatter,
+    Selection,
     Tensor,
 )
 from bevel.compiler.ir.printer import show_axis, show_shape
@@ -80,7 +80,12 @@ def _elementwise(node: Elementwise) -> str:
     header = f"{_declare(node.output)}{' for ' if axes else ''}{axes}"
     if isinstance(node, Scan):
         header += f", running {node.kind.value} along {node.along}"
-    if isinstance(node, Scatter):
-        header += f" if {node.guard}"
-    assignment = f"{node.output.name}{show_shape(node.destination)} = {node.value}"
+    value = _selection(node) if isinstance(node, Selection) else node.value
+    assignment = f"{node.output.name}{show_shape(node.destination)} = {value}"
     return f"{header}\n{indent(assignment, '    ')}"
+
+
+def _selection(node: Selection) -> str:
+    direction = "descending" if node.is_descending else "ascending"
+    parts = [f"next {node.axes[-2]} by {direction} {node.value}", f"if {node.guard}"]
+    return "\n".join([*parts, f"unless {node.excludes}"])

@@ -70,6 +70,8 @@ class Address(NamedTuple):
 FIRST_TASK = local("first_task", INDEX, is_nonnegative=True)
 END_TASK = local("end_task", INDEX, is_nonnegative=True)
 SCRATCH = Buffer("scratch", UINT8)
+# Among a kernel's buffers if it asks for one, and then written too; see `Plan.workspace_bytes`.
+WORKSPACE = Buffer("workspace", UINT8)
 
 
 @dataclass

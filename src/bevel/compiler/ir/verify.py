@@ -5,7 +5,16 @@ from __future__ import annotations
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.elementary import FUNCTIONS
 from bevel.compiler.ir.expression import Access, Expression, Identifier, Load, Opcode, Symbol, walk
-from bevel.compiler.ir.graph import Elementwise, Graph, Loop, Measure, Node, Tensor, tensor_of
+from bevel.compiler.ir.graph import (
+    Elementwise,
+    Graph,
+    Loop,
+    Measure,
+    Node,
+    Selection,
+    Tensor,
+    tensor_of,
+)
 from bevel.compiler.ir.loops import Buffer, Statement
 
 
@@ -34,7 +43,8 @@ def verify_graph(graph: Graph) -> None:
 def _verify_node(node: Node, defined: set[Tensor | Expression]) -> None:
     axes = frozenset(node.axes if isinstance(node, Elementwise) else ())
     if isinstance(node, Elementwise):
-        _expect(node.value.dtype is node.output.dtype, "a value has the wrong type", node.value)
+        fits = node.value.dtype is node.output.dtype or isinstance(node, Selection)
+        _expect(fits, "a value has the wrong type", node.value)
         _expect(len(node.destination) == node.output.rank, "a store has the wrong rank", node.axes)
     for expression in node.expressions:
         _expect(expression.variables <= axes, "a variable is unbound", expression)

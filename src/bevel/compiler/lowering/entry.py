@@ -9,7 +9,7 @@ from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import all_of, maximum, select
 from bevel.compiler.ir.expression import ZERO, Expression, constant, symbols_in
-from bevel.compiler.ir.graph import Graph, If, Loop, Measure, Require
+from bevel.compiler.ir.graph import Graph, If, Loop, Measure, Require, Shape, Tensor
 from bevel.compiler.ir.loops import Buffer, Result, Statement
 from bevel.compiler.lowering.nests import flatten_loads
 from bevel.compiler.lowering.steps import BlockEnd, LoweredCall, Step
@@ -127,9 +127,9 @@ class EntryWriter:
 
     def _call(self, emitter: Emitter, call: LoweredCall) -> None:
         storage, kernel = self._storage, call.kernel
-        if not storage.is_planned(*call.output.shape):
-            size = emitter.lower(size_in_bytes(call.output_shape, call.output.stored))
-            emitter.add(loops.Resize(storage.address(call.output), size))
+        self._allocate(emitter, call.output, call.output_shape)
+        if call.workspace:
+            self._allocate(emitter, call.workspace, call.workspace.shape)
         grain = index.ceiling_divide(_LEAST_SHARED_WORK, maximum(kernel.work, 1))
         grain = maximum(grain, kernel.fewest_tasks)
         # An empty result may still have a vast number of tasks, each with nothing to do.
@@ -149,6 +149,11 @@ class EntryWriter:
         )
         emitter.add(loops.Launch(*launch, storage.scratch_of(call), storage.backwards(call)))
         self.calls.append(call)
+
+    def _allocate(self, emitter: Emitter, tensor: Tensor, shape: Shape) -> None:
+        if not self._storage.is_planned(*tensor.shape):
+            size = emitter.lower(size_in_bytes(shape, tensor.stored))
+            emitter.add(loops.Resize(self._storage.address(tensor), size))
 
     def _check(self, emitter: Emitter, check: Require, condition: Expression) -> None:
         for _ in emitter.when(~self._scalar(emitter, condition)):

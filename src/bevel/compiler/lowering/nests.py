@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from bevel.compiler.backends.common.nest import Nest, ScanNest, ScatterNest
+from bevel.compiler.backends.common.selection import SelectionNest
 from bevel.compiler.backends.common.traversal import TraversalNest
 from bevel.compiler.ir.expression import ZERO, Expression, Load, find_all, variable
 from bevel.compiler.ir.graph import (
@@ -13,6 +14,7 @@ from bevel.compiler.ir.graph import (
     Elementwise,
     Scan,
     Scatter,
+    Selection,
     Tensor,
     Traversal,
     tensor_of,
@@ -51,8 +53,11 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
         (path, position), step = node.axes[-2:], flatten_loads(node.step, buffers)
         start = flatten_loads(node.start, buffers)
         return TraversalNest(*parts, path, position, start, step, node.steps, node.kind)
+    if isinstance(node, Selection):
+        tests = flatten_loads(node.guard, buffers), flatten_loads(node.excludes, buffers)
+        return SelectionNest(*parts, *tests, node.is_descending, node.is_counted)
     if isinstance(node, Scatter):
-        return ScatterNest(*parts, flatten_loads(node.guard, buffers))
+        return ScatterNest(*parts)
     return canonical(
         Nest(*parts, allows_winograd=isinstance(node, Compute) and node.allows_winograd)
     )

@@ -32,7 +32,7 @@ from bevel.compiler.ir.graph import (
     Tensor,
     axes_for,
 )
-from bevel.compiler.ir.loops import Buffer, Kernel
+from bevel.compiler.ir.loops import WORKSPACE, Buffer, Kernel
 from bevel.compiler.ir.patterns import as_contraction, reductions_in
 from bevel.compiler.ir.remarks import about
 from bevel.compiler.ir.rewrite import substitute
@@ -56,6 +56,7 @@ class LoweredCall:
     workload: Workload | None  # A preparation has that of the kernel that it is for.
     is_last: bool = True  # Of the calls for its node.
     rounds: Expression = ONE  # How often it is made in a run, as far as that is known.
+    workspace: Tensor | None = None  # One of its operands.
 
 
 @dataclass(eq=False)
@@ -142,6 +143,10 @@ class StepWriter:
         for preparation in plan.preparations:
             operands[preparation.output], calls = self._prepare(preparation, sizes, given, origins)
             yield from (replace(call, workload=workload, is_last=False) for call in calls)
+        workspace = None
+        if plan.workspace_bytes is not ZERO:
+            name, size = f"workspace{next(self._numbers)}", substitute(plan.workspace_bytes, sizes)
+            workspace = operands[WORKSPACE] = Tensor(name, WORKSPACE.dtype, (size,))
         by_name = {buffer.name: buffer for buffer in operands}
         used = [by_name[raw.name] for raw in plan.kernel.buffers]
         arguments = [operands[buffer] for buffer in used]
@@ -151,7 +156,9 @@ class StepWriter:
             index.combine((one, 1) for one in touched),
         )
         kernel = with_own_sizes(plan.kernel, sizes)
-        yield LoweredCall(kernel, arguments, output, shape, origins, *figures, workload)
+        yield LoweredCall(
+            kernel, arguments, output, shape, origins, *figures, workload, workspace=workspace
+        )
 
     def _prepare(
         self, nest: Nest, sizes: Renaming, given: Mapping[Buffer, Operand], origins: set[Origin]

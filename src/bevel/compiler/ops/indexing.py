@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from bevel.compiler.ir.arithmetic import cast, select
-from bevel.compiler.ir.expression import ONE, TRUE, Expression, Opcode, Reduction
+from bevel.compiler.ir.expression import ONE, Expression, Opcode, Reduction
 from bevel.compiler.ir.graph import Indices, Scan, Scatter, Tensor, axes_for, points_in
 from bevel.compiler.ir.patterns import is_long_sum
 from bevel.compiler.ops.builder import Builder
@@ -129,7 +129,7 @@ def _scatter(
     is_long = merge(x[place], update).opcode is Opcode.ADD and is_long_sum(meeting)
     dtype = FLOAT64 if is_long and x.dtype is FLOAT32 else x.dtype
     output = builder.materialize(_converted(builder, x, dtype))
-    builder.add(Scatter(output, axes, merge(output[place], cast(update, dtype)), place, TRUE))
+    builder.add(Scatter(output, axes, merge(output[place], cast(update, dtype)), place))
     return _converted(builder, output, x.dtype)
 
 

@@ -22,6 +22,13 @@ def key_of(x: Expression, for_nan: Operand | None = None) -> Expression:
     return select(size > infinity, kind.lowest if for_nan is None else for_nan, ordered)
 
 
+def sort_key(x: Expression, is_descending: bool = False) -> Expression:
+    """Of at least 32 bits, and the least for what comes first. NaN is the largest value."""
+    key = key_of(x, x.dtype.as_integer(signed=True).highest)
+    key = cast(key, INT32) if key.dtype.size < INT32.size else key
+    return key ^ (-1 if key.dtype.is_signed else key.dtype.highest) if is_descending else key
+
+
 def keys_of(values: Array) -> Array:
     """As `key_of`."""
     if values.dtype.kind != "f":

@@ -92,6 +92,12 @@ class Emitter:
         self.declare_mutable(name, initial)
         return name
 
+    def counter(self, hint: str) -> Expression:
+        """A mutable index that starts at 0, and never goes below."""
+        name = local(self.name(hint), INDEX, is_nonnegative=True)
+        self.declare_mutable(name, ZERO)
+        return name
+
     def declare_mutable(self, name: Expression, initial: Expression) -> None:
         self.add(loops.Let(name, self.lower(initial), is_mutable=True))
         self._changing.add(name)
@@ -199,6 +205,15 @@ class Emitter:
             self.add(statement)
             with self.block(statement.body):
                 yield counter
+
+    def loop_while(self, condition: Expression) -> Iterator[None]:
+        """Yields once, within a block that repeats for as long as `condition` holds."""
+        statement = loops.Forever()
+        self.add(statement)
+        with self.block(statement.body):
+            for _ in self.when(~condition):
+                self.add(loops.Break())
+            yield
 
     def branch(self, condition: Expression) -> Iterator[bool]:
         """Yields True and then False, each within its side, leaving out one that cannot happen."""

@@ -57,17 +57,28 @@ def spans(
 
 def running_spans(
     emitter: Emitter, total: Expression, steps: Expression
-) -> Iterator[tuple[Span, Expression]]:
-    """As `spans`, for a sum that is wanted after each term. Also yields the sum so far."""
+) -> Iterator[tuple[Span, Expression | None]]:
+    """As `spans`, for a sum that is wanted after each term. Also yields the carry, if any."""
     if not (total.dtype.is_float and is_long_sum(steps)):
-        yield (constant(0), steps), total
+        yield (constant(0), steps), None
         return
     carry = _Carry(emitter, [total])
     carry.clear()
     for number in emitter.loop("span", index.ceiling_divide(steps, _TERMS_IN_SPAN)):
         carry.take()
         first = number * _TERMS_IN_SPAN
-        yield (first, minimum(first + _TERMS_IN_SPAN, steps)), emitter.let(carry.held(0)) + total
+        yield (first, minimum(first + _TERMS_IN_SPAN, steps)), emitter.let(carry.held(0))
+
+
+def compensated_sum(
+    emitter: Emitter, large: Expression, small: Expression
+) -> tuple[Expression, Expression]:
+    """Their sum, and what it rounds off."""
+    before = emitter.let(large)
+    after = emitter.let(before + small)
+    lost = emitter.let(small - (after - before))
+    # An infinite sum has lost nothing, though the subtraction says NaN.
+    return after, select(absolute(lost) < math.inf, lost, 0)
 
 
 class _Carry:
@@ -84,14 +95,10 @@ class _Carry:
             self._hold(number, broadcast(constant(0, total.dtype), total.lanes))
 
     def take(self) -> None:
-        emitter = self._emitter
         for number, total in enumerate(self._sums):
-            before = emitter.let(self.held(number))
-            after = emitter.let(before + total)
-            lost = emitter.let(total - (after - before))
+            after, lost = compensated_sum(self._emitter, self.held(number), total)
             self._hold(number, after)
-            # An infinite carry has lost nothing, though the subtraction says NaN.
-            emitter.assign(total, select(absolute(lost) < math.inf, lost, 0))
+            self._emitter.assign(total, lost)
 
     def give_back(self) -> None:
         for number, total in enumerate(self._sums):

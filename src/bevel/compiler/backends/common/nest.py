@@ -70,6 +70,8 @@ class Plan:
 
     kernel: Kernel
     preparations: Sequence[Nest] = ()
+    # For all tasks of one call together. Unlike that of scratch memory, it may depend on data.
+    workspace_bytes: Expression = ZERO
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,7 @@ class ScanNest(Nest):
 
 @dataclass(frozen=True)
 class ScatterNest(Nest):
-    """Stores only where `guard` holds, in row-major order. The offset may come from data."""
-
-    guard: Expression
+    """Stores in row-major order. The offset may come from data."""
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ from bevel.compiler.ir.graph import Graph, Group, Tensor
 from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.module import Lowered
+from bevel.compiler.passes.copies import elide_copies
 from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import multiply_in_bfloat16, narrow_integers
@@ -52,6 +53,8 @@ class CpuBackend(Backend):
         yield self.remove_channels
         # After fusion, so that a pool has its padding and its epilogue.
         yield separate_pools
+        # After fusion, which shows who reads each tensor last.
+        yield elide_copies
         # Before encodings, whose roundings are not the model's own.
         yield allow_winograd
         # After fusion, since only tensors that are still stored have a layout or an encoding.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bevel.compiler.backends.common.c.expressions import ExpressionPrinter
 from bevel.compiler.backends.common.c.files import INCLUDE, KernelSource, function, joined
 from bevel.compiler.backends.common.c.statements import StatementPrinter
-from bevel.compiler.ir.loops import Kernel, KernelModule
+from bevel.compiler.ir.loops import WORKSPACE, Kernel, KernelModule
 
 
 def kernel_source(kernel: Kernel) -> KernelSource:
@@ -55,9 +55,10 @@ def _kernel_functions(linkage: str, kernel: Kernel, printer: ExpressionPrinter) 
 def _function(
     linkage: str, scope: str, name: str, kernel: Kernel, printer: ExpressionPrinter
 ) -> list[str]:
+    written = kernel.buffers[0], WORKSPACE
     parameters = [
-        f"{'const ' * (position > 0)}{printer.pointee(buffer.dtype)} *restrict {buffer.name}"
-        for position, buffer in enumerate(kernel.buffers)
+        f"{'const ' * (one not in written)}{printer.pointee(one.dtype)} *restrict {one.name}"
+        for one in kernel.buffers
     ]
     parameters += [f"bevel_index {printer.text(size)}" for size in kernel.sizes]
     parameters += ["bevel_index first_task", "bevel_index end_task", "void *restrict scratch"]

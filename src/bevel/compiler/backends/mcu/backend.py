@@ -28,6 +28,7 @@ from bevel.compiler.ir.rewrite import estimate
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.kernels import Chooser, Provider, afresh
 from bevel.compiler.lowering.module import Lowered
+from bevel.compiler.passes.copies import elide_copies
 from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import narrow_to_bytes
@@ -47,6 +48,7 @@ class McuBackend(Backend):
         """As on a CPU. Here im2col takes rows from anywhere, so no GEMM is given a copy."""
         yield from (require_fixed_shapes, remove_dead_code, absorb_centring)
         yield from (fuse_elements_and_padding, fuse_rows, self.remove_channels)
+        yield elide_copies
         yield from (choose_layouts_without_copies, narrow_to_bytes)
         if not self.target.isa.has_vectors:
             yield take_top_words

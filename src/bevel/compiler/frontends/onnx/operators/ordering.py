@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import cast, maximum, minimum, select
+from bevel.compiler.ir.arithmetic import cast, maximum, minimum
 from bevel.compiler.ir.expression import ZERO, Expression, Reduction, constant
 from bevel.compiler.ir.graph import Indices, Tensor
 from bevel.compiler.ops import compaction, indexing, movement, reduction, sorting, suppression
@@ -75,21 +77,20 @@ def _suppress(call: OnnxCall) -> Tensor:
         call.choice("center_point_box", {0: False, 1: True}),
     )
     builder.require_same_shape(boxes.shape, (batch, count, constant(4)))
-    most, overlap = call.optional_scalar(2), call.optional_scalar(3)
-    limits = suppression.Limits(
-        constant(0, INT64) if most is None else most,
-        constant(0, FLOAT32) if overlap is None else overlap,
-        call.optional_scalar(4),
-    )
-    is_share = (limits.overlap >= 0) & (limits.overlap <= 1)
+    most, overlap, least = map(call.optional_scalar, (2, 3, 4))
+    most_overlap = constant(0, FLOAT32) if overlap is None else overlap
+    is_share = (most_overlap >= 0) & (most_overlap <= 1)
     builder.require(is_share, "its threshold for overlap is not from 0 to 1")
-
-    def edge(at: Indices) -> Expression:
-        first, second = (boxes[at[0], at[2], at[1] % 2 + shift] for shift in (0, 2))
-        if is_centred:
-            return select(at[1] < 2, first - second / 2, first + second / 2)
-        return select(at[1] < 2, minimum(first, second), maximum(first, second))
-
-    return suppression.surviving_boxes(
-        builder, builder.compute([batch, 4, count], edge), scores, limits
+    limits = suppression.Limits(
+        ZERO if most is None else maximum(clamp_size(as_index(most)), 0),
+        lambda score: score >= -math.inf if least is None else score > least,
+        lambda share: share > most_overlap,
     )
+
+    def edges(at: Indices) -> list[Expression]:
+        pairs = [(boxes[at[0], at[2], side], boxes[at[0], at[2], side + 2]) for side in (0, 1)]
+        if is_centred:
+            return [centre + sign * (size / 2) for sign in (-1, 1) for centre, size in pairs]
+        return [end(*pair) for end in (minimum, maximum) for pair in pairs]
+
+    return suppression.surviving_boxes(builder, edges, scores, limits)

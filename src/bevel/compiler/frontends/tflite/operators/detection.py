@@ -8,9 +8,9 @@ from typing import NamedTuple
 from bevel.compiler.frontends.tflite.call import TfliteCall, custom_operator, operator
 from bevel.compiler.frontends.tflite.operators.conversion import dequantized
 from bevel.compiler.ir.arithmetic import cast, load, maximum, minimum, select
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, Reduction, constant
+from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Reduction, constant
 from bevel.compiler.ir.graph import Indices, Tensor
-from bevel.compiler.ops import elementwise, movement, ranking, reduction, sorting, suppression
+from bevel.compiler.ops import elementwise, movement, reduction, sorting, suppression
 from bevel.compiler.ops.suppression import Chosen
 from bevel.errors import ModelError
 from bevel.support.types import FLOAT32, INDEX, INT32
@@ -41,10 +41,20 @@ def _suppress(call: TfliteCall) -> list[Tensor]:
             overlap >= most_overlap, -math.inf, passing(select(sigma > 0, decayed, score))
         )
 
-    edges = builder.compute([4, scores.size], edge)
-    one_class = movement.insert_axes(builder, call.map(passing, scores), [0])
-    chosen = suppression.best_in_turn(builder, edges, one_class, builder.dimension(count), rescored)
+    edges, most = _edges_in(builder.compute([4, scores.size], edge)), builder.dimension(count)
+    if sigma.equals(0) is TRUE:
+        limits = suppression.Limits(
+            most, lambda score: score > least_score, lambda overlap: overlap >= most_overlap
+        )
+        one_class = movement.insert_axes(builder, scores, [0])
+        chosen = suppression.best_survivors(builder, edges, one_class, limits, most)
+    else:
+        chosen = suppression.best_in_turn(builder, edges, call.map(passing, scores), most, rescored)
     return [chosen.boxes, *[chosen.scores] * is_soft, chosen.found]
+
+
+def _edges_in(table: Tensor) -> suppression.Edges:
+    return lambda at: [table[side, at[-1]] for side in range(4)]
 
 
 class _Detections(NamedTuple):
@@ -118,23 +128,21 @@ def _class_scores(call: TfliteCall) -> Tensor:
     )
 
 
-def _chosen(
-    call: TfliteCall, edges: Tensor, scores: Tensor, count: int, per_class: int | None = None
-) -> Chosen:
+def _chosen(call: TfliteCall, edges: Tensor, scores: Tensor, count: int, per_class: int) -> Chosen:
     least, most_overlap = call.field("nms_score_threshold"), call.field("nms_iou_threshold")
-    return suppression.best_in_turn(
-        call.builder,
-        edges,
-        call.map(lambda score: select(score >= least, score, -math.inf), scores),
-        constant(count),
-        lambda score, overlap: select(overlap > most_overlap, -math.inf, score),
-        per_class,
+    limits = suppression.Limits(
+        constant(min(per_class, count)),
+        lambda score: score >= least,
+        lambda overlap: overlap > most_overlap,
+    )
+    return suppression.best_survivors(
+        call.builder, _edges_in(edges), scores, limits, constant(count)
     )
 
 
 def _by_class(call: TfliteCall, edges: Tensor, scores: Tensor, count: int, _: int) -> _Detections:
     per_class = int(call.field("detections_per_class", _DETECTIONS_PER_CLASS))
-    chosen = _chosen(call, edges, scores, count, per_class if per_class < count else None)
+    chosen = _chosen(call, edges, scores, count, per_class)
     columns = (
         movement.reshape(call.builder, one, [count, ONE]) for one in (chosen.classes, chosen.scores)
     )
@@ -148,8 +156,8 @@ def _across_classes(
     builder = call.builder
     builder.require(edges.shape[1] > ZERO, "it has no boxes")
     best = reduction.reduce_axes(builder, scores, [0], Reduction.PEAK)
-    chosen = _chosen(call, edges, best, count)
+    chosen = _chosen(call, edges, best, count, count)
     rows = movement.transpose(builder, sorting.taken(builder, scores, 1, chosen.boxes), [1, 0])
-    classes = ranking.positions_of_largest(builder, rows, minimum(scores.shape[0], width))
+    classes = sorting.positions_of_extremes(builder, rows, minimum(scores.shape[0], width), True)
     listed = builder.compute(classes.shape, lambda at: rows[at[0], cast(classes[at], INDEX)])
     return _Detections(chosen, classes, listed)
