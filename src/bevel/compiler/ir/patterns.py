@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import Expression, Load, Opcode, Reduce, Reduction, walk
+from bevel.compiler.ir.expression import Expression, Load, Opcode, Reduce, Reduction, find, walk
 from bevel.compiler.ir.graph import Compute, Node
 
 # A microkernel works out its rows' addresses anew before each run along its innermost axis.
@@ -53,14 +53,19 @@ def as_contraction(
     if reduction.kind is not Reduction.SUM or term.opcode is not Opcode.MULTIPLY:
         return None
     left, right = term.operands
-    if (
-        not (isinstance(left, Load) and isinstance(right, Load))
-        or left.variables == right.variables
-    ):
+    if not (isinstance(left, Load) and isinstance(right, Load) and _has_reuse(left, right)):
         return None
     contraction, mirrored = Contraction(reduction, left, right), Contraction(reduction, right, left)
     packs_early = left.sources <= constants and not right.sources <= constants
     return mirrored if packs_early and mirrored.columns else contraction
+
+
+def _has_reuse(left: Load, right: Load) -> bool:
+    """In a transposed convolution, one takes an axis's quotient and the other its remainder."""
+    if left.variables != right.variables:
+        return True
+    ours, theirs = (set(find(Opcode.FLOOR_DIVIDE, *one.indices)) for one in (left, right))
+    return left.indices != right.indices and not ours.isdisjoint(theirs)
 
 
 def contraction_in(node: Node) -> Contraction | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import (
@@ -23,6 +25,14 @@ from bevel.compiler.ops.elementwise import map_elements
 from bevel.compiler.ops.movement import pad, reshape
 from bevel.errors import ModelError
 from bevel.support.types import INDEX, INT64
+
+
+class Cover(NamedTuple):
+    """A window that lies over a position."""
+
+    window: Expression  # Its number.
+    tap: Expression
+    is_tap: Expression  # Not every position has equally many covers.
 
 
 @dataclass(frozen=True)
@@ -65,13 +75,39 @@ class Window:
         """Counted from the start of the padding."""
         return output * self.stride + tap * self.dilation
 
-    def source(
-        self, position: Expression, tap: Expression, count: Expression
-    ) -> tuple[Expression, Expression]:
-        """Which of `count` windows has that tap at a position, and whether any does."""
-        start = position + self.before - tap * self.dilation
-        number = start // self.stride
-        return number, (start % self.stride).equals(0) & (number >= 0) & (number < count)
+    @property
+    def period(self) -> int:
+        """How many taps apart two windows meet one position."""
+        return self.stride // math.gcd(self.stride, self.dilation)
+
+    @property
+    def most_covers(self) -> Expression:
+        return index.ceiling_divide(self.size, self.period)
+
+    def cover(self, position: Expression, number: Expression) -> Cover:
+        """Its tap follows from the position's *phase*, which is its place within a stride."""
+        common, padded = self.stride // self.period, position + self.before
+        phase, spacing = padded % self.stride, self.dilation // common
+        first = phase // common * pow(spacing, -1, self.period) % self.period
+        nearest = padded // self.stride + (phase - first * self.dilation) // self.stride
+        tap = first + number * self.period
+        is_tap = (phase % common).equals(0) & (tap < self.size)
+        return Cover(nearest - number * spacing, tap, is_tap)
+
+
+class _Covering:
+    """The windows that lie over a point, with an axis to count them along each side."""
+
+    def __init__(
+        self, builder: Builder, windows: Sequence[Window], point: Indices, counts: Shape
+    ) -> None:
+        self.axes = [builder.axis(window.most_covers) for window in windows]
+        self.windows, self.taps, are_taps = zip(
+            *map(Window.cover, windows, point, self.axes), strict=True
+        )
+        self.is_tap = all_of(are_taps)
+        inside = zip(self.windows, counts, strict=True)
+        self.exists = self.is_tap & all_of((one >= 0) & (one < count) for one, count in inside)
 
 
 def output_space(builder: Builder, x: Tensor, windows: Sequence[Window]) -> list[Expression]:
@@ -135,15 +171,14 @@ def transposed_convolution(
         for window, extent in zip(windows, x.shape[2:], strict=True)
     ]
     depth = channels // groups
-    channel, taps = builder.axis(depth), [builder.axis(window.size) for window in windows]
+    channel = builder.axis(depth)
 
     def element(at: Indices) -> Expression:
-        places, conditions = zip(
-            *map(Window.source, windows, at[2:], taps, x.shape[2:]), strict=True
-        )
-        source = [at[0], at[1] // width * depth + channel, *places]
-        weight = weights[(source[1], at[1] % width, *taps)]
-        return reduce(Reduction.SUM, load(x, source, all_of(conditions)) * weight, [*taps, channel])
+        covers = _Covering(builder, windows, at[2:], x.shape[2:])
+        source = at[1] // width * depth + channel
+        value = load(x, (at[0], source, *covers.windows), covers.exists)
+        weight = load(weights, (source, at[1] % width, *covers.taps), covers.is_tap)
+        return reduce(Reduction.SUM, value * weight, [*covers.axes, channel])
 
     return builder.compute((x.shape[0], width * groups, *space), element)
 
@@ -192,10 +227,7 @@ def positions_of_maxima(
 
 def folded(builder: Builder, columns: Tensor, space: Shape, windows: Sequence[Window]) -> Tensor:
     """Adds each element of `columns`, (batch, channel and tap, window), where it came from."""
-    sizes, taps = (
-        [coerce(one.size) for one in windows],
-        [builder.axis(one.size) for one in windows],
-    )
+    sizes = [coerce(one.size) for one in windows]
     numbers = [
         builder.dimension(one.count(extent)) for one, extent in zip(windows, space, strict=True)
     ]
@@ -203,10 +235,9 @@ def folded(builder: Builder, columns: Tensor, space: Shape, windows: Sequence[Wi
     grid = reshape(builder, columns, (columns.shape[0], channels, *sizes, *numbers))
 
     def element(at: Indices) -> Expression:
-        sources, conditions = zip(*map(Window.source, windows, at[2:], taps, numbers), strict=True)
-        return reduce(
-            Reduction.SUM, load(grid, (*at[:2], *taps, *sources), all_of(conditions)), taps
-        )
+        covers = _Covering(builder, windows, at[2:], tuple(numbers))
+        term = load(grid, (*at[:2], *covers.taps, *covers.windows), covers.exists)
+        return reduce(Reduction.SUM, term, covers.axes)
 
     return builder.compute((columns.shape[0], channels, *space), element)
 

@@ -11,11 +11,14 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from bevel.compiler.backends.common.nest import Axes, Nest, coordinates
+from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import Load, Reduce, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.patterns import Contraction, as_contraction, reductions_in
 from bevel.compiler.ir.remarks import holds
 from bevel.compiler.ir.rewrite import bind
+
+_MOST_COPIES = 4  # Of an element of the right operand, in the panels of a whole batch.
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,18 @@ class Gemm:
         left, right = (cast(Load, bind(one, at)) for one in (self.left, self.right))
         return replace(self, left=left, right=right, k=(whole,))
 
+    def with_flat_n(self) -> Gemm:
+        """If the result moves as one along N. The right operand need not, since it gets packed."""
+        whole, nest = variable("n0", points_in(self.n)), self.nest
+        at = coordinates(whole, self.n)
+        offset = bind(nest.offset, at)
+        if len(self.n) == 1 or index.stride_along(offset, whole) is None:
+            return self
+        axes = (*(axis for axis in nest.axes if axis not in self.n), whole)
+        nest = replace(nest, axes=axes, offset=offset, value=bind(nest.value, at))
+        reduction, right = Reduce.of(bind(self.reduction, at)), Load.of(bind(self.right, at))
+        return replace(self, nest=nest, reduction=reduction, right=right, n=(whole,))
+
 
 def contraction_of(nest: Nest) -> Contraction | None:
     """Its only reduction, if that is one."""
@@ -50,7 +65,17 @@ def as_gemm(nest: Nest) -> Gemm | None:
     batch = tuple(axis for axis in nest.axes if axis in found.shared)
     m = tuple(axis for axis in nest.axes if axis not in n and axis not in batch)
     is_worth_packing = holds(
+        not _repeats(found.right, batch), "not a GEMM: the panels would hold each weight many times"
+    ) and holds(
         m or found.right.sources <= nest.constants,
         "not a GEMM: M is 1, so packing at run time would cost more than multiplying",
     )
     return Gemm(nest, *found, batch, m, n, found.depth) if is_worth_packing else None
+
+
+def _repeats(right: Load, batch: Axes) -> bool:
+    """As along an axis that could not be split into phases."""
+    if all(index.stride_along(right.offset, axis) is not None for axis in batch):
+        return False
+    low, high = index.bounds(right.offset)
+    return index.bounds(points_in(right.variables))[1] > _MOST_COPIES * (high - low + 1)

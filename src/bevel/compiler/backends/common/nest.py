@@ -24,7 +24,7 @@ from bevel.compiler.ir.expression import (
 )
 from bevel.compiler.ir.graph import extent_of, points_in
 from bevel.compiler.ir.loops import Buffer, Kernel, buffer_of
-from bevel.compiler.ir.patterns import SHORTEST_RUN, as_contraction, loads_in
+from bevel.compiler.ir.patterns import SHORTEST_RUN, as_contraction, loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, rewrite
 from bevel.support.types import Encoding
 
@@ -144,9 +144,47 @@ def normalize(nest: Nest, context: Context) -> Nest:
         axes, (term,) = _reshape(node.axes, (node.term,), names, context, _guide(nest))
         return _with_short_run_joined(reduce(node.kind, term, axes), nest, next(names))
 
+    nest = _by_phases(nest, names)
     value = rewrite(nest.value, reshape_reduction)
     axes, (offset, value) = _reshape(nest.axes, (nest.offset, value), names, context, _first)
     return replace(nest, axes=axes, offset=offset, value=value)
+
+
+def _by_phases(nest: Nest, names: Iterator[str]) -> Nest:
+    """A transposed convolution has the same taps at every stride, so each phase is a GEMM.
+
+    Where strides do not fill an axis, the phases that end early repeat their last point.
+    """
+    for whole, stride in _strided_axes(nest).items():
+        count = index.ceiling_divide(whole.extent, stride)
+        outer, phase = axis(next(names), count), axis(next(names), constant(stride))
+        is_filled = count * stride is whole.extent
+        step = outer if is_filled else index.minimum(outer, (whole.extent - 1 - phase) // stride)
+        pieces = ((outer, phase) if one is whole else (one,) for one in nest.axes)
+        axes = tuple(one for piece in pieces for one in piece)
+        offset, value = (
+            bind(one, {whole: step * stride + phase}) for one in (nest.offset, nest.value)
+        )
+        nest = replace(nest, axes=axes, offset=offset, value=value)
+    return nest
+
+
+def _strided_axes(nest: Nest) -> dict[Expression, int]:
+    """Those that a reduction shifts and divides by a constant, and which can be split by it."""
+    strides: dict[Expression, int] = {}
+    for reduction in reductions_in(nest.value):
+        contraction = as_contraction(reduction)
+        batch = contraction.shared if contraction and contraction.columns else ()
+        for dividend, divisor in (one.operands for one in find(Opcode.FLOOR_DIVIDE, reduction)):
+            for whole in dividend.variables.intersection(nest.axes):
+                extent, stride = whole.extent, divisor.known
+                if not stride or (dividend - whole).variables or extent is divisor:
+                    continue
+                is_shifted = dividend is not whole and extent % stride is ZERO
+                is_ragged = whole in batch and stride < (extent.known or 0) and int(extent) % stride
+                if is_shifted or is_ragged:
+                    strides[whole] = max(stride, strides.get(whole, 1))
+    return strides
 
 
 def _with_short_run_joined(reduction: Expression, nest: Nest, name: str) -> Expression:

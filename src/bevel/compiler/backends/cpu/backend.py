@@ -21,6 +21,7 @@ from bevel.compiler.backends.cpu.line_buffer import (
 from bevel.compiler.backends.cpu.passes.attention import group_attention
 from bevel.compiler.backends.cpu.passes.batches import loop_over_batches
 from bevel.compiler.backends.cpu.passes.line_buffers import group_line_buffers
+from bevel.compiler.backends.cpu.passes.overlap_add import split_into_overlap_add
 from bevel.compiler.backends.cpu.passes.pools import separate_pools
 from bevel.compiler.backends.cpu.passes.winograd import allow_winograd
 from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
@@ -55,6 +56,8 @@ class CpuBackend(Backend):
         yield separate_pools
         # After fusion, which shows who reads each tensor last.
         yield elide_copies
+        # After fusion, which would undo it, and which has given each sum its epilogue.
+        yield self.choose_overlap_add
         # Before encodings, whose roundings are not the model's own.
         yield allow_winograd
         # After fusion, since only tensors that are still stored have a layout or an encoding.
@@ -64,6 +67,9 @@ class CpuBackend(Backend):
 
     def remove_channels(self, graph: Graph) -> None:
         remove_dead_channels(graph, multiple=max(self.target.isa.lanes, 8))
+
+    def choose_overlap_add(self, graph: Graph) -> None:
+        split_into_overlap_add(graph, self.context_for(graph))
 
     def choose_encodings(self, graph: Graph) -> None:
         narrow_integers(graph, self.target)

@@ -61,11 +61,12 @@ def as_tiled_gemm(nest: Nest, context: Context) -> TiledGemm | None:
     if not (is_wide and holds(instruction, "not a GEMM: no instruction multiplies these types")):
         return None
     assert instruction
+    gemm = gemm.with_flat_n()
     tiled = TiledGemm(**vars(gemm), instruction=instruction)
     if (innermost := _innermost_k(gemm, instruction, context)) is not None:
         return replace(tiled, k=(*(axis for axis in gemm.k if axis is not innermost), innermost))
     axes, encoding = [*gemm.batch, *gemm.m, *gemm.k], buffer_of(gemm.left).encoding
-    copy = nest.prepare("staged", axes, gemm.left, encoding)
+    copy = gemm.nest.prepare("staged", axes, gemm.left, encoding)
     return replace(tiled, left=Load.of(copy.output.read(copy.offset)), preparations=(copy,))
 
 

@@ -1,0 +1,88 @@
+"""Convolutions that are not one plain GEMM: transposed, folded, and with few channels."""
+
+import numpy as np
+import pytest
+
+from tests.support import Graph, compile_for, kernel_kinds
+from tests.support.machines import check_guarded
+
+TARGETS = pytest.mark.parametrize("target", ["x86-64-v3", "aarch64-linux"])
+
+# The input's channels, the output's, the window, and the attributes.
+TRANSPOSED = [
+    (16, 9, [4, 4], {"strides": [2, 2], "pads": [1, 1, 1, 1]}),
+    (8, 3, [2, 2], {"strides": [2, 2]}),
+    (32, 16, [3, 3], {"strides": [2, 2], "pads": [1, 1, 1, 1], "output_padding": [1, 1]}),
+    (3, 8, [3, 2], {"strides": [2, 3], "pads": [1, 0, 0, 1]}),
+    (24, 1, [20], {"strides": [8], "pads": [3, 2]}),
+    (16, 8, [5], {"strides": [4], "dilations": [6]}),
+    (2, 5, [4], {"strides": [5], "dilations": [3], "pads": [2, 0]}),
+    (32, 6, [5], {"strides": [3], "group": 2}),
+    (9, 9, [3], {"strides": [2], "group": 9, "pads": [1, 0]}),
+    (8, 4, [2, 1, 3], {"strides": [2, 1, 2]}),
+]
+
+
+def transposed(graph, cases, is_dynamic=False):
+    for channels, outputs, window, options in cases:
+        sides = [4 + axis for axis in range(len(window))]
+        names = [f"side_{len(graph.feed)}_{axis}" for axis in range(len(window))]
+        x = graph.input((1, channels, *sides), [1, channels, *names] if is_dynamic else None)
+        weights = graph.normal(channels, outputs // options.get("group", 1), *window)
+        graph.output(graph.ConvTranspose(x, weights, graph.normal(outputs), **options))
+    return graph
+
+
+@TARGETS
+def test_transposed_convolutions(target):
+    """An infinity reaches only the results under its own window."""
+    graph = transposed(Graph(), TRANSPOSED)
+    for x in graph.feed.values():
+        x.flat[x.size // 3] = np.inf
+    check_guarded(graph, target)
+
+
+def test_transposed_convolutions_of_dynamic_sizes():
+    graph = transposed(Graph(), TRANSPOSED[::2], is_dynamic=True)
+    feeds = [
+        {name: graph.normal(*x.shape[:2], *[side] * (x.ndim - 2)) for name, x in graph.feed.items()}
+        for side in (1, 2, 11)
+    ]
+    check_guarded(graph, "host", feeds)
+
+
+@pytest.mark.parametrize(
+    ("space", "block", "options"),
+    [
+        ([1, 88], [1, 40], {"strides": [1, 16]}),
+        ([1, 96], [1, 32], {"strides": [1, 16]}),
+        ([9, 10], [3, 2], {"strides": [2, 4], "dilations": [2, 3], "pads": [1, 0, 2, 1]}),
+    ],
+)
+def test_folding(space, block, options):
+    graph, pads = Graph(), np.reshape(options.get("pads", [0] * 4), (2, 2)).sum(0)
+    spans = (np.array(block) - 1) * options.get("dilations", 1) + 1
+    count = np.prod((space + pads - spans) // options["strides"] + 1)
+    columns = graph.input((2, 3 * int(np.prod(block)), int(count)))
+    check_guarded(graph.output(graph.Col2Im(columns, space, block, **options)), "host")
+
+
+@TARGETS
+def test_few_output_channels(target):
+    graph = Graph()
+    for channels, outputs, window, options in [
+        (32, 1, [7], {"pads": [3, 3]}),
+        (40, 3, [3, 3], {"pads": [1, 0, 1, 2]}),
+        (24, 2, [5, 5], {"pads": [4] * 4, "dilations": [2, 2], "strides": [1, 2]}),
+        (64, 2, [3, 3], {"pads": [1] * 4, "group": 2}),
+    ]:
+        x = graph.input((2, channels, *[13] * len(window)))
+        weights = graph.normal(outputs, channels // options.get("group", 1), *window)
+        graph.output(graph.Relu(graph.Conv(x, weights, graph.normal(outputs), **options)))
+    check_guarded(graph, target)
+
+
+def test_one_output_channel_still_gets_a_gemm():
+    graph = Graph()
+    graph.output(graph.Conv(graph.input((1, 64, 500)), graph.normal(1, 64, 7), pads=[3, 3]))
+    assert "contract" in kernel_kinds(compile_for(graph.model(), "x86-64-v3"))
