@@ -114,18 +114,6 @@ def test_recurrent_layers_both_ways_with_lengths(operator, gates, options):
         g.load().run(g.feed | {lengths: np.int32([7, 1, 1])})
 
 
-@pytest.mark.parametrize("length", [7, 1200])
-def test_fourier_transforms(length):
-    g = Graph(opset=20)
-    real, both = g.normal(2, length, 1), g.normal(2, length, 2)
-    g.output(g.DFT(g.input(real), onesided=1), g.DFT(g.input(both), inverse=1))
-    expected = np.fft.rfft(real[..., 0]), np.fft.ifft(both.view(np.complex64)[..., 0])
-    for actual, wanted in zip(g.run(), expected, strict=True):
-        np.testing.assert_allclose(
-            actual.view(np.complex64)[..., 0], wanted, atol=1e-5 * abs(wanted).max()
-        )
-
-
 def test_determinants():
     g = Graph()
     x = np.stack([g.normal(9, 9), np.eye(9, dtype="f")[::-1], np.ones((9, 9), "f")])

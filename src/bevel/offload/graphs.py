@@ -41,7 +41,10 @@ class HostNode:
     def weigh(self, made: Iterable[ir.Node], typical: dict[Expression, int]) -> None:
         """By what its operator has added to Bevel's graph."""
         for node in ir.nodes_in(list(made)):
-            if isinstance(node, ir.Elementwise) and node.value.opcode is not Opcode.LOAD:
+            if isinstance(node, ir.RowProgram):  # As worthwhile as a GEMM, even alone.
+                self.work += estimate(ir.points_in(node.axes), typical) * len(node.sweeps)
+                self.has_gemm = True
+            elif isinstance(node, ir.Elementwise) and node.value.opcode is not Opcode.LOAD:
                 sums = list(find(Opcode.REDUCE, node.value))
                 terms = sum(estimate(ir.points_in(one.operands[1:]), typical) for one in sums)
                 self.work += estimate(ir.points_in(node.axes), typical) * max(terms, 1)

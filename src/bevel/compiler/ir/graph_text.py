@@ -17,8 +17,10 @@ from bevel.compiler.ir.graph import (
     Node,
     Origin,
     Require,
+    RowProgram,
     Scan,
     Selection,
+    Sweep,
     Tensor,
 )
 from bevel.compiler.ir.printer import show_axis, show_shape
@@ -82,7 +84,15 @@ def _elementwise(node: Elementwise) -> str:
         header += f", running {node.kind.value} along {node.along}"
     value = _selection(node) if isinstance(node, Selection) else node.value
     assignment = f"{node.output.name}{show_shape(node.destination)} = {value}"
+    if isinstance(node, RowProgram):
+        assignment = "\n".join([*map(_sweep, node.sweeps), assignment])
     return f"{header}\n{indent(assignment, '    ')}"
+
+
+def _sweep(sweep: Sweep) -> str:
+    axes = ", ".join(show_axis(axis) for axis in sweep.axes if axis is not ZERO)
+    stores = (f"{one} = {value}" for one, value in zip(sweep.targets, sweep.values, strict=True))
+    return f"sweep {axes}:\n" + indent("\n".join(stores), "    ")
 
 
 def _selection(node: Selection) -> str:

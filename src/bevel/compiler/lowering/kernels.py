@@ -9,6 +9,7 @@ from typing import Any
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.generator import Generator
 from bevel.compiler.backends.common.nest import BuiltNest, Nest, Plan, ScanNest, ScatterNest
+from bevel.compiler.backends.common.row_programs import RowProgramNest, build_row_program
 from bevel.compiler.backends.common.selection import SelectionNest, build_selection
 from bevel.compiler.backends.common.sequential import build_scan, build_scatter
 from bevel.compiler.backends.common.traversal import TraversalNest, build_traversal
@@ -69,6 +70,8 @@ class Kernels:
                 return nest.plan
             case ScanNest():
                 return build_scan(nest, self._context)
+            case RowProgramNest():
+                return build_row_program(nest, self._context)
             case SelectionNest():
                 return build_selection(nest, self._context)
             case TraversalNest():

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from bevel.compiler.backends.common.nest import Nest, ScanNest, ScatterNest
+from bevel.compiler.backends.common.row_programs import RowProgramNest
 from bevel.compiler.backends.common.selection import SelectionNest
 from bevel.compiler.backends.common.traversal import TraversalNest
 from bevel.compiler.ir.expression import ZERO, Expression, Load, find_all, variable
 from bevel.compiler.ir.graph import (
     Compute,
     Elementwise,
+    RowProgram,
     Scan,
     Scatter,
     Selection,
@@ -41,6 +43,8 @@ def flatten_loads(root: Expression, buffers: Mapping[Tensor, Buffer]) -> Express
 def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
     """`buffers` has the output's, and gains the others."""
     output = buffers[node.output]
+    for number, tensor in enumerate(node.private if isinstance(node, RowProgram) else ()):
+        buffers[tensor] = buffer_for(tensor, f"private_{number}")
     for tensor in map(tensor_of, find_all(Load, *node.expressions)):
         buffers.setdefault(tensor, buffer_for(tensor, f"input_{len(buffers) - 1}"))
     constants = frozenset(buffer for tensor, buffer in buffers.items() if tensor.data is not None)
@@ -49,6 +53,11 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
     parts = (output, axes, offset, flatten_loads(node.value, buffers), constants)
     if isinstance(node, Scan):
         return ScanNest(*parts, node.along, node.kind)
+    if isinstance(node, RowProgram):
+        sweeps = (one.rewritten(lambda root: flatten_loads(root, buffers)) for one in node.sweeps)
+        rows = tuple(axis for axis in node.rows if axis is not ZERO)
+        private = tuple((buffers[tensor], int(tensor.size)) for tensor in node.private)
+        return RowProgramNest(*parts, rows, tuple(sweeps), private)
     if isinstance(node, Traversal):
         (path, position), step = node.axes[-2:], flatten_loads(node.step, buffers)
         start = flatten_loads(node.start, buffers)

@@ -16,7 +16,7 @@ from bevel.compiler.ir.expression import (
     symbols_in,
     variable,
 )
-from bevel.compiler.ir.graph import Graph
+from bevel.compiler.ir.graph import Graph, Sweep
 from bevel.compiler.ir.loops import Kernel
 from bevel.compiler.ir.rewrite import substitute
 
@@ -62,7 +62,7 @@ def _expressions(part: object) -> Iterator[Expression]:
         yield part
     elif isinstance(part, Nest):
         yield from _expressions([getattr(part, one.name) for one in fields(part)])
-    elif type(part) in (tuple, list) and isinstance(part, tuple | list):
+    elif type(part) in (tuple, list, Sweep) and isinstance(part, tuple | list):
         yield from (inner for one in part for inner in _expressions(one))
 
 
@@ -72,4 +72,6 @@ def _renamed(part: Any, names: Renaming) -> Any:
     if isinstance(part, Nest):
         values = {one.name: _renamed(getattr(part, one.name), names) for one in fields(part)}
         return replace(part, **values)
+    if isinstance(part, Sweep):
+        return Sweep(*_renamed(tuple(part), names))
     return tuple(_renamed(one, names) for one in part) if type(part) in (tuple, list) else part

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, load, maximum, minimum, multiply_add, select
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import Indices, Tensor
@@ -21,7 +22,8 @@ _LONGEST = 2**31 - 1  # The square of a position has to fit.
 
 def transform(builder: Builder, x: Tensor, wanted: Expression, *, inverse: bool) -> Tensor:
     """As `fourier.transform`."""
-    rows, length, parts = x.shape
+    *outer, length, parts = x.shape
+    x = movement.reshape(builder, x, [rows := index.product(outer), length, parts])
     builder.require(length <= _LONGEST, "a transform of {} is past the limit of 2**31 - 1", length)
     size = _power_of_two_from(builder, maximum(2 * length - 1, 2))
 
@@ -58,7 +60,9 @@ def transform(builder: Builder, x: Tensor, wanted: Expression, *, inverse: bool)
         value = _pair(backwards, at[0], select(at[1] > 0, size - at[1], ZERO))
         return cast(_product(value, _pair(chirp, at[1]), at[2]), x.dtype)
 
-    return builder.compute([rows, wanted, 2], element)
+    return movement.reshape(
+        builder, builder.compute([rows, wanted, 2], element), [*outer, wanted, 2]
+    )
 
 
 def _power_of_two_from(builder: Builder, least: Expression) -> Expression:

@@ -1,31 +1,45 @@
-"""The discrete Fourier transform, as GEMMs. A complex tensor has a last axis of 2."""
+"""The discrete Fourier transform. A complex tensor has a last axis of 2.
+
+Where the length is known, a transform is one row program.
+"""
 
 from __future__ import annotations
 
-import math
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
-from bevel.compiler.ir.arithmetic import clamp, multiply_add, select
-from bevel.compiler.ir.expression import ONE, Expression, Index, Reduction, coerce, constant
+from bevel.compiler.ir.arithmetic import cast, clamp, maximum, minimum, multiply_add, reduce, select
+from bevel.compiler.ir.expression import (
+    ONE,
+    Expression,
+    Index,
+    Reduction,
+    coerce,
+    constant,
+    variable,
+)
 from bevel.compiler.ir.graph import Indices, Tensor
-from bevel.compiler.ops import chirps, linear, movement
+from bevel.compiler.ops import chirps, movement, stockham
 from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.elementwise import map_elements
-from bevel.compiler.ops.reduction import reduce_axes
-from bevel.support.types import Array
+from bevel.compiler.ops.row_programs import Program, Store
+from bevel.compiler.ops.stockham import Complex, Planes, Signal
+from bevel.support.types import FLOAT64, Array, DataType
 
-_LONGEST_WHOLE = 512  # A longer one is split into two factors, as by Cooley and Tukey.
-_LONGEST_PRIME = 4096  # Past these, the tables would be too large.
+# Past these, the tables would be too large, so they are worked out in each run.
 _LONGEST = 2**24
+_LONGEST_CHIRP = 2**18
 
 
 def transform(builder: Builder, x: Tensor, wanted: Index, *, inverse: bool) -> Tensor:
-    """The first frequencies of `x`, which is (rows, length, 1 or 2). It does not scale them."""
-    length = x.shape[1].known
-    if length is None or length > _LONGEST or not _has_small_factors(length):
+    """The first frequencies of `x`, which is (..., length, 1 or 2). It does not scale them."""
+    if not _has_tables(x):
         return chirps.transform(builder, x, coerce(wanted), inverse=inverse)
-    return _by_matrices(builder, x, int(wanted), inverse=inverse)
+    row = _Row(builder, x, int(wanted), inverse=inverse)
+    spectrum = row.spectrum(row.samples)
+    return row.result(lambda at, part: spectrum(at).part(part))
 
 
 def windowed(builder: Builder, x: Tensor, window: Tensor, wanted: Expression) -> Tensor:
@@ -35,71 +49,156 @@ def windowed(builder: Builder, x: Tensor, window: Tensor, wanted: Expression) ->
     and might cancel to a 0 that has no phase. So the level is taken out first, and its share comes
     from the window's exact spectrum. No sample grows by that, and a row that crosses 0 has none.
     """
-    weights = movement.reshape(builder, window, [x.shape[1], 1])
-    if window.data is None or x.shape[2] is not ONE:
+    if window.data is None or x.shape[-1] is not ONE or not _has_tables(x):
+        weights = movement.reshape(builder, window, [x.shape[-2], 1])
         tapered = map_elements(builder, Expression.__mul__, x, weights)
         return transform(builder, tapered, wanted, inverse=False)
-    low, high = (
-        reduce_axes(builder, x, [1], one) for one in (Reduction.MINIMUM, Reduction.MAXIMUM)
+    row, taper = _Row(builder, x, int(wanted), inverse=False), window.data.ravel()
+    level, weights_at = row.level(), row.table(taper)
+
+    def rest(at: Expression) -> Complex:
+        sample, weight = row.samples(at), weights_at(at)
+        imag = (sample.imag - level) * weight.imag if row.is_packed else sample.imag
+        return Complex((sample.real - level) * weight.real, imag)
+
+    spectrum = row.spectrum(rest)
+    lobes = Planes.table(builder, row.dtype, np.fft.fft(taper.astype(np.float64))[: int(wanted)])
+    return row.result(
+        lambda at, part: multiply_add(level, lobes(at).part(part), spectrum(at).part(part))
     )
-    levels = map_elements(builder, lambda least, most: clamp(0, least, most), low, high)
-    rest = map_elements(builder, lambda one, level, by: (one - level) * by, x, levels, weights)
-    exact = np.fft.fft(window.data.astype(np.float64).ravel())[: int(wanted)]
-    lobes = builder.constant(np.stack([exact.real, exact.imag], 1).astype(x.dtype.numpy))
-    return map_elements(
-        builder, multiply_add, levels, lobes, transform(builder, rest, wanted, inverse=False)
+
+
+def inverse_of_half(builder: Builder, half: Tensor, length: Expression) -> Tensor:
+    """The real signal, with a last axis of 1, that has these first frequencies. It is scaled."""
+
+    def mirrored(at: Indices) -> Expression:
+        *row, frequency, part = at
+        value = half[(*row, minimum(frequency, length - frequency), part)]
+        return select((2 * frequency > length) & (part > 0), -value, value)
+
+    whole = builder.compute([*half.shape[:-2], length, half.shape[-1]], mirrored)
+    signal = transform(builder, whole, length, inverse=True)
+    return builder.compute(
+        [*signal.shape[:-1], 1], lambda at: signal[at] / cast(length, half.dtype)
     )
 
 
-def _has_small_factors(length: int) -> bool:
-    for factor in range(2, min(length, _LONGEST_PRIME) + 1):
-        while length % factor == 0:
-            length //= factor
-    return length == 1
+def _has_tables(x: Tensor) -> bool:
+    length = x.shape[-2].known
+    return length is not None and length <= (
+        _LONGEST if stockham.is_smooth(length) else _LONGEST_CHIRP
+    )
 
 
-def _by_matrices(builder: Builder, x: Tensor, wanted: int, *, inverse: bool) -> Tensor:
-    rows, length, parts = x.shape[0], int(x.shape[1]), int(x.shape[2])
-    factor = next(one for one in range(math.isqrt(length), 0, -1) if length % one == 0)
-    if length > _LONGEST_WHOLE and factor > 1:
-        return movement.narrow(
-            builder, _in_two(builder, x, factor, inverse), 1, 0, constant(wanted)
+class _Row:
+    """Half the spectrum of an even number of real samples needs a transform of only half the
+    length. Such a row is *packed*: its odd samples stand for imaginary parts."""
+
+    def __init__(self, builder: Builder, x: Tensor, wanted: int, *, inverse: bool) -> None:
+        self._program, self._builder = Program(builder, x.shape[:-2]), builder
+        self._x, self._wanted, self._is_inverse = x, wanted, inverse
+        self._length, self._is_real = int(x.shape[-2]), x.shape[-1] is ONE
+        is_half = self._is_real and not inverse and wanted <= self._length // 2 + 1
+        self.is_packed = is_half and self._length % 2 == 0
+        self._points = self._length // (1 + self.is_packed)
+        # Bluestein's algorithm has three transforms, and so stays as accurate as one.
+        self.dtype = x.dtype if stockham.is_smooth(self._points) else FLOAT64
+        self.samples = self._loaded()
+
+    def _loaded(self) -> Signal:
+        program = self._program
+
+        def sample(at: Expression, part: int = 0) -> Expression:
+            return cast(self._x[(*program.row, at, part)], self.dtype)
+
+        def pair(at: Expression) -> Complex:
+            if self.is_packed:
+                return Complex(sample(2 * at), sample(2 * at + 1))
+            return Complex(sample(at), sample(at, 1))
+
+        if self.is_packed or not self._is_real:
+            return stockham.stored(program, pair, self._points)
+        real = program.compute([self._points], sample)
+        return lambda at: Complex(real[at], constant(0, self.dtype))
+
+    def table(self, values: Array) -> Planes:
+        """Of a real number for each sample."""
+        pairs = values.astype(np.float64).view(np.complex128) if self.is_packed else values
+        return Planes.table(self._builder, self.dtype, pairs)
+
+    def level(self) -> Expression:
+        """Of the numbers from the least real sample to the greatest, the nearest to 0."""
+        pair = self.samples(at := variable("sample", self._points))
+        parts = [pair.real, pair.imag][: 1 + self.is_packed]
+
+        def peak(terms: list[Expression]) -> Expression:
+            return functools.reduce(maximum, [reduce(Reduction.PEAK, one, [at]) for one in terms])
+
+        level = clamp(0, -peak([-one for one in parts]), peak(parts))
+        return self._program.compute([], lambda: level)[()]
+
+    def spectrum(self, x: Signal) -> Planes:
+        source = (lambda at: x(at).swapped()) if self._is_inverse else x
+        if stockham.is_smooth(self._points):
+            result = stockham.Transform(self._program, self._points, self.dtype)(source)
+        else:
+            result = _by_chirps(self._program, source, self._points, self.dtype)
+        if self.is_packed:
+            return self._unpacked(result)
+        result = Planes(result.imag, result.real) if self._is_inverse else result
+        if self._is_real:
+            ends = {0, self._length // 2 * (1 - self._length % 2)}
+            self._program.sweep(
+                [], lambda: [(result.imag[at], _zero(result.real[at])) for at in ends]
+            )
+        return result
+
+    def _unpacked(self, packed: Planes) -> Planes:
+        """The spectra of the even and of the odd samples are its even and its odd part."""
+        half, result = self._points, Planes.private(self._builder, self.dtype, self._points + 1)
+        roots = stockham.roots_of_unity(np.arange(1, half // 2 + 1), self._length)
+        twiddles = Planes.table(self._builder, self.dtype, roots * -0.5j)
+
+        def ends() -> list[Store]:
+            first, last = packed.real[0] + packed.imag[0], packed.real[0] - packed.imag[0]
+            return result.put(0, Complex(first, _zero(first))) + result.put(
+                half, Complex(last, _zero(last))
+            )
+
+        def pair(step: Expression) -> list[Store]:
+            early, late = packed(step + 1), packed(half - 1 - step).conjugate()
+            even, odd = (early + late).map(lambda part: part * 0.5), (early - late) * twiddles(step)
+            mirrored = (even - odd).conjugate()
+            return result.put(step + 1, even + odd) + result.put(half - 1 - step, mirrored)
+
+        self._program.sweep([], ends)
+        self._program.sweep([half // 2], pair)
+        return result
+
+    def result(self, element: Callable[[Expression, Expression], Expression]) -> Tensor:
+        """Adding 0 leaves no -0, whose phase would be half a turn."""
+        return self._program.result(
+            [self._wanted, 2], lambda at, part: cast(element(at, part), self._x.dtype) + 0
         )
-    waves = _waves(length, wanted, length, inverse)
-    matrix = np.stack([waves, waves * 1j][:parts], 1).view(np.float64).reshape(length * parts, -1)
-    flat = movement.reshape(builder, x, [rows, length * parts])
-    product = linear.matmul(builder, flat, builder.constant(matrix.astype(x.dtype.numpy)))
-    return movement.reshape(builder, product, [rows, wanted, 2])
 
 
-def _waves(times: int, frequencies: int, length: int, inverse: bool) -> Array:
-    """Quarter turns are exact, so that what should be real is."""
-    turns = np.outer(np.arange(times), np.arange(frequencies)) % length / length
-    waves = np.exp((2j if inverse else -2j) * np.pi * turns)
-    return np.asarray(np.where(turns * 4 % 1 == 0, np.round(waves), waves))
+def _zero(real: Expression) -> Expression:
+    """The imaginary part of a bin that has to be real. It is NaN where the bin is not finite."""
+    return real - real
 
 
-def _in_two(builder: Builder, x: Tensor, outer: int, inverse: bool) -> Tensor:
-    rows, length = x.shape[0], int(x.shape[1])
-    inner = length // outer
-
-    def swapped(tensor: Tensor, first: int, second: int) -> Tensor:
-        """From `first` runs of `second` to `second` runs of `first`, each a row of its own."""
-        grid = movement.reshape(builder, tensor, [rows, first, second, tensor.shape[-1]])
-        turned = movement.transpose(builder, grid, [0, 2, 1, 3])
-        return movement.reshape(builder, turned, [rows * second, first, tensor.shape[-1]])
-
-    partial = _by_matrices(builder, swapped(x, outer, inner), outer, inverse=inverse)
-    table = _waves(inner, outer, length, inverse)
-    real, imaginary = (
-        builder.constant(one.astype(x.dtype.numpy)) for one in (table.real, table.imag)
+def _by_chirps(program: Program, x: Signal, length: int, dtype: DataType) -> Planes:
+    """Bluestein's algorithm: a convolution with a chirp, by two transforms of a smooth length."""
+    size = min(odd << ((2 * length - 2) // odd).bit_length() for odd in (1, 3, 5))
+    waves = stockham.roots_of_unity(np.arange(length, dtype=np.int64) ** 2, 2 * length)
+    kernel = np.concatenate([waves, np.zeros(size - 2 * length + 1), waves[:0:-1]]).conj()
+    chirp, response = (
+        Planes.table(program.builder, dtype, one) for one in (waves, np.fft.fft(kernel) / size)
     )
-
-    def twiddled(at: Indices) -> Expression:
-        place, crossed = (at[0] % inner, at[1]), partial[at[0], at[1], 1 - at[2]]
-        turn = select(at[2] < 1, -imaginary[place], imaginary[place])
-        return multiply_add(partial[at], real[place], crossed * turn)
-
-    turned = swapped(builder.compute(partial.shape, twiddled), inner, outer)
-    whole = _by_matrices(builder, turned, inner, inverse=inverse)
-    return movement.reshape(builder, swapped(whole, outer, inner), [rows, length, 2])
+    padded, zero = Planes.private(program.builder, dtype, size), constant(0, dtype)
+    program.sweep([length], lambda at: padded.put(at, x(at) * chirp(at)))
+    program.sweep([size - length], lambda at: padded.put(length + at, Complex(zero, zero)))
+    forward = stockham.Transform(program, size, dtype)
+    spectrum = forward(padded)
+    convolved = forward(lambda at: (spectrum(at) * response(at)).swapped())
+    return stockham.stored(program, lambda at: convolved(at).swapped() * chirp(at), length)

@@ -37,6 +37,7 @@ from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import multiply_in_bfloat16, narrow_integers
 from bevel.compiler.passes.fusion import fuse_elements, fuse_rows
 from bevel.compiler.passes.layout import choose_layouts
+from bevel.compiler.passes.row_programs import fuse_row_programs
 from bevel.support.progress import Progress
 from bevel.toolchain.build import Build, Unit, library_flags
 
@@ -50,8 +51,8 @@ class CpuBackend(Backend):
         # Before rows, so that a bias or a residual goes to the GEMM that it follows, where it is
         # worked out once, and not to the normalization after it, which reads it three times.
         yield from (fuse_elements, fuse_rows)
-        # After fusion, which leaves it few nodes to follow.
-        yield self.remove_channels
+        # After fusion, which leaves them few nodes to follow.
+        yield from (self.remove_channels, fuse_row_programs)
         # After fusion, so that a pool has its padding and its epilogue.
         yield separate_pools
         # After fusion, which shows who reads each tensor last.

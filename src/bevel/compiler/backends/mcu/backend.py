@@ -28,12 +28,14 @@ from bevel.compiler.ir.rewrite import estimate
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.kernels import Chooser, Provider, afresh
 from bevel.compiler.lowering.module import Lowered
+from bevel.compiler.passes.bands import multiply_by_bands
 from bevel.compiler.passes.copies import elide_copies
 from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import narrow_to_bytes
 from bevel.compiler.passes.fusion import fuse_elements_and_padding, fuse_rows
 from bevel.compiler.passes.layout import choose_layouts_without_copies
+from bevel.compiler.passes.row_programs import fuse_row_programs
 from bevel.support.progress import Progress
 from bevel.toolchain import bare_metal
 from bevel.toolchain.build import Build, Unit
@@ -48,6 +50,7 @@ class McuBackend(Backend):
         """As on a CPU. Here im2col takes rows from anywhere, so no GEMM is given a copy."""
         yield from (require_fixed_shapes, remove_dead_code, absorb_centring)
         yield from (fuse_elements_and_padding, fuse_rows, self.remove_channels)
+        yield from (multiply_by_bands, fuse_row_programs)
         yield elide_copies
         yield from (choose_layouts_without_copies, narrow_to_bytes)
         if not self.target.isa.has_vectors:

@@ -7,8 +7,8 @@ import math
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
 from bevel.compiler.frontends.onnx.types import element_type
-from bevel.compiler.ir.arithmetic import cast, maximum, minimum, select
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant
+from bevel.compiler.ir.arithmetic import cast, maximum, select
+from bevel.compiler.ir.expression import ZERO, Expression, constant
 from bevel.compiler.ir.graph import Indices, Tensor
 from bevel.compiler.ops import fourier, movement
 from bevel.compiler.ops.axes import Axes
@@ -43,38 +43,24 @@ def _transform(call: OnnxCall) -> Tensor:
     x = movement.transpose(
         builder, movement.reshape(builder, x, [before, samples, after, parts]), _SWAP
     )
-    x = _of_rows(call, movement.reshape(builder, x, [before * after, samples, parts]))
-    shape = (*axis.resized(call[0].shape[:-1], x.shape[1]), x.shape[2])
-    x = movement.reshape(builder, x, [before, after, *x.shape[1:]])
+    x = _of_rows(call, x)
+    shape = (*axis.resized(call[0].shape[:-1], x.shape[2]), x.shape[3])
     return movement.reshape(builder, movement.transpose(builder, x, _SWAP), shape)
 
 
 def _of_rows(call: OnnxCall, x: Tensor) -> Tensor:
-    builder, samples = call.builder, x.shape[1]
+    builder, samples = call.builder, x.shape[2]
     is_half, inverse = (bool(call.attribute(name)) for name in ("onesided", "inverse"))
     length = _count(call, 1, 2 * (samples - 1) if is_half and inverse else samples, "length")
     if is_half and inverse:
-        x = _mirrored(call, _resized(call, x, length // 2 + 1), length)
-    wanted = length // 2 + 1 if is_half and not inverse else length
+        return fourier.inverse_of_half(builder, _resized(call, x, length // 2 + 1), length)
+    wanted = length // 2 + 1 if is_half else length
     x = fourier.transform(builder, _resized(call, x, length), wanted, inverse=inverse)
-    if not inverse:
-        return x
-    x = movement.narrow(builder, x, 2, 0, ONE) if is_half else x
-    return map_elements(builder, lambda one: one / cast(length, x.dtype), x)
+    return map_elements(builder, lambda one: one / cast(length, x.dtype), x) if inverse else x
 
 
 def _resized(call: OnnxCall, x: Tensor, length: Expression) -> Tensor:
-    return movement.pad(call.builder, x, [ZERO] * 3, [ZERO, length - x.shape[1], ZERO])
-
-
-def _mirrored(call: OnnxCall, half: Tensor, length: Expression) -> Tensor:
-    """The whole spectrum of a real signal."""
-
-    def element(at: Indices) -> Expression:
-        value = half[at[0], minimum(at[1], length - at[1]), at[2]]
-        return select((2 * at[1] > length) & (at[2] > 0), -value, value)
-
-    return call.builder.compute([half.shape[0], length, half.shape[2]], element)
+    return movement.pad(call.builder, x, [ZERO] * 4, [ZERO, ZERO, length - x.shape[2], ZERO])
 
 
 @operator("STFT")
@@ -96,12 +82,9 @@ def _short_time_transform(call: OnnxCall) -> Tensor:
         [batch, count, length, parts], lambda at: x[at[0], at[1] * step + at[2], at[3]]
     )
     wanted = length // 2 + 1 if call.attribute("onesided") else length
-    rows = movement.reshape(builder, frames, [batch * count, length, parts])
     if window:
-        spectra = fourier.windowed(builder, rows, window, wanted)
-    else:
-        spectra = fourier.transform(builder, rows, wanted, inverse=False)
-    return movement.reshape(builder, spectra, [batch, count, wanted, 2])
+        return fourier.windowed(builder, frames, window, wanted)
+    return fourier.transform(builder, frames, wanted, inverse=False)
 
 
 @operator("BlackmanWindow", "HammingWindow", "HannWindow")

@@ -7,8 +7,7 @@ import math
 import numpy as np
 
 from bevel.compiler.frontends.tflite.call import TfliteCall, custom_operator, operator
-from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import absolute, cast, maximum, select
+from bevel.compiler.ir.arithmetic import absolute, cast, load, maximum, select
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import Indices, Tensor
 from bevel.compiler.ops import fourier, linear, movement
@@ -29,24 +28,15 @@ def _real_transform(call: TfliteCall) -> Tensor:
     height, length = map(builder.dimension, call.sizes(1))
     builder.require((height > 0) & (length > 0), "it cannot transform {} by {}", height, length)
     (*outer, rows, samples), bins = x.shape, length // 2 + 1
-    after, count = [*[ZERO] * len(outer), height - rows, length - samples], index.product(outer)
-    x = movement.pad(builder, x, [ZERO] * x.rank, after)
-    x = movement.reshape(builder, x, [count * height, length, ONE])
-    x = fourier.transform(builder, x, bins, inverse=False)
-    if height is not ONE:
-        x = _swapped(call, x, count, height, bins)
-        x = _swapped(
-            call, fourier.transform(builder, x, height, inverse=False), count, bins, height
-        )
-    return movement.reshape(builder, x, [*outer, height, bins, 2])
-
-
-def _swapped(
-    call: TfliteCall, x: Tensor, count: Expression, rows: Expression, columns: Expression
-) -> Tensor:
-    grid = movement.reshape(call.builder, x, [count, rows, columns, 2])
-    turned = movement.transpose(call.builder, grid, [0, 2, 1, 3])
-    return movement.reshape(call.builder, turned, [count * columns, rows, 2])
+    x = movement.pad(
+        builder, x, [ZERO] * x.rank, [*[ZERO] * len(outer), height - rows, length - samples]
+    )
+    x = fourier.transform(builder, movement.insert_axes(builder, x, [x.rank]), bins, inverse=False)
+    if height is ONE:
+        return x
+    swap = [*range(len(outer)), x.rank - 2, x.rank - 3, x.rank - 1]
+    x = fourier.transform(builder, movement.transpose(builder, x, swap), height, inverse=False)
+    return movement.transpose(builder, x, swap)
 
 
 @operator("COMPLEX_ABS", "REAL", "IMAG")
@@ -78,14 +68,13 @@ def _spectrogram(call: TfliteCall) -> Tensor:
     count = builder.dimension(maximum((samples - size) // stride + 1, 0))
     length = 1 << (size - 1).bit_length()
     frames = builder.compute(
-        [channels * count, size, 1], lambda at: x[at[0] % count * stride + at[1], at[0] // count]
+        [channels, count, length, 1],
+        lambda at: load(x, (at[1] * stride + at[2], at[0]), at[2] < size),
     )
-    frames = movement.pad(builder, frames, [ZERO] * 3, [ZERO, constant(length - size), ZERO])
     require_memory(32 * length, "making a window")
     hann = np.pad(np.hanning(size + 1)[:-1], (0, length - size)).astype(np.float32)
     bins = fourier.windowed(builder, frames, builder.constant(hann), constant(length // 2 + 1))
-    sizes = _magnitudes(call, bins, is_squared=bool(call.field("magnitude_squared")))
-    return movement.reshape(builder, sizes, [channels, count, bins.shape[1]])
+    return _magnitudes(call, bins, is_squared=bool(call.field("magnitude_squared")))
 
 
 @custom_operator("Mfcc")

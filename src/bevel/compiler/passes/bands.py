@@ -1,0 +1,81 @@
+"""Skips the zeros of a constant matrix whose columns are each a short run, as mel filters are."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from bevel.compiler.ir.arithmetic import cast, reduce, select
+from bevel.compiler.ir.expression import TRUE, ZERO, Reduction, constant, variable
+from bevel.compiler.ir.graph import Compute, Graph, Node, RowProgram, Sweep, Tensor, tensor_of
+from bevel.compiler.ir.patterns import Contraction, contraction_in
+from bevel.compiler.ir.rewrite import bind, substitute
+from bevel.support.types import INDEX, INT32, Array, DataType
+
+_WIDEST_BAND = 1 / 4  # Of a column. A banded term costs more than a GEMM's.
+_FEWEST_COLUMNS = 8  # They share the search for infinities.
+
+
+def multiply_by_bands(graph: Graph) -> None:
+    for block in graph.blocks():
+        block[:] = [_banded(node) or node for node in block]
+
+
+def _banded(node: Node) -> RowProgram | None:
+    contraction = contraction_in(node)
+    if not (isinstance(node, Compute) and node.corner is None and contraction):
+        return None
+    if (matrix := _matrix_of(contraction)) is None:
+        return None
+    is_set, depth = matrix != 0, matrix.shape[1]
+    firsts, ends = is_set.argmax(1), depth - is_set[:, ::-1].argmax(1)
+    width = int(np.max(ends - firsts, where=is_set.any(1), initial=1))
+    if width > depth * _WIDEST_BAND:
+        return None
+    starts = np.minimum(firsts, depth - width)
+    bands = np.take_along_axis(matrix, starts[:, None] + np.arange(width), 1)
+    return _program(node, contraction, starts.astype(np.int32), bands)
+
+
+def _matrix_of(contraction: Contraction) -> Array | None:
+    """The columns of the right operand, if that is a plain matrix of floats."""
+    right, data = contraction.right, tensor_of(contraction.right).data
+    axes = [at for at in right.indices if at is not ZERO]
+    if data is None or not right.dtype.is_float or right.guard is not TRUE:
+        return None
+    if len(contraction.columns) != 1 or len(contraction.depth) != 1 or len(axes) != 2:
+        return None
+    matrix = data[tuple(0 if at is ZERO else slice(None) for at in right.indices)]
+    if set(axes) != {*contraction.columns, *contraction.depth}:
+        return None
+    if matrix.shape != tuple(axis.extent.known for axis in axes):
+        return None
+    columns = matrix.T if axes[0] in contraction.depth else matrix
+    return columns if len(columns) >= _FEWEST_COLUMNS else None
+
+
+def _program(node: Compute, contraction: Contraction, starts: Array, bands: Array) -> RowProgram:
+    """An infinity or a NaN times a skipped zero still has to give NaN. So each row is searched for
+    the first and the last of those, and a column whose band does not hold both is NaN."""
+    (column,), (depth,), dtype = contraction.columns, contraction.depth, contraction.left.dtype
+
+    def tensor(name: str, data: Array) -> Tensor:
+        shape = tuple(map(constant, data.shape))
+        return Tensor(f"{node.output.name}_{name}", DataType(data.dtype.name), shape, data)
+
+    start, weights = tensor("starts", starts)[column], tensor("bands", bands)
+    reach = Tensor(f"{node.output.name}_reach", INT32, (constant(2),))
+    is_finite, place = (contraction.left - contraction.left).equals(0), cast(depth, INT32)
+    places = (select(is_finite, INT32.lowest, one) for one in (-place, place))
+    search = Sweep(
+        (), (reach[0], reach[1]), tuple(reduce(Reduction.MAXIMUM, one, [depth]) for one in places)
+    )
+    step = variable("band", width := bands.shape[1])
+    step = step if width > 1 else ZERO
+    term = bind(contraction.left, {depth: cast(start, INDEX) + step}) * weights[column, step]
+    is_within = (reach[0] <= -start) & (reach[1] < start + width)
+    total = select(is_within, reduce(Reduction.SUM, term, [step]), constant(math.nan, dtype))
+    rows = tuple(axis for axis in node.axes if axis in contraction.left.variables)
+    value = substitute(node.value, {contraction.reduction: total})
+    return RowProgram(node.output, node.axes, value, rows, [search], origins=node.origins)

@@ -1,0 +1,138 @@
+"""Fuses row programs with the nodes around them, so that frames and spectra are never stored."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+from bevel.compiler.ir.arithmetic import load, select
+from bevel.compiler.ir.elementary import FUNCTIONS
+from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, find_all, walk
+from bevel.compiler.ir.graph import (
+    Compute,
+    Elementwise,
+    Graph,
+    Indices,
+    Node,
+    RowProgram,
+    Sweep,
+    Tensor,
+    axes_for,
+    points_in,
+)
+from bevel.compiler.ir.patterns import as_contraction, reductions_in
+from bevel.compiler.ir.rewrite import bind, estimate, guarded, rewrite_loads
+from bevel.compiler.ir.uses import Uses
+from bevel.support.types import INDEX
+
+_MOST_REPEATED_OPERATIONS = 6  # Frames overlap, so a producer is worked out several times.
+_MOST_GROWTH = 2  # A consumer with more work is better off with tasks and vectors of its own.
+
+
+def fuse_row_programs(graph: Graph) -> None:
+    blocks = [one for one in graph.blocks() if any(isinstance(node, RowProgram) for node in one)]
+    for block in blocks:
+        uses, nodes = Uses(graph.nodes), dict[Node, Node | None]((one, one) for one in block)
+        local = {one for one in uses.local_to(block) - graph.boundary if uses.is_private(one)}
+        writers: dict[Tensor, Node] = {}  # Of the tensors that one node of the block reads.
+        for node in block:
+            nodes[node] = fused = _with_producers(node, writers, nodes)
+            if isinstance(fused, Elementwise) and fused.output in local:
+                writers[fused.output] = node
+        block[:] = [node for node in nodes.values() if node is not None]
+
+
+def _with_producers(
+    node: Node, writers: dict[Tensor, Node], nodes: dict[Node, Node | None]
+) -> Node:
+    """`nodes` has what each has become. Those that it takes in become None."""
+    for place in (writers[one] for one in node.own_reads if one in writers):
+        if (producer := nodes[place]) is not None and (fused := _fused(producer, node)):
+            fused.origins, nodes[place] = producer.origins | node.origins, None
+            return _with_producers(fused, writers, nodes)
+    return node
+
+
+def _fused(producer: Node, consumer: Node) -> RowProgram | None:
+    if isinstance(consumer, RowProgram) and isinstance(producer, Compute) and _is_light(producer):
+        consumer.rewrite(
+            functools.partial(_inlined, producer.output, producer.axes, producer.value)
+        )
+        return consumer
+    is_whole = isinstance(consumer, Compute) and consumer.corner is None
+    if isinstance(producer, RowProgram) and (is_whole or isinstance(consumer, RowProgram)):
+        assert isinstance(consumer, Elementwise)
+        return _continued(producer, consumer)
+    return None
+
+
+def _is_light(node: Compute) -> bool:
+    parts = walk([node.value], lambda part: not isinstance(part, Load))
+    steps = [one for one in parts if one.operands and one.dtype is not INDEX]
+    is_plain = not reductions_in(node.value) and not any(one.opcode in FUNCTIONS for one in steps)
+    return node.corner is None and is_plain and len(steps) <= _MOST_REPEATED_OPERATIONS
+
+
+def _inlined(tensor: Tensor, axes: Indices, value: Expression, root: Expression) -> Expression:
+    def replace(one: Load) -> Expression:
+        if one.source is not tensor:
+            return one
+        point = {axis: at for axis, at in zip(axes, one.indices, strict=True) if axis is not ZERO}
+        return select(one.guard, guarded(one.guard, bind(value, point)), 0)
+
+    return rewrite_loads(root, replace)
+
+
+def _continued(program: RowProgram, consumer: Elementwise) -> RowProgram | None:
+    """One program for both, if each of the consumer's rows reads a row of its own."""
+    loads = [one for one in find_all(Load, *consumer.expressions) if one.source is program.output]
+    places = [
+        at for at, axis in enumerate(program.axes) if axis in program.rows and axis is not ZERO
+    ]
+    row, *others = {tuple(one.indices[at] for at in places) for one in loads}
+    rows = tuple(axis for axis in consumer.axes if any(axis in at.variables for at in row))
+    if (
+        others
+        or any(one.guard is not TRUE for one in loads)
+        or not _suits(program, consumer, row, rows)
+    ):
+        return None
+    point = dict(zip((program.axes[at] for at in places), row, strict=True))
+    sweeps, value = list(program.sweeps), program.value
+    if reductions_in(value) or isinstance(consumer, RowProgram):  # It would be repeated.
+        sweep, value = _kept(program, places)
+        sweeps.append(sweep)
+    sweeps = [sweep.rewritten(lambda root: bind(root, point)) for sweep in sweeps]
+    consumer.rewrite(functools.partial(_inlined, program.output, program.axes, value))
+    sweeps += consumer.sweeps if isinstance(consumer, RowProgram) else []
+    return RowProgram(consumer.output, consumer.axes, consumer.value, rows, sweeps)
+
+
+def _suits(program: RowProgram, consumer: Elementwise, row: Indices, rows: Indices) -> bool:
+    if any(at.sources or not at.variables <= set(rows) for at in row):
+        return False
+    if isinstance(consumer, RowProgram):
+        return set(rows) == set(consumer.rows) - {ZERO} and _points(rows) <= _points(program.rows)
+    reductions = reductions_in(consumer.value)
+    terms = max([_points(one.axes) for one in reductions], default=1)
+    return (
+        _points(rows) <= _points(program.rows)
+        and _points(consumer.axes) * terms <= _MOST_GROWTH * _points(program.axes)
+        and not any(map(as_contraction, reductions))
+    )
+
+
+def _kept(program: RowProgram, places: list[int]) -> tuple[Sweep, Expression]:
+    """A sweep that stores a row of the result in a private tensor, and an element of that."""
+    output = program.output
+    inner = [at for at in range(output.rank) if at not in places]
+    tensor = Tensor(f"{output.name}_row", output.dtype, tuple(output.shape[at] for at in inner))
+    old, new = [program.axes[at] for at in inner], axes_for(tensor.shape, "s")
+    value = bind(
+        program.value, {one: at for one, at in zip(old, new, strict=True) if one is not ZERO}
+    )
+    return Sweep(new, (tensor[new],), (value,)), load(tensor, old)
+
+
+def _points(axes: Iterable[Expression]) -> int:
+    return estimate(points_in(axes), {})
