@@ -33,3 +33,8 @@ class Prices:
     transformed_vector: float = 1.6  # For each of the two passes.
     starting_pass: float = 14
     shared_line: float = 4  # Written by one core, and read by all.
+
+    # Strassen.
+    subtracted_vector: float = 1.5  # Of weights, while a tile multiplies them.
+    summed_vector: float = 2.5  # Of a product, into the results.
+    screened_vector: float = 4  # Of a left operand, from its rows.

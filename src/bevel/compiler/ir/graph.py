@@ -142,6 +142,9 @@ class Compute(Elementwise):
 
     corner: Indices | None = None
     allows_winograd: bool = False  # For floats; see the CPU's pass.
+    # A constant that allows Strassen's method: for each column of the weights, the power of two
+    # that it exceeds the least by; and then, with those divided out, each channel's largest weight.
+    scales: Tensor | None = None
 
     @property
     def destination(self) -> Indices:

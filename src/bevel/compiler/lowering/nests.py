@@ -47,6 +47,9 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
         buffers[tensor] = buffer_for(tensor, f"private_{number}")
     for tensor in map(tensor_of, find_all(Load, *node.expressions)):
         buffers.setdefault(tensor, buffer_for(tensor, f"input_{len(buffers) - 1}"))
+    scales = None
+    if isinstance(node, Compute) and node.scales:
+        scales = buffers.setdefault(node.scales, buffer_for(node.scales, f"scales_{len(buffers)}"))
     constants = frozenset(buffer for tensor, buffer in buffers.items() if tensor.data is not None)
     axes = tuple(axis for axis in node.axes if axis is not ZERO)
     offset = flatten_loads(node.output.offset(node.destination), buffers)
@@ -67,9 +70,8 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
         return SelectionNest(*parts, *tests, node.is_descending, node.is_counted)
     if isinstance(node, Scatter):
         return ScatterNest(*parts)
-    return canonical(
-        Nest(*parts, allows_winograd=isinstance(node, Compute) and node.allows_winograd)
-    )
+    allows_winograd = isinstance(node, Compute) and node.allows_winograd
+    return canonical(Nest(*parts, allows_winograd=allows_winograd, scales=scales))
 
 
 def canonical(nest: Nest) -> Nest:

@@ -87,6 +87,15 @@ class Emitter:
         line = self.lower(value, hint)
         return self._declare(value, line, hint) if line.operands else line
 
+    def interleave(self, roots: Sequence[Expression]) -> None:
+        """Works out vectors in turns, one operation of each. A core looks too few instructions
+        ahead to overlap long chains that come one after another."""
+        legal = functools.partial(legalize, self.target)
+        walks = [list(walk([rewrite(root, legal, self.is_new)], self.is_new)) for root in roots]
+        for node in itertools.chain(*itertools.zip_longest(*walks)):
+            if node is not None and node.lanes > 1 and node.opcode is not Opcode.BROADCAST:
+                self.let(node)
+
     def mutable(self, initial: Expression, hint: str) -> Expression:
         name = local(self.name(hint), initial.dtype, initial.lanes)
         self.declare_mutable(name, initial)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.gemm import Gemm
@@ -27,11 +27,24 @@ def write_result(
     sums: Expression,
 ) -> None:
     """`sums` is the reduction's value there, as a vector."""
+    write_results(emitter, nest, reduction, lanes, [(point, sums)])
+
+
+def write_results(
+    emitter: Emitter,
+    nest: Nest,
+    reduction: Expression,
+    lanes: Lanes,
+    sums: Sequence[tuple[Mapping[Expression, Expression], Expression]],
+) -> None:
+    """As `write_result`, for several points whose work should overlap."""
     total = local("total", reduction.dtype)
-    value = bind(substitute(nest.value, {reduction: total}), point)
-    lanes.store(
-        emitter, nest.output, bind(nest.offset, point), lanes.vectorize(value, {total: sums})
-    )
+    value = substitute(nest.value, {reduction: total})
+    results = [lanes.vectorize(bind(value, point), {total: vector}) for point, vector in sums]
+    if len(results) > 1:
+        emitter.interleave(results)
+    for (point, _), result in zip(sums, results, strict=True):
+        lanes.store(emitter, nest.output, bind(nest.offset, point), result)
 
 
 def operations_in(nest: Nest) -> int:

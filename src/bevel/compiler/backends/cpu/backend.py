@@ -23,8 +23,10 @@ from bevel.compiler.backends.cpu.passes.batches import loop_over_batches
 from bevel.compiler.backends.cpu.passes.line_buffers import group_line_buffers
 from bevel.compiler.backends.cpu.passes.overlap_add import split_into_overlap_add
 from bevel.compiler.backends.cpu.passes.pools import separate_pools
+from bevel.compiler.backends.cpu.passes.strassen import allow_strassen
 from bevel.compiler.backends.cpu.passes.winograd import allow_winograd
 from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
+from bevel.compiler.backends.cpu.strassen import StrassenGenerator, as_balanced_gemm
 from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
 from bevel.compiler.backends.cpu.winograd import WinogradGenerator, as_window
 from bevel.compiler.ir.graph import Graph, Group, Tensor
@@ -60,7 +62,7 @@ class CpuBackend(Backend):
         # After fusion, which would undo it, and which has given each sum its epilogue.
         yield self.choose_overlap_add
         # Before encodings, whose roundings are not the model's own.
-        yield allow_winograd
+        yield from (allow_winograd, allow_strassen)
         # After fusion, since only tensors that are still stored have a layout or an encoding.
         yield from (choose_layouts, self.choose_encodings)
         # These keep the layouts, and no other pass has to know what they make.
@@ -99,6 +101,8 @@ class CpuBackend(Backend):
             if not gemm and (stencil := as_stencil(nest)):
                 yield StencilGenerator(stencil, context)
             yield GemmGenerator(gemm, context) if gemm else MapGenerator(nest, context)
+            if balanced := as_balanced_gemm(nest, context):
+                yield StrassenGenerator(balanced, context)
 
     def kernel_source(self, kernel: Kernel) -> KernelSource:
         return source.kernel_source(kernel)

@@ -8,17 +8,18 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.epilogue import is_short_epilogue, write_result
+from bevel.compiler.backends.common.epilogue import is_short_epilogue
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Plan, coordinates
-from bevel.compiler.backends.common.vectors import Lanes, vector_steps
+from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.microkernel import Lookahead, Microkernel
 from bevel.compiler.backends.cpu.paired_microkernel import microkernel_for
 from bevel.compiler.backends.cpu.row_tiles import RowTiles
+from bevel.compiler.backends.cpu.tile_epilogue import TileEpilogue
 from bevel.compiler.backends.cpu.tiling import TiledGemm
-from bevel.compiler.ir import index, loops
+from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
-from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, constant, variable
+from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
@@ -47,16 +48,11 @@ class _Place:
     tile: Expression
     top: Expression
     height: Expression
-    panel: Expression
     panel_in_all: Expression  # Counted through the whole batch.
 
 
 class GemmLoops:
-    """A task is one tile, so work divides evenly among any number of threads.
-
-    Tasks are numbered by batch, block, panel and tile. A thread does those of one block and one
-    panel together, as a *pass*.
-    """
+    """A task is one tile, so work divides evenly among any number of threads."""
 
     def __init__(
         self, gemm: TiledGemm, schedule: GemmSchedule, target: Target, typical_m: int = 0
@@ -79,19 +75,10 @@ class GemmLoops:
 
     def write(self) -> Plan:
         gemm, schedule, emitter = self._gemm, self._schedule, self._emitter
-        extents = [*(one.extent for one in gemm.batch), self.tiles.blocks, self._panels]
-        passes, in_block = index.product(extents), emitter.let(self.tiles.in_block, "in_block")
-        first, end = loops.FIRST_TASK // in_block, index.ceiling_divide(loops.END_TASK, in_block)
-        for number in emitter.loop("pass", passes, first, end):
-            *batch, block, panel = index.unflatten(number, extents)
-            first_tile = block * in_block
-            start = maximum(loops.FIRST_TASK - number * in_block, 0)
-            stop = minimum(
-                loops.END_TASK - number * in_block, minimum(in_block, self.tiles.count - first_tile)
-            )
-            self._write_pass(
-                dict(zip(gemm.batch, batch, strict=True)), panel, first_tile, (start, stop)
-            )
+        extents = [one.extent for one in gemm.batch]
+        for batch, panel, first_tile, span in self.tiles.passes(emitter, extents, self._panels):
+            self._write_pass(dict(zip(gemm.batch, batch, strict=True)), panel, first_tile, span)
+        passes = index.product([*extents, self.tiles.blocks, self._panels])
         sums = schedule.rows * schedule.vectors
         work = index.product(self._steps) * math.ceil(sums / gemm.instruction.per_cycle)
         waiting = schedule.tiles_in_block * sums * self._lanes if schedule.slice else 0
@@ -112,21 +99,23 @@ class GemmLoops:
         for span, is_last in self._slices():
             for number in emitter.loop("tile", self.tiles.in_block, *tiles):
                 top = emitter.let(self.tiles.top(own := first_tile + number), "top")
-                place = _Place(batch, own, top, self.tiles.height(own), panel, counted)
+                place = _Place(batch, own, top, self.tiles.height(own), counted)
                 ahead = self._lookahead(packed, span, number)
                 tile = microkernel_for(gemm.instruction)(
                     gemm.instruction, vectors, gemm.k, packed, zeros, ahead
                 )
                 sums = self._memory_for_sums(number)
-                is_direct = emitter.let(self._is_whole(place) if self._is_direct else FALSE)
+                epilogue = TileEpilogue(emitter, gemm, self._width, batch, top, panel)
+                is_direct = emitter.let(epilogue.is_whole if self._is_direct else FALSE)
                 for totals in self._write_tile(tile, place, span, sums):
                     for direct in emitter.branch(is_direct):
                         if direct:
-                            self._finish(place, totals)
+                            epilogue.from_registers(totals)
                         else:
                             self._store(sums, totals)
                 for _ in emitter.when(is_last & ~is_direct):
-                    self._write_epilogue(place, sums)
+                    for is_whole in emitter.branch(FALSE if self._is_direct else epilogue.is_whole):
+                        epilogue.from_memory(sums, place.height, self._schedule.rows, is_whole)
 
     def _slices(self) -> Iterator[tuple[Span, Expression]]:
         """Yields each range of the outermost axis of K, and whether it is the last."""
@@ -182,45 +171,3 @@ class GemmLoops:
         for row, vectors in enumerate(totals):
             for vector, total in enumerate(vectors):
                 self._emitter.store(sums, row * self._width + vector * self._lanes, total)
-
-    def _finish(self, place: _Place, totals: list[list[Expression]]) -> None:
-        """The epilogue, straight from the registers."""
-        lanes = Lanes.full(self._lanes)
-        for row, vectors in enumerate(totals):
-            for vector, total in enumerate(vectors):
-                column = vector * self._lanes + lanes.position
-                self._write_result(place, (constant(row), column), lanes, total)
-
-    def _write_epilogue(self, place: _Place, sums: Buffer) -> None:
-        """The sums pass through memory, so one short loop serves tiles of every height."""
-        for row, column, lanes in self._vectors_of_tile(place):
-            total = lanes.vectorize(sums.read(row * self._width + column))
-            self._write_result(place, (row, column), lanes, total)
-
-    def _write_result(self, place: _Place, within: Span, lanes: Lanes, total: Expression) -> None:
-        gemm, (row, column) = self._gemm, within
-        at = place.batch | coordinates(place.top + row, gemm.m)
-        at |= coordinates(place.panel * self._width + column, gemm.n)
-        write_result(self._emitter, gemm.nest, gemm.reduction, at, lanes, total)
-
-    def _is_whole(self, place: _Place) -> Expression:
-        """Whether the panel has all its columns."""
-        return (
-            TRUE
-            if self._columns % self._width is ZERO
-            else place.panel < self._columns // self._width
-        )
-
-    def _vectors_of_tile(self, place: _Place) -> Iterator[tuple[Expression, Expression, Lanes]]:
-        """Yields the row and the column within the tile, and the lanes in use."""
-        emitter, full = self._emitter, Lanes.full(self._lanes)
-        rest = self._columns % self._width
-        for whole in emitter.branch(FALSE if self._is_direct else self._is_whole(place)):
-            for row in emitter.loop("row", self._schedule.rows, 0, place.height):
-                if whole:
-                    for start in range(0, self._width, self._lanes):
-                        yield row, start + full.position, full
-                else:
-                    end = index.ceiling_divide(rest, self._lanes)
-                    for column, lanes in vector_steps(emitter, rest, self._lanes, ZERO, end):
-                        yield row, column, lanes

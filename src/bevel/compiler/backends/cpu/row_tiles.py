@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import minimum, select
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.long_sums import Span
+from bevel.compiler.ir import index, loops
+from bevel.compiler.ir.arithmetic import maximum, minimum, select
 from bevel.compiler.ir.expression import Expression, constant
 
 _MARGIN = (
@@ -59,6 +61,22 @@ class RowTiles:
             else:
                 repeated = (minimum(row, height - 1) for row in rows[lower + 1 :])
                 yield (height > lower) & (height <= own), [*rows[: lower + 1], *repeated]
+
+    def passes(
+        self, emitter: Emitter, batch: Sequence[Expression], panels: Expression
+    ) -> Iterator[tuple[list[Expression], Expression, Expression, Span]]:
+        """The loop over tasks that are numbered by batch, block, panel and tile.
+
+        A thread does those of one block and one panel together, as a *pass*. Yields its place in
+        the batch, its panel, the block's first tile, and a span of tiles counted from there.
+        """
+        extents, in_block = [*batch, self.blocks, panels], emitter.let(self.in_block, "in_block")
+        first, end = loops.FIRST_TASK // in_block, index.ceiling_divide(loops.END_TASK, in_block)
+        for number in emitter.loop("pass", index.product(extents), first, end):
+            *point, block, panel = index.unflatten(number, extents)
+            before, first_tile = number * in_block, block * in_block
+            stop = minimum(loops.END_TASK - before, minimum(in_block, self.count - first_tile))
+            yield point, panel, first_tile, (maximum(loops.FIRST_TASK - before, 0), stop)
 
     def first_in(self, block: Expression) -> Expression:
         """Also for the block after the last."""

@@ -7,6 +7,8 @@ depend on sums being exact or on equal windows giving equal results.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from bevel.compiler.ir.evaluate import evaluate
@@ -42,7 +44,20 @@ _MOST_NEGLIGIBLE = 0.4  # Of the channels, at one tap. The trained ResNets reach
 
 
 def allow_winograd(graph: Graph) -> None:
-    sensitive: set[Tensor] = set()  # Those in which a small error could become a large one.
+    for node, sensitive in tolerant_nodes(graph):
+        if contraction := _dense_3x3(node):
+            with about(node.origins):
+                node.allows_winograd = holds(
+                    contraction.reduction not in sensitive,
+                    "not Winograd: the result is compared, rounded or rooted",
+                ) and holds(
+                    _are_ordinary(_filters(contraction)), "not Winograd: a filter counts or selects"
+                )
+
+
+def tolerant_nodes(graph: Graph) -> Iterator[tuple[Compute, set[Expression]]]:
+    """Each `Compute`, with those of its parts in which a small error could become a large one."""
+    sensitive: set[Tensor] = set()
     for node in reversed(list(graph.all_nodes())):
         is_sensitive = not sensitive.isdisjoint(node.own_writes)
         if not isinstance(node, Elementwise):
@@ -50,14 +65,8 @@ def allow_winograd(graph: Graph) -> None:
             continue
         parts = _sensitive_parts(node, is_sensitive)
         sensitive.update(tensor_of(part) for part in parts if isinstance(part, Load))
-        if isinstance(node, Compute) and (contraction := _dense_3x3(node)):
-            with about(node.origins):
-                node.allows_winograd = holds(
-                    contraction.reduction not in parts,
-                    "not Winograd: the result is compared, rounded or rooted",
-                ) and holds(
-                    _are_ordinary(_filters(contraction)), "not Winograd: a filter counts or selects"
-                )
+        if isinstance(node, Compute):
+            yield node, parts
 
 
 def _sensitive_parts(node: Elementwise, is_sensitive: bool) -> set[Expression]:
@@ -125,10 +134,10 @@ def _are_ordinary(filters: Array) -> bool:
     # A filter or a channel that is all zero adds exact zeros, by either method.
     if not sizes.all():
         sizes = sizes[sizes.any((1, 2))][..., sizes.any((0, 1))]
-    return not (_any_counts(sizes.reshape(len(sizes), -1)) or _any_selects(sizes))
+    return not (any_counts(sizes.reshape(len(sizes), -1)) or _any_selects(sizes))
 
 
-def _any_counts(sizes: Array) -> bool:
+def any_counts(sizes: Array) -> bool:
     """The first few weights clear nearly every trained filter, and sorting all would take long."""
     return bool(_counting(sizes[_counting(sizes[:, : 4 * _MOST_LEVELS])]).any())
 

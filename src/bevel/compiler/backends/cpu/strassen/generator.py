@@ -1,0 +1,82 @@
+"""Which tile and blocks to take for Strassen's method, and what each would cost."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from bevel.compiler.backends.common import costs
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.nest import Plan
+from bevel.compiler.backends.cpu.strassen.product_loops import ProductLoops
+from bevel.compiler.backends.cpu.strassen.quarters import (
+    PRODUCTS,
+    RUN,
+    BalancedGemm,
+    StrassenSchedule,
+)
+from bevel.support.types import FLOAT32
+
+_TILES_IN_BLOCK = 20
+_TUNED_TILES_IN_BLOCK = (10, 20, 40)
+_QUARTERS_IN_CACHE = 9  # Those of a slice, a difference of two, and those of the next slice.
+
+
+class StrassenGenerator:
+    def __init__(self, balanced: BalancedGemm, context: Context) -> None:
+        self._balanced, self._context, self._target = balanced, context, context.target
+        self._instruction, self._columns = (
+            balanced.gemm.instruction,
+            context.points(balanced.gemm.n),
+        )
+
+    def schedules(self) -> Iterator[StrassenSchedule]:
+        for rows, vectors in self._tile_shapes():
+            quarter_bytes = self._balanced.half * vectors * self._instruction.lanes * FLOAT32.size
+            least = _QUARTERS_IN_CACHE * quarter_bytes / self._target.core.level_2_bytes
+            slices = next((one for one in self._slices() if one >= least), self._slices()[-1])
+            yield StrassenSchedule(rows, vectors, _TILES_IN_BLOCK, slices)
+
+    def all_schedules(self) -> Iterator[StrassenSchedule]:
+        for (rows, vectors), tiles, slices in itertools.product(
+            self._tile_shapes(), _TUNED_TILES_IN_BLOCK, self._slices()
+        ):
+            yield StrassenSchedule(rows, vectors, tiles, slices)
+
+    def cost(self, schedule: StrassenSchedule) -> float:
+        return costs.over_likely_sizes(self._context, lambda sizes: self._cost(schedule, sizes))
+
+    def build(self, schedule: StrassenSchedule) -> Plan:
+        return ProductLoops(self._balanced, schedule, self._context).write()
+
+    def _tile_shapes(self) -> Iterator[tuple[int, int]]:
+        pairs = max(self._context.likely_values(self._balanced.pairs))
+        return costs.tile_shapes(self._target, self._instruction, pairs)
+
+    def _slices(self) -> list[int]:
+        """The numbers of equal slices that half of K can be cut into."""
+        half = self._balanced.half
+        return [
+            count for count in range(1, 17) if half % (count * RUN) == 0 and half // count >= 128
+        ]
+
+    def _cost(self, schedule: StrassenSchedule, sizes: Context) -> float:
+        target, instruction, half = self._target, self._instruction, self._balanced.half
+        prices, pairs, vectors = (
+            target.core.prices,
+            sizes.typical(self._balanced.pairs),
+            schedule.vectors,
+        )
+        panels = math.ceil(self._columns / (2 * vectors * instruction.lanes))
+        blocks = math.ceil(pairs / schedule.rows / schedule.tiles_in_block)
+        depth = half // schedule.slices
+        each = schedule.slices * costs.of_tiles(
+            target, instruction, pairs, schedule.rows, vectors, depth
+        )
+        each += blocks * half * vectors * prices.subtracted_vector
+        each += pairs * vectors * prices.summed_vector
+        lefts = pairs * half / instruction.lanes * prices.screened_vector
+        weights = 2 * half * self._columns * FLOAT32.size
+        cycles = costs.with_streaming(target, len(PRODUCTS) * panels * each, weights)
+        return cycles + len(PRODUCTS) * lefts

@@ -1,0 +1,276 @@
+"""The loops around the microkernels: seven products for each tile, and the results from those.
+
+The weights are stored once, in ordinary panels. The first tile of a block subtracts them as it
+multiplies, where the loads and additions hide behind the arithmetic, and keeps that for the others.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.long_sums import Span
+from bevel.compiler.backends.common.nest import Plan, coordinates
+from bevel.compiler.backends.common.vectors import Lanes
+from bevel.compiler.backends.cpu.microkernel import (
+    Accumulators,
+    Lookahead,
+    Microkernel,
+    lines_ahead,
+)
+from bevel.compiler.backends.cpu.row_tiles import RowTiles
+from bevel.compiler.backends.cpu.strassen.left import LeftOperands
+from bevel.compiler.backends.cpu.strassen.quarters import (
+    PRODUCTS,
+    RESULTS,
+    RUN,
+    BalancedGemm,
+    StrassenSchedule,
+    combined,
+)
+from bevel.compiler.backends.cpu.tile_epilogue import TileEpilogue
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import broadcast, minimum, select
+from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Index, constant, variable
+from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.rewrite import bind
+from bevel.support.types import BOOL, FLOAT32
+
+
+@dataclass(frozen=True)
+class _SubtractingMicrokernel(Microkernel):
+    """Takes a second panel from its own, and keeps the difference. Those two pointers move."""
+
+    second: Buffer
+    kept: Buffer
+
+    def _step(
+        self,
+        emitter: Emitter,
+        accumulators: Accumulators,
+        lefts: list[Expression],
+        number: int,
+        columns: list[Expression],
+    ) -> None:
+        pairs = zip(columns, self._columns(self.second, ZERO), strict=True)
+        rights = [emitter.let(own - second, "right") for own, second in pairs]
+        for at, vector in enumerate(rights):
+            emitter.store(self.kept, at * vector.lanes, vector)
+        for pointer in self.second, self.kept:
+            emitter.advance(pointer, constant(self.step_size))
+        super()._step(emitter, accumulators, lefts, number, rights)
+
+
+class _Tile(NamedTuple):
+    number: Expression  # In its block.
+    own: Expression  # Among all.
+    top: Expression  # Its first pair of rows.
+    height: Expression
+
+
+class _Right(NamedTuple):
+    """A slice of a product's right operand."""
+
+    first: Buffer
+    second: Buffer
+    whole: Buffer
+    is_ready: Expression  # Whether `whole` holds it yet.
+
+
+class ProductLoops:
+    """A task is one tile, with a pair of panels."""
+
+    def __init__(
+        self, balanced: BalancedGemm, schedule: StrassenSchedule, context: Context
+    ) -> None:
+        self._balanced, self._gemm, self._schedule = balanced, balanced.gemm, schedule
+        self._emitter = Emitter(context.target, self._gemm.nest.output)
+        self._instruction = self._gemm.instruction
+        self._lanes = Lanes.full(self._instruction.lanes)
+        self._width, self._rows = schedule.vectors * self._lanes.width, points_in(self._gemm.m)
+        self._panels = index.ceiling_divide(points_in(self._gemm.n), self._width)
+        self._packed = self._gemm.panels(self._width)
+        self._typical_pairs = context.typical(balanced.pairs)
+        self._tiles = RowTiles(
+            balanced.pairs, schedule.rows, schedule.tiles_in_block, self._typical_pairs
+        )
+        self._lefts = LeftOperands(balanced, self._tiles, schedule.rows)
+        self._depth = balanced.half // schedule.slices
+        self._k = variable("run", self._depth // RUN), variable("within", RUN)
+        self._kept_size = self._depth * self._width
+        self._tile_size = schedule.rows * self._width
+
+    def write(self) -> Plan:
+        emitter, schedule, tiles = self._emitter, self._schedule, self._tiles
+        pairs = index.ceiling_divide(self._panels, 2)
+        for _, pair, first_tile, span in tiles.passes(emitter, [], pairs):
+            self._write_pass(pair, first_tile, span)
+        tasks, products = tiles.blocks * pairs * tiles.in_block, len(PRODUCTS) * self._tile_size
+        work = products // self._lanes.width * self._balanced.half // self._instruction.per_cycle
+        scratch = (self._kept_size + schedule.tiles_in_block * products) * FLOAT32.size
+        kernel = emitter.kernel("strassen", schedule, tasks, math.ceil(work), scratch)
+        return Plan(kernel, [self._lefts.preparation(emitter.target), self._packed])
+
+    def _write_pass(self, pair: Expression, first_tile: Expression, span: Span) -> None:
+        emitter, schedule = self._emitter, self._schedule
+
+        def each_tile() -> Iterator[_Tile]:
+            for number in emitter.loop("tile", self._tiles.in_block, *span):
+                own = first_tile + number
+                top, height = self._tiles.top(own), self._tiles.height(own)
+                yield _Tile(number, own, emitter.let(top, "top"), emitter.let(height, "height"))
+
+        verdicts = emitter.temporary("verdicts", BOOL, schedule.tiles_in_block, None)
+        for tile in each_tile():
+            emitter.store(verdicts, tile.number, self._has_passed(tile))
+        turns = schedule.slices * len(PRODUCTS)
+        for turn in emitter.loop("turn", turns):
+            part, product = index.unflatten(
+                turn, [constant(schedule.slices), constant(len(PRODUCTS))]
+            )
+            right = self._right_operand(pair, part, product)
+            for tile in each_tile():
+                verdict = emitter.let(verdicts.read(tile.number), "verdict")
+                for _ in emitter.when(verdict):
+                    self._multiply(tile, right, part, product, self._lookahead(pair, turn, tile))
+                # At once, so that its stores drain while the next tile multiplies.
+                for _ in emitter.when(turn >= turns - 1):
+                    self._finish(tile, pair, verdict)
+
+    def _finish(self, tile: _Tile, pair: Expression, verdict: Expression) -> None:
+        sums = self._emitter.temporary("sums", FLOAT32, 4 * self._tile_size, None)
+        for has_passed in self._emitter.branch(verdict):
+            if has_passed:
+                self._sum_products(tile, sums)
+            else:
+                self._sum_directly(tile, pair, sums)
+        self._write_epilogue(tile, pair, sums)
+
+    def _has_passed(self, tile: _Tile) -> Expression:
+        emitter = self._emitter
+        verdict = emitter.mutable(TRUE, "has_passed")
+        for row in emitter.loop("row", 2 * self._schedule.rows, 0, 2 * tile.height):
+            emitter.assign(verdict, verdict & (self._lefts.magnitude(2 * tile.top + row) > 0))
+        return verdict
+
+    def _multiply(
+        self, tile: _Tile, right: _Right, part: Expression, product: Expression, ahead: Lookahead
+    ) -> None:
+        """One slice of one product."""
+        emitter, k, vectors = self._emitter, self._k, self._schedule.vectors
+        held, step = self._product_of(tile, product), part * self._depth + k[0] * RUN + k[1]
+
+        def run(kernel: Microkernel, offsets: Sequence[Expression]) -> None:
+            places = (self._lefts.place(product, tile.own, row, step) for row in offsets)
+            rows = list(map(self._lefts.buffer.read, places))
+            totals = kernel.emit(emitter, rows, (ZERO, k[0].extent), self._zero)
+            for at, total in enumerate(itertools.chain(*totals)):
+                before = held.read(at * total.lanes + self._lanes.position, part > 0)
+                whole = total if part is ZERO else total + self._lanes.vectorize(before)
+                emitter.store(held, at * total.lanes, whole)
+
+        for is_ready in emitter.branch(right.is_ready):
+            if is_ready:
+                kernel = Microkernel(self._instruction, vectors, k, right.whole, None, ahead)
+                for applies, offsets in self._tiles.variants(tile.own):
+                    for _ in emitter.when(applies):
+                        run(kernel, offsets)
+            else:
+                pointers = emitter.moving(right.second), self._kept()
+                plain = self._instruction, vectors, k, right.first, None, ahead
+                run(_SubtractingMicrokernel(*plain, *pointers), self._tallest(tile.height))
+                emitter.assign(right.is_ready, TRUE)
+
+    def _right_operand(self, pair: Expression, part: Expression, product: Expression) -> _Right:
+        emitter, half = self._emitter, self._balanced.half
+
+        def slice_of(quarters: list[int]) -> Buffer:
+            quarter = emitter.let(_pick(product, quarters), "quarter")
+            step = quarter % 2 * half + part * self._depth
+            return self._panel(2 * pair + quarter // 2, step)
+
+        first = slice_of([one.right for one in PRODUCTS])
+        second = slice_of([one.less or 0 for one in PRODUCTS])
+        is_single = emitter.let(_pick(product, [int(one.less is None) for one in PRODUCTS]) > 0)
+        whole = emitter.point(Buffer("whole", FLOAT32), first, ZERO, is_single, self._kept())
+        return _Right(first, second, whole, emitter.mutable(is_single, "is_ready"))
+
+    def _kept(self) -> Buffer:
+        return self._emitter.temporary("kept", FLOAT32, self._kept_size, ZERO)
+
+    def _panel(self, number: Expression, step: Expression = ZERO) -> Buffer:
+        """From a step of K on. An odd one out goes with itself."""
+        start = minimum(number, self._panels - 1) * 2 * self._balanced.half + step
+        return self._emitter.point(
+            Buffer("panel", FLOAT32), self._packed.output, start * self._width
+        )
+
+    def _lookahead(self, pair: Expression, turn: Expression, tile: _Tile) -> Lookahead:
+        """All the microkernels of a pass share the fetching of the next pair of panels."""
+        in_block, schedule = self._tiles.in_block, self._schedule
+        stride = index.ceiling_divide(4 * self._width, len(PRODUCTS) * in_block)
+        start = (pair + 1) * 4 * self._balanced.half * self._width
+        start += (turn * in_block + tile.number) * self._depth * stride
+        following = self._emitter.point(Buffer("next", FLOAT32), self._packed.output, start)
+        tiles = min(math.ceil(self._typical_pairs / schedule.rows), schedule.tiles_in_block)
+        lines = lines_ahead(self._instruction, schedule.vectors, len(PRODUCTS) * tiles // 4)
+        return Lookahead(following, stride, lines)
+
+    def _product_of(self, tile: _Tile, product: Index) -> Buffer:
+        place = self._kept_size + (tile.number * len(PRODUCTS) + product) * self._tile_size
+        return self._emitter.temporary("product", FLOAT32, self._tile_size, place)
+
+    def _sum_products(self, tile: _Tile, sums: Buffer) -> None:
+        """`sums` has, for each panel in turn, all the tile's rows."""
+        emitter, lanes, products = self._emitter, self._lanes, self._product_of(tile, 0)
+        for row in emitter.loop("row", self._schedule.rows, 0, tile.height):
+            sizes = [self._lefts.magnitude(2 * (tile.top + row) + at) for at in (0, 1)]
+            for column in range(0, self._width, lanes.width):
+                start = row * self._width + column + lanes.position
+                places = (start + at * self._tile_size for at in range(len(PRODUCTS)))
+                terms = [emitter.let(lanes.vectorize(products.read(one))) for one in places]
+                for side, at in itertools.product((0, 1), repeat=2):
+                    place = side * 2 * self._tile_size + (2 * row + at) * self._width + column
+                    emitter.store(sums, place, combined(RESULTS[side][at], terms) * sizes[at])
+
+    def _sum_directly(self, tile: _Tile, pair: Expression, sums: Buffer) -> None:
+        emitter, gemm, schedule = self._emitter, self._gemm, self._schedule
+        for quarter in emitter.loop("quarter", 4):
+            top, panel = 2 * tile.top + quarter % 2 * schedule.rows, 2 * pair + quarter // 2
+            lines = (minimum(top + row, self._rows - 1) for row in range(schedule.rows))
+            rows = [bind(gemm.left, coordinates(line, gemm.m)) for line in lines]
+            kernel = Microkernel(
+                self._instruction, schedule.vectors, gemm.k, self._panel(panel), None, None
+            )
+            totals = kernel.emit(emitter, rows, (ZERO, gemm.steps[0]), self._zero)
+            for at, total in enumerate(itertools.chain(*totals)):
+                emitter.store(sums, quarter * self._tile_size + at * total.lanes, total)
+
+    def _write_epilogue(self, tile: _Tile, pair: Expression, sums: Buffer) -> None:
+        emitter, top = self._emitter, 2 * tile.top
+        height = minimum(2 * tile.height, self._rows - top)
+        for side in emitter.loop("side", 2, 0, minimum(self._panels - 2 * pair, 2)):
+            own = emitter.point(Buffer("own", FLOAT32), sums, side * 2 * self._tile_size)
+            epilogue = TileEpilogue(emitter, self._gemm, self._width, {}, top, 2 * pair + side)
+            for is_whole in emitter.branch(epilogue.is_whole):
+                epilogue.from_memory(own, height, 2 * self._schedule.rows, is_whole)
+
+    def _tallest(self, height: Expression) -> list[Expression]:
+        """Rows for a tile of any height: a short one repeats its last."""
+        return [minimum(row, height - 1) for row in range(self._tiles.heights()[0])]
+
+    def _zero(self, row: int, vector: int) -> Expression:
+        return broadcast(constant(0, FLOAT32), self._lanes.width)
+
+
+def _pick(position: Expression, table: Sequence[int]) -> Expression:
+    result = constant(table[0])
+    for at, value in enumerate(table[1:], 1):
+        result = select(position.equals(at), value, result)
+    return result

@@ -1,0 +1,85 @@
+"""Takes the sums of one tile of a GEMM through its epilogue."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.epilogue import has_functions, write_results
+from bevel.compiler.backends.common.nest import coordinates
+from bevel.compiler.backends.common.vectors import Lanes, vector_steps
+from bevel.compiler.backends.cpu.tiling import TiledGemm
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import minimum
+from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
+from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.loops import Buffer
+
+Place = tuple[Expression, Expression]  # A row and a column of a tile.
+
+_CHAINS = 4  # Of a function such as erf, which would otherwise wait on its own results.
+
+
+@dataclass(frozen=True)
+class TileEpilogue:
+    emitter: Emitter
+    gemm: TiledGemm
+    width: int  # Of a panel.
+    batch: dict[Expression, Expression]
+    top: Expression
+    panel: Expression
+
+    @property
+    def is_whole(self) -> Expression:
+        """Whether the panel has all its columns."""
+        columns = points_in(self.gemm.n)
+        return TRUE if columns % self.width is ZERO else self.panel < columns // self.width
+
+    def from_registers(self, totals: list[list[Expression]]) -> None:
+        """For a whole panel. `totals` are by row and vector."""
+        lanes = Lanes.full(self.gemm.instruction.lanes)
+        for row, vectors in enumerate(totals):
+            for column, total in zip(self._columns, vectors, strict=True):
+                self._write(lanes, [((constant(row), column), total)])
+
+    def from_memory(self, sums: Buffer, height: Expression, tallest: int, is_whole: bool) -> None:
+        """One short loop serves tiles of every height."""
+        emitter, full = self.emitter, Lanes.full(self.gemm.instruction.lanes)
+
+        def write(lanes: Lanes, places: list[Place]) -> None:
+            loads = (
+                lanes.vectorize(sums.read(row * self.width + column)) for row, column in places
+            )
+            self._write(lanes, list(zip(places, map(emitter.let, loads), strict=True)))
+
+        if is_whole and has_functions(self.gemm.nest):
+            count = min(math.ceil(_CHAINS / len(self._columns)), tallest)
+            for group in emitter.loop("rows", tallest, 0, index.ceiling_divide(height, count)):
+                others = (minimum(group * count + at, height - 1) for at in range(1, count))
+                write(full, list(itertools.product([group * count, *others], self._columns)))
+            return
+        for row in emitter.loop("row", tallest, 0, height):
+            for column, lanes in self._vectors(is_whole):
+                write(lanes, [(row, column)])
+
+    @property
+    def _columns(self) -> list[Expression]:
+        """Of each vector in a whole panel."""
+        lanes = Lanes.full(self.gemm.instruction.lanes)
+        return [start + lanes.position for start in range(0, self.width, lanes.width)]
+
+    def _vectors(self, is_whole: bool) -> Iterable[tuple[Expression, Lanes]]:
+        lanes, rest = self.gemm.instruction.lanes, points_in(self.gemm.n) % self.width
+        if is_whole:
+            return [(column, Lanes.full(lanes)) for column in self._columns]
+        return vector_steps(self.emitter, rest, lanes, ZERO, index.ceiling_divide(rest, lanes))
+
+    def _write(self, lanes: Lanes, totals: list[tuple[Place, Expression]]) -> None:
+        gemm, sums = self.gemm, []
+        for (row, column), total in totals:
+            at = self.batch | coordinates(self.top + row, gemm.m)
+            sums.append((at | coordinates(self.panel * self.width + column, gemm.n), total))
+        write_results(self.emitter, gemm.nest, gemm.reduction, lanes, sums)
