@@ -1,6 +1,7 @@
 """Instructions under QEMU, and memory, for the microcontroller targets."""
 
 import statistics
+from pathlib import Path
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from bevel.cli.summaries import ArtifactSummary
 from tests.support import Graph
 
 TINY = ("kws_ref_model", "vww_96_int8", "pretrainedResnet_quant", "ad01_int8")
+_FRONT_ENDS = ("audio_preprocessor_int8", "mfcc")  # Of one frame of sound, and of a second.
 CORES = (*(f"cortex-{core}" for core in ("m0plus", "m3", "m4", "m7", "m33", "m55")), "riscv32")
 _TINY_CORES = ("cortex-m0plus", "cortex-m4", "cortex-m55", "riscv32")
 _BUDGETS = {"vww_96_int8": 34_000}  # Below its largest tensor.
@@ -32,7 +34,7 @@ def of_layers() -> Rows:
 
 def of_models() -> Rows:
     yield "model", "core", "instructions", "RAM", "stack", "flash"
-    for name in TINY:
+    for name in *TINY, *_FRONT_ENDS:
         if not (path := models.published_file(name)):
             raise Unmeasurable(f"{name} is not in $BEVEL_PUBLISHED_MODELS")
         builds = [(core, None) for core in _TINY_CORES]
@@ -59,9 +61,11 @@ def of_agent() -> Rows:
 def _measure(model: object, core: str, ram: int | None) -> tuple[int, ArtifactSummary]:
     """A count means nothing for a wrong result, so that ends the run."""
     with bevel.connect(f"qemu://{core}") as device:
-        comparison = bevel.check(model, device=device, tolerance=0, ram=ram)
-        if not (comparison and comparison.reference.startswith("TFLite Micro")):
-            raise SystemExit(f"On {core}, the outputs are not TFLite Micro's.")
+        is_onnx = isinstance(model, Path) and model.suffix == ".onnx"
+        reference, tolerance = ("ONNX Runtime", 1e-5) if is_onnx else ("TFLite Micro", 0)
+        comparison = bevel.check(model, device=device, tolerance=tolerance, ram=ram)
+        if not (comparison and comparison.reference.startswith(reference)):
+            raise SystemExit(f"On {core}, the outputs are not {reference}'s.")
         artifact = bevel.compile(model, target=core, ram=ram)
         timing = bevel.load(artifact, device=device).benchmark(repeat=1, progress=False)
     return timing.instructions, ArtifactSummary(artifact)

@@ -73,10 +73,3 @@ def test_person_detection():
     for name, wanted in ("no_person.bmp", 0), ("person.bmp", 1):
         pixels = np.asarray(Image.open(published(name))).view(np.int8).reshape(1, 96, 96, 1)
         assert next(iter(model.run(pixels).values())).argmax() == wanted
-
-
-def test_custom_operators_are_listed():
-    with pytest.raises(bevel.UnsupportedError) as refusal:
-        bevel.compile(published("audio_preprocessor_int8.tflite"))
-    for name in "SignalWindow", "SignalRfft", "SignalFilterBankLog", "SignalPCAN":
-        assert f"{name} (custom)" in str(refusal.value)

@@ -189,3 +189,12 @@ def test_check_names_its_reference_and_the_first_layer_that_differs(monkeypatch)
         "bevel.compiler.ops.fixed_point.shift_product_right", lambda x, count, is_signed: x >> count
     )
     assert bevel.check(f.contents()).first_difference.operator == "CONV_2D"
+
+
+def test_unknown_custom_operators_are_listed():
+    f = Flat()
+    f("Second", [f("First", [f.input((3,))], (3,), {}, inner=True)], (3,), {})
+    with pytest.raises(bevel.UnsupportedError) as refusal:
+        bevel.compile(f.contents())
+    for name in "First", "Second":
+        assert f"{name} (custom)" in str(refusal.value)

@@ -110,8 +110,10 @@ def _kernels_for(model: TfliteModel) -> list[str]:
     if any(one.blocks for graph in model.subgraphs for one in graph.tensors.values()):
         return list(_REFERENCES)[2:]  # The others take the weights' scale for 0.
     tensors = model.main.tensors
+    # A signal operator's scalars are meant. Another's lack of a shape leaves it no room.
+    custom = (one for one in model.main.operators if one.is_custom)
     written = (
-        tensors[name] for one in model.main.operators if one.is_custom for name in one.outputs
+        tensors[name] for one in custom if not one.kind.startswith("Signal") for name in one.outputs
     )
     misleads_micro = any(not one.shape for one in written) or any(
         one.kind == "RELU6" and _grid(tensors[one.inputs[0] or ""]) != _grid(tensors[one.name])

@@ -198,7 +198,7 @@ class Transform:
 
     def _butterfly(self, one: Pass, inputs: list[Complex], frequency: Expression) -> list[Complex]:
         others = [self._twiddled(one, inputs[at], at, frequency) for at in range(1, one.radix)]
-        return _unrolled([inputs[0], *others])
+        return unrolled([inputs[0], *others])
 
     def _pass_of_loops(self, one: Pass, x: Signal) -> Planes:
         """As `_of_odd_length`, with a sweep for the pairs and a reduction for each sum."""
@@ -239,12 +239,12 @@ class Transform:
         return result
 
 
-def _unrolled(x: Sequence[Complex]) -> list[Complex]:
+def unrolled(x: Sequence[Complex]) -> list[Complex]:
     """The transform of a few numbers."""
     if len(x) % 2:
         return _of_odd_length(x)
-    even = _unrolled(x[::2])
-    odd = [_turned(value, at / len(x)) for at, value in enumerate(_unrolled(x[1::2]))]
+    even = unrolled(x[::2])
+    odd = [_turned(value, at / len(x)) for at, value in enumerate(unrolled(x[1::2]))]
     return [*map(Complex.__add__, even, odd), *map(Complex.__sub__, even, odd)]
 
 

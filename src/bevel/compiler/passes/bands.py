@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from bevel.compiler.ir.arithmetic import cast, reduce, select
-from bevel.compiler.ir.expression import TRUE, ZERO, Reduction, constant, variable
-from bevel.compiler.ir.graph import Compute, Graph, Node, RowProgram, Sweep, Tensor, tensor_of
+from bevel.compiler.ir.expression import TRUE, ZERO, Reduction, constant
+from bevel.compiler.ir.graph import (
+    Compute,
+    Graph,
+    Node,
+    RowProgram,
+    Sweep,
+    Tensor,
+    axes_for,
+    tensor_of,
+)
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.rewrite import bind, substitute
+from bevel.compiler.ops.bands import Bands
 from bevel.support.types import INDEX, INT32, Array, DataType
 
 _WIDEST_BAND = 1 / 4  # Of a column. A banded term costs more than a GEMM's.
-_FEWEST_COLUMNS = 8  # They share the search for infinities.
+_FEWEST_COLUMNS = 16  # They share the search for infinities.
 
 
 def multiply_by_bands(graph: Graph) -> None:
@@ -28,14 +36,9 @@ def _banded(node: Node) -> RowProgram | None:
         return None
     if (matrix := _matrix_of(contraction)) is None:
         return None
-    is_set, depth = matrix != 0, matrix.shape[1]
-    firsts, ends = is_set.argmax(1), depth - is_set[:, ::-1].argmax(1)
-    width = int(np.max(ends - firsts, where=is_set.any(1), initial=1))
-    if width > depth * _WIDEST_BAND:
-        return None
-    starts = np.minimum(firsts, depth - width)
-    bands = np.take_along_axis(matrix, starts[:, None] + np.arange(width), 1)
-    return _program(node, contraction, starts.astype(np.int32), bands)
+    bands = Bands.of(matrix)
+    is_narrow = bands.width <= matrix.shape[1] * _WIDEST_BAND
+    return _program(node, contraction, bands) if is_narrow else None
 
 
 def _matrix_of(contraction: Contraction) -> Array | None:
@@ -55,7 +58,7 @@ def _matrix_of(contraction: Contraction) -> Array | None:
     return columns if len(columns) >= _FEWEST_COLUMNS else None
 
 
-def _program(node: Compute, contraction: Contraction, starts: Array, bands: Array) -> RowProgram:
+def _program(node: Compute, contraction: Contraction, bands: Bands) -> RowProgram:
     """An infinity or a NaN times a skipped zero still has to give NaN. So each row is searched for
     the first and the last of those, and a column whose band does not hold both is NaN."""
     (column,), (depth,), dtype = contraction.columns, contraction.depth, contraction.left.dtype
@@ -64,17 +67,16 @@ def _program(node: Compute, contraction: Contraction, starts: Array, bands: Arra
         shape = tuple(map(constant, data.shape))
         return Tensor(f"{node.output.name}_{name}", DataType(data.dtype.name), shape, data)
 
-    start, weights = tensor("starts", starts)[column], tensor("bands", bands)
+    start, weights = tensor("starts", bands.starts)[column], tensor("bands", bands.weights)
     reach = Tensor(f"{node.output.name}_reach", INT32, (constant(2),))
     is_finite, place = (contraction.left - contraction.left).equals(0), cast(depth, INT32)
     places = (select(is_finite, INT32.lowest, one) for one in (-place, place))
     search = Sweep(
         (), (reach[0], reach[1]), tuple(reduce(Reduction.MAXIMUM, one, [depth]) for one in places)
     )
-    step = variable("band", width := bands.shape[1])
-    step = step if width > 1 else ZERO
+    (step,) = axes_for([bands.width], "band")
     term = bind(contraction.left, {depth: cast(start, INDEX) + step}) * weights[column, step]
-    is_within = (reach[0] <= -start) & (reach[1] < start + width)
+    is_within = (reach[0] <= -start) & (reach[1] < start + bands.width)
     total = select(is_within, reduce(Reduction.SUM, term, [step]), constant(math.nan, dtype))
     rows = tuple(axis for axis in node.axes if axis in contraction.left.variables)
     value = substitute(node.value, {contraction.reduction: total})

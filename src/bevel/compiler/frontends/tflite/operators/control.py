@@ -30,7 +30,7 @@ def _centred(call: TfliteCall, record: TensorRecord, stored: Tensor) -> Tensor:
     )
 
 
-def _results(call: TfliteCall, stored: Sequence[Tensor]) -> list[Tensor]:
+def from_stored(call: TfliteCall, stored: Sequence[Tensor]) -> list[Tensor]:
     return [_centred(call, *pair) for pair in zip(call.outputs, stored, strict=True)]
 
 
@@ -44,7 +44,7 @@ def _branch(call: TfliteCall) -> list[Tensor]:
         lambda: call.scope.run_subgraph(chosen, inputs),
         lambda: call.scope.run_subgraph(other, inputs),
     )
-    return _results(call, results)
+    return from_stored(call, results)
 
 
 @operator("STABLEHLO_CASE")
@@ -65,7 +65,7 @@ def _case(call: TfliteCall) -> list[Tensor]:
             lambda: among(middle, stop),
         )
 
-    return _results(call, among(0, len(bodies)))
+    return from_stored(call, among(0, len(bodies)))
 
 
 @operator("STABLEHLO_COMPOSITE")
@@ -74,7 +74,7 @@ def _composite(call: TfliteCall) -> list[Tensor]:
     call.ignore("Name", "Version", "CompositeAttributes", "CompositeAttributesFormat")
     inputs = [call.stored(at) for at in range(call.count)]
     body = call.option("DecompositionSubgraphIndex")
-    return _results(call, call.scope.run_subgraph(body, inputs))
+    return from_stored(call, call.scope.run_subgraph(body, inputs))
 
 
 @operator("WHILE")
@@ -93,7 +93,7 @@ def _loop(call: TfliteCall) -> list[Tensor]:
 
     first = [*scope.run_subgraph(test, initial), *initial]
     final, _ = control.loop(call.builder, first, lambda _, carried: call.scalar(carried[0]), step)
-    return _results(call, with_handles(final))
+    return from_stored(call, with_handles(final))
 
 
 @operator("CALL_ONCE")
@@ -126,7 +126,7 @@ def _variable(call: TfliteCall, record: TensorRecord) -> Tensor:
 
 @operator("READ_VARIABLE")
 def _read(call: TfliteCall) -> list[Tensor]:
-    return _results(call, [control.snapshot(call.builder, _variable(call, call.output))])
+    return from_stored(call, [control.snapshot(call.builder, _variable(call, call.output))])
 
 
 @operator("ASSIGN_VARIABLE")
