@@ -98,6 +98,13 @@ def test_scatters_and_folded_constants():
     assert_sums(g.load().run(g.feed), [LONG] * 3)
 
 
+def test_a_long_sum_scattered_into_a_far_larger_tensor():
+    g = Graph()
+    x, places = g.input(np.zeros(3 * LONG, np.float32)), np.full(LONG, 7)
+    (sums,) = g.output(g.ScatterElements(x, places, g.input(terms(LONG)), reduction="add")).run()
+    np.testing.assert_allclose(sums, np.float64(TERM) * LONG * (np.arange(3 * LONG) == 7), 2e-5)
+
+
 def test_on_a_microcontroller():
     g = Graph()
     rows = g.input(terms(2, LONG))

@@ -115,8 +115,19 @@ def test_scans_and_scatters(target):
     g.output(g.CumSum(whole, 0), g.CumSum(whole, 1, reverse=1, exclusive=1))
     places = g.input(np.int64([[2], [-3], [2]]))
     g.output(g.ScatterND(whole, places, g.Neg(whole), reduction="add"))
-    shapes = (1, 1), (5, 7), (3, 33), (2, 1100)
+    shapes = (1, 1), (70, 7), (3, 33), (2, 2100)
     check_guarded(g, target, [g.feed | {x: g.normal(2, *shape)} for shape in shapes])
+
+
+@pytest.mark.parametrize("kind", [np.int32, np.int64])
+def test_the_index_that_is_out_of_range_is_named(kind):
+    g = Graph()
+    places = g.input(np.arange(-9, 9).astype(kind))
+    model = g.output(g.Gather(g.normal(9), places)).load()
+    assert_close(model.run(g.feed), g.expected())
+    for wrong in 9, -10, np.iinfo(kind).min, np.iinfo(kind).max:
+        with pytest.raises(bevel.InputError, match=f"index {wrong} is out of range"):
+            model.run({places: np.where(np.arange(18) == 11, kind(wrong), g.feed[places])})
 
 
 def test_a_chain_of_scatters_works_in_place_unless_an_earlier_link_is_read_later():

@@ -155,10 +155,15 @@ class Compute(Elementwise):
 
 @dataclass(eq=False)
 class Scan(Elementwise):
-    """`output[axes]` is the reduction of `value` up to and including that point of one axis."""
+    """`output[place]` is the reduction of `value` up to and including that point of one axis."""
 
     along: Expression
     kind: Reduction
+    place: Indices  # The axes, of which that one may run backwards.
+
+    @property
+    def destination(self) -> Indices:
+        return self.place
 
 
 @dataclass(eq=False)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import cast, reduce, reinterpret, select
+from bevel.compiler.ir.arithmetic import cast, maximum, reduce, reinterpret, select
 from bevel.compiler.ir.expression import ZERO, Expression, Reduction, constant
-from bevel.compiler.ir.graph import Indices, Tensor
+from bevel.compiler.ir.graph import Indices, Shape, Tensor
 from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.selection import position_type, select_positions
 from bevel.support.types import BOOL, INDEX, INT64
@@ -40,8 +40,13 @@ def nonzero(builder: Builder, x: Tensor) -> Tensor:
 
     def coordinate(at: Indices) -> Expression:
         result = constant(0)
-        for axis, value in enumerate(index.unflatten(cast(found[at[1]], INDEX), x.shape)):
+        for axis, value in enumerate(indices_at(found[at[1]], x.shape)):
             result = select(at[0] >= axis, value, result)
         return cast(result, INT64)
 
     return builder.compute([x.rank, found.size], coordinate)
+
+
+def indices_at(position: Expression, shape: Shape) -> Indices:
+    """The maximum shows that the divisions have no sign, which makes them shorter."""
+    return tuple(index.unflatten(maximum(cast(position, INDEX), 0), shape))

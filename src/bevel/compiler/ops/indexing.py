@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from bevel.compiler.ir.arithmetic import cast, select
-from bevel.compiler.ir.expression import ONE, Expression, Opcode, Reduction
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import cast, identity, select
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, Opcode, Reduction
 from bevel.compiler.ir.graph import Indices, Scan, Scatter, Tensor, axes_for, points_in
 from bevel.compiler.ir.patterns import is_long_sum
+from bevel.compiler.ir.rewrite import estimate
 from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.elementwise import map_elements
-from bevel.compiler.ops.movement import narrow
+from bevel.compiler.ops.movement import narrow, pad
 from bevel.compiler.ops.reduction import reduce_all
 from bevel.compiler.ops.sizes import as_index, clamp_size, replaced
 from bevel.errors import ModelError
 from bevel.support.types import FLOAT32, FLOAT64, INDEX, DataType
+
+_SPARSE = 2  # With so many elements for each update, three scatters beat two conversions.
 
 Merge = Callable[[Expression, Expression], Expression]  # The old element and its update.
 
@@ -22,15 +26,29 @@ Merge = Callable[[Expression, Expression], Expression]  # The old element and it
 def require_in_range(
     builder: Builder, indices: Tensor, extent: Expression, *, from_end: bool = True
 ) -> None:
-    message = "index {} is out of range for an axis of size {}"
-    is_empty = indices.size.equals(0)
-    lowest = as_index(builder.resolve(reduce_all(builder, indices, Reduction.MINIMUM)[()]))
-    highest = as_index(builder.resolve(reduce_all(builder, indices, Reduction.MAXIMUM)[()]))
-    builder.require(is_empty | (clamp_size(highest) < extent), message, highest, extent)
-    builder.require(
-        is_empty | (clamp_size(lowest) >= (-extent if from_end else 0)), message, lowest, extent
-    )
+    for position in _outermost(builder, indices, from_end):
+        held = clamp_size(position)
+        fits = (held < extent) & (held >= (-extent if from_end else 0))
+        message = "index {} is out of range for an axis of size {}"
+        builder.require(indices.size.equals(0) | fits, message, position, extent)
     builder.note_index_limit(indices, extent)
+
+
+def _outermost(builder: Builder, indices: Tensor, from_end: bool) -> list[Expression]:
+    """Indices that are in range only if all are. Among those from data, one pass finds one."""
+    if builder.is_known(indices) or not indices.dtype.is_signed:
+        kinds = Reduction.MAXIMUM, Reduction.MINIMUM
+        return [as_index(builder.resolve(reduce_all(builder, indices, one)[()])) for one in kinds]
+    signed, top = indices.dtype, 8 * indices.dtype.size - 1
+
+    def rank(position: Expression) -> Expression:
+        """The zigzag code counts 0, -1, 1, -2 and so on. Without it, -1 is the largest."""
+        code = position << 1 ^ position >> top if from_end else position
+        return code ^ signed.lowest
+
+    code = reduce_all(builder, map_elements(builder, rank, indices), Reduction.MAXIMUM)[()]
+    code ^= signed.lowest
+    return [cast((code >> 1 & signed.highest) ^ -(code & 1) if from_end else code, INDEX)]
 
 
 def require_lengths(builder: Builder, lengths: Tensor, most: Expression) -> None:
@@ -113,6 +131,16 @@ def scatter_tuples(
     return _scatter(builder, x, shape, locate, updates, merge)
 
 
+def scatter_by_position(builder: Builder, x: Tensor, positions: Tensor, updates: Tensor) -> Tensor:
+    """The positions count through all of `x` in row-major order."""
+    require_in_range(builder, positions, x.size)
+
+    def locate(at: Indices) -> Indices:
+        return tuple(index.unflatten(_position(builder, positions[at], x.size), x.shape))
+
+    return _scatter(builder, x, positions.shape, locate, updates, lambda _, new: new)
+
+
 def _scatter(
     builder: Builder,
     x: Tensor,
@@ -126,15 +154,33 @@ def _scatter(
     place, update = locate(axes), updates[axes]
     # Only updates that differ along these axes can meet in one element.
     meeting = points_in(axis for axis in axes if axis not in place)
-    is_long = merge(x[place], update).opcode is Opcode.ADD and is_long_sum(meeting)
-    dtype = FLOAT64 if is_long and x.dtype is FLOAT32 else x.dtype
-    output = builder.materialize(_converted(builder, x, dtype))
-    builder.add(Scatter(output, axes, merge(output[place], cast(update, dtype)), place))
-    return _converted(builder, output, x.dtype)
+    if merge(x[place], update).opcode is Opcode.ADD and is_long_sum(meeting) and x.dtype is FLOAT32:
+        return _with_long_sums(builder, x, axes, place, update)
+    output = builder.materialize(x)
+    builder.add(Scatter(output, axes, merge(output[place], update), place))
+    return output
+
+
+def _with_long_sums(
+    builder: Builder, x: Tensor, axes: Indices, place: Indices, update: Expression
+) -> Tensor:
+    """They are added in float64. Where updates are few, only their elements are converted."""
+    is_sparse = estimate(points_in(axes), {}) * _SPARSE < estimate(x.size, {})
+    if is_sparse:
+        sums = builder.tensor(FLOAT64, x.shape)
+        builder.add(Scatter(sums, axes, cast(x[place], FLOAT64), place))
+    else:
+        sums = builder.materialize(_converted(builder, x, FLOAT64))
+    builder.add(Scatter(sums, axes, sums[place] + cast(update, FLOAT64), place))
+    if not is_sparse:
+        return _converted(builder, sums, x.dtype)
+    output = builder.materialize(x)
+    builder.add(Scatter(output, axes, cast(sums[place], x.dtype), place))
+    return output
 
 
 def _converted(builder: Builder, x: Tensor, dtype: DataType) -> Tensor:
-    return x if x.dtype is dtype else map_elements(builder, lambda one: cast(one, dtype), x)
+    return map_elements(builder, lambda one: cast(one, dtype), x)
 
 
 def reverse_each(builder: Builder, x: Tensor, lengths: Tensor, batch: int, time: int) -> Tensor:
@@ -149,10 +195,23 @@ def reverse_each(builder: Builder, x: Tensor, lengths: Tensor, batch: int, time:
     return builder.compute(x.shape, element)
 
 
-def running(builder: Builder, x: Tensor, axis: int, kind: Reduction) -> Tensor:
-    """The reduction up to and including each position of an axis."""
+def running(
+    builder: Builder,
+    x: Tensor,
+    axis: int,
+    kind: Reduction,
+    *,
+    is_reversed: bool = False,
+    is_exclusive: bool = False,
+) -> Tensor:
+    """The reduction up to each position of an axis, from its start or its end."""
+    if is_exclusive:
+        none, shift = (ZERO,) * x.rank, -ONE if is_reversed else ONE
+        before, after = replaced(none, axis, shift), replaced(none, axis, -shift)
+        x = pad(builder, x, before, after, identity(kind, x.dtype))
     if x.shape[axis] is ONE:
         return x
     output, axes = builder.tensor(x.dtype, x.shape), axes_for(x.shape)
-    builder.add(Scan(output, axes, x[axes], axes[axis], kind))
+    place = replaced(axes, axis, x.shape[axis] - 1 - axes[axis]) if is_reversed else axes
+    builder.add(Scan(output, axes, x[place], axes[axis], kind, place))
     return output

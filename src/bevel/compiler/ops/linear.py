@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from bevel.compiler.ir.arithmetic import absolute, cast, reduce, select
 from bevel.compiler.ir.expression import Expression, Reduction, constant
-from bevel.compiler.ir.graph import Indices, Tensor
+from bevel.compiler.ir.graph import Indices, Scatter, Tensor, axes_for
 from bevel.compiler.ops import control
 from bevel.compiler.ops.builder import Builder
-from bevel.compiler.ops.elementwise import Broadcast
+from bevel.compiler.ops.elementwise import Broadcast, map_elements
 from bevel.compiler.ops.movement import insert_axes, remove_axes, stretch
 from bevel.compiler.ops.reduction import position_of_extreme
 from bevel.errors import ModelError
@@ -78,27 +78,47 @@ def determinant(builder: Builder, x: Tensor) -> Tensor:
     *outer, height, side = x.shape
     builder.require(height.equals(side), "a matrix of {} by {} is not square", height, side)
 
-    def eliminate(column: Expression, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        matrix, product = carried
-
-        def size(at: Indices) -> Expression:
-            return select(at[-1] >= column, absolute(matrix[(*at, column)]), -1)
-
-        sizes = builder.compute((*outer, side), size)
-        pivots = position_of_extreme(builder, sizes, len(outer), Reduction.MAXIMUM, last=False)
-
-        def reduced(at: Indices) -> Expression:
-            item, pivot = at[:-2], cast(pivots[(*at[:-2], 0)], INDEX)
-            row, lead = select(at[-2].equals(pivot), column, at[-2]), matrix[(*item, pivot, column)]
-            share = select(lead.equals(0), 0, matrix[(*item, row, column)] / lead)
-            return matrix[(*item, row, at[-1])] - share * matrix[(*item, pivot, at[-1])]
-
-        def grown(at: Indices) -> Expression:
-            pivot = cast(pivots[(*at, 0)], INDEX)
-            factor = product[at] * matrix[(*at, pivot, column)]
-            return select(pivot.equals(column), factor, -factor)
-
-        return [builder.compute(x.shape, reduced), builder.compute(outer, grown)], []
-
     ones = builder.compute(outer, lambda _: constant(1, x.dtype))
-    return ones if side.known == 0 else control.repeat(builder, side, [x, ones], eliminate)[0][1]
+    if side.known == 0:
+        return ones
+    matrix = builder.materialize(x, (*outer, side, side))
+
+    def step(column: Expression, carried: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        factors = _eliminate(builder, matrix, column)
+        return [map_elements(builder, Expression.__mul__, *carried, factors)], []
+
+    return control.repeat(builder, side, [ones], step)[0][0]
+
+
+def _eliminate(builder: Builder, matrix: Tensor, column: Expression) -> Tensor:
+    """One step, in place on the rows and columns that are left. Returns the signed pivots."""
+    *outer, side, _ = matrix.shape
+
+    def size(at: Indices) -> Expression:
+        return select(at[-1] >= column, absolute(matrix[(*at, column)]), -1)
+
+    sizes = builder.compute((*outer, side), size)
+    pivots = position_of_extreme(builder, sizes, len(outer), Reduction.MAXIMUM, last=False)
+
+    def pivot(item: Indices) -> Expression:
+        return cast(pivots[(*item, 0)], INDEX)
+
+    def share(at: Indices) -> Expression:
+        lead = leading[(*at[:-1], column)]
+        return select(lead.equals(0), 0, matrix[(*at, column)] / lead)
+
+    def factor(item: Indices) -> Expression:
+        lead = leading[(*item, column)]
+        return select(pivot(item).equals(column), lead, -lead)
+
+    rows = builder.compute(sizes.shape, lambda at: matrix[(*at[:-1], pivot(at[:-1]), at[-1])])
+    leading, (*item, across) = control.snapshot(builder, rows), axes_for(rows.shape)
+    place = (*item, pivot(tuple(item)), across)
+    builder.add(Scatter(matrix, (*item, across), matrix[(*item, column, across)], place))
+    shares, left = builder.compute(sizes.shape, share), side - 1 - column
+    axes = axes_for((*outer, left, left))
+    row, across = (column + 1 + axis for axis in axes[-2:])
+    place = (*item, row, across)
+    reduced = matrix[place] - shares[(*item, row)] * leading[(*item, across)]
+    builder.add(Scatter(matrix, axes, reduced, place))
+    return builder.compute(outer, factor)

@@ -49,7 +49,7 @@ def surviving_boxes(builder: Builder, edges: Edges, scores: Tensor, limits: Limi
     filled = compaction.nonzero_positions(builder, is_filled)
 
     def element(at: Indices) -> Expression:
-        item, kind, slot = index.unflatten(cast(filled[at[0]], INDEX), is_filled.shape)
+        item, kind, slot = compaction.indices_at(filled[at[0]], is_filled.shape)
         box = kept.position((item, kind, slot))
         return cast(select(at[1] < 2, select(at[1] < 1, item, kind), box), INT64)
 

@@ -7,7 +7,7 @@ entry, in vectors. A long one takes a radix sort, over those digits that its key
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.vectors import Lanes
@@ -26,6 +26,7 @@ from bevel.support.types import INDEX, INT32, DataType
 
 # Up to so many vectors of keys, comparing all pairs is faster than a radix sort.
 _MOST_VECTORS_COMPARED = 32
+_BATCH = 4
 
 Allocate = Callable[[DataType, Expression], Buffer]
 
@@ -110,9 +111,9 @@ class Candidates:
         zero = constant(0, places.dtype)
         for step in emitter.loop("step", radix // width):
             emitter.store(places, step * width, broadcast(zero, width))
-        for entry in emitter.loop("entry", self._capacity, 0, self.length):
-            own = emitter.let(digit(entry), "digit")
-            emitter.store(places, own, places.read(own) + 1)
+        for entries in self._batches():
+            for own in [emitter.let(digit(entry), "digit") for entry in entries]:
+                emitter.store(places, own, places.read(own) + 1)
         total = emitter.mutable(zero, "total")
         for own in emitter.loop("digit", radix):
             count = emitter.let(places.read(own), "count")
@@ -124,12 +125,25 @@ class Candidates:
         """Moves each entry to its bucket's next place, in the other half."""
         emitter = self._emitter
         back = emitter.let(self._room - self._front, "back")
-        for entry in emitter.loop("entry", self._capacity, 0, self.length):
-            key, own = emitter.let(self._key(entry), "key"), emitter.let(bucket(entry), "bucket")
-            place = emitter.let(places.read(own), "place")
-            emitter.store(places, own, place + 1)
-            self._put(back + cast(place, INDEX), key, self._positions.read(self._front + entry))
+        for entries in self._batches():
+            moves = []
+            for own in [emitter.let(bucket(entry), "bucket") for entry in entries]:
+                moves.append(emitter.let(places.read(own), "place"))
+                emitter.store(places, own, moves[-1] + 1)
+            keys = [emitter.let(self._key(entry), "key") for entry in entries]
+            positions = [emitter.let(self._positions.read(self._front + one)) for one in entries]
+            for place, key, position in zip(moves, keys, positions, strict=True):
+                self._put(back + cast(place, INDEX), key, position)
         emitter.assign(self._front, back)
+
+    def _batches(self) -> Iterator[list[Expression]]:
+        """Loops over the entries, a few at a time, so that loads need not wait behind stores."""
+        size = _BATCH if self._emitter.target.isa.has_vectors else 1
+        whole = self.length // size
+        for batch in self._emitter.loop("batch", self._capacity, 0, whole):
+            yield [batch * size + number for number in range(size)]
+        for entry in self._emitter.loop("entry", self._capacity, whole * size, self.length):
+            yield [entry]
 
     def _key(self, entry: Expression) -> Expression:
         return self._keys.read(self._front + entry)

@@ -14,6 +14,7 @@ from bevel.compiler.backends.common.candidates import Candidates
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.nest import Nest, Plan, coordinates
+from bevel.compiler.backends.common.thresholds import Threshold
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import cast, minimum
 from bevel.compiler.ir.expression import (
@@ -22,7 +23,6 @@ from bevel.compiler.ir.expression import (
     TRUE,
     ZERO,
     Expression,
-    constant,
     symbols_in,
     variable,
     walk,
@@ -142,21 +142,18 @@ class _Row:
         return candidates
 
     def _keep_first(self, candidates: Candidates, key: Expression, wanted: Expression) -> None:
-        emitter, axis, value = self._emitter, self._position, self._value
-        threshold = emitter.mutable(constant(0, value.dtype), "threshold")
-        has_threshold = emitter.mutable(FALSE, "has_threshold")
-        # Values compare faster than their keys. A NaN passes, and the sort then finds its place.
-        is_beaten = value <= threshold if self._nest.is_descending else threshold <= value
-        test = self._guard & ~(is_beaten & has_threshold)
-        for group in tested_groups(emitter, test, axis, axis.extent):
+        emitter, axis = self._emitter, self._position
+        threshold = Threshold(emitter, self._value, axis, self._nest.is_descending)
+        if self._guard is TRUE and emitter.target.isa.has_vectors:
+            threshold.estimate(wanted, candidates, self._memory.allocate)
+        for group in tested_groups(emitter, self._guard & threshold.test, axis, axis.extent):
             for position in group.passing(emitter):
                 candidates.append(self._at(key, position), position)
             for _ in emitter.when((candidates.length >= 2 * wanted) | group.is_last):
                 candidates.sort()
                 for _ in emitter.when(~group.is_last):
                     emitter.assign(candidates.length, wanted)
-                    emitter.assign(threshold, self._at(value, candidates.position(wanted - 1)))
-                    emitter.assign(has_threshold, TRUE)
+                    threshold.move_to(candidates.position(wanted - 1))
 
     def _list_survivors(self) -> None:
         """What the test needs of each listed position is kept in columns, to be read in vectors."""

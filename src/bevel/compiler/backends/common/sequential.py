@@ -21,16 +21,18 @@ from bevel.compiler.ir.arithmetic import (
 )
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Reduction, constant
 from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.patterns import is_long_sum
 from bevel.compiler.ir.rewrite import bind, substitute
 
 _CYCLES_IN_A_STEP = 4
-_VECTORS_IN_A_STRIP = 64
+_BYTES_IN_A_STRIP = 8192
+_VECTORS_AT_A_TIME = 32
 
 
 def build_scan(nest: ScanNest, context: Context) -> Plan:
     split, width = nest.axes.index(nest.along) + 1, context.target.isa.lanes
-    if width > 1 and (points_in(nest.axes[split:]).known or width) >= width:
+    if width > 1 and (points_in(nest.axes[split:]).known or width) >= width // 2:
         inner = normalize(replace(nest, axes=nest.axes[split:]), context)
         axes = (*nest.axes[:split], *inner.axes)
         return _scan_across(
@@ -40,32 +42,53 @@ def build_scan(nest: ScanNest, context: Context) -> Plan:
 
 
 def _scan_across(nest: ScanNest, context: Context) -> Plan:
-    """A task takes a strip of the last axis down the scanned one. Each lane has its own total."""
+    """A task takes a strip of the last axis down the scanned one. Each lane has its own total.
+
+    A wide strip goes row by row, as memory lies. A narrow one would then wait for its last store,
+    so it takes several rows at a time.
+    """
     emitter, width = Emitter(context.target, nest.output), context.target.isa.lanes
     *others, column = [axis for axis in nest.axes if axis is not nest.along]
-    vectors, kind = index.ceiling_divide(column.extent, width), nest.kind
-    strip = min(index.bounds(vectors)[1], _VECTORS_IN_A_STRIP)
+    vectors, length = index.ceiling_divide(column.extent, width), nest.along.extent
+    strip = min(index.bounds(vectors)[1], _BYTES_IN_A_STRIP // (width * nest.value.dtype.size))
     extents = [*(axis.extent for axis in others), index.ceiling_divide(vectors, strip)]
-    is_long = kind is Reduction.SUM and nest.value.dtype.is_float and is_long_sum(nest.along.extent)
-    above = nest.output.read(bind(nest.offset, {nest.along: nest.along - 1}), nest.along > 0)
-    above = select(nest.along > 0, above, identity(kind, nest.value.dtype))
+    height = max(_VECTORS_AT_A_TIME // context.typical(vectors), 1)
+    is_long = nest.kind is Reduction.SUM and nest.value.dtype.is_float and is_long_sum(length)
     for *point, part in emitter.tasks(extents):
         first, end = part * strip, minimum((part + 1) * strip, vectors)
-        errors = emitter.temporary("errors", above.dtype, strip * width, None) if is_long else None
-        for step in emitter.loop("point", nest.along.extent):
+        errors = is_long and emitter.temporary("errors", nest.value.dtype, strip * width, None)
+        for block in emitter.loop("block", index.ceiling_divide(length, height)):
+            rows = block * height, block * height + height
+            rows = rows if height == 1 else (rows[0], minimum(rows[1], length))
             for position, lanes in vector_steps(emitter, column.extent, width, first, end):
-                at = dict(zip([*others, nest.along, column], [*point, step, position], strict=True))
-                total, term = (lanes.vectorize(bind(one, at)) for one in (above, nest.value))
-                if errors:
-                    place = position - first * width
-                    term += lanes.vectorize(errors.read(place, step > 0))
-                    total, error = compensated_sum(emitter, total, term)
-                    lanes.store(emitter, errors, place, error)
-                else:
-                    total = accumulate(kind, total, term)
-                lanes.store(emitter, nest.output, bind(nest.offset, at), total)
-    work = nest.along.extent * strip * _CYCLES_IN_A_STEP
+                at = dict(zip([*others, column], [*point, position], strict=True))
+                piece = replace(nest, offset=bind(nest.offset, at), value=bind(nest.value, at))
+                error = (errors, position - first * width) if errors else None
+                _scan_down(emitter, piece, lanes, rows, error)
+    work = length * strip * _CYCLES_IN_A_STEP
     return Plan(emitter.kernel("scan", "across", index.product(extents), work))
+
+
+def _scan_down(
+    emitter: Emitter,
+    nest: ScanNest,
+    lanes: Lanes,
+    rows: Span,
+    error: tuple[Buffer, Expression] | None,
+) -> None:
+    """Goes on from the row above. A long sum keeps what that row rounded off at `error`."""
+    has_above = rows[0] > 0
+    above = nest.output.read(bind(nest.offset, {nest.along: rows[0] - 1}), has_above)
+    above = lanes.vectorize(select(has_above, above, identity(nest.kind, above.dtype)))
+    above = emitter.let(above, "above")
+    start = lanes.vectorize(error[0].read(error[1], has_above)) if error else above
+    total = emitter.mutable(start, "total")
+    for row in emitter.loop("point", nest.along.extent, *rows):
+        offset, term = (bind(one, {nest.along: row}) for one in (nest.offset, nest.value))
+        emitter.assign(total, accumulate(nest.kind, total, lanes.vectorize(term)))
+        lanes.store(emitter, nest.output, offset, above + total if error else total)
+    if error:
+        lanes.store(emitter, *error, compensated_sum(emitter, above, total)[1])
 
 
 def _scan_along(nest: ScanNest, context: Context) -> Plan:

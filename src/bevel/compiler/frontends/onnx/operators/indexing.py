@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
-from bevel.compiler.ir.arithmetic import cast, identity, load, maximum, minimum, select
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, Reduction, constant
+from bevel.compiler.ir.arithmetic import cast, load, maximum, minimum, select
+from bevel.compiler.ir.expression import Expression, Reduction, constant
 from bevel.compiler.ir.graph import Indices, Tensor
 from bevel.compiler.ops import compaction, indexing, movement
 from bevel.compiler.ops.elementwise import map_elements, remainder
@@ -111,22 +111,14 @@ def _running(call: OnnxCall) -> Tensor:
 
 
 def _running_along(call: OnnxCall, x: Tensor, axis: int) -> Tensor:
-    builder = call.builder
-    kind = Reduction.SUM if call.operator == "CumSum" else Reduction.PRODUCT
-    is_reversed, extent = call.attribute("reverse"), x.shape[axis]
-    if is_reversed:
-        x = movement.narrow(builder, x, axis, extent - 1, extent, -1)
-    if call.attribute("exclusive"):
-        none = (ZERO,) * x.rank
-        x = movement.pad(
-            builder,
-            x,
-            replaced(none, axis, ONE),
-            replaced(none, axis, -ONE),
-            identity(kind, x.dtype),
-        )
-    x = indexing.running(builder, x, axis, kind)
-    return movement.narrow(builder, x, axis, extent - 1, extent, -1) if is_reversed else x
+    return indexing.running(
+        call.builder,
+        x,
+        axis,
+        Reduction.SUM if call.operator == "CumSum" else Reduction.PRODUCT,
+        is_reversed=bool(call.attribute("reverse")),
+        is_exclusive=bool(call.attribute("exclusive")),
+    )
 
 
 @operator("ReverseSequence")

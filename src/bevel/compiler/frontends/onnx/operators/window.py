@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
-from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import absolute, maximum
 from bevel.compiler.ir.expression import ONE, Index, Reduction, constant
 from bevel.compiler.ir.graph import Tensor
@@ -146,15 +145,8 @@ def _unpool(call: OnnxCall) -> Tensor:
     if given := call.sizes(2):
         builder.require_same_shape(tuple(given[:2]), x.shape[:2])
         space = [builder.dimension(size) for size in given[2:]]
-    shape = (*x.shape[:2], *space)
-    builder.require_same_shape(call[1].shape, x.shape)
-    zeros = builder.compute([index.product(shape)], lambda _: constant(0, x.dtype))
-    indices, values = (reshape(builder, one, [x.size]) for one in (call[1], x))
-    return reshape(
-        builder,
-        indexing.scatter_elements(builder, zeros, indices, values, 0, lambda _, new: new),
-        shape,
-    )
+    zeros = builder.compute((*x.shape[:2], *space), lambda _: constant(0, x.dtype))
+    return indexing.scatter_by_position(builder, zeros, call[1], x)
 
 
 @operator("Col2Im")

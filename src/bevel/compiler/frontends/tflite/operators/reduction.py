@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from bevel.compiler.frontends.tflite.call import TfliteCall, operator
 from bevel.compiler.frontends.tflite.operators.arithmetic import summed_as_tflite
-from bevel.compiler.frontends.tflite.operators.movement import along_one_axis, reversed_along
+from bevel.compiler.frontends.tflite.operators.movement import along_one_axis
 from bevel.compiler.frontends.tflite.scaling import scaled_sum, widened_for_sum
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, clamp, minimum
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, Reduction, constant
+from bevel.compiler.ir.expression import ONE, Expression, Reduction, constant
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops import control, fixed_point, indexing, movement, reduction
 from bevel.compiler.ops.axes import Axes
 from bevel.compiler.ops.fixed_point import Multiplier
-from bevel.compiler.ops.sizes import replaced
 from bevel.errors import UnsupportedError
 from bevel.support.types import INT32, INT64
 
@@ -110,11 +109,7 @@ def _position_of_extreme(call: TfliteCall) -> Tensor:
 def _running_sum(call: TfliteCall) -> Tensor:
     builder, x = call.builder, call.centred(0).tensor if call.output.is_quantized else call[0]
     shape, (x, axis) = x.shape, along_one_axis(builder, x, call.axis(1, x.rank))
-    flipped = [axis] if call.option("Reverse") else []
-    x = reversed_along(builder, x, flipped)
-    if call.option("Exclusive"):
-        before, after = (replaced([ZERO] * x.rank, axis, ZERO + one) for one in (1, -1))
-        x = movement.pad(builder, x, before, after)
-    sums = reversed_along(builder, indexing.running(builder, x, axis, Reduction.SUM), flipped)
+    ways = {"is_reversed": call.option("Reverse"), "is_exclusive": call.option("Exclusive")}
+    sums = indexing.running(builder, x, axis, Reduction.SUM, **ways)
     sums = movement.reshape(builder, sums, shape)
     return summed_as_tflite(call, sums) if call.output.is_quantized else sums
