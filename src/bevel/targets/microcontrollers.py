@@ -33,6 +33,7 @@ def _scalar(flags: tuple[str, ...], features: tuple[str, ...], registers: int) -
         has_rounding=False,
         has_square_root=False,
         has_float64=False,
+        has_shuffles=False,
     )
 
 
@@ -68,7 +69,6 @@ def _with_helium(target: Target) -> Target:
         instructions=(*instructions.HELIUM, *target.isa.instructions),
         vector_bytes=16,
         registers=8,
-        has_shuffles=False,
         saturate_to_byte="",
         multiply_high=instructions.VQRDMULH,
     )

@@ -86,7 +86,7 @@ class InstructionSet:
     has_rounding: bool = True  # Of floats to whole numbers.
     has_square_root: bool = True  # Of float32, at least.
     has_float64: bool = True
-    has_shuffles: bool = True  # Or lanes move one at a time.
+    has_shuffles: bool = True  # Or lanes move one at a time, and partial vectors are cheap.
     multiply_high: str = ""  # A C statement that sets `result` from vectors `left` and `right`.
     saturate_to_byte: str = ""  # Likewise for scalars: their sum, clamped to int8.
     loads_move_pointers: bool = False  # At no cost, as with post-indexed addressing.

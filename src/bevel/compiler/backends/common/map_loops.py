@@ -12,19 +12,23 @@ from typing import NamedTuple
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.map_costs import Step
 from bevel.compiler.backends.common.nest import Axes, Nest
 from bevel.compiler.backends.common.reduce import emit_reductions, is_costly, runs_along
+from bevel.compiler.backends.common.transposing import store_block, vectorize_block
 from bevel.compiler.backends.common.vectors import Lanes, split_at_borders, vector_steps
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, walk
+from bevel.compiler.ir.expression import ZERO, Expression, walk
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Kernel
 from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
-from bevel.targets import Target
 
-_CYCLES_IN_A_TASK = 2048  # Where a long axis is cut into tasks.
+Point = Mapping[Expression, Expression]
+
+_CYCLES_IN_A_TASK = 2048
+_STRIP = 128  # The side of a transposing task, in elements. Its lines stay in the first cache.
 
 
 def outer_axes(nest: Nest) -> Axes:
@@ -39,84 +43,119 @@ class _Block(NamedTuple):
     offsets: list[Expression]
     values: list[Expression]
 
-    def at(self, point: Mapping[Expression, Expression]) -> _Block:
+    def at(self, point: Point) -> _Block:
         return _Block(*([bind(one, point) for one in side] for side in self))
 
 
 class MapLoops:
-    def __init__(
-        self, nest: Nest, target: Target, vector: Expression, blocked: Expression, block: int
-    ) -> None:
-        """`vector` and `blocked` are axes, or ZERO for none."""
-        self._nest, self._emitter, self._width = (
-            nest,
-            Emitter(target, nest.output),
-            target.isa.lanes,
-        )
-        self._vector, self._blocked, self._block = vector, blocked, block
-        self._outer = outer_axes(nest)
+    def __init__(self, nest: Nest, context: Context, step: Step) -> None:
+        self._nest, self._context = nest, context
+        self._emitter, self._width = Emitter(context.target, nest.output), context.target.isa.lanes
+        self._vector, self._blocked, self._block = step
+        # The vector's loop is innermost.
+        self._outer = sorted(outer_axes(nest), key=lambda axis: axis is step.vector)
         self._row = [axis for axis in nest.axes if axis not in self._outer]
 
-    def write(
-        self, schedule: object, cycles_per_element: float, context: Context, has_threads: bool
-    ) -> Kernel:
-        cut = self._axis_to_cut()
-        step = self._width if cut is self._vector is not ZERO else 1
-        steps = ONE if cut is ZERO else index.ceiling_divide(cut.extent, step)
-        cycles = cycles_per_element * step * self._block
-        chunk = 2 ** max(
-            0, round(math.log2(_CYCLES_IN_A_TASK / cycles / context.points(self._row)))
+    def write(self, schedule: object, cycles_per_element: float, has_threads: bool) -> Kernel:
+        is_vectorized = self._vector in self._outer
+        cycles = cycles_per_element * self._block * (self._width if is_vectorized else 1)
+        chunks = self._chunks(cycles * self._context.points(self._row), has_threads)
+        extents = [index.ceiling_divide(self._steps(axis), chunk) for axis, chunk in chunks.items()]
+        for parts in self._emitter.tasks(extents):
+            self._write_task(self._outer, dict(zip(chunks, parts, strict=True)), chunks, [{}])
+        steps = index.product(
+            minimum(self._steps(axis), one) if one > 1 else 1 for axis, one in chunks.items()
         )
-        if not has_threads and len(self._outer) > 1:
-            chunk = max(context.typical(steps), 1)
-        whole = [axis for axis in self._outer if axis is not cut]
-        sizes = (self._block if axis is self._blocked else 1 for axis in whole)
-        extents = list(map(index.ceiling_divide, (axis.extent for axis in whole), sizes))
-        extents.append(index.ceiling_divide(steps, chunk))
-        for *point, part in self._emitter.tasks(extents):
-            block = self._block_at(dict(zip(whole, point, strict=True)))
-            self._write_task(block, cut, part * chunk, minimum(part * chunk + chunk, steps))
-        work = minimum(steps, chunk) * points_in(self._row) * math.ceil(cycles)
+        work = steps * points_in(self._row) * math.ceil(cycles)
         kind = "rows" if self._row else "reduce" if reductions_in(self._nest.value) else "map"
         return self._emitter.kernel(kind, schedule, index.product(extents), work)
 
-    def _axis_to_cut(self) -> Expression:
-        """The outer axis of which a task takes a chunk. Of the others it takes one point."""
-        if self._vector in self._outer:
-            return self._vector
-        return self._outer[-1] if self._outer and not self._row else ZERO
+    def _steps(self, axis: Expression) -> Expression:
+        size = self._width if axis is self._vector else self._block if axis is self._blocked else 1
+        return index.ceiling_divide(axis.extent, size)
 
-    def _block_at(self, point: dict[Expression, Expression]) -> _Block:
-        """A last block that would stick out overlaps the one before it."""
-        points = [point]
-        if (blocked := self._blocked) is not ZERO:
-            start = minimum(point[blocked] * self._block, blocked.extent - self._block)
-            start = maximum(start, 0)  # So that the simplifier knows, and drops tests for padding.
-            points = [{**point, blocked: start + number} for number in range(self._block)]
-        roots = (self._nest.offset, self._nest.value)
-        return _Block(*([bind(root, one) for one in points] for root in roots))
+    def _chunks(self, cycles: float, has_threads: bool) -> dict[Expression, int]:
+        """How many steps of each outer axis a task takes, if a step takes `cycles`.
+
+        Tasks are numbered in this order too.
+        """
+        chunks, room = dict.fromkeys(self._outer, 1), _CYCLES_IN_A_TASK / cycles
+        if self._row and self._vector not in self._outer:
+            return chunks
+        if self._is_transposing():
+            del chunks[
+                self._blocked
+            ]  # It goes last, so the tasks finish one strip before the next.
+            return chunks | {
+                self._vector: _STRIP // self._width,
+                self._blocked: _STRIP // self._block,
+            }
+        for axis in reversed(self._outer):
+            steps = self._steps(axis)
+            chunks[axis] = 2 ** max(0, round(math.log2(room)))
+            if not has_threads and len(self._outer) > 1:  # Smaller tasks let the output lie nearer.
+                return chunks | {axis: self._context.typical(steps)}
+            if not steps.known or steps.known >= chunks[axis]:
+                break
+            chunks[axis], room = steps.known, room / steps.known
+        return chunks
+
+    def _is_transposing(self) -> bool:
+        """Whether each lane has cache lines of its own, which the next blocks will want."""
+        has_tiles = self._block > 1 and not reductions_in(self._nest.value)
+        return has_tiles and self._blocked.extent.known != self._block
 
     def _write_task(
-        self, block: _Block, cut: Expression, first: Expression, end: Expression
+        self,
+        axes: Sequence[Expression],
+        parts: Point,
+        chunks: dict[Expression, int],
+        points: Sequence[Point],
     ) -> None:
-        if cut is ZERO:
-            self._write_row(self._with_statistics(block), self._row, None)
-        elif cut is self._vector:
-            for vectors, lanes in self._vectors(block, first, end):
+        """Loops over the task's part of each of `axes`. `points` has the axes outside them."""
+        if not axes:
+            block = self._block_at(points)
+            self._write_row(self._with_statistics(block) if self._row else block, self._row, None)
+            return
+        (axis, *inner), steps = axes, self._steps(axes[0])
+        first = parts[axis] * chunks[axis]
+        end = first + 1 if chunks[axis] == 1 else minimum(first + chunks[axis], steps)
+        if axis is self._vector:
+            for vectors, lanes in self._vectors(self._block_at(points), first, minimum(end, steps)):
                 emit_reductions(self._emitter, vectors.values)
                 self._write_row(vectors, self._row, lanes)
-        else:
-            for counter in self._emitter.loop("point", cut.extent, first, end):
-                self._write_row(block.at({cut: counter}), (), None)
+            return
+        for counter in self._emitter.loop("point", steps, first, end):
+            for places in self._places(counter) if axis is self._blocked else [[counter]]:
+                here = [{**point, axis: place} for point in points for place in places]
+                self._write_task(inner, parts, chunks, here)
+
+    def _places(self, number: Expression) -> Iterator[list[Expression]]:
+        """Those of a block. A last one that would stick out overlaps the one before it."""
+        emitter, extent, block = self._emitter, self._blocked.extent, self._block
+        for is_long_enough in emitter.branch(extent >= block):
+            if is_long_enough:
+                # The maximum is for the simplifier, which then drops tests for padding.
+                start = maximum(minimum(number * block, extent - block), 0)
+                yield [start + place for place in range(block)]
+            else:
+                yield from ([place] for place in emitter.loop("point", extent))
+
+    def _block_at(self, points: Sequence[Point]) -> _Block:
+        roots = (self._nest.offset, self._nest.value)
+        return _Block(*([bind(root, one) for one in points] for root in roots))
 
     def _vectors(
         self, block: _Block, first: Expression, end: Expression
     ) -> Iterator[tuple[_Block, Lanes]]:
         emitter, axis = self._emitter, self._vector
-        for position, lanes in vector_steps(emitter, axis.extent, self._width, first, end):
+        may_repeat = not any(self._nest.output in value.sources for value in block.values)
+        for position, lanes in vector_steps(
+            emitter, axis.extent, self._width, first, end, may_repeat=may_repeat
+        ):
             offsets, values = block.at({axis: position})
             for version in split_at_borders(emitter, values, lanes):
-                yield _Block(offsets, [lanes.vectorize(value) for value in version]), lanes
+                yield _Block(offsets, vectorize_block(lanes, version)), lanes
 
     def _with_statistics(self, block: _Block) -> _Block:
         """Works out a row's reductions. Terms that the row needs again wait in the output."""
@@ -156,8 +195,5 @@ class MapLoops:
                 self._write_row(vectors, (), inner)
         else:
             emit_reductions(emitter, block.values)
-            for offset, value in zip(*block, strict=True):
-                if lanes is None:
-                    emitter.store(self._nest.output, offset, value)
-                else:
-                    lanes.store(emitter, self._nest.output, offset, value)
+            results = dict(zip(*block, strict=True))
+            store_block(emitter, lanes or Lanes.full(1), self._nest.output, results)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.long_sums import Span, spans
+from bevel.compiler.backends.common.shuffles import folded
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import accumulate, all_of, broadcast, conjuncts, identity, lane
@@ -52,12 +53,15 @@ def emit_reductions(
     for node in nodes:
         if emitter.is_new(node) and inner.isdisjoint(node.variables):
             groups[node.kind, node.lanes, node.axes].append(node)
+    isa = emitter.target.isa
     for group in groups.values():
-        if group[0].lanes == 1 and runs_along(group[0], emitter.target.isa.lanes):
-            for node in group:
-                _emit_along(emitter, node, (keeps or {}).get(node))
-        else:
+        if group[0].lanes > 1 or not runs_along(group[0], isa.lanes):
             _emit_across(emitter, group)
+        elif isa.has_shuffles and len({node.dtype for node in group}) == 1:
+            _emit_along(emitter, group, keeps or {})
+        else:
+            for node in group:
+                _emit_along(emitter, [node], keeps or {})
 
 
 def runs_along(reduction: Reduce, width: int) -> bool:
@@ -157,34 +161,46 @@ def _emit_across(emitter: Emitter, group: list[Reduce]) -> None:
         emitter.remember(node, total)
 
 
-def _emit_along(emitter: Emitter, reduction: Reduce, keep: Keep | None) -> None:
-    kind, whole_term, axes = reduction.kind, reduction.term, reduction.axes
-    extent, width = axes[-1].extent, emitter.target.isa.lanes
+def _emit_along(emitter: Emitter, group: list[Reduce], keeps: dict[Expression, Keep]) -> None:
+    """The reductions share their loops here too, and the steps that join their lanes."""
+    kind, axes, isa = group[0].kind, group[0].axes, emitter.target.isa
+    extent, width, starts = axes[-1].extent, isa.lanes, [node.term for node in group]
     is_long = (extent.known or _CHAINS * width) >= _CHAINS * width
-    chains = _CHAINS if is_long and not is_costly(whole_term) else 1
-    totals = [_start(emitter, reduction, width) for _ in range(chains)]
+    count = max(_CHAINS // len(group), 1) if is_long and not is_costly(starts[0]) else 1
+    chains = [[_start(emitter, node, width) for node in group] for _ in range(count)]
+    totals = [total for chain in chains for total in chain]
 
-    def step(term: Expression, position: Expression, lanes: Lanes, total: Expression) -> None:
-        values = lanes.vectorize(bind(term, {axes[-1]: position}))
-        emit_reductions(emitter, [values])
-        if keep:
-            values = emitter.let(values)
-            keep(position, lanes, values)
-        neutral = identity(kind, reduction.dtype)
-        emitter.assign(total, accumulate(kind, total, lanes.or_else(values, neutral)))
+    def step(
+        terms: list[Expression], at: Expression, lanes: Lanes, chain: list[Expression]
+    ) -> None:
+        for node, term, total in zip(group, terms, chain, strict=True):
+            values = lanes.vectorize(bind(term, {axes[-1]: at}))
+            emit_reductions(emitter, [values])
+            if node in keeps:
+                values = emitter.let(values)
+                keeps[node](at, lanes, values)
+            neutral = identity(kind, node.dtype)
+            emitter.assign(total, accumulate(kind, total, lanes.or_else(values, neutral)))
 
-    groups, full = extent // (chains * width), Lanes.full(width, emitter.target.isa.has_shuffles)
-    for (term,) in _outer_loops(emitter, kind, axes, len(axes) - 1, [whole_term], totals):
-        for start, stop in _spans(emitter, kind, totals, groups, 1):
-            for group in emitter.loop("group", groups, start, stop):
-                for chain, total in enumerate(totals):
-                    step(term, (group * chains + chain) * width + full.position, full, total)
-        end = index.ceiling_divide(extent, width)
-        for position, lanes in vector_steps(emitter, extent, width, groups * chains, end):
-            step(term, position, lanes, totals[0])
-    vector = emitter.let(_join(kind, totals))
-    result = _join(kind, [lane(vector, number) for number in range(width)])
-    emitter.remember(reduction, emitter.let(result, "result"))
+    rounds, full = extent // (count * width), Lanes.full(width, isa.has_shuffles)
+    rest = rounds * count, index.ceiling_divide(extent, width)
+    may_repeat = kind not in (Reduction.SUM, Reduction.PRODUCT)
+    for terms in _outer_loops(emitter, kind, axes, len(axes) - 1, starts, totals):
+        for start, stop in _spans(emitter, kind, totals, rounds, 1):
+            for number in emitter.loop("group", rounds, start, stop):
+                for at, chain in enumerate(chains):
+                    step(terms, (number * count + at) * width + full.position, full, chain)
+        for position, lanes in vector_steps(emitter, extent, width, *rest, may_repeat=may_repeat):
+            step(terms, position, lanes, chains[0])
+    vectors = [emitter.let(_join(kind, list(each))) for each in zip(*chains, strict=True)]
+    for node, result in zip(group, _joined_lanes(emitter, kind, vectors), strict=True):
+        emitter.remember(node, emitter.let(result, "result"))
+
+
+def _joined_lanes(emitter: Emitter, kind: Reduction, vectors: list[Expression]) -> list[Expression]:
+    if emitter.target.isa.has_shuffles:
+        return folded(vectors, lambda left, right: emitter.let(accumulate(kind, left, right)))
+    return [_join(kind, [lane(one, number) for number in range(one.lanes)]) for one in vectors]
 
 
 def _join(kind: Reduction, values: list[Expression]) -> Expression:

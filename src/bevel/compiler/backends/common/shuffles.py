@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from bevel.compiler.ir.arithmetic import shuffle
+from bevel.compiler.ir.arithmetic import lane, shuffle
 from bevel.compiler.ir.expression import Expression
 from bevel.support.types import BOOL, INT32
 
@@ -62,16 +62,34 @@ def transposed(rows: Sequence[Expression]) -> list[Expression]:
     result = [row for square in squares for row in _transposed_in_segments(square)]
     distance = segment
     while distance < width:  # Then whole segments change places.
-        lower = [at + (width - distance) * bool(at & distance) for at in range(width)]
-        upper = [position + distance for position in lower]
-        result = [
-            shuffle(
-                result[at & ~distance], result[at | distance], upper if at & distance else lower
-            )
-            for at in range(width)
-        ]
+        for at in (at for at in range(width) if not at & distance):
+            pair = _exchanged(result[at], result[at + distance], distance)
+            result[at], result[at + distance] = pair
         distance *= 2
     return result
+
+
+def folded(
+    vectors: Sequence[Expression], join: Callable[[Expression, Expression], Expression]
+) -> list[Expression]:
+    """Each vector's lanes joined into a scalar, half with half. The vectors share those steps."""
+    count, width = len(vectors), vectors[0].lanes
+    if count > width:
+        return folded(vectors[:width], join) + folded(vectors[width:], join)
+    size = 2 ** (count - 1).bit_length()
+    parts, distance = [*vectors, *[vectors[-1]] * (size - count)], width // 2
+    while distance:
+        half = len(parts) // 2
+        pairs = zip(parts[: half or 1], parts[half:], strict=True)
+        parts = [join(*_exchanged(*pair, distance)) for pair in pairs]
+        distance //= 2
+    return [lane(parts[0], number * width // size) for number in range(count)]
+
+
+def _exchanged(left: Expression, right: Expression, length: int) -> tuple[Expression, Expression]:
+    """In runs of `length` lanes, the odd runs of `left` change places with the even of `right`."""
+    lower = [at + (left.lanes - length) * bool(at & length) for at in range(left.lanes)]
+    return shuffle(left, right, lower), shuffle(left, right, [at + length for at in lower])
 
 
 def _transposed_in_segments(rows: Sequence[Expression]) -> Sequence[Expression]:

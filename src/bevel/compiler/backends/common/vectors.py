@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from bevel.compiler.backends.common.borders import straightened
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.shuffles import picked
 from bevel.compiler.ir import index
@@ -24,9 +25,11 @@ from bevel.compiler.ir.expression import (
     TRUE,
     ZERO,
     Expression,
+    Index,
     Load,
     Opcode,
     Reduce,
+    coerce,
     constant,
     find_all,
     make,
@@ -35,7 +38,7 @@ from bevel.compiler.ir.expression import (
 )
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind, rebuild, substitute
-from bevel.support.types import INDEX, INT32
+from bevel.support.types import INDEX, INT32, INT64, DataType
 
 
 class Cover(NamedTuple):
@@ -80,15 +83,21 @@ class Lanes:
         return ZERO if self.width == 1 else variable("lane", self.count.known or self.width)
 
     def vectorize(
-        self, root: Expression, vectors: Mapping[Expression, Expression] | None = None
+        self,
+        root: Expression,
+        vectors: Mapping[Expression, Expression] | None = None,
+        loaded: Mapping[Expression, Expression] | None = None,
     ) -> Expression:
-        """`vectors` gives the values of scalars in `root` that differ from lane to lane."""
+        """`vectors` gives the values of scalars in `root` that differ from lane to lane.
+
+        `loaded` gives those of loads that depend on the lane already.
+        """
         position = self.position
         if self.width == 1:
             return substitute(root, vectors) if vectors else root
         # As loads of a lane, those look like anything else that varies.
         marks = {one: Buffer(f"{one}", one.dtype).read(position) for one in vectors or {}}
-        given = {marks[one]: vector for one, vector in (vectors or {}).items()}
+        given = {marks[one]: vector for one, vector in (vectors or {}).items()} | dict(loaded or {})
         root = substitute(root, marks) if marks else root
 
         def varies(node: Expression) -> bool:
@@ -101,7 +110,7 @@ class Lanes:
             elif type(node) is Load:
                 done[node] = given[node] if node in given else self._load(node)
             elif _is_by_position(node):
-                done[node] = self._lane_by_lane(node)
+                done[node] = self._from_indices(node)
             else:
                 done[node] = self._operation(node, [done[operand] for operand in node.operands])
         return broadcast(done[root], self.width)
@@ -110,8 +119,7 @@ class Lanes:
         """`vector`, with `fill` in the lanes that are not in use."""
         if self.is_full:
             return vector
-        numbers = vector_of([constant(number, INT32) for number in range(self.width)])
-        return select(numbers < cast(self.count, INT32), vector, fill)
+        return select(self._numbers(INT32) < cast(self.count, INT32), vector, fill)
 
     def store(
         self, emitter: Emitter, buffer: Buffer, offset: Expression, vector: Expression
@@ -123,7 +131,7 @@ class Lanes:
         held = emitter.let(vector)
         for number in range(int(self.position.extent)):
             for _ in emitter.when(number < self.count):
-                emitter.store(buffer, self._at(offset, constant(number)), lane(held, number))
+                emitter.store(buffer, self.at(offset, number), lane(held, number))
 
     def cover(self, offset: Expression) -> Cover | None:
         """Where the lanes' elements lie so near that shuffling beats loading them one by one."""
@@ -133,50 +141,65 @@ class Lanes:
         pattern = index.combine(term for term in terms if self.position in term[0].variables)
         if pattern.variables != {self.position} or pattern.sources:
             return None
-        first = self._at(pattern, ZERO)
-        places = [self._at(pattern, constant(at)) - first for at in range(int(self.count))]
+        first = self.at(pattern, 0)
+        places = [self.at(pattern, at) - first for at in range(int(self.count))]
         if not all(place.is_constant for place in places):
             return None
         cover = _cover(list(map(int, places)), self.width)
         return cover if 2 * len(cover.starts) <= len(places) else None
 
-    def _at(self, node: Expression, number: Expression) -> Expression:
-        return bind(node, {self.position: number})
+    def at(self, node: Expression, number: Index) -> Expression:
+        """A scalar, in one lane."""
+        return bind(node, {self.position: coerce(number)})
+
+    def each(self, node: Expression) -> list[Expression]:
+        """A scalar, in each lane. Those that are not in use repeat the last that is."""
+        return [self.at(node, minimum(number, self.count - 1)) for number in range(self.width)]
+
+    def is_scattered(self, offset: Expression) -> bool:
+        return self.position in offset.variables and self._start_if_contiguous(offset) is None
+
+    def when_broadcast(self, offset: Expression) -> Expression | None:
+        """For a contiguous offset along an axis that may turn out to be broadcast."""
+        stride = index.stride_along(offset, self.position)
+        if stride is None or stride.opcode is not Opcode.SELECT:
+            return None
+        return stride.operands[0] if stride.operands[1:] == (ZERO, ONE) else None
+
+    def load_from(self, like: Load, start: Expression, guard: Expression = TRUE) -> Expression:
+        """A contiguous load, with the source and the guard of a scalar one."""
+        operands = (like.guard & guard, start, self.count)
+        return make(Opcode.VECTOR_LOAD, like.dtype, operands, like.source, self.width)
 
     def _start_if_contiguous(self, offset: Expression) -> Expression | None:
         start = offset - self.position
         return None if self.position in start.variables else start
 
     def _load(self, node: Load) -> Expression:
-        guard, offset = node.guard, node.offset
-        start = self._start_if_contiguous(offset)
-        if self.position in guard.variables:
-            return self._lane_by_lane(node)
-        if start is not None:
-            return self._vector_load(node, guard, start)
+        offset = node.offset
+        if self.position in node.guard.variables:
+            return vector_of(self.each(node))
+        if (start := self._start_if_contiguous(offset)) is not None:
+            return self.load_from(node, start)
+        first = self.at(offset, 0)
         if cover := self.cover(offset):
-            first = self._at(offset, ZERO)
-            loads = [cover.lanes._vector_load(node, guard, first + at) for at in cover.starts]
+            loads = [cover.lanes.load_from(node, first + start) for start in cover.starts]
             return picked(loads, cover.positions)
-        stride = index.stride_along(offset, self.position)
-        if (
-            stride is None
-            or stride.opcode is not Opcode.SELECT
-            or stride.operands[1:] != (ZERO, ONE)
-        ):
-            return self._lane_by_lane(node)
-        # An axis that may turn out to be broadcast.
-        is_still, start = stride.operands[0], self._at(offset, ZERO)
-        single = broadcast(rebuild(node, (guard & is_still, start)), self.width)
-        return select(is_still, single, self._vector_load(node, guard & ~is_still, start))
+        if (is_still := self.when_broadcast(offset)) is not None:
+            single = broadcast(rebuild(node, (node.guard & is_still, first)), self.width)
+            return select(is_still, single, self.load_from(node, first, ~is_still))
+        return vector_of(self.each(node))
 
-    def _vector_load(self, load: Load, guard: Expression, start: Expression) -> Expression:
-        operands = (guard, start, self.count)
-        return make(Opcode.VECTOR_LOAD, load.dtype, operands, load.source, self.width)
+    def _from_indices(self, node: Expression) -> Expression:
+        """A position as a number is the first lane's, plus a constant vector."""
+        is_number = node.opcode is Opcode.CAST and node.dtype in (INT32, INT64)
+        stride = index.stride_along(node.operands[0], self.position) if is_number else None
+        if stride is not ONE or not (self.is_full and self.has_shuffles):
+            return vector_of(self.each(node))
+        return self.at(node, 0) + self._numbers(node.dtype)
 
-    def _lane_by_lane(self, node: Expression) -> Expression:
-        last = self.count - 1
-        return vector_of([self._at(node, minimum(number, last)) for number in range(self.width)])
+    def _numbers(self, dtype: DataType) -> Expression:
+        return vector_of([constant(number, dtype) for number in range(self.width)])
 
     def _operation(self, node: Expression, operands: list[Expression]) -> Expression:
         if node.opcode is not Opcode.DIVIDE or node.dtype.is_float:
@@ -193,11 +216,18 @@ def _is_by_position(node: Expression) -> bool:
 
 
 def vector_steps(
-    emitter: Emitter, extent: Expression, width: int, first: Expression, end: Expression
+    emitter: Emitter,
+    extent: Expression,
+    width: int,
+    first: Expression,
+    end: Expression,
+    *,
+    may_repeat: bool = False,
 ) -> Iterator[tuple[Expression, Lanes]]:
     """Covers the vectors from `first` up to `end` of an axis, of which the last may be partial.
 
-    Yields the axis's value, in terms of the lane, and the lanes in use.
+    Yields the axis's value, in terms of the lane, and the lanes in use. Where points
+    `may_repeat`, the last vector is whole if it can be, and overlaps the one before it.
     """
     whole, rest = extent // width, extent % width
     full = Lanes.full(width, emitter.target.isa.has_shuffles)
@@ -206,33 +236,41 @@ def vector_steps(
         yield step * width + full.position, full
     reaches_tail = TRUE if end is index.ceiling_divide(extent, width) else end > whole
     for _ in emitter.when(reaches_tail & (rest > 0)):
-        yield whole * width + partial.position, partial
+        if may_repeat and full.has_shuffles and index.is_nonnegative(extent - width):
+            yield extent - width + full.position, full
+        else:
+            yield whole * width + partial.position, partial
 
 
 def split_at_borders(
     emitter: Emitter, values: list[Expression], lanes: Lanes
 ) -> Iterator[list[Expression]]:
-    """Padding along the vector needs a test in each lane, but only in vectors that meet it.
+    """Padding along the vector has to go lane by lane, but only in vectors that meet it.
 
-    Yields `values` without those tests, where all pass, and then as they are.
+    Yields `values` with plain loads, where those are right, and then as they are.
     """
-    guards = [load.guard for load in find_all(Load, *values)]
-    tests = {
-        test: _least(test.operands[0], lanes.position, values)
-        for guard in guards
-        for test in conjuncts(guard)
-        if test.opcode is Opcode.NONNEGATIVE and lanes.position in test.variables
-    }
-    settled = {test: least for test, least in tests.items() if least is not None}
-    for is_inside in emitter.branch(all_of(least >= 0 for least in settled.values())):
-        passed = dict.fromkeys(settled if is_inside else (), TRUE)
-        yield [substitute(value, passed) for value in values]
+    plain: dict[Expression, Expression] = {}
+    margins: list[Expression] = []
+    axes = {lanes.position, *(axis for node in find_all(Reduce, *values) for axis in node.axes)}
+    for bent, straight, needed in _bends(values, lanes):
+        least = [one for margin in needed if (one := least_margin(margin, axes)) is not None]
+        if needed and len(least) == len(needed):
+            plain[bent] = straight
+            margins += least
+    for is_inside in emitter.branch(all_of(margin >= 0 for margin in margins)):
+        yield [substitute(value, plain) for value in values] if is_inside and plain else values
 
 
-def _least(margin: Expression, position: Expression, values: list[Expression]) -> Expression | None:
-    """The least `margin` over the lanes and over any window, if it is linear in them."""
-    windows = {axis for node in find_all(Reduce, *values) for axis in node.axes}
-    return least_margin(margin, {position, *windows})
+def _bends(
+    values: list[Expression], lanes: Lanes
+) -> Iterator[tuple[Expression, Expression, Sequence[Expression]]]:
+    """Tests and offsets that differ by lane, each with what it is where some margins hold."""
+    for load in find_all(Load, *values):
+        for test in conjuncts(load.guard):
+            if test.opcode is Opcode.NONNEGATIVE and lanes.position in test.variables:
+                yield test, TRUE, test.operands
+        if lanes.has_shuffles:
+            yield load.offset, *straightened(load.offset, lanes.position)
 
 
 def least_margin(margin: Expression, axes: set[Expression]) -> Expression | None:

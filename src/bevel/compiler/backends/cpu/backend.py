@@ -12,6 +12,7 @@ from bevel.compiler.backends.common.maps import MapGenerator
 from bevel.compiler.backends.common.nest import GroupNest, Nest, normalize
 from bevel.compiler.backends.cpu import source
 from bevel.compiler.backends.cpu.attention import AttentionGenerator, as_attention
+from bevel.compiler.backends.cpu.columns import ColumnGenerator
 from bevel.compiler.backends.cpu.gemm import GemmGenerator
 from bevel.compiler.backends.cpu.line_buffer import (
     LineBufferGenerator,
@@ -97,10 +98,12 @@ class CpuBackend(Backend):
         else:
             if window := as_window(nest, context):
                 yield WinogradGenerator(window, context)
-            gemm = as_tiled_gemm(nest := normalize(nest, context), context)
-            if not gemm and (stencil := as_stencil(nest)):
-                yield StencilGenerator(stencil, context)
-            yield GemmGenerator(gemm, context) if gemm else MapGenerator(nest, context)
+            if gemm := as_tiled_gemm(nest := normalize(nest, context), context):
+                yield GemmGenerator(gemm, context)
+            else:
+                if stencil := as_stencil(nest):
+                    yield StencilGenerator(stencil, context)
+                yield from (MapGenerator(nest, context), ColumnGenerator(nest, context))
             if balanced := as_balanced_gemm(nest, context):
                 yield StrassenGenerator(balanced, context)
 
