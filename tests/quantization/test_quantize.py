@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import bevel
-from tests.support import Graph, reference
+from tests.support import Graph, kernel_kinds, kernel_operators, reference
 from tests.support.tflite import Flat
 
 
@@ -227,3 +227,39 @@ def test_a_tensor_that_two_kinds_of_layer_read_and_an_output_that_is_read_again(
     onnx.checker.check_model(result.model_proto, full_check=True)
     assert [one.type for one in bevel.compile(result).outputs] == ["int8"] * 3
     assert result.error < 0.03
+
+
+def detector():
+    """A residual block with SiLU, and two heads that are joined."""
+    g = Graph()
+
+    def conv(x, outputs, inputs, name):
+        return g.Conv(x, g.normal(outputs, inputs, 1, 1) / np.float32(inputs**0.5), name=name)
+
+    def silu(x):
+        return g.Mul(x, g.Sigmoid(x))
+
+    x = silu(conv(g.input((1, 8, 12, 12), name="x"), 32, 8, "first"))
+    first, second = g.Split(x, axis=1, num_outputs=2, outputs=2)
+    total = g.Add(second, silu(conv(second, 16, 16, "inner")), name="residual")
+    x = g.Concat(first, total, axis=1, name="stages")
+    heads = g.Concat(conv(x, 4, 32, "boxes"), conv(x, 6, 32, "scores"), axis=1, name="heads")
+    return onnx.shape_inference.infer_shapes(g.output(g.Sigmoid(heads)).model())
+
+
+def test_activations_become_tables_and_what_is_joined_is_rounded_once():
+    original = detector()
+    result = bevel.quantize(original, samples(shape=(1, 8, 12, 12)))
+    assert list(precisions(result)) == ["first", "inner", "residual", "boxes", "scores", "heads"]
+    assert judged(result, original) < 0.01
+    graph = result.model_proto.graph
+    constants = {one.name: onnx.numpy_helper.to_array(one) for one in graph.initializer}
+    roundings = [node for node in graph.node if node.op_type == "QuantizeLinear"]
+    assert len({float(constants[node.input[1]]) for node in roundings[-3:]}) == 1
+    for weights in (one for one in constants.values() if one.ndim == 4):
+        pairs = np.abs(np.int32(weights[:, ::2]) + weights[:, 1::2])
+        assert 126 <= np.maximum(pairs.max(1), np.abs(weights).max(1)).min() <= pairs.max() <= 128
+    artifact = bevel.compile(result)
+    kinds = zip(kernel_kinds(artifact), kernel_operators(artifact), strict=True)
+    assert [kind for kind, operators in kinds if "Mul" in operators] == ["lookup"] * 3
+    assert error_of(bevel.load(artifact).run, original) < 0.01

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn, Protocol
 
@@ -29,6 +29,7 @@ class LayerWeights:
     depth_axis: int | None  # Of the input's channels, where each output reads one group of them.
     input_axis: int  # Where the input has those.
     bias: Array | None
+    has_small_pairs: bool = False  # Along the depth, so that x86 can multiply them as bytes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,8 @@ class FloatLayer:
     weights: LayerWeights | None = None
     keeps_scale: bool = False  # It only moves or picks elements.
     followers: tuple[str, ...] = ()  # The names and operators of its other nodes.
+    # The inputs that it only moves and that nothing else reads. They can share its output's grid.
+    moved: tuple[str, ...] = ()
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -90,11 +93,23 @@ class Scheme:
             name: statistics[name].grid(count, settings.method, settings.percentile)
             for name, count in widths.items()
         }
-        for layer, count in bits.items():
-            if layer.keeps_scale and count < FLOAT:
-                source = self.grids[layer.inputs[0]]
-                if source.bits == self.grids[layer.output].bits:
-                    self.grids[layer.output] = source
+        self._share_grids([layer for layer, count in bits.items() if count < FLOAT])
+
+    def _share_grids(self, layers: Sequence[FloatLayer]) -> None:
+        """So that what only moves is rounded once: back from each Concat, and then forwards."""
+
+        def share(source: str, name: str) -> None:
+            if self.grids[source].bits == self.grids[name].bits:
+                self.grids[name] = self.grids[source]
+
+        joined: set[str] = set()
+        for layer in reversed(layers):
+            for name in layer.moved if not layer.keeps_scale or layer.output in joined else ():
+                share(layer.output, name)
+                joined.add(name)
+        for layer in layers:
+            if layer.keeps_scale:
+                share(layer.inputs[0], layer.output)
 
     def precision_of(self, layer: FloatLayer) -> str:
         if self.bits[layer] == FLOAT:

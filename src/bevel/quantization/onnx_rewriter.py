@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
@@ -25,6 +25,11 @@ from bevel.support.types import Array
 
 _KEEPING_SCALE = ("Flatten", "MaxPool", "Reshape")
 _JOINING = ("Add", "AveragePool", "Concat", "GlobalAveragePool")
+# What activations are made of, and what only cuts a tensor. Compiled, a run of them is one table.
+_ELEMENTWISE = (
+    *("Add", "Clip", "Div", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Mish"),
+    *("Mul", "Relu", "Sigmoid", "Slice", "Softplus", "Split", "Tanh"),
+)
 
 
 class OnnxRewriter:
@@ -46,30 +51,42 @@ class OnnxRewriter:
 
     def _find_layers(self) -> None:
         """Those without weights count only after others, where they save a trip through floats."""
-        results: set[str] = set()
+        results: dict[str, str] = {}  # Each layer's, and by each activation the one that it is of.
         for node in self._proto.graph.node:
-            weights, keeps_scale = self._weights_of(node), node.op_type in _KEEPING_SCALE
-            inputs = tuple(node.input if node.op_type in _JOINING else node.input[:1])
-            if weights or (
-                (keeps_scale or node.op_type in _JOINING) and results.issuperset(inputs)
-            ):
-                nodes = [node, *([] if keeps_scale else self._followers(node))]
-                output, span = nodes[-1].output[0], self._span_of(nodes[-1])
-                followers = tuple(
-                    name for one in nodes[1:] for name in (structure.name_of(one), one.op_type)
-                )
-                layer = FloatLayer(
-                    structure.name_of(node),
-                    node.op_type,
-                    inputs,
-                    output,
-                    weights,
-                    keeps_scale,
-                    followers,
-                )
-                self._heads[node.output[0]] = layer
-                self._activations |= {layer: span} if span else {}
-                results.add(output)
+            weights, variables = self._weights_of(node), set(node.input) - {"", *self._constants}
+            origins = {results.get(name) for name in variables}
+            if weights or self._follows_layers(node, results):
+                layer = self._heads[node.output[0]] = self._layer_at(node, weights)
+                results[layer.output] = layer.output
+            elif node.op_type in _ELEMENTWISE and len(origins) == 1 and (origin := origins.pop()):
+                results |= {name: origin for name in node.output if name not in results}
+
+    def _follows_layers(self, node: onnx.NodeProto, results: Mapping[str, str]) -> bool:
+        inputs = _inputs_of(node)
+        origins = [results.get(name) for name in inputs]
+        if node.op_type not in (*_KEEPING_SCALE, *_JOINING) or None in origins:
+            return False
+        is_residual = node.op_type == "Add" and len(set(origins)) > 1
+        return is_residual or node.op_type == "MaxPool" or origins == list(inputs)
+
+    def _layer_at(self, node: onnx.NodeProto, weights: LayerWeights | None) -> FloatLayer:
+        inputs, keeps_scale = _inputs_of(node), node.op_type in _KEEPING_SCALE
+        nodes = [node, *([] if keeps_scale else self._followers(node))]
+        followers = (name for one in nodes[1:] for name in (structure.name_of(one), one.op_type))
+        only_moves = keeps_scale or (node.op_type == "Concat" and len(nodes) == 1)
+        layer = FloatLayer(
+            structure.name_of(node),
+            node.op_type,
+            inputs,
+            nodes[-1].output[0],
+            weights,
+            keeps_scale,
+            tuple(followers),
+            tuple(name for name in inputs if only_moves and name in self._only_reader),
+        )
+        if span := self._span_of(nodes[-1]):
+            self._activations[layer] = span
+        return layer
 
     def _array(self, node: onnx.NodeProto, position: int) -> Array | None:
         tensor = self._constants.get(node.input[position]) if position < len(node.input) else None
@@ -97,7 +114,9 @@ class OnnxRewriter:
         )
         if not is_plain or has_other_bias or not values.size:
             return None
-        return LayerWeights(node.input[1], values, *axes, None if bias is None else bias.ravel())
+        has_pairs = axes[1] is not None and values.shape[axes[1]] % 2 == 0
+        bias = None if bias is None else bias.ravel()
+        return LayerWeights(node.input[1], values, *axes, bias, has_small_pairs=has_pairs)
 
     def _followers(self, node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
         """A MatMul's bias, and an activation."""
@@ -129,6 +148,10 @@ class OnnxRewriter:
         return OnnxModel(proto).with_outputs(
             [one.output for one in self.layers] if for_report else []
         )
+
+
+def _inputs_of(node: onnx.NodeProto) -> tuple[str, ...]:
+    return tuple(node.input if node.op_type in _JOINING else node.input[:1])
 
 
 def _is_float(value: onnx.ValueInfoProto) -> bool:

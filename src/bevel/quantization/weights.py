@@ -23,7 +23,12 @@ class Rounded(NamedTuple):
 def rounded(weights: LayerWeights, least_scales: Array | float = 0) -> Rounded:
     values = weights.values
     others = tuple(at for at in range(values.ndim) if at != weights.axis)
-    scales = np.maximum(np.abs(values).max(others, initial=0) / 127, least_scales)
+    largest = np.abs(values).max(others, initial=0)
+    if weights.has_small_pairs and (depth := weights.depth_axis) is not None:
+        # Their sums get 127 steps too. Rounding both adds at most 1, which makes LARGEST_PAIR.
+        pairs = np.add.reduceat(values, range(0, values.shape[depth], 2), depth)
+        largest = np.maximum(largest, np.abs(pairs).max(others, initial=0))
+    scales = np.maximum(largest / 127, least_scales)
     scales = np.where(scales > 0, np.maximum(scales, 1e-15), 1e-6).astype(np.float32)
     steps = np.rint(values / _along(scales, weights.axis, values.ndim))
     return Rounded(np.clip(steps, -127, 127).astype(np.int8), scales)
