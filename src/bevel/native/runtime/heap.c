@@ -6,6 +6,10 @@ _Static_assert(sizeof(block) <= ALIGNMENT, "a block's header fits before its con
 /* From here, a block that lasts has pages of its own, which may be huge ones. Those of a single run
  * never do, since malloc can reuse memory where the system would clear it again. */
 #define LEAST_PAGED_BYTES (1 << 18)
+/* malloc soon returns blocks this large to the system, so a session keeps them as spares. */
+#define LEAST_SPARE_BYTES (1 << 18)
+/* How many times larger than its tensor a spare may be. */
+#define LOOSEST_FIT 4
 
 static block *new_block(bevel_session *session, int64_t capacity, bool is_lasting) {
     const bevel_options *options = &session->options;
@@ -48,23 +52,55 @@ bool reserve_block(bevel_session *session, block **place, int64_t bytes) {
     return (*place = new_block(session, bytes, true));
 }
 
+static void attach_block(block *ring, block *added) {
+    added->previous = ring, added->next = ring->next;
+    ring->next = added->next->previous = added;
+}
+
+/* The smallest that fits. If there is none, the smaller ones make way for a new block. */
+static block *take_spare(bevel_session *session, int64_t bytes) {
+    block *spares = &session->spares, *best = NULL;
+    if (bytes < LEAST_SPARE_BYTES) return NULL;
+    for (block *one = spares->next; one != spares; one = one->next) {
+        bool fits = one->capacity >= bytes && one->capacity / LOOSEST_FIT <= bytes;
+        if (fits && (!best || one->capacity < best->capacity)) best = one;
+    }
+    if (best) return detach_block(CONTENTS(best));
+    for (block *one = spares->next, *next; one != spares; one = next) {
+        next = one->next;
+        if (one->capacity < bytes) release_block(session, &one);
+    }
+    return NULL;
+}
+
+/* A caller's allocator gets everything back at once. */
+static void give_back(bevel_session *session, block *old) {
+    if (old && old->capacity >= LEAST_SPARE_BYTES && !session->options.allocate)
+        attach_block(&session->spares, detach_block(CONTENTS(old)));
+    else
+        release_block(session, &old);
+}
+
 void *resize_block(bevel_context *context, void *contents, int64_t bytes) {
     bevel_session *session = context->resize_data;
-    block *old = contents ? HEADER(contents) : NULL, *ring = &session->ring;
+    block *old = contents ? HEADER(contents) : NULL;
     int64_t held = old ? old->capacity : 0;
-    if (!bytes) release_block(session, &old);
+    if (!bytes) give_back(session, old);
     if (bytes <= held) return bytes > 0 ? contents : NULL;
     /* With room to spare, so that a growing stack is seldom copied. */
-    block *made = new_block(session, bytes < held + held / 2 ? held + held / 2 : bytes, false);
-    if (!made) return NULL;
+    int64_t capacity = bytes < held + held / 2 ? held + held / 2 : bytes;
+    block *made = take_spare(session, capacity);
+    if (!made && !(made = new_block(session, capacity, false))) return NULL;
     if (old) memcpy(CONTENTS(made), contents, (size_t)held);
     release_block(session, &old);
-    made->previous = ring, made->next = ring->next;
-    ring->next = made->next->previous = made;
+    attach_block(&session->ring, made);
     return CONTENTS(made);
 }
 
-void release_ring(bevel_session *session) {
-    for (block *first; (first = session->ring.next) != &session->ring;)
-        release_block(session, &first);
+static void release_all(bevel_session *session, block *ring) {
+    for (block *first; (first = ring->next) != ring;) release_block(session, &first);
 }
+
+void release_ring(bevel_session *session) { release_all(session, &session->ring); }
+
+void release_spares(bevel_session *session) { release_all(session, &session->spares); }

@@ -124,7 +124,7 @@ BEVEL_PRIVATE void pool_run(bevel_pool *pool, const bevel_options *options,
 /* heap.c: a session's memory for tensors. */
 
 typedef struct block {
-    struct block *previous, *next; /* In the ring of a run's own blocks, or both itself. */
+    struct block *previous, *next; /* In a run's ring or that of spares, or both itself. */
     int64_t capacity;
     void *allocation;
     bool is_paged;
@@ -142,6 +142,8 @@ BEVEL_PRIVATE void release_block(bevel_session *session, block **place);
 BEVEL_PRIVATE void *resize_block(bevel_context *context, void *contents, int64_t bytes);
 BEVEL_PRIVATE block *detach_block(void *contents);
 BEVEL_PRIVATE void release_ring(bevel_session *session);
+/* The large blocks that runs have given back, which are kept for later ones. */
+BEVEL_PRIVATE void release_spares(bevel_session *session);
 
 /* session.c */
 
@@ -181,7 +183,7 @@ struct bevel_session {
     int64_t *dimensions;
     bevel_needs needs;
     bevel_error failure; /* The module's last. For want of memory, the first value is the size. */
-    block *working, *state, ring;
+    block *working, *state, ring, spares;
 
     bool is_timed;
     bevel_kernel_time *times;

@@ -109,6 +109,7 @@ bevel_status bevel_session_create(const bevel_model *model, const bevel_options 
     session->model = model;
     session->context = &session->own_context;
     session->ring.previous = session->ring.next = &session->ring;
+    session->spares.previous = session->spares.next = &session->spares;
     bevel_status status = set_up(session, options, error);
     if (status)
         bevel_session_destroy(session);
@@ -129,6 +130,7 @@ void drop_outputs(bevel_session *session) {
 }
 
 void bevel_session_trim(bevel_session *session) {
+    release_spares(session);
     release_block(session, &session->working);
     for (int64_t at = 0; at < session->model->output_count; ++at) {
         session_output *output = &session->outputs[at];
@@ -144,6 +146,7 @@ void bevel_session_destroy(bevel_session *session) {
     for (int64_t at = 0; session->outputs && at < session->model->output_count; ++at)
         drop_output(session, &session->outputs[at]);
     release_ring(session);
+    release_spares(session);
     release_block(session, &session->working);
     release_block(session, &session->state);
     if (!session->options.pool) bevel_pool_destroy(session->pool);
