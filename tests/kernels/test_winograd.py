@@ -72,9 +72,10 @@ def test_open_sizes(insist, target):
     [
         ({}, 3, True),
         ({"strides": [2, 2]}, 3, False),
-        ({"dilations": [2, 2]}, 3, False),
+        ({"dilations": [2, 2]}, 3, True),
         ({"group": 2}, 3, False),
-        ({}, 5, False),
+        ({}, 5, True),
+        ({}, 2, False),
     ],
 )
 def test_only_dense_windows_that_slide_by_one(options, size, is_winograd):

@@ -30,6 +30,7 @@ from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
 from bevel.compiler.backends.cpu.strassen import StrassenGenerator, as_balanced_gemm
 from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
 from bevel.compiler.backends.cpu.winograd import WinogradGenerator, as_window
+from bevel.compiler.backends.cpu.winograd.one_axis import OneAxisGenerator, as_one_axis_window
 from bevel.compiler.ir.graph import Graph, Group, Tensor
 from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
@@ -98,6 +99,8 @@ class CpuBackend(Backend):
         else:
             if window := as_window(nest, context):
                 yield WinogradGenerator(window, context)
+            elif line := as_one_axis_window(nest, context):
+                yield OneAxisGenerator(line, context)
             if gemm := as_tiled_gemm(nest := normalize(nest, context), context):
                 yield GemmGenerator(gemm, context)
             else:

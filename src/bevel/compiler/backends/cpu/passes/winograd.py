@@ -11,6 +11,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bevel.compiler.backends.cpu.winograd.generator import FEWEST_CHANNELS
+from bevel.compiler.backends.cpu.winograd.matrices import TAPS
 from bevel.compiler.ir.evaluate import evaluate
 from bevel.compiler.ir.expression import (
     Constant,
@@ -45,7 +47,7 @@ _MOST_NEGLIGIBLE = 0.4  # Of the channels, at one tap. The trained ResNets reach
 
 def allow_winograd(graph: Graph) -> None:
     for node, sensitive in tolerant_nodes(graph):
-        if contraction := _dense_3x3(node):
+        if contraction := _dense_window(node):
             with about(node.origins):
                 node.allows_winograd = holds(
                     contraction.reduction not in sensitive,
@@ -101,7 +103,7 @@ def _jumps(condition: Expression, choices: list[Expression]) -> bool:
     return bool(limits) and len(set(ends)) == 2 and 0 in ends  # As in Sign and ThresholdedRelu.
 
 
-def _dense_3x3(node: Node) -> Contraction | None:
+def _dense_window(node: Node) -> Contraction | None:
     contraction = contraction_in(node)
     if (
         not contraction
@@ -110,18 +112,17 @@ def _dense_3x3(node: Node) -> Contraction | None:
     ):
         return None
     is_known = all(one.data is not None for one in contraction.right.sources)
-    taps = [axis for axis in contraction.depth if axis.extent.known == 3]
-    is_shaped = (len(taps), len(contraction.depth)) == (2, 3) and not contraction.shared
+    *taps, channel = contraction.depth
+    is_shaped = not contraction.shared and (channel.extent.known or 0) >= FEWEST_CHANNELS
+    is_shaped = is_shaped and any((tap.extent.known or 0) >= TAPS for tap in taps)
     return contraction if is_known and is_shaped and not symbols_in(contraction.right) else None
 
 
 def _filters(contraction: Contraction) -> Array:
     """By filter, tap and channel."""
-    depth = sorted(contraction.depth, key=lambda axis: axis.extent.known != 3)
-    weights = evaluate(
-        contraction.right, [*contraction.columns, *depth], lambda tensor: tensor.data
-    )
-    return weights.reshape(len(weights), 9, -1)
+    axes = [*contraction.columns, *contraction.depth]
+    weights = evaluate(contraction.right, axes, lambda tensor: tensor.data)
+    return weights.reshape(len(weights), -1, weights.shape[-1])
 
 
 def _are_ordinary(filters: Array) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
@@ -12,14 +13,28 @@ from bevel.compiler.backends.common.nest import Plan
 from bevel.compiler.backends.cpu.winograd.matrices import POINTS, TAPS
 from bevel.compiler.backends.cpu.winograd.patch_loops import PatchLoops
 from bevel.compiler.backends.cpu.winograd.patches import WinogradSchedule, patches_in
+from bevel.compiler.backends.cpu.winograd.products import Products, products_of
 from bevel.compiler.backends.cpu.winograd.window import DenseWindow
+from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.remarks import holds
 
-_FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than they save.
+FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than they save.
 _SIDES_FOR_INTEGERS = (2, 3)  # The next one's weights would not fit in 16 bits.
 _COLUMNS_IN_GROUP = 64
 _TILES_IN_BLOCK = (2, 3, 4, 6, 9, 14)
 _IDLE_SHARE_OF_A_TASK = 0.5  # What threads lose by not ending together.
+
+
+def schedules_for(
+    products: Products, side: int, patches: Expression, context: Context
+) -> Iterator[WinogradSchedule]:
+    instruction, most = products.instruction, max(context.likely_values(patches))
+    shapes = costs.tile_shapes(context.target, instruction, most)
+    for (rows, vectors), tiles in itertools.product(shapes, _TILES_IN_BLOCK):
+        panels = math.ceil(products.columns / (vectors * instruction.lanes))
+        widest = max(_COLUMNS_IN_GROUP // (vectors * instruction.lanes), 1)
+        for in_group in (one for one in range(1, widest + 1) if panels % one == 0):
+            yield WinogradSchedule(side, rows, vectors, tiles, in_group)
 
 
 class WinogradGenerator:
@@ -27,25 +42,20 @@ class WinogradGenerator:
         self._window, self._context, self._target = window, context, context.target
         self._channels, self._columns = int(window.channel.extent), int(window.column.extent)
         self._patches = {side: patches_in(window, side) for side in POINTS}
-        self._steps, self._operand_bytes = window.steps, window.operands.size
+        self._products = {side: products_of(window, side + TAPS - 1) for side in POINTS}
+        self._operand_bytes = window.operands.size
         self._prices = context.target.core.prices
 
     def schedules(self) -> Iterator[WinogradSchedule]:
         fewest = min(self._channels, self._columns)
-        if not holds(fewest >= _FEWEST_CHANNELS, "not Winograd: there are too few channels"):
+        if not holds(fewest >= FEWEST_CHANNELS, "not Winograd: there are too few channels"):
             return
         instruction = self._window.instruction
         for side in POINTS if instruction.dtype.is_float else _SIDES_FOR_INTEGERS:
-            patches = max(self._context.likely_values(self._patches[side]))
-            for (rows, vectors), most, is_staged in itertools.product(
-                costs.tile_shapes(self._target, instruction, patches),
-                _TILES_IN_BLOCK,
-                (False, True),
+            for one in schedules_for(
+                self._products[side], side, self._patches[side], self._context
             ):
-                panels = math.ceil(self._columns / (vectors * instruction.lanes))
-                widest = max(_COLUMNS_IN_GROUP // (vectors * instruction.lanes), 1)
-                for in_group in (one for one in range(1, widest + 1) if panels % one == 0):
-                    yield WinogradSchedule(side, rows, vectors, most, in_group, is_staged)
+                yield from (one, replace(one, is_staged=True))
 
     def all_schedules(self) -> Iterator[WinogradSchedule]:
         return self.schedules()
@@ -58,33 +68,18 @@ class WinogradGenerator:
         return loops.write(self._cost(schedule, self._context))
 
     def _cost(self, schedule: WinogradSchedule, sizes: Context) -> float:
-        target, instruction = self._target, self._window.instruction
-        patches, span = sizes.typical(self._patches[schedule.side]), schedule.side + TAPS - 1
-        width = schedule.vectors * instruction.lanes
-        panels = math.ceil(self._columns / width)
-        groups = panels // schedule.panels_in_group
-        blocks = math.ceil(math.ceil(patches / schedule.rows) / schedule.tiles_in_block)
-        one_panel = costs.of_tiles(
-            target, instruction, patches, schedule.rows, schedule.vectors, self._steps
+        products, patches = (
+            self._products[schedule.side],
+            sizes.typical(self._patches[schedule.side]),
         )
-        each = self._operand_bytes * span**2 * self._channels
-        weights, inputs = each * panels * width, each * patches
-        products = 4 * span**2 * schedule.panels_in_group * width * patches
-        # What does not stay in the second-level cache comes from the next one, again and again.
-        held = (inputs + products) / blocks + min(weights, target.core.level_2_bytes / 4)
-        misses = min(max(held / target.core.level_2_bytes - 0.6, 0), 1)
-        again = misses * (inputs + inputs * groups + 2 * products * groups) / blocks
-        # Only the first block's arithmetic can hide the weights' way from memory.
-        arithmetic, is_held = (
-            span**2 * panels * one_panel / blocks,
-            weights < target.core.level_2_bytes / 2,
+        groups, blocks = (
+            products.panels(schedule) // schedule.panels_in_group,
+            schedule.blocks_for(patches),
         )
-        cycles = costs.with_streaming(target, arithmetic, weights, again)
-        cycles += (blocks - 1) * costs.with_streaming(
-            target, arithmetic, 0, again + weights * (not is_held)
-        )
+        cycles = products.cycles(self._target, schedule, patches)
         cycles += self._transforms(schedule, patches, groups)
         if schedule.is_staged:
+            inputs = patches * products.positions * self._channels * self._operand_bytes
             cycles += inputs / 64 * self._prices.shared_line
         tasks = blocks * (groups if schedule.is_staged else 1)
         return cycles * (1 + _IDLE_SHARE_OF_A_TASK / tasks)

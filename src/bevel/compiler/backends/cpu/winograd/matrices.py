@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from numpy.polynomial.polynomial import polyfromroots
 
-from bevel.compiler.ir.arithmetic import multiply_add
+from bevel.compiler.ir.arithmetic import multiply_add, select
 from bevel.compiler.ir.expression import Expression
 
 TAPS = 3
-# By the side of a patch of results. Larger patches need points that lose too many digits.
-POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 1, -1, 2, -2)}
+_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # Any more would lose too many digits.
+LONGEST_SPAN = len(_POINTS) + 1
+# By the side of a square patch of results, which loses digits along both of its axes.
+POINTS = {side: _POINTS[: side + TAPS - 2] for side in (2, 3, 4)}
 
 Matrix = list[list[float]]
 
@@ -28,16 +30,17 @@ class Transforms(NamedTuple):
 
 
 @functools.cache
-def transforms(side: int) -> Transforms:
-    points = POINTS[side]
+def transforms(side: int, taps: int = TAPS) -> Transforms:
+    points = _POINTS[: side + taps - 2]
     others = [[other for other in points if other != point] for point in points]
     inputs = [[*polyfromroots(roots).tolist(), 0] for roots in others]
     weights = [
-        [point**tap / math.prod(point - root for root in roots) for tap in range(TAPS)]
+        [point**tap / math.prod(point - root for root in roots) for tap in range(taps)]
         for point, roots in zip(points, others, strict=True)
     ]
     outputs = [[*(point**at for point in points), at == side - 1] for at in range(side)]
-    return Transforms([*inputs, polyfromroots(points).tolist()], [*weights, [0, 0, 1]], outputs)
+    last: list[float] = [*[0] * (taps - 1), 1]
+    return Transforms([*inputs, polyfromroots(points).tolist()], [*weights, last], outputs)
 
 
 def recovery(side: int) -> list[dict[int, float]]:
@@ -48,8 +51,15 @@ def recovery(side: int) -> list[dict[int, float]]:
 
 def whole_factor(side: int) -> int:
     """The least that makes the matrix for the weights whole. The other two are whole already."""
-    points = POINTS[side]
+    points = [int(point) for point in POINTS[side]]
     return math.lcm(*(math.prod(one - other for other in points if other != one) for one in points))
+
+
+def chosen(number: Expression, choices: Iterable[Expression]) -> Expression:
+    *others, result = choices
+    for at, choice in enumerate(others):
+        result = select(number.equals(at), choice, result)
+    return result
 
 
 def applied(matrix: Matrix, values: Sequence[Expression]) -> list[Expression]:

@@ -16,11 +16,11 @@ from bevel.compiler.backends.common.epilogue import write_result
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import BuiltNest, Nest, Plan
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
-from bevel.compiler.backends.cpu.microkernel import Lookahead, Microkernel, lines_ahead
 from bevel.compiler.backends.cpu.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.winograd.fallback import DirectFallback
 from bevel.compiler.backends.cpu.winograd.matrices import applied, transforms, whole_factor
 from bevel.compiler.backends.cpu.winograd.patches import Patches, Planes, Point, WinogradSchedule
+from bevel.compiler.backends.cpu.winograd.products import ProductLoops, products_of
 from bevel.compiler.backends.cpu.winograd.screening import Observer, Screening, channel_scales
 from bevel.compiler.backends.cpu.winograd.weights import WinogradWeights
 from bevel.compiler.backends.cpu.winograd.window import DenseWindow
@@ -37,14 +37,15 @@ class PatchLoops:
         self._target = context.target
         self._patches = patches = Patches(window, schedule)
         self._matrices, self._weights = transforms(schedule.side), WinogradWeights(patches)
-        self._step_size = patches.width * window.instruction.depth  # In a panel.
         self._tiles = RowTiles(
             patches.count, schedule.rows, schedule.tiles_in_block, context.typical(patches.count)
         )
-        self._most_patches = schedule.rows * (self._tiles.in_block.known or schedule.tiles_in_block)
+        products, weights = products_of(window, patches.span), self._weights.packed.output
+        self._products = ProductLoops(products, schedule, self._tiles, weights)
         self._zeros = window.nest.zeros_for(window.contraction.left, window.channel)
         # Integers are exact, so they need no screening.
-        self._scales = channel_scales(window) if window.operands.is_float else None
+        filters = window.contraction.right, (window.column,), (*window.taps, window.channel)
+        self._scales = channel_scales(window.nest, *filters) if window.operands.is_float else None
 
     def write(self, cycles: float) -> Plan:
         window, patches, is_staged = self._window, self._patches, self._schedule.is_staged
@@ -67,7 +68,8 @@ class PatchLoops:
             for patch in () if is_staged else emitter.loop("patch", patches.count, first, end):
                 self._transform_input(emitter, patch, inputs, patch - first)
             for group in [chosen] if is_staged else emitter.loop("group", patches.groups):
-                self._multiply(emitter, group, tiles, inputs, products)
+                source = inputs, ZERO if is_staged else first
+                self._products.write(emitter, group, (tiles[0], tiles[1]), source, products)
                 for patch in emitter.loop("patch", patches.count, first, end):
                     self._transform_output(emitter, patch, group, products, patch - first)
                 if fallback:
@@ -97,8 +99,8 @@ class PatchLoops:
     ) -> tuple[Planes, int]:
         """From the byte `start` on. Also returns where they end."""
         dtype = like.dtype
-        stride = Planes.stride_for(self._most_patches, width, dtype)
-        size = int(self._verdicts_in(stride)) + self._most_patches
+        stride = Planes.stride_for(self._products.most_patches, width, dtype)
+        size = int(self._verdicts_in(stride)) + self._products.most_patches
         buffer = emitter.temporary(like.name, dtype, size, constant(start // dtype.size))
         return Planes(buffer, stride, width), start + _aligned(size * dtype.size)
 
@@ -164,77 +166,6 @@ class PatchLoops:
                 observe(values, at, lanes)
             for place, result in zip(places, applied(matrix, values), strict=False):
                 lanes.store(emitter, planes.buffer, place + at, result)
-
-    def _multiply(
-        self,
-        emitter: Emitter,
-        group: Expression,
-        tiles: list[Expression],
-        inputs: Planes,
-        products: Planes,
-    ) -> None:
-        in_group, size = self._schedule.panels_in_group, self._window.steps * self._step_size
-        first = self._tiles.top(tiles[0])
-        for position in emitter.loop("position", self._patches.span**2):
-            for panel in emitter.loop("panel", in_group):
-                start = ((group * self._patches.span**2 + position) * in_group + panel) * size
-                packed = emitter.point(
-                    Buffer("panel", self._window.operands), self._weights.packed.output, start
-                )
-                for number in emitter.loop("tile", self._tiles.count, *tiles):
-                    top = emitter.let(self._tiles.top(number), "top")
-                    source = inputs.offset(
-                        position, top if self._schedule.is_staged else top - first
-                    )
-                    place = products.offset(position, top - first) + panel * self._patches.width
-                    tile = self._tile(emitter, packed, number - tiles[0])
-                    self._write_tile(
-                        emitter, tile, number, (inputs.buffer, source), (products.buffer, place)
-                    )
-
-    def _tile(self, emitter: Emitter, panel: Buffer, number: Expression) -> Microkernel:
-        """Each tile of a block fetches its share of the panel after the next."""
-        window, schedule, sharing = (
-            self._window,
-            self._schedule,
-            self._most_patches // self._schedule.rows,
-        )
-        stride = math.ceil(self._step_size / sharing)
-        start = (number * stride + 2 * self._step_size) * window.steps
-        ahead = Lookahead(
-            emitter.point(Buffer("next", panel.dtype), panel, start),
-            constant(stride),
-            lines_ahead(window.instruction, schedule.vectors, sharing),
-        )
-        return Microkernel(
-            window.instruction, schedule.vectors, [window.channel], panel, None, ahead
-        )
-
-    def _write_tile(
-        self,
-        emitter: Emitter,
-        tile: Microkernel,
-        number: Expression,
-        source: tuple[Buffer, Expression],
-        destination: tuple[Buffer, Expression],
-    ) -> None:
-        channel, zero = (
-            self._window.channel,
-            Lanes.full(self._patches.lanes).vectorize(constant(0, tile.instruction.dtype)),
-        )
-        for applies, offsets in self._tiles.variants(number):
-            for _ in emitter.when(applies):
-                rows = [
-                    source[0].read(source[1] + row * self._patches.channels + channel)
-                    for row in offsets
-                ]
-                sums = tile.emit(
-                    emitter, rows, (ZERO, constant(self._window.steps)), lambda *_: zero
-                )
-                for row, totals in zip(offsets, sums, strict=True):
-                    for vector, total in enumerate(totals):
-                        within = row * self._patches.group_width + vector * self._patches.lanes
-                        emitter.store(destination[0], destination[1] + within, total)
 
     def _transform_output(
         self,

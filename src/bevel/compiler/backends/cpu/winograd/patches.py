@@ -26,7 +26,10 @@ class WinogradSchedule:
     vectors: int
     tiles_in_block: int
     panels_in_group: int  # They are multiplied together, and then transformed back together.
-    is_staged: bool
+    is_staged: bool = False
+
+    def blocks_for(self, patches: int) -> int:
+        return math.ceil(math.ceil(patches / self.rows) / self.tiles_in_block)
 
 
 class Patches:

@@ -12,12 +12,11 @@ import functools
 from collections.abc import Callable, Iterator
 
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.nest import Nest
+from bevel.compiler.backends.common.nest import Axes, Nest
 from bevel.compiler.backends.common.reduce import emit_reductions
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.winograd.matrices import TAPS
 from bevel.compiler.backends.cpu.winograd.patches import Patches, Point
-from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir.arithmetic import (
     absolute,
     broadcast,
@@ -49,13 +48,28 @@ _LARGEST_SCALE = 2.0**60  # The least is 1, so that no input is lost by underflo
 _LARGEST_MAGNITUDE = 2.0**120  # Below it no transform overflows, nor does any product.
 
 
-def channel_scales(window: DenseWindow) -> Nest:
+def channel_scales(nest: Nest, weight: Expression, columns: Axes, depth: Axes) -> Nest:
     """What a channel counts for in a magnitude: the largest share that it has of any filter."""
-    size, other = absolute(window.contraction.right), variable("other", window.channel.extent)
-    own = reduce(Reduction.SUM, size, window.taps)
-    whole = reduce(Reduction.SUM, bind(own, {window.channel: other}), [other])
-    share = reduce(Reduction.PEAK, own / whole, [window.column])
-    return window.nest.prepare("scales", [window.channel], maximum(share * _LARGEST_SCALE, 1))
+    *taps, channel = depth
+    own, other = reduce(Reduction.SUM, absolute(weight), taps), variable("other", channel.extent)
+    whole = reduce(Reduction.SUM, bind(own, {channel: other}), [other])
+    share = reduce(Reduction.PEAK, own / whole, columns)
+    return nest.prepare("scales", [channel], maximum(share * _LARGEST_SCALE, 1))
+
+
+def windows_suffice(
+    emitter: Emitter, pixels: list[Expression], taps: int, side: int, results: Expression
+) -> Expression:
+    """The test for a whole patch along one axis, from its pixels' magnitudes."""
+    windows = [_sum(pixels[at : at + taps]) for at in range(side)]
+    least = windows[0]
+    for at, window in enumerate(windows[1:], 1):
+        least = emitter.let(select(at < results, _lesser(least, window), least))
+    total = _across_lanes(emitter, _sum([windows[0], *pixels[taps:]]), Expression.__add__)
+    peak = functools.reduce(lambda *pair: emitter.let(_greater(*pair)), pixels)
+    needed = emitter.let(_needed(total, _across_lanes(emitter, peak, _greater)), "needed")
+    found = _across_lanes(emitter, _lesser(least, needed * _MOST_FROM_ONE), Expression.__add__)
+    return (results <= 0) | ((total < _LARGEST_MAGNITUDE) & (found >= needed))
 
 
 class Screening:
@@ -91,7 +105,7 @@ class Screening:
         """Nearly always, bounds from each lane's sums settle it."""
         emitter, patches, side = self._emitter, self._patches, self._patches.side
         lines, columns = (patches.results_along(one, corner) for one in patches.window.sides)
-        total = self._across_lanes(self._total, Expression.__add__)
+        total = _across_lanes(emitter, self._total, Expression.__add__)
         is_in_range = emitter.let(total < _LARGEST_MAGNITUDE)
         verdict = emitter.mutable(select(is_in_range, constant(0, INT32), DIRECT), "verdict")
         windows = (
@@ -100,8 +114,8 @@ class Screening:
             for column in range(side)
         )
         least = functools.reduce(lambda *pair: emitter.let(_lesser(*pair)), windows)
-        needed = emitter.let(_needed(total, self._across_lanes(self._peak, _greater)), "needed")
-        found = self._across_lanes(_lesser(least, needed * _MOST_FROM_ONE), Expression.__add__)
+        needed = emitter.let(_needed(total, _across_lanes(emitter, self._peak, _greater)), "needed")
+        found = _across_lanes(emitter, _lesser(least, needed * _MOST_FROM_ONE), Expression.__add__)
         for _ in emitter.when(found < needed):
             for bits in self._by_window(corner, total):
                 emitter.assign(verdict, verdict | bits)
@@ -137,16 +151,17 @@ class Screening:
         places = (self._place(line, column + tap) + self._lanes.position for tap in range(TAPS))
         return self._emitter.let(self._lanes.vectorize(_sum(list(map(self._strips.read, places)))))
 
-    def _across_lanes(
-        self, vector: Expression, join: Callable[[Expression, Expression], Expression]
-    ) -> Expression:
-        """Half with half, which takes a shuffle for each step."""
-        while vector.lanes > 1:
-            held, half = self._emitter.let(vector), vector.lanes // 2
-            parts = [lane(held, number) for number in range(vector.lanes)]
-            halves = (vector_of(parts[:half]), vector_of(parts[half:])) if half > 1 else parts
-            vector = join(*halves)
-        return self._emitter.let(vector)
+
+def _across_lanes(
+    emitter: Emitter, vector: Expression, join: Callable[[Expression, Expression], Expression]
+) -> Expression:
+    """Half with half, which takes a shuffle for each step."""
+    while vector.lanes > 1:
+        held, half = emitter.let(vector), vector.lanes // 2
+        parts = [lane(held, number) for number in range(vector.lanes)]
+        halves = (vector_of(parts[:half]), vector_of(parts[half:])) if half > 1 else parts
+        vector = join(*halves)
+    return emitter.let(vector)
 
 
 def _needed(total: Expression, peak: Expression) -> Expression:

@@ -9,10 +9,15 @@ from collections.abc import Callable, Iterable
 from bevel.compiler.backends.common.nest import Nest, axis
 from bevel.compiler.backends.common.packing import element_of
 from bevel.compiler.backends.cpu.microkernel import overlap_of
-from bevel.compiler.backends.cpu.winograd.matrices import TAPS, recovery, transforms, whole_factor
+from bevel.compiler.backends.cpu.winograd.matrices import (
+    TAPS,
+    chosen,
+    recovery,
+    transforms,
+    whole_factor,
+)
 from bevel.compiler.backends.cpu.winograd.patches import Patches
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import select
 from bevel.compiler.ir.encodings import BFLOAT16
 from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.rewrite import bind, guarded
@@ -63,7 +68,7 @@ class WinogradWeights:
                 tap, lambda *position: self._transformed(weight, *map(constant, position))
             )
 
-        value = _chosen(number, map(residual, _ROUNDED_TAPS))
+        value = chosen(number, map(residual, _ROUNDED_TAPS))
         return window.nest.prepare("residuals", axes, value, BFLOAT16)
 
     def plain(
@@ -103,7 +108,7 @@ class WinogradWeights:
         values = [row[tap] for row in transforms(side).weights]
         if dtype.is_integer:
             values = [round(value * whole_factor(side)) for value in values]
-        return _chosen(position, (constant(value, dtype) for value in values))
+        return chosen(position, (constant(value, dtype) for value in values))
 
     def _recovered(self, tap: Tap, transformed: Callable[[int, int], Expression]) -> Expression:
         """With no fused multiply-add, so that it rounds alike when compiling and when running."""
@@ -116,10 +121,3 @@ class WinogradWeights:
 
 def _sum(terms: Iterable[Expression]) -> Expression:
     return functools.reduce(Expression.__add__, terms)
-
-
-def _chosen(number: Expression, choices: Iterable[Expression]) -> Expression:
-    *others, result = choices
-    for at, choice in enumerate(others):
-        result = select(number.equals(at), choice, result)
-    return result

@@ -63,20 +63,20 @@ def as_window(nest: Nest, context: Context) -> DenseWindow | None:
         return None
     (column,), (guard, offset) = contraction.columns, contraction.left.operands
     rows = [axis for axis in nest.axes if axis is not column]
-    slides = {
+    pairs = {
         tap: side
         for tap in contraction.depth
         for side in rows
-        if tap.extent.known == TAPS and _slides(contraction.left, side, tap)
+        if tap.extent.known == TAPS and slides(contraction.left, side, tap)
     }
-    channel, *others = [axis for axis in contraction.depth if axis not in slides] or [ZERO]
-    if len(set(slides.values())) != 2 or len(slides) != 2 or others or channel is ZERO:
+    channel, *others = [axis for axis in contraction.depth if axis not in pairs] or [ZERO]
+    if len(set(pairs.values())) != 2 or len(pairs) != 2 or others or channel is ZERO:
         return None
     is_contiguous = index.stride_along(offset, channel) is ONE and channel not in guard.variables
     if not (is_contiguous and channel.extent.is_constant and column.extent.is_constant):
         return None
-    taps = sorted(slides, key=lambda tap: rows.index(slides[tap]))
-    sides = tuple(slides[tap] for tap in taps)
+    taps = sorted(pairs, key=lambda tap: rows.index(pairs[tap]))
+    sides = tuple(pairs[tap] for tap in taps)
     images = tuple(axis for axis in rows if axis not in sides)
     return DenseWindow(nest, contraction, instruction, images, sides, tuple(taps), channel, column)
 
@@ -94,8 +94,8 @@ def _instruction_for(contraction: Contraction, context: Context) -> Instruction 
     )
 
 
-def _slides(load: Expression, side: Expression, tap: Expression) -> bool:
-    """Whether the load depends on the two only through their sum."""
-    total = variable("total", side.extent + TAPS - 1)
+def slides(load: Expression, side: Expression, tap: Expression, dilation: int = 1) -> bool:
+    """Whether the load depends on the two only through the position that they come to."""
+    total = variable("total", side.extent + (tap.extent - 1) * dilation)
     by_total = bind(load, {side: total, tap: ZERO})
-    return tap in load.variables and bind(by_total, {total: side + tap}) is load
+    return tap in load.variables and bind(by_total, {total: side + tap * dilation}) is load
