@@ -33,6 +33,9 @@ class Prices:
     starting_stencil: float = 6  # For each tile and vector.
     starting_taps: float = 2  # For each row of taps there.
 
+    # Line buffers.
+    ending_line: float = 3  # In pixels of that line.
+
     # Winograd.
     transformed_vector: float = 1.6  # For each of the two passes.
     starting_pass: float = 14

@@ -5,7 +5,7 @@ A *line* is a tensor at one position of one axis: a row of a feature map, or an 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -46,6 +46,14 @@ def receptive_field(position: Expression, axis: Expression) -> ReceptiveField | 
     if stride is None or (stride.known or 0) < 1 or first.sources or find_all(Symbol, first):
         return None
     return ReceptiveField(int(stride), *index.bounds(first))
+
+
+def halos(windows: Sequence[ReceptiveField]) -> list[int]:
+    """For each node of a chain, how many of its lines two neighbouring lines of the last share."""
+    shared = [0]
+    for window in reversed(windows):
+        shared.insert(0, shared[0] * window.stride + max(window.lines - window.stride, 0))
+    return shared
 
 
 def outermost_axis(tensor: Tensor) -> int | None:

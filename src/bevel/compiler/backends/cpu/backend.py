@@ -68,13 +68,16 @@ class CpuBackend(Backend):
         # After fusion, since only tensors that are still stored have a layout or an encoding.
         yield from (choose_layouts, self.choose_encodings)
         # These keep the layouts, and no other pass has to know what they make.
-        yield from (group_attention, group_line_buffers, loop_over_batches)
+        yield from (group_attention, self.choose_line_buffers, loop_over_batches)
 
     def remove_channels(self, graph: Graph) -> None:
         remove_dead_channels(graph, multiple=max(self.target.isa.lanes, 8))
 
     def choose_overlap_add(self, graph: Graph) -> None:
         split_into_overlap_add(graph, self.context_for(graph))
+
+    def choose_line_buffers(self, graph: Graph) -> None:
+        group_line_buffers(graph, self.context_for(graph))
 
     def choose_encodings(self, graph: Graph) -> None:
         narrow_integers(graph, self.target)

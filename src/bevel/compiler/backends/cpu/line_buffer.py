@@ -1,178 +1,186 @@
-"""Depth-first fusion: a GEMM and the window that slides over its result, a line at a time.
+"""Depth-first fusion: a chain of layers, a line at a time.
 
-A task is one line of the window's result. It first works out those lines of the GEMM that the
-task before has not, into a line buffer in scratch memory. So the GEMM's result, the largest
-tensor of a mobile network, never leaves the cache.
+A task is one line of the last layer's result. It first works out those lines of the earlier layers
+that it needs and that the task before has not, into a line buffer for each in scratch memory. So
+the feature maps within the chain, the largest of a mobile network, never leave the cache.
 """
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.maps import MapGenerator, MapSchedule
+from bevel.compiler.backends.common.maps import MapGenerator
 from bevel.compiler.backends.common.nest import GroupNest, Nest, Plan, normalize, parts_together
+from bevel.compiler.backends.common.workloads import Offer
+from bevel.compiler.backends.cpu.chains import Chain
 from bevel.compiler.backends.cpu.gemm import GemmGenerator
-from bevel.compiler.backends.cpu.gemm_loops import GemmSchedule
+from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
 from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
-from bevel.compiler.backends.cpu.winograd import as_window
-from bevel.compiler.ir import loops
-from bevel.compiler.ir.arithmetic import maximum, minimum
-from bevel.compiler.ir.expression import (
-    ZERO,
-    Expression,
-    Load,
-    constant,
-    find_all,
-    symbol,
-    symbols_in,
-)
-from bevel.compiler.ir.graph import Compute, Group, Tensor
-from bevel.compiler.ir.loops import Buffer
-from bevel.compiler.ir.remarks import holds, remark
+from bevel.compiler.ir import index, loops
+from bevel.compiler.ir.arithmetic import maximum, minimum, select
+from bevel.compiler.ir.expression import ZERO, Expression, symbol, symbols_in
+from bevel.compiler.ir.graph import Group, Tensor
+from bevel.compiler.ir.loops import Buffer, Kernel
+from bevel.compiler.ir.remarks import holds
 from bevel.compiler.lowering.nests import nest_of
-from bevel.compiler.passes.slicing import (
-    ReceptiveField,
-    Ring,
-    outermost_axis,
-    receptive_field,
-    sliced,
-)
+from bevel.compiler.passes.slicing import ReceptiveField, halos
 from bevel.support import limits
 
-_PRODUCED = symbol("produced_line", "a line", limits.OPEN_DIMENSION)
-_CONSUMED = symbol("consumed_line", "a line", limits.OPEN_DIMENSION)
-_FEWEST_LINES_AT_ONCE = 16  # Each new start works out the window's first lines again.
+_LINE = symbol("line", "a line", limits.OPEN_DIMENSION)
+_ITEM = symbol("item_of_line", "an item", limits.OPEN_DIMENSION)
+_LINES_FOR_A_HALO = 16  # A thread takes so many for each that a new start works out again.
 
 
 @dataclass(frozen=True)
 class LineBufferNest(GroupNest):
-    each_line: tuple[Nest, ...]  # The two parts, for one line each.
-    window: ReceptiveField  # Of the second part, in the first.
-    produced: int  # How many lines the GEMM has,
-    consumed: int  # and the window.
-    line_size: int  # Of the GEMM, in elements.
+    each_line: tuple[Nest, ...]  # The parts, for one line each.
+    items: Expression
+    lines: tuple[Expression, ...]  # How many each part has in an item.
+    # For each part but the last: which of its lines the next one reads, and its buffer's size.
+    windows: tuple[ReceptiveField, ...]
+    ring_sizes: tuple[Expression, ...]
 
 
 @dataclass(frozen=True)
 class LineBufferSchedule:
+    """Of the first GEMM, and of the first other part. The rest take their cheapest."""
+
     kind: ClassVar = "lines"
-    rows: int  # Of the GEMM's microkernel.
-    vectors: int
-    vector_axis: int | None  # The rest are the window's.
-    block_axis: int | None
-    block: int
+    rows: int = 0
+    vectors: int = 0
+    vector_axis: int | None = None
+    block_axis: int | None = None
+    block: int = 0
 
 
 def line_buffer_nest(
     group: Group, parts: Sequence[Nest], buffers: dict[Tensor, Buffer], context: Context
 ) -> LineBufferNest | None:
-    """None where the two nodes are better off apart."""
-    (producer, consumer), cache = group.nodes, context.target.core.level_2_bytes
-    tensor = producer.output
-    if not (
-        holds(tensor.size.is_constant, "no line buffer: the feature map has a dynamic shape")
-        and holds(_bytes_of(tensor) > 1.5 * cache, "no line buffer: the feature map fits the cache")
-        and holds(
-            not as_window(parts[0], context), "no line buffer: Winograd takes the first layer"
-        )
-    ):
+    if not (chain := Chain.of(group.nodes)):
         return None
-    side = outermost_axis(tensor) or 0
-    if not (found := _sliding_window(producer, consumer, side)):
-        remark("no line buffer: the consumer is not one window that slides down the lines")
+    nodes = chain.for_one_line(_ITEM, _LINE)
+    held = {node.output: part.output for node, part in zip(nodes, parts, strict=True)}
+    each_line = tuple(nest_of(node, buffers | held) for node in nodes)
+    if not all(offers_for_a_line(nest, context) for nest in each_line):
         return None
-    (axis, window), lines = found, int(tensor.shape[side])
-    rings = {tensor: (ring := Ring(tensor, side, window.lines, window.low))}
-    held = sum(_bytes_of(one) for one in producer.reads if one.data is not None)
-    if not holds(
-        held + _bytes_of(ring.tensor) <= cache // 2, "no line buffer: the lines are too long"
-    ):
-        return None
-    nodes = sliced(producer, side, _PRODUCED, rings), sliced(consumer, axis, _CONSUMED, rings)
-    each_line = tuple(nest_of(node, buffers | {ring.tensor: parts[0].output}) for node in nodes)
-    if not holds(
-        _needs_no_copies(each_line[0], context), "no line buffer: the GEMM copies an operand"
-    ):
-        return None
-    sizes = lines, int(consumer.axes[axis].extent), int(tensor.size) // lines
-    return LineBufferNest.of(parts, each_line, window, *sizes)
+    sizes = tuple(node.output.size for node in nodes[:-1])
+    return LineBufferNest.of(parts, each_line, chain.items, chain.lines, chain.windows, sizes)
 
 
-def _bytes_of(tensor: Tensor) -> int:
-    return int(tensor.size) * tensor.stored.size
+def offers_for_a_line(nest: Nest, context: Context) -> list[Offer]:
+    """Those that need no scratch memory, and nothing prepared at run time."""
+    nest = normalize(nest, context)
+    if gemm := as_tiled_gemm(nest, context):
+        is_ready = not gemm.preparations and _is_constant(gemm.right, nest)
+        if not holds(is_ready, "no line buffer: the GEMM copies an operand"):
+            return []
+        tiles = GemmGenerator(gemm, context)
+        return [Offer(tiles, replace(one, slice=None, lookahead=0)) for one in tiles.schedules()]
+    maps = MapGenerator(nest, context)
+    offers = [Offer(maps, one) for one in maps.schedules()]
+    stencil = as_stencil(nest)
+    if stencil and (stencil.weights is None or _is_constant(stencil.weights, nest)):
+        stencils = StencilGenerator(stencil, context)
+        offers += [Offer(stencils, one) for one in stencils.schedules() if not stencils.copies(one)]
+    return offers
 
 
-def _sliding_window(
-    producer: Compute, consumer: Compute, side: int
-) -> tuple[int, ReceptiveField] | None:
-    """The consumer's axis that goes down the producer's lines, and which of those it reads."""
-    reads = [one for one in find_all(Load, consumer.value) if one.source is producer.output]
-    if len(reads) != 1 or any(one is not ZERO for one in producer.corner or ()):
-        return None
-    position = reads[0].indices[side]
-    match [axis for axis in consumer.axes if axis in position.variables]:
-        case [axis] if axis.extent.is_constant and (window := receptive_field(position, axis)):
-            return consumer.axes.index(axis), window
-    return None
-
-
-def _needs_no_copies(nest: Nest, context: Context) -> bool:
-    gemm = as_tiled_gemm(normalize(nest, context), context)
-    if not gemm or gemm.preparations:
-        return False
-    return gemm.right.sources <= nest.constants and not symbols_in(gemm.right)
+def _is_constant(load: Expression, nest: Nest) -> bool:
+    return load.sources <= nest.constants and not symbols_in(load)
 
 
 class LineBufferGenerator:
     def __init__(self, nest: LineBufferNest, context: Context) -> None:
-        self._nest, self._target = nest, context.target
-        first, window = (normalize(part, context) for part in nest.each_line)
-        gemm = as_tiled_gemm(first, context)
-        assert gemm
-        self._gemm = GemmGenerator(gemm, context)
-        self._window = MapGenerator(window, context)
+        self._nest, self._context = nest, context
+        self._offers = [
+            sorted(offers_for_a_line(part, context), key=Offer.cost) for part in nest.each_line
+        ]
+        is_gemm = [isinstance(offers[0].generator, GemmGenerator) for offers in self._offers]
+        self._tuned = [is_gemm.index(kind) for kind in (True, False) if kind in is_gemm]
 
     def schedules(self) -> Iterator[LineBufferSchedule]:
-        for tile in self._gemm.schedules():
-            for window in self._window.schedules():
-                yield LineBufferSchedule(tile.rows, tile.vectors, **vars(window))
+        return itertools.islice(self.all_schedules(), 1)
 
     def all_schedules(self) -> Iterator[LineBufferSchedule]:
-        return self.schedules()
+        """The cheapest comes first."""
+        for offers in itertools.product(*(self._offers[part] for part in self._tuned)):
+            yield LineBufferSchedule(**{k: v for one in offers for k, v in _fields(one).items()})
 
     def cost(self, schedule: LineBufferSchedule) -> float:
-        (tile, window), nest = _parts(schedule), self._nest
-        return self._gemm.cost(tile) * nest.produced + self._window.cost(window) * nest.consumed
+        nest, typical = self._nest, self._context.typical
+        pairs = zip(self._chosen(schedule), nest.lines, strict=True)
+        return typical(nest.items) * sum(offer.cost() * typical(lines) for offer, lines in pairs)
 
     def build(self, schedule: LineBufferSchedule) -> Plan:
-        (tile, each), nest, window = _parts(schedule), self._nest, self._nest.window
-        emitter, held = Emitter(self._target, nest.output), nest.parts[0].output.raw
-        plans = [self._gemm.build(tile), self._window.build(each)]
+        nest, plans = self._nest, [offer.build() for offer in self._chosen(schedule)]
         names, preparations = parts_together(plans)
-        ring = {held: emitter.temporary("ring", held.dtype, 0, ZERO)}
+        emitter = Emitter(self._context.target, nest.output)
+        rings, scratch_bytes = _place_rings(emitter, nest)
+        parts = [(plan.kernel, rings | own) for plan, own in zip(plans, names, strict=True)]
+        _write_tasks(emitter, nest, parts)
+        tasks = nest.items * nest.lines[-1]
+        work = math.ceil(self.cost(schedule) / self._context.typical(tasks))
+        kernel = emitter.kernel("lines", schedule, tasks, work, scratch_bytes)
+        return Plan(replace(kernel, fewest_tasks=_fewest_lines(nest.windows)), preparations)
 
-        def invoke(part: int, name: Expression, line: Expression) -> None:
-            kernel = plans[part].kernel
-            emitter.add(loops.Let(name, emitter.lower(line)))
-            emitter.invoke(kernel, ring | names[part], ZERO, kernel.tasks)
+    def _chosen(self, schedule: LineBufferSchedule) -> list[Offer]:
+        wanted = vars(schedule).items()
+        return [
+            next(one for one in offers if part not in self._tuned or _fields(one).items() <= wanted)
+            for part, offers in enumerate(self._offers)
+        ]
 
-        for (line,) in emitter.tasks([constant(nest.consumed)]):
+
+def _fields(offer: Offer) -> dict[str, Any]:
+    """Those that a `LineBufferSchedule` has too."""
+    return {k: v for k, v in vars(offer.schedule).items() if k in vars(LineBufferSchedule())}
+
+
+def _place_rings(emitter: Emitter, nest: LineBufferNest) -> tuple[dict[Buffer, Buffer], Expression]:
+    """Each part's result with its line buffer, and the bytes that they all take."""
+    rings, end = {}, ZERO  # In cache lines.
+    for part, size in zip(nest.parts, nest.ring_sizes, strict=False):
+        dtype = part.output.raw.dtype
+        in_line = loops.ALIGNMENT // dtype.size
+        rings[part.output] = emitter.temporary("ring", dtype, 0, end * in_line)
+        end += index.ceiling_divide(size, in_line)
+    return rings, end * loops.ALIGNMENT
+
+
+def _write_tasks(
+    emitter: Emitter, nest: LineBufferNest, parts: list[tuple[Kernel, dict[Buffer, Buffer]]]
+) -> None:
+    """Each part comes with the buffers that go by another name here."""
+    # For each part but the last, the line after those that its buffer has.
+    ends = [emitter.mutable(ZERO, "end") for _ in nest.windows]
+
+    def write_line(part: int, line: Expression) -> None:
+        if part:
+            window, count, end = nest.windows[part - 1], nest.lines[part - 1], ends[part - 1]
             first = line * window.stride + window.low
-            kept = minimum(line - loops.FIRST_TASK, 1) * max(window.lines - window.stride, 0)
-            span = maximum(first + kept, 0), minimum(first + window.lines, nest.produced)
-            for needed in emitter.loop("line", nest.produced, *span):
-                invoke(0, _PRODUCED, needed)
-            invoke(1, _CONSUMED, line)
-        work = round(self.cost(schedule) / nest.consumed)
-        ring_bytes = window.lines * nest.line_size * held.dtype.size
-        kernel = emitter.kernel("lines", schedule, constant(nest.consumed), work, ring_bytes)
-        return Plan(replace(kernel, fewest_tasks=_FEWEST_LINES_AT_ONCE), preparations)
+            last = minimum(first + window.lines, count)
+            for needed in emitter.loop("needed", count, maximum(first, end), last):
+                write_line(part - 1, needed)
+            emitter.assign(end, maximum(last, 0))
+        kernel, renamed = parts[part]
+        assert kernel.scratch_bytes is ZERO
+        emitter.add(loops.Let(_LINE, emitter.lower(line)))
+        emitter.invoke(kernel, renamed, ZERO, kernel.tasks)
+
+    for item, line in emitter.tasks([nest.items, nest.lines[-1]]):
+        if item is not ZERO:
+            emitter.add(loops.Let(_ITEM, emitter.lower(item)))
+            for end in ends:
+                emitter.assign(end, select(line.equals(0), ZERO, end))
+        write_line(len(parts) - 1, line)
 
 
-def _parts(schedule: LineBufferSchedule) -> tuple[GemmSchedule, MapSchedule]:
-    tile = GemmSchedule(schedule.rows, schedule.vectors, tiles_in_block=40)
-    return tile, MapSchedule(schedule.vector_axis, schedule.block_axis, schedule.block)
+def _fewest_lines(windows: Sequence[ReceptiveField]) -> int:
+    strides = math.prod(window.stride for window in windows)
+    return max(_LINES_FOR_A_HALO * halos(windows)[0] // strides, 1)

@@ -48,6 +48,10 @@ class StencilGenerator:
         loops = StencilLoops(self._stencil, schedule, self._context.target)
         return loops.write(self._cost_of_tile(schedule) / schedule.block)
 
+    def copies(self, schedule: StencilSchedule) -> bool:
+        """Whether its input has to be prepared."""
+        return not operands.is_contiguous(self._stencil, self._axes[schedule.vector_axis])
+
     def _axes_to_block(self, vector: Expression) -> list[Expression]:
         """The nearest in memory, and the nearest along which windows share inputs."""
         stencil = self._stencil
