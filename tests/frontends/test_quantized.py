@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import bevel
+from bevel.compiler.ir.patterns import as_contraction, reductions_in
+from bevel.compiler.pipeline import Pipeline
+from bevel.options import CompileOptions
 from tests.support import Graph, assert_close
 
 
@@ -20,8 +23,8 @@ def weights(g, shape, axis, kind=np.int8, zero=0):
     ), scales
 
 
-def assert_within_a_step(g, is_in_integers=True, tmp_path=None):
-    artifact = bevel.compile(g.model(), dump=tmp_path)
+def assert_within_a_step(g, is_in_integers=None):
+    artifact = bevel.compile(g.model())
     for (name, actual), wanted in zip(
         bevel.load(artifact).run(g.feed).items(), g.expected().values(), strict=True
     ):
@@ -30,16 +33,17 @@ def assert_within_a_step(g, is_in_integers=True, tmp_path=None):
             name
         )
         assert len(np.unique(wanted)) > 10
-    if tmp_path:
-        kernels = [path.read_text("utf-8") for path in tmp_path.glob("c/*.c")]
-        assert is_in_integers != any("multiply_add(" in text for text in kernels)
+    if is_in_integers is not None:
+        nodes = Pipeline(CompileOptions.of("host")).optimize(g.model()).all_nodes()
+        sums = [one for node in nodes for one in reductions_in(*node.expressions)]
+        assert is_in_integers != any(one.dtype.is_float for one in filter(as_contraction, sums))
 
 
 @pytest.mark.parametrize(
     "zero", [np.uint8(30), np.int8(-7), np.int16(0), np.uint16(30000)], ids=repr
 )
 @pytest.mark.parametrize("per_channel", [False, True])
-def test_layers_between_dequantize_and_quantize(zero, per_channel, tmp_path):
+def test_layers_between_dequantize_and_quantize(zero, per_channel):
     g, step = Graph(opset=21), 8 / 2 ** (8 * zero.itemsize)
     image, rows = (through(g, g.input(shape), step, zero) for shape in ((2, 10, 9, 9), (3, 7, 700)))
 
@@ -57,13 +61,13 @@ def test_layers_between_dequantize_and_quantize(zero, per_channel, tmp_path):
     finish(g.Gemm(g.Flatten(rows, axis=2), weights(g, (9, 700), 0)[0], g.normal(9), transB=1))
     finish(g.Add(rows, through(g, g.input((7, 1)), 0.7 * step, zero)))
     finish(g.Add(g.normal(700), rows))
-    assert_within_a_step(g, tmp_path=tmp_path)
+    assert_within_a_step(g, is_in_integers=True)
 
 
-def test_a_scale_along_the_depth_stays_in_float(tmp_path):
+def test_a_scale_along_the_depth_stays_in_float():
     g = Graph()
     result = g.MatMul(through(g, g.input((9, 30)), 0.03, np.int8(0)), weights(g, (30, 20), 0)[0])
-    assert_within_a_step(g.output(g.QuantizeLinear(result, 0.02, np.int8(0))), False, tmp_path)
+    assert_within_a_step(g.output(g.QuantizeLinear(result, 0.02, np.int8(0))), False)
 
 
 @pytest.mark.parametrize("shape", [(), (1,)])

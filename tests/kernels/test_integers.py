@@ -1,5 +1,7 @@
 """Integer kernels give the reference's bytes with every instruction, schedule and thread count."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ from tests.support import Graph, assert_close, compile_for, kernel_kinds
 from tests.support.machines import LINUX_TARGETS, run_guarded, runnable
 from tests.support.tflite import Flat
 
-EXTENDED = ["x86-64-v4+vnni", "aarch64-linux+dotprod", "aarch64-linux+i8mm"]
+EXTENDED = ["x86-64-v3+avxvnni", "x86-64-v4+vnni", "aarch64-linux+dotprod", "aarch64-linux+i8mm"]
 every_instruction = pytest.mark.parametrize("target", [*LINUX_TARGETS, *EXTENDED])
 
 
@@ -52,6 +54,43 @@ def test_products_never_saturate(target):
     artifact = compile_for(g.model(), runnable(target))
     assert kernel_kinds(artifact).count("contract") == len(expected)
     assert_close(run_guarded(artifact, g.feed, expected), expected)
+
+
+def with_small_pairs(g, shape, axis):
+    """Neighbours along the axis sum to at most 128 either way, and half of them to just that."""
+    first = np.moveaxis(g.random.integers(-127, 128, shape), axis, -1)[..., ::2]
+    limits = np.where(first > 0, 128, -128) - first
+    second = np.where(g.random.random(first.shape) < 0.5, limits, limits // 2)
+    return np.moveaxis(np.stack([first, second], -1).reshape(*first.shape[:-1], -1), -1, axis)
+
+
+@pytest.mark.parametrize("excess", [0, 1])
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
+def test_bytes_are_multiplied_in_pairs_only_where_no_pair_can_saturate(target, excess, tmp_path):
+    g, expected = Graph(), {}
+    for shape in (40, 34, 1, 1), (9, 12, 2, 2), (20, 38, 2, 2):
+        kernel = with_small_pairs(g, shape, 1)
+        kernel[-1, -2:, -1, -1] = 100, 28 + excess
+        x = g.random.choice(np.uint8([0, 200, 255, 255]), (1, shape[1], 5, 6))
+        result = g.ConvInteger(g.input(x), np.int8(kernel), np.uint8(7), pads=[1] * 4)
+        padded = np.pad(x.astype(np.int64) - 7, [(0, 0), (0, 0), (1, 1), (1, 1)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, shape[2:], (2, 3))
+        expected[result] = np.int32(np.einsum("bcyxij,ocij->boyx", windows, kernel))
+        g.output(result)
+    artifact = compile_for(g.model(), runnable(target), dump=tmp_path)
+    assert kernel_kinds(artifact).count("contract") == 3
+    (graph,) = tmp_path.glob("*encodings.txt")
+    assert graph.read_text("utf-8").count("paired") == (0 if excess else 3)
+    assert_close(run_guarded(artifact, g.feed, expected), expected)
+
+
+def test_weights_that_are_summed_along_two_axes_are_not_paired():
+    g = Graph()
+    weights, x = np.int8(with_small_pairs(g, (24, 24), 0)), np.full((20, 24), 255, np.uint8)
+    name = g.weight(weights)
+    g.output(g.MatMulInteger(g.input(x), name), g.MatMulInteger(g.input(x), g.Transpose(name)))
+    for actual, right in zip(g.run(), (weights, weights.T), strict=True):
+        np.testing.assert_array_equal(actual, np.int32(x) @ right)
 
 
 def network(kind="int8", side=12):
@@ -124,3 +163,11 @@ def test_any_schedule_gives_the_same_bytes(target, seed, monkeypatch):
 def test_instructions_that_this_cpu_may_lack_assemble(name):
     artifact = compile_for(network().contents(), targets.resolve(name))
     assert ("avx512_vnni" in artifact.manifest.system.features) == name.endswith("vnni")
+
+
+def test_avx_vnni_has_the_encoding_that_needs_no_avx512():
+    artifact = compile_for(products()[0].model(), targets.resolve("x86-64-v3+avxvnni"))
+    assert "avx_vnni" in artifact.manifest.system.features
+    # Intel's manual: VEX.256.66.0F38.W0 50 is VPDPBUSD, and 52 is VPDPWSSD.
+    vex = rb"\xc4[\x02\x22\x42\x62\x82\xa2\xc2\xe2][%s]" % re.escape(bytes(range(5, 128, 8)))
+    assert all(re.search(vex + opcode, bytes(artifact.code)) for opcode in (b"\x50", b"\x52"))

@@ -1,6 +1,5 @@
 """Chains of layers with large feature maps share a kernel, and agree with ONNX Runtime."""
 
-
 import pytest
 
 import bevel

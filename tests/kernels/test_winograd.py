@@ -223,3 +223,16 @@ def test_integers_are_exact_at_their_extremes(insist, side, is_staged, target):
         g.output(g.ConvInteger(g.input(x), kernel, np.uint8(zero_point), pads=[1, 0, 2, 1]))
     assert kernel_kinds(bevel.compile(g.model())).count("winograd") == 2
     check_guarded(g, target)
+
+
+@pytest.mark.parametrize("target", ["host", "x86-64-v4+vnni", "aarch64-linux"])
+def test_integers_get_the_largest_patch_just_as_far_as_their_sums_have_room(insist, target):
+    insist(side=4, is_staged=False)
+    g = Graph()
+    for channels in 19, 114, 115:  # 255 * 128 * 9 times those is just under 2**25, and over it.
+        x = g.random.choice(np.uint8([0, 255]), (1, channels, 9, 10))
+        kernel = g.random.choice(np.int8([-128, 127]), (17, channels, 3, 3))
+        x[..., :4, :4], kernel[0] = 255, -128
+        g.output(g.ConvInteger(g.input(x), kernel, pads=[1, 0, 2, 1]))
+    assert kernel_kinds(bevel.compile(g.model())).count("winograd") == 2
+    check_guarded(g, target)

@@ -26,6 +26,10 @@ from tests.support.layers import build_program, require_emulator
 from tests.support.needs import IS_LINUX, require, require_linux
 
 _FOLDER = tempfile.TemporaryDirectory()
+_SHUFFLE_BYTES = (
+    "BEVEL_EACH_LANE((int)sizeof result) "
+    "result[lane] = right[lane] < 0 ? 0 : left[(lane & ~15) + (right[lane] & 15)]"
+)
 
 
 def runnable(name):
@@ -47,6 +51,7 @@ def runnable(name):
         features=here.isa.features,
         has_fused_multiply_add=here.isa.has_fused_multiply_add,
         instructions=written_out,
+        shuffle_bytes=target.isa.shuffle_bytes and _SHUFFLE_BYTES,
     )
 
 

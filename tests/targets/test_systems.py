@@ -8,6 +8,8 @@ import pytest
 
 import bevel
 from bevel import targets
+from bevel.targets import portable
+from bevel.targets.features import features_in
 from bevel.toolchain import Unit, build_library
 from tests.kernels.test_sweeps import integers, small_network
 from tests.support import Graph, compile_for
@@ -36,6 +38,7 @@ def features_of(name):
     [
         ("x86-64-v2", ""),
         ("x86-64-v3", "+avx2"),
+        ("x86-64-v3+avxvnni", "+avx2+avxvnni"),
         ("x86-64-v4", "+avx512"),
         ("x86-64-v4+vnni", "+avx512+vnni"),
         ("x86-64-v4+vnni+bf16", "+avx512+vnni+bf16"),
@@ -48,7 +51,7 @@ def test_an_x86_cpu_gets_the_same_code_as_on_linux(system, on_linux, suffix):
     assert targets.resolve(best.name) == best
 
 
-@pytest.mark.parametrize("features", ["vnni", "avx2+vnni", "vnni+avx512+avx2"])
+@pytest.mark.parametrize("features", ["vnni", "avx2+vnni", "vnni+avx512+avx2", "avxvnni+vnni"])
 def test_the_same_code_has_one_name(features):
     assert targets.resolve(f"windows-x86-64+{features}").name == "windows-x86-64+avx512+vnni"
 
@@ -117,3 +120,13 @@ def test_arm_kernels_are_right_without_those_registers(name, disassembled):
     assert not re.search(r"\b[xw]18\b", text)
     assert ("sdot" in text) == (name == "macos-arm64")
     check_guarded(graph, name)
+
+
+def test_avx_vnni_is_found_where_the_system_saves_its_registers():
+    """Intel's manual gives it bit 4 of EAX in leaf 7, subleaf 1."""
+    words = portable.feature_masks(targets.resolve("x86-64-v3"))
+    words[5] = 1 << 4
+    assert words == portable.feature_masks(targets.resolve("x86-64-v3+avxvnni"))
+    best = targets.best_for(targets.Cpu("x86_64", features_in("x86_64", words), {}))
+    assert best.name == "x86-64-v3+avxvnni"
+    assert "avx_vnni" not in features_in("x86_64", [*words[:3], 0, *words[4:]])

@@ -57,15 +57,26 @@ class DataType(Enum):
         return DataType(f"{'' if signed else 'u'}int{8 * self.size}")
 
 
+SMALL_VALUE = 255
+SMALL_SUM = 2**25
+LARGEST_PAIR = 128  # Times any unsigned byte, it fits in 16 bits.
+
+
 class Encoding(NamedTuple):
     """How elements are stored, where that is narrower than their type; see `encodings`."""
 
     stored: DataType
     offset: int = 0  # Added before an integer is stored.
-    is_small: bool = False  # Whether it is known to lie within 255 of 0.
+    is_small: bool = False  # Whether it is known to lie within SMALL_VALUE of 0.
+    # Of weights: whether their products with small values always sum to less than SMALL_SUM.
+    has_small_sums: bool = False
+    # Of weights, unless it is 0: cut into runs of this length, each even run plus the one after it
+    # lies within LARGEST_PAIR of 0.
+    pair_stride: int = 0
 
     def __str__(self) -> str:
-        return f"{'small ' * self.is_small}{self.stored}{f'{self.offset:+}' * bool(self.offset)}"
+        kind = f"{'small ' * self.is_small}{'paired ' * bool(self.pair_stride)}{self.stored}"
+        return f"{kind}{self.offset:+}" if self.offset else kind
 
 
 BOOL = DataType.BOOL

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from bevel.errors import UnsupportedError
 from bevel.targets import host, instructions, microcontrollers
-from bevel.targets.instructions import multiply_adds, pairs_of_x86, widening_multiply_add
+from bevel.targets.instructions import dots_of_x86, multiply_adds, widening_multiply_add
 from bevel.targets.records import Budget, Core, Cpu, Instruction, InstructionSet, System, Target
 
 _X86_V2 = Target(
@@ -18,8 +18,9 @@ _X86_V2 = Target(
         features=("cx16", "popcnt", "ssse3", "sse4_1", "sse4_2"),
         vector_bytes=16,
         registers=15,  # One of the 16 holds each product on its way to the sum.
-        instructions=(*multiply_adds(16, per_cycle=1), pairs_of_x86(4)),
+        instructions=(*multiply_adds(16, per_cycle=1), *dots_of_x86(4)),
         has_fused_multiply_add=False,
+        shuffle_bytes=instructions.PSHUFB,
     ),
     System("linux", "x86_64-linux-gnu"),
     Core(level_2_bytes=256 * 1024),
@@ -29,8 +30,9 @@ _X86_V3 = replace(_X86_V2, name="x86-64-v3").with_isa(
     features=(*_X86_V2.isa.features, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"),
     vector_bytes=32,
     registers=16,
-    instructions=(*multiply_adds(32), pairs_of_x86(8)),
+    instructions=(*multiply_adds(32), *dots_of_x86(8)),
     has_fused_multiply_add=True,
+    shuffle_bytes=instructions.VPSHUFB,
 )
 # Many of these take two cycles for what is counted as one, so memory seems twice as fast.
 _SERVER_CORE = Core(level_2_bytes=1024 * 1024, memory_bytes_per_cycle=7)
@@ -40,7 +42,7 @@ _X86_V4 = replace(_X86_V3, name="x86-64-v4", core=_SERVER_CORE).with_isa(
     features=(*_X86_V3.isa.features, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
     vector_bytes=64,
     registers=32,
-    instructions=(*multiply_adds(64), pairs_of_x86(16)),
+    instructions=(*multiply_adds(64), *dots_of_x86(16)),
 )
 _AARCH64 = Target(
     "aarch64-linux",
@@ -183,6 +185,10 @@ def _avx512_extension(name: str, *more: Instruction) -> _Extension:
     return lambda target: _extended(target, f"avx512_{name}", (*target.isa.flags, flag), *more)
 
 
+def _with_avx_vnni(target: Target) -> Target:
+    return _extended(target, "avx_vnni", (*target.isa.flags, "-mavxvnni"), *instructions.AVX_VNNI)
+
+
 def _with_riscv_vectors(target: Target) -> Target:
     return target.with_isa(flags=("-march=rv64gcv",), features=("v",), registers=31)
 
@@ -192,11 +198,12 @@ def _with_code_of(level: Target) -> _Extension:
 
 
 _AVX512_EXTENSIONS = {
-    "vnni": _avx512_extension("vnni", *instructions.VNNI),
+    "vnni": _avx512_extension("vnni", *instructions.AVX512_VNNI),
     "bf16": _avx512_extension("bf16", instructions.AVX512_BF16),
 }
+_AVX2_EXTENSIONS = {"avx2": _with_code_of(_X86_V3), "avxvnni": _with_avx_vnni}
 _X86_EXTENSIONS = {
-    "avx2": _with_code_of(_X86_V3),
+    **_AVX2_EXTENSIONS,
     "avx512": _with_code_of(_X86_V4),
     **_AVX512_EXTENSIONS,
 }
@@ -207,10 +214,11 @@ _ARM64_EXTENSIONS = {
 }
 # What may follow a target's name, each after a +.
 EXTENSIONS: dict[str, dict[str, _Extension]] = {
+    "x86-64-v3": {"avxvnni": _with_avx_vnni},
     "x86-64-v4": _AVX512_EXTENSIONS,
     "aarch64-linux": _ARM64_EXTENSIONS,
     "android-arm64": _ARM64_EXTENSIONS,
-    "android-x86-64": {"avx2": _X86_EXTENSIONS["avx2"]},
+    "android-x86-64": _AVX2_EXTENSIONS,
     "windows-x86-64": _X86_EXTENSIONS,
     "windows-arm64": _ARM64_EXTENSIONS,
     "macos-x86-64": _X86_EXTENSIONS,
@@ -253,9 +261,11 @@ def resolve(target: str | Target) -> Target:
     record = TARGETS[base]
     if record.is_bare_metal and len(set(extensions)) > 1:
         raise UnsupportedError(f"{target} names two ways to pass floats. Choose one.")
-    if "avx512" in offered and set(extensions) - {"avx2"}:
-        # The others build on AVX-512, and that includes AVX2. So the same code has one name.
-        extensions = ["avx512", *(name for name in extensions if name != "avx2")]
+    # AVX-512 has all that AVX2 and its extension have, so the same code has one name.
+    if "avx512" in offered and set(extensions) - set(_AVX2_EXTENSIONS):
+        extensions = ["avx512", *(name for name in extensions if name not in _AVX2_EXTENSIONS)]
+    elif "avx2" in offered and extensions:
+        extensions.append("avx2")
     for name, extend in offered.items():
         if name in extensions:
             record = replace(extend(record), name=f"{record.name}+{name}")

@@ -14,7 +14,7 @@ FEATURE_BITS: dict[str, Sequence[dict[int, str]]] = {
         {5: "abm"},
         {},  # XCR0.
         {11: "avx512_vnni"},  # ECX of leaf 7.
-        {5: "avx512_bf16"},  # EAX of its subleaf 1.
+        {4: "avx_vnni", 5: "avx512_bf16"},  # EAX of its subleaf 1.
     ),
     "aarch64": (  # AT_HWCAP and AT_HWCAP2.
         {0: "fp", 1: "asimd", 10: "asimdhp", 20: "asimddp", 22: "sve"},

@@ -25,27 +25,50 @@ def _assembly(text: str, register: str, left: str = "") -> str:
     return f'__asm__ volatile("{text}" : "+{register}"(result) : {operands})'
 
 
-def pairs_of_x86(lanes: int) -> Instruction:
-    """Of 16-bit elements, since the instruction for bytes saturates."""
-    name, register = ("pmaddwd", "x") if lanes == 4 else ("vpmaddwd", "v")
-    text = f"{name} %2, %0" if lanes == 4 else f"{name} %2, %1, %0"
-    first = "0" if lanes == 4 else register  # SSE overwrites it.
-    product = (
-        f'__asm__ volatile("{text}" : "={register}"(pairs) : "{first}"(left), "{register}"(right))'
+def _of_x86(name: str, lanes: int, left: str, right: str) -> str:
+    """Sets `pairs` from two operands."""
+    if lanes == 4:  # SSE overwrites the first.
+        return f'__asm__ volatile("{name} %2, %0" : "=x"(pairs) : "0"({left}), "x"({right}))'
+    return f'__asm__ volatile("v{name} %2, %1, %0" : "=v"(pairs) : "v"({left}), "v"({right}))'
+
+
+def dots_of_x86(lanes: int) -> tuple[Instruction, Instruction]:
+    """Of bytes, which suits only some weights, and of 16-bit elements."""
+    of_bytes = _of_x86("pmaddubsw", lanes, "left", "right")
+    widened = _of_x86("pmaddwd", lanes, "pairs", "(__typeof__(result)){0} + 0x10001")
+    of_halves = _of_x86("pmaddwd", lanes, "left", "right")
+    start, end = "__typeof__(result) pairs", "result += pairs"
+    quads = Dot(
+        "pmaddubsw", UINT8, INT8, 4, f"{start}; {of_bytes}; {widened}; {end}", adds_pairs=True
     )
-    dot = Dot(name, INT16, INT16, 2, f"__typeof__(result) pairs; {product}; result += pairs")
+    pairs = Dot("pmaddwd", INT16, INT16, 2, f"{start}; {of_halves}; {end}")
     # The empty assembly keeps the addition where it is.
-    addition = f'result = left + right; __asm__ volatile("" : "+{register}"(result))'
-    return Instruction(INT32, lanes, 2, 1 if lanes == 4 else 1.6, dot=dot, addition=addition)
+    addition = 'result = left + right; __asm__ volatile("" : "+v"(result))'
+    rate = 1 if lanes == 4 else 1.6
+    return (
+        Instruction(INT32, lanes, 2, 0.64 * rate, dot=quads, addition=addition, spare_registers=2),
+        Instruction(INT32, lanes, 2, rate, dot=pairs, addition=addition, spare_registers=1),
+    )
 
 
-def _of_avx512(name: str, dtype: DataType, left: DataType, right: DataType) -> Instruction:
-    dot = Dot(name, left, right, 4 // left.size, _assembly(f"{name} %2, %1, %0", "v"))
-    return Instruction(dtype, 16, 6 if dtype.is_float else 4, 2, dot=dot)
+PSHUFB = '__asm__("pshufb %2, %0" : "=x"(result) : "0"(left), "x"(right))'
+VPSHUFB = '__asm__("vpshufb %2, %1, %0" : "=v"(result) : "v"(left), "v"(right))'
 
 
-VNNI = _of_avx512("vpdpbusd", INT32, UINT8, INT8), _of_avx512("vpdpwssd", INT32, INT16, INT16)
-AVX512_BF16 = _of_avx512("vdpbf16ps", FLOAT32, UINT16, UINT16)
+def _vnni(lanes: int, latency: int, prefix: str, register: str) -> tuple[Instruction, ...]:
+    def of(name: str, left: DataType, right: DataType) -> Instruction:
+        text = _assembly(f"{prefix}{name} %2, %1, %0", register)
+        return Instruction(
+            INT32, lanes, latency, 2, dot=Dot(name, left, right, 4 // left.size, text)
+        )
+
+    return of("vpdpbusd", UINT8, INT8), of("vpdpwssd", INT16, INT16)
+
+
+AVX512_VNNI = _vnni(16, 4, "", "v")
+AVX_VNNI = _vnni(8, 5, "%{vex%} ", "x")  # Without the prefix, it would get AVX-512's encoding.
+_DPBF16PS = _assembly("vdpbf16ps %2, %1, %0", "v")
+AVX512_BF16 = Instruction(FLOAT32, 16, 6, 2, dot=Dot("vdpbf16ps", UINT16, UINT16, 2, _DPBF16PS))
 
 
 def widening_multiply_add(per_cycle: int, left_lanes: int) -> Instruction:

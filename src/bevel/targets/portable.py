@@ -16,6 +16,7 @@ _FEATURES = {
     "sse4_2": "defined(__SSE4_2__)",
     "avx2": "defined(__AVX2__)",
     "fma": "defined(__FMA__)",
+    "avx_vnni": "defined(__AVXVNNI__)",
     "avx512bw": "defined(__AVX512BW__)",
     "avx512vl": "defined(__AVX512VL__)",
     "avx512_vnni": "defined(__AVX512VNNI__)",

@@ -27,6 +27,9 @@ class Dot(NamedTuple):
     spelling: str = ""
     rows: int = 1
     right_order: tuple[int, ...] = ()  # Which element of the group each stored one is, if shuffled.
+    # Whether it first adds pairs of products in 16 bits. Those saturate unless the weights are
+    # small enough; see `Encoding.pair_stride`.
+    adds_pairs: bool = False
 
 
 class InstructionCost(NamedTuple):
@@ -55,6 +58,7 @@ class Instruction:
     dot: Dot | None = None
     # Where it cannot add to the sums itself, the spelling of the addition that follows it.
     addition: str = ""
+    spare_registers: int = 0  # For its products on their way to the sums, and for constants.
     usage: InstructionCost = InstructionCost()  # noqa: RUF009
 
     @property
@@ -88,6 +92,9 @@ class InstructionSet:
     has_float64: bool = True
     has_shuffles: bool = True  # Or lanes move one at a time, and partial vectors are cheap.
     multiply_high: str = ""  # A C statement that sets `result` from vectors `left` and `right`.
+    # Likewise: in each 16 lanes, the bytes of `left` that `right` numbers by its lowest four bits,
+    # or 0 where that is negative.
+    shuffle_bytes: str = ""
     saturate_to_byte: str = ""  # Likewise for scalars: their sum, clamped to int8.
     loads_move_pointers: bool = False  # At no cost, as with post-indexed addressing.
     row_registers: int = 8  # General registers that a microkernel can spare, one for each row.

@@ -65,6 +65,7 @@ class Opcode(IntEnum):
     SINE = auto()  # Written out by `elementary`.
     COSINE = auto()
     SHUFFLE = auto()  # (left, right); see `Shuffle`.
+    SHUFFLE_BYTES = auto()  # Only ever spelled; see `InstructionSet.shuffle_bytes`.
 
 
 class Reduction(Enum):

@@ -5,12 +5,24 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import Expression, Load, Opcode, Reduce, Reduction, find, walk
-from bevel.compiler.ir.graph import Compute, Node
+from bevel.compiler.ir.arithmetic import cast
+from bevel.compiler.ir.expression import (
+    TRUE,
+    Expression,
+    Load,
+    Opcode,
+    Reduce,
+    Reduction,
+    find,
+    walk,
+)
+from bevel.compiler.ir.graph import Compute, Node, Tensor
+from bevel.support.types import INDEX, INT32, UINT8
 
 # A microkernel works out its rows' addresses anew before each run along its innermost axis.
 SHORTEST_RUN = 8
 LONGEST_PLAIN_SUM = 2048
+LOOKUP_ENTRIES = 256
 
 
 class Contraction(NamedTuple):
@@ -73,6 +85,39 @@ def contraction_in(node: Node) -> Contraction | None:
     reductions = reductions_in(node.value) if isinstance(node, Compute) else []
     constants = frozenset(tensor for tensor in node.own_reads if tensor.data is not None)
     return as_contraction(reductions[0], constants) if len(reductions) == 1 else None
+
+
+class Lookup(NamedTuple):
+    """A function of an 8-bit value, from a table of bytes by that value's lowest 8 bits."""
+
+    entry: Load
+    argument: Load
+    least: int  # What an entry of 0 stands for.
+
+
+def looked_up(table: Tensor, argument: Load, least: int) -> Expression:
+    entry = table[cast(cast(argument, INT32) & LOOKUP_ENTRIES - 1, INDEX)]
+    return cast(entry, INT32) + least
+
+
+def lookup_in(value: Expression) -> Lookup | None:
+    """If it is what `looked_up` gives, in any integer type."""
+    total = _uncast(value)
+    if total.opcode is not Opcode.ADD or total.dtype is not INT32 or not value.dtype.is_integer:
+        return None
+    entry, least = map(_uncast, total.operands)
+    if not (isinstance(entry, Load) and entry.dtype is UINT8 and len(entry.indices) == 1):
+        return None
+    number = _uncast(entry.indices[0])
+    if number.opcode is not Opcode.BIT_AND or entry.guard is not TRUE or least.known is None:
+        return None
+    argument, mask = map(_uncast, number.operands)
+    is_byte = argument.dtype.is_integer and mask.known == LOOKUP_ENTRIES - 1
+    return Lookup(entry, argument, least.known) if is_byte and isinstance(argument, Load) else None
+
+
+def _uncast(value: Expression) -> Expression:
+    return value.operands[0] if value.opcode is Opcode.CAST else value
 
 
 def is_long_sum(terms: Expression) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from bevel.compiler.ir.arithmetic import load
 from bevel.compiler.ir.encodings import BFLOAT16, decode, encode
@@ -19,10 +19,11 @@ from bevel.compiler.ir.graph import (
     copy_of,
     tensor_of,
 )
-from bevel.compiler.ir.patterns import Contraction, contraction_in
+from bevel.compiler.ir.patterns import Contraction, contraction_in, lookup_in
 from bevel.compiler.ir.rewrite import substitute
 from bevel.compiler.passes.ranges import Range, ranges_in
-from bevel.support.types import FLOAT32, INT8, INT16, INT32, UINT8, DataType, Encoding
+from bevel.compiler.passes.weight_bounds import has_small_sums, pair_stride
+from bevel.support.types import FLOAT32, INT8, INT16, INT32, SMALL_VALUE, UINT8, DataType, Encoding
 from bevel.targets import Target
 
 
@@ -35,17 +36,42 @@ def narrow_integers(graph: Graph, target: Target) -> None:
         stored = (INT8, UINT8, INT16) if tensor.data is not None else (INT16,)
         plain = (Encoding(one) for one in stored if _offset_to_fit(span, one) == 0)
         tensor.encoding = next(plain, None)
+    found = filter(None, map(contraction_in, graph.all_nodes()))
+    gemms = [one for one in found if one.columns and one.reduction.dtype is INT32]
+    _note_bounds_of_weights(gemms, target)
+    for tensor in _lookup_arguments(graph) & ranges.keys():
+        if (offset := _offset_to_fit(ranges[tensor], UINT8)) is not None:
+            tensor.encoding = Encoding(UINT8, offset)
     wishes: dict[Tensor, list[Encoding]] = defaultdict(list)
-    for node in graph.all_nodes():
-        contraction = contraction_in(node)
-        if contraction and contraction.columns and contraction.reduction.dtype is INT32:
-            for tensor, encoding in _wishes(contraction, ranges, target):
-                wishes[tensor].append(encoding)
+    for contraction in gemms:
+        for tensor, encoding in _wishes(contraction, ranges, target):
+            wishes[tensor].append(encoding)
     for tensor, encodings in wishes.items():
         tensor.encoding = max(encodings, key=lambda encoding: encoding.stored.size)
     for tensor, (low, high) in ranges.items():
         if tensor.encoding:
-            tensor.encoding = tensor.encoding._replace(is_small=max(-low, high) <= 255)
+            tensor.encoding = tensor.encoding._replace(is_small=max(-low, high) <= SMALL_VALUE)
+
+
+def _lookup_arguments(graph: Graph) -> set[Tensor]:
+    found = (lookup_in(node.value) for node in graph.all_nodes() if isinstance(node, Compute))
+    return {tensor_of(lookup.argument) for lookup in found if lookup}
+
+
+def _note_bounds_of_weights(gemms: Iterable[Contraction], target: Target) -> None:
+    """Of bytes. A bound has to hold for every GEMM that shares them."""
+    first = next(
+        (one.dot for one in target.isa.instructions if one.dot and one.dtype is INT32), None
+    )
+    users: dict[Tensor, list[Contraction]] = defaultdict(list)
+    for contraction in gemms:
+        users[tensor_of(contraction.right)].append(contraction)
+    for weights, each in users.items():
+        if weights.data is not None and weights.encoding and weights.stored is INT8:
+            stride, *others = set(map(pair_stride, each)) if first and first.adds_pairs else {0}
+            weights.encoding = weights.encoding._replace(
+                has_small_sums=all(map(has_small_sums, each)), pair_stride=0 if others else stride
+            )
 
 
 def narrow_to_bytes(graph: Graph) -> None:
@@ -75,9 +101,11 @@ def _wishes(
     left, right = (ranges.get(tensor_of(one)) for one in (contraction.left, contraction.right))
     if not (left and right):
         return
+    weights = tensor_of(contraction.right).encoding
     for dot in (one.dot for one in target.isa.instructions if one.dot and one.dtype is INT32):
         offset = _offset_to_fit(left, dot.left)
-        if offset is not None and _offset_to_fit(right, dot.right) == 0:
+        is_exact = not dot.adds_pairs or bool(weights and weights.pair_stride)
+        if is_exact and offset is not None and _offset_to_fit(right, dot.right) == 0:
             yield tensor_of(contraction.left), Encoding(dot.left, offset)
             if tensor_of(contraction.right).data is None:
                 yield tensor_of(contraction.right), Encoding(dot.right)

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from bevel.compiler.ir.arithmetic import select
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, Opcode, Reduce, walk
 from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor, extent_of, tensor_of
-from bevel.compiler.ir.patterns import as_contraction, loads_in, reductions_in
+from bevel.compiler.ir.patterns import as_contraction, loads_in, lookup_in, reductions_in
 from bevel.compiler.ir.remarks import about, holds
 from bevel.compiler.ir.rewrite import bind, estimate, guarded, rewrite_loads
 from bevel.compiler.ir.uses import Uses
@@ -157,6 +157,8 @@ def _pays_by_element(pair: _Pair, copies_short_runs: bool = True) -> bool:
     if _is_view(value):
         is_free = not in_gemm or _keeps_gemms(pair, copies_short_runs)
         return holds(is_free, "not fused: a GEMM reads this view faster from a copy")
+    if not holds(_keeps_lookups(pair), "not fused: a lookup is faster in a kernel of its own"):
+        return False
     is_once = len(loads) == 1 and not in_gemm and not pair.repeats_work(loads[0][1])
     if not holds(is_once, "not fused: each element would be worked out more than once"):
         return False
@@ -168,6 +170,13 @@ def _pays_by_element(pair: _Pair, copies_short_runs: bool = True) -> bool:
         not reductions_in(value) or _takes_reduction(pair, loads[0][0]),
         "not fused: the consumer cannot be the epilogue of this reduction",
     )
+
+
+def _keeps_lookups(pair: _Pair) -> bool:
+    """One may only move into a plain copy, such as a piece of a Concat."""
+    if lookup_in(pair.producer.value):
+        return isinstance(pair.consumer.value, Load) and pair.consumer.value.guard is TRUE
+    return not lookup_in(pair.consumer.value)
 
 
 def _takes_reduction(pair: _Pair, load: Load) -> bool:

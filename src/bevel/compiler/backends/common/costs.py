@@ -25,7 +25,7 @@ def tile_shapes(
         if instruction.rows == 2:  # There the panel passes through two, and the rows stay.
             fitting = (target.isa.registers - _SPARE_REGISTERS) // (vectors + 1) // 2 * 2
         elif instruction.left_lanes == 1:
-            fitting = (target.isa.registers - bool(instruction.addition) - vectors - 1) // vectors
+            fitting = (target.isa.registers - instruction.spare_registers - vectors - 1) // vectors
         else:
             each_row = (
                 vectors + instruction.left_lanes * instruction.step_bytes / target.isa.vector_bytes

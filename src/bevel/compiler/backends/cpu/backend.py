@@ -19,6 +19,7 @@ from bevel.compiler.backends.cpu.line_buffer import (
     LineBufferNest,
     line_buffer_nest,
 )
+from bevel.compiler.backends.cpu.lookup import LookupGenerator, as_lookup
 from bevel.compiler.backends.cpu.passes.attention import group_attention
 from bevel.compiler.backends.cpu.passes.batches import loop_over_batches
 from bevel.compiler.backends.cpu.passes.line_buffers import group_line_buffers
@@ -41,6 +42,7 @@ from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import multiply_in_bfloat16, narrow_integers
 from bevel.compiler.passes.fusion import fuse_elements, fuse_rows
 from bevel.compiler.passes.layout import choose_layouts
+from bevel.compiler.passes.lookups import look_up_bytes
 from bevel.compiler.passes.row_programs import fuse_row_programs
 from bevel.support.progress import Progress
 from bevel.toolchain.build import Build, Unit, library_flags
@@ -52,6 +54,8 @@ class CpuBackend(Backend):
     def passes(self) -> Iterator[Pass]:
         # First, since a dead consumer would keep its producer from fusing.
         yield remove_dead_code
+        # Before fusion, which would put such functions into epilogues.
+        yield look_up_bytes
         # Before rows, so that a bias or a residual goes to the GEMM that it follows, where it is
         # worked out once, and not to the normalization after it, which reads it three times.
         yield from (fuse_elements, fuse_rows)
@@ -99,6 +103,8 @@ class CpuBackend(Backend):
             attention = as_attention(nest, context)
             assert attention
             yield AttentionGenerator(attention, context)
+        elif lookup := as_lookup(nest, context):
+            yield LookupGenerator(*lookup, context)
         else:
             if window := as_window(nest, context):
                 yield WinogradGenerator(window, context)

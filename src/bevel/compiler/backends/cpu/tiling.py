@@ -12,10 +12,11 @@ from bevel.compiler.backends.common.nest import Nest
 from bevel.compiler.backends.common.packing import Panels, offset_correction
 from bevel.compiler.backends.cpu.microkernel import overlap_of, steps_in
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import ONE, TRUE, Expression, Load
+from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.remarks import holds
+from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import Encoding
 from bevel.targets import Instruction
 
@@ -63,7 +64,10 @@ def as_tiled_gemm(nest: Nest, context: Context) -> TiledGemm | None:
     assert instruction
     gemm = gemm.with_flat_n()
     tiled = TiledGemm(**vars(gemm), instruction=instruction)
-    if (innermost := _innermost_k(gemm, instruction, context)) is not None:
+    innermost = _innermost_k(gemm, instruction, context)
+    if not holds(_is_exact(gemm, instruction, innermost), "not a GEMM: its pairs could saturate"):
+        return None
+    if innermost is not None:
         return replace(tiled, k=(*(axis for axis in gemm.k if axis is not innermost), innermost))
     axes, encoding = [*gemm.batch, *gemm.m, *gemm.k], buffer_of(gemm.left).encoding
     copy = gemm.nest.prepare("staged", axes, gemm.left, encoding)
@@ -85,6 +89,21 @@ def _instruction_for(gemm: Gemm, context: Context) -> Instruction | None:
         if np.can_cast(right.stored.numpy, one.dot.right.numpy)
     )
     return next(suited, None)
+
+
+def _is_exact(gemm: Gemm, instruction: Instruction, run: Expression | None) -> bool:
+    """If the instruction adds pairs, whether they are those that the weights' encoding bounds."""
+    if not (instruction.dot and instruction.dot.adds_pairs):
+        return True
+    weights, offset = buffer_of(gemm.right).encoding, gemm.right.offset
+    if run is None or not (weights and (stride := weights.pair_stride)):
+        return False
+    starts_even = index.bounds(bind(offset, {run: ZERO}) % (2 * stride))[1] < stride
+    return (
+        starts_even
+        and run.extent % 2 is ZERO
+        and index.stride_along(offset, run) is constant(stride)
+    )
 
 
 def _innermost_k(gemm: Gemm, instruction: Instruction, context: Context) -> Expression | None:

@@ -8,7 +8,7 @@ with the integers too, and whichever of the two results nothing reads is removed
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from bevel.compiler.ops import quantized
 from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.elementwise import map_elements
 from bevel.compiler.ops.integer_sums import BYTE_REACH, Finish, IntegerGemm, reach_of
-from bevel.compiler.ops.movement import reshape
+from bevel.compiler.ops.movement import concatenate, reshape
 from bevel.compiler.ops.quantized import Multiplication
 from bevel.support.types import FLOAT32, INT32, DataType
 
@@ -54,6 +54,7 @@ class Integers:
         self._builder = builder
         self.scaled: dict[Tensor, Scaled] = {}
         self._sums: dict[Tensor, tuple[Tensor, Tensor, Origin | None]] = {}
+        self._concats: dict[Tensor, tuple[Sequence[Tensor], int]] = {}  # Their parts and axes.
         self.parameters: dict[
             Tensor, set[tuple[float | None, float | None]]
         ] = {}  # Of stored ones.
@@ -109,6 +110,10 @@ class Integers:
 
     def _steps(self, x: Tensor, scale: Tensor, limits: tuple[int, int]) -> Tensor:
         builder, form = self._builder, self.scaled.get(x)
+        if x in self._concats and scale.size is ONE and scale.data is not None:
+            # Each part's producer can then store its integers straight into the result.
+            parts, axis = self._concats[x]
+            return concatenate(builder, [self._steps(one, scale, limits) for one in parts], axis)
         if form is None:
             steps = self._in_steps(x, scale)
             return map_elements(builder, lambda one: quantized.round_within(one, *limits), steps)
@@ -144,6 +149,12 @@ class Integers:
         if is_scaled and all(one in self.scaled or one.data is not None for one in (left, right)):
             self._sums[total] = left, right, self._builder.origin
         return total
+
+    def concatenate(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        result = concatenate(self._builder, parts, axis)
+        if result not in parts and result.data is None:
+            self._concats[result] = parts, axis
+        return result
 
     def follow(self, x: Tensor, result: Tensor, again: Callable[[Tensor], Tensor]) -> None:
         """For an operator that a positive scale passes through. `again` repeats it on integers."""

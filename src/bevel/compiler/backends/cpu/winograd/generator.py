@@ -19,7 +19,6 @@ from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.remarks import holds
 
 FEWEST_CHANNELS = 16  # With fewer, the transforms cost more than they save.
-_SIDES_FOR_INTEGERS = (2, 3)  # The next one's weights would not fit in 16 bits.
 _COLUMNS_IN_GROUP = 64
 _TILES_IN_BLOCK = (2, 3, 4, 6, 9, 14)
 _IDLE_SHARE_OF_A_TASK = 0.5  # What threads lose by not ending together.
@@ -50,8 +49,7 @@ class WinogradGenerator:
         fewest = min(self._channels, self._columns)
         if not holds(fewest >= FEWEST_CHANNELS, "not Winograd: there are too few channels"):
             return
-        instruction = self._window.instruction
-        for side in POINTS if instruction.dtype.is_float else _SIDES_FOR_INTEGERS:
+        for side in self._window.patch_sides:
             for one in schedules_for(
                 self._products[side], side, self._patches[side], self._context
             ):

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
 from bevel.compiler.ir.arithmetic import multiply_add, select
@@ -60,6 +61,17 @@ def chosen(number: Expression, choices: Iterable[Expression]) -> Expression:
     for at, choice in enumerate(others):
         result = select(number.equals(at), choice, result)
     return result
+
+
+@functools.cache
+def whole_transforms(side: int) -> Transforms:
+    """For integers. Along each axis, the results come out `whole_factor` times too large."""
+    inputs, weights, outputs = transforms(side)
+    # In the largest patch, the weights at infinity would pass 16 bits. The output takes a half.
+    shares = [1] * (side + 1) + [2 if side > 3 else 1]
+    weights = (np.divide(weights, np.c_[shares]) * whole_factor(side)).tolist()
+    parts = inputs, weights, np.multiply(outputs, shares)
+    return Transforms(*(np.rint(one).astype(int).tolist() for one in parts))
 
 
 def applied(matrix: Matrix, values: Sequence[Expression]) -> list[Expression]:

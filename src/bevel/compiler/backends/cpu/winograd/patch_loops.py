@@ -18,7 +18,7 @@ from bevel.compiler.backends.common.nest import BuiltNest, Nest, Plan
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
 from bevel.compiler.backends.cpu.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.winograd.fallback import DirectFallback
-from bevel.compiler.backends.cpu.winograd.matrices import applied, transforms, whole_factor
+from bevel.compiler.backends.cpu.winograd.matrices import applied, whole_factor
 from bevel.compiler.backends.cpu.winograd.patches import Patches, Planes, Point, WinogradSchedule
 from bevel.compiler.backends.cpu.winograd.products import ProductLoops, products_of
 from bevel.compiler.backends.cpu.winograd.screening import Observer, Screening, channel_scales
@@ -36,7 +36,7 @@ class PatchLoops:
         self._window, self._schedule, self._context = window, schedule, context
         self._target = context.target
         self._patches = patches = Patches(window, schedule)
-        self._matrices, self._weights = transforms(schedule.side), WinogradWeights(patches)
+        self._matrices, self._weights = patches.matrices, WinogradWeights(patches)
         self._tiles = RowTiles(
             patches.count, schedule.rows, schedule.tiles_in_block, context.typical(patches.count)
         )
@@ -225,8 +225,9 @@ class PatchLoops:
         """Takes the whole factor off again. Sums wrap, so its odd part goes by its inverse."""
         if total.dtype.is_float:
             return total
-        odd = (whole_factor(self._schedule.side) // 2) ** 2
-        return total * pow(odd, -1, 2**32) >> 2
+        factor = whole_factor(self._schedule.side) ** 2
+        even = factor & -factor
+        return total * pow(factor // even, -1, 2**32) >> even.bit_length() - 1
 
 
 def _aligned(size: int) -> int:

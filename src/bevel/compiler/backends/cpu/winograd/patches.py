@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.cpu.winograd.matrices import TAPS
+from bevel.compiler.backends.cpu.winograd.matrices import TAPS, transforms, whole_transforms
 from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import minimum
@@ -36,6 +36,7 @@ class Patches:
     def __init__(self, window: DenseWindow, schedule: WinogradSchedule) -> None:
         self.window, self.schedule = window, schedule
         self.side, self.span = schedule.side, schedule.side + TAPS - 1  # Of results, and of inputs.
+        self.matrices = (transforms if window.operands.is_float else whole_transforms)(self.side)
         self.count = patches_in(window, schedule.side)
         self.lanes, self.channels = window.instruction.lanes, int(window.channel.extent)
         self.width = schedule.vectors * self.lanes  # Of a panel.

@@ -13,8 +13,6 @@ from bevel.compiler.backends.cpu.winograd.matrices import (
     TAPS,
     chosen,
     recovery,
-    transforms,
-    whole_factor,
 )
 from bevel.compiler.backends.cpu.winograd.patches import Patches
 from bevel.compiler.ir import index
@@ -103,12 +101,9 @@ class WinogradWeights:
         return weight
 
     def _entry(self, position: Expression, tap: int) -> Expression:
-        """Of the matrix for the weights, which for integers is made whole."""
-        dtype, side = self._window.instruction.dtype, self._patches.side
-        values = [row[tap] for row in transforms(side).weights]
-        if dtype.is_integer:
-            values = [round(value * whole_factor(side)) for value in values]
-        return chosen(position, (constant(value, dtype) for value in values))
+        """Of the matrix for the weights."""
+        dtype, rows = self._window.instruction.dtype, self._patches.matrices.weights
+        return chosen(position, (constant(row[tap], dtype) for row in rows))
 
     def _recovered(self, tap: Tap, transformed: Callable[[int, int], Expression]) -> Expression:
         """With no fused multiply-add, so that it rounds alike when compiling and when running."""

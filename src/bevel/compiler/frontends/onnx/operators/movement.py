@@ -171,7 +171,7 @@ def _split(call: OnnxCall) -> list[Tensor]:
 
 @operator("Concat")
 def _concatenate(call: OnnxCall) -> Tensor:
-    return movement.concatenate(call.builder, call.inputs(), call.axis(call[0].rank))
+    return call.scope.integers.concatenate(call.inputs(), call.axis(call[0].rank))
 
 
 def _padded_axes(call: OnnxCall) -> Axes:
