@@ -198,6 +198,7 @@ TABLES = {
     "int8": lambda given: quantized.of_onnx(
         given.models or models.QUANTIZED, given.threads, given.rounds
     ),
+    "yolo": lambda given: quantized.of_detector(given.threads, given.rounds),
     "tflite": lambda options: quantized.of_tflite(options.rounds),
     "calibration": lambda _: quantized.of_calibration(),
     "layers": lambda _: later("microcontrollers").of_layers(),

@@ -1,5 +1,6 @@
 """Integer models beside their peers, and the accuracy of Bevel's own calibration."""
 
+import functools
 import math
 import tempfile
 from collections.abc import Sequence
@@ -39,6 +40,24 @@ def of_onnx(names: Sequence[str], threads: Sequence[int], rounds: int) -> Rows:
             yield name, count, *times, ratio
 
 
+def of_detector(threads: Sequence[int], rounds: int) -> Rows:
+    """YOLOv8n's layers after `bevel quantize`, over the same in float32, on another photograph."""
+    yield "threads", "int8, ms", "float32, ms", "ratio", "error of the boxes", "of the scores"
+    source, feed = models.path_of("yolo"), {"input": next(photos.inputs(photos.OTHERS, side=640))}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "quantized.onnx")
+        bevel.quantize(source, photos.inputs(photos.CALIBRATION, side=640)).save(path)
+        if not (comparison := bevel.check(path, feed)):
+            raise SystemExit(f"The quantized model differs at {comparison.first_difference}.")
+        bevel.compile(source).save(compiled := Path(folder, "float.bevel"))
+        pair = [engines.bevel, functools.partial(engines.artifact, compiled)]
+        for count in threads:
+            ratio, *both = compare(pair, path, feed, count, rounds)
+            parts = zip(*(np.split(one.outputs[0], [4], 1) for one in both), strict=True)
+            errors = (f"{_error(*part):.2%}" for part in parts)
+            yield count, *(f"{one.milliseconds:.1f}" for one in both), ratio, *errors
+
+
 def of_tflite(rounds: int) -> Rows:
     yield "model", "Bevel, µs", "LiteRT, µs", "ratio", "bytes equal to TFLite Micro's"
     for name in TFLITE:
@@ -63,10 +82,9 @@ def of_calibration() -> Rows:
 
     def row(label: str, path: Path) -> Sequence[object]:
         actual = _logits(path, judged)
-        error = math.sqrt(np.square(actual - expected).sum() / np.square(expected).sum())
         return (
             label,
-            f"{error:.2%}",
+            f"{_error(actual, expected):.2%}",
             f"{(actual.argmax(1) == expected.argmax(1)).sum()} of {len(judged)}",
         )
 
@@ -88,6 +106,10 @@ def of_calibration() -> Rows:
                 extra_options=extra,
             )
             yield row(" ".join(map(str, ["ONNX Runtime,", method, *extra.values()])), path)
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    return math.sqrt(np.square(actual - expected).sum() / np.square(expected).sum())
 
 
 def _logits(path: Path, inputs: Sequence[np.ndarray]) -> np.ndarray:
