@@ -7,7 +7,8 @@ import pytest
 
 import bevel
 from bevel.compiler.ops.narrow import NARROW_TYPES
-from tests.support import Graph
+from tests.support import Graph, assert_close, compile_for
+from tests.support.machines import run_guarded, runnable
 
 NAMES = [one.name for one in NARROW_TYPES]
 FLOATS = [name for name in NAMES if "float" in name and "e8m0" not in name]
@@ -155,3 +156,17 @@ def test_a_float_is_rounded_as_in_onnx_runtime(name):
     g, reach = Graph(opset=25), ml_dtypes.iinfo(name)
     values = np.arange(reach.min - 20, reach.max + 20, 0.25, np.float32)
     g.output(g.Cast(g.Cast(g.input(values), to=code(name)), to=code("int32"))).check()
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "aarch64-linux"])
+def test_float16_has_the_same_bits_by_instruction_and_in_software(target):
+    g, halves = Graph(), every_value("float16")
+    singles = g.random.integers(0, 2**32, 2**16 + 3, np.uint32).view(np.float32)
+    g.output(
+        g.Cast(g.input(halves), to=code("float32")), g.Cast(g.input(singles), to=code("float16"))
+    )
+    with np.errstate(all="ignore"):
+        wide = np.where(np.isnan(halves), np.copysign(np.nan, halves), halves).astype(np.float32)
+        narrow = np.where(np.isnan(singles), 0x7FFF, singles.astype(np.float16).view(np.uint16))
+    expected = dict(zip(g.outputs, (wide.view(np.uint32), narrow), strict=True))
+    assert_close(run_guarded(compile_for(g.model(), runnable(target)), g.feed, expected), expected)

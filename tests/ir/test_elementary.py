@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.support import Graph, compile_for
+from tests.support import Graph, assert_close, compile_for
 from tests.support.machines import every_target, run_guarded, runnable
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -2.0, 3.0, -3.0, -2.5, np.inf, -np.inf, np.nan]
@@ -110,3 +110,13 @@ def test_the_weights_of_a_softmax():
     graph.output(graph.Softmax(graph.input(np.stack([gaps, np.zeros_like(gaps)], 1))))
     exact = 1 / (1 + np.exp(-np.maximum(gaps, -700, dtype=np.float64)))
     np.testing.assert_allclose(graph.run()[0][:, 0], exact, rtol=2e-6, atol=2e-38)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "armv7-linux"])
+def test_floats_of_every_size_become_int64(target):
+    graph, values = Graph(), samples(np.float32)
+    values = np.r_[values[np.abs(values) < 2.0**63], np.float32([2**31, -(2**31), -(2**63)])]
+    graph.output(graph.Cast(graph.input(values), to=7))
+    expected = dict.fromkeys(graph.outputs, values.astype(np.int64))
+    artifact = compile_for(graph.model(), target=runnable(target))
+    assert_close(run_guarded(artifact, graph.feed, expected), expected)

@@ -52,6 +52,7 @@ def runnable(name):
         has_fused_multiply_add=here.isa.has_fused_multiply_add,
         instructions=written_out,
         shuffle_bytes=target.isa.shuffle_bytes and _SHUFFLE_BYTES,
+        half_conversions=(),
     )
 
 

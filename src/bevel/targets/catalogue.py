@@ -33,6 +33,8 @@ _X86_V3 = replace(_X86_V2, name="x86-64-v3").with_isa(
     instructions=(*multiply_adds(32), *dots_of_x86(8)),
     has_fused_multiply_add=True,
     shuffle_bytes=instructions.VPSHUFB,
+    half_conversions=instructions.F16C,
+    converts_to_int64=False,
 )
 # Many of these take two cycles for what is counted as one, so memory seems twice as fast.
 _SERVER_CORE = Core(level_2_bytes=1024 * 1024, memory_bytes_per_cycle=7)
@@ -41,6 +43,7 @@ _X86_V4 = replace(_X86_V3, name="x86-64-v4", core=_SERVER_CORE).with_isa(
     flags=("-march=x86-64-v4", "-mprefer-vector-width=512"),
     features=(*_X86_V3.isa.features, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
     vector_bytes=64,
+    converts_to_int64=True,
     registers=32,
     instructions=(*multiply_adds(64), *dots_of_x86(16)),
 )
@@ -55,6 +58,7 @@ _AARCH64 = Target(
         registers=32,
         instructions=(*multiply_adds(16, left_bytes=16), widening_multiply_add(2, 8)),
         multiply_high=instructions.SQRDMULH,
+        half_conversions=instructions.FCVT,
         loads_move_pointers=True,
     ),
     # An early Cortex-A53 can load from a wrong address after an ADRP at the end of a page.
@@ -89,6 +93,7 @@ _ARMV7 = Target(
         # Later cores have one, but only the one that rounds twice takes an element from a lane.
         has_fused_multiply_add=False,
         has_rounding=False,
+        converts_to_int64=False,
         multiply_high=instructions.VQRDMULH,
         loads_move_pointers=True,
         row_registers=4,

@@ -85,6 +85,14 @@ SDOT = Instruction(INT32, 4, 3, 2, 4, Dot("sdot", INT8, INT8, 4, _SDOT))
 SMMLA = Instruction(INT32, 4, 3, 2, 2, Dot("smmla", INT8, INT8, 8, _SMMLA, rows=2))
 BFDOT = Instruction(FLOAT32, 4, 4, 2, 4, Dot("bfdot", UINT16, UINT16, 2, _BFDOT))
 
+F16C = (
+    '__asm__("vcvtps2ph $0, %1, %0" : "=v"(result) : "v"(left))',
+    '__asm__("vcvtph2ps %1, %0" : "=v"(result) : "v"(left))',
+)
+FCVT = (
+    '__asm__("fcvtn %0.4h, %1.4s" : "=w"(result) : "w"(left))',
+    '__asm__("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(left))',
+)
 SQRDMULH = '__asm__("sqrdmulh %0.4s, %1.4s, %2.4s" : "=w"(result) : "w"(left), "w"(right))'
 VQRDMULH = '__asm__("vqrdmulh.s32 %q0, %q1, %q2" : "=w"(result) : "w"(left), "w"(right))'
 

@@ -28,10 +28,15 @@ from bevel.compiler.ir.expression import (
     memoized,
 )
 from bevel.support import limits
-from bevel.support.types import BOOL, INDEX, INT32, DataType
+from bevel.support.types import BOOL, FLOAT32, INDEX, INT32, UINT16, DataType
 
 _COMPARISONS = (Opcode.LESS, Opcode.LESS_EQUAL, Opcode.EQUAL, Opcode.NONNEGATIVE)
-_RESULT_TYPES = {**dict.fromkeys(_COMPARISONS, BOOL), Opcode.ROUND_WITHIN: INT32}
+_RESULT_TYPES = {
+    **dict.fromkeys(_COMPARISONS, BOOL),
+    Opcode.ROUND_WITHIN: INT32,
+    Opcode.TO_HALF: UINT16,
+    Opcode.FROM_HALF: FLOAT32,
+}
 
 
 def _capped_product(left: Expression, right: Expression) -> Expression:
@@ -80,6 +85,8 @@ def _apply(opcode: Opcode, *arguments: Operand) -> Expression:
         return _conjunction(*operands)
     if opcode is Opcode.NOT and operands[0].opcode is Opcode.NOT:
         return operands[0].operands[0]
+    if opcode is Opcode.ROUND_TO_HALF and operands[0].opcode in (opcode, Opcode.FROM_HALF):
+        return operands[0]
     if opcode is Opcode.MULTIPLY and type(factor := operands[1]) is Constant and factor.value == 1:
         return operands[0]
     if opcode in (Opcode.SHIFT_LEFT, Opcode.SHIFT_RIGHT) and operands[1].known == 0:
@@ -151,6 +158,16 @@ def select(condition: Expression, chosen: Operand, otherwise: Operand) -> Expres
     if is_guarded and second is constant(0, second.dtype):
         return first
     return _folded(Opcode.SELECT, first.dtype, (condition, first, second))
+
+
+def shortcut(condition: Expression, quick: Expression, general: Expression) -> Expression:
+    """As `select`, where `condition` nearly always holds, and `general` is right even there.
+
+    A CPU branches past `general`. A microcontroller has no room for both, and leaves out `quick`.
+    """
+    if condition.is_constant:
+        return select(condition, quick, general)
+    return _folded(Opcode.SHORTCUT, quick.dtype, (condition, quick, general))
 
 
 def cast(value: Expression, dtype: DataType) -> Expression:
@@ -258,9 +275,9 @@ def broadcast(value: Expression, lanes: int) -> Expression:
     return make(Opcode.BROADCAST, value.dtype, (value,), None, lanes)
 
 
-def spelled(opcode: Opcode, spelling: str, left: Expression, right: Expression) -> Expression:
-    """An operation on vectors, by a C statement that sets `result` from `left` and `right`."""
-    return make(opcode, left.dtype, (left, right), spelling, left.lanes)
+def spelled(opcode: Opcode, spelling: str, left: Expression, *right: Expression) -> Expression:
+    """An operation on vectors, by a C statement that sets `result` from `left` and any `right`."""
+    return make(opcode, _RESULT_TYPES.get(opcode, left.dtype), (left, *right), spelling, left.lanes)
 
 
 def vector_of(elements: Sequence[Expression]) -> Expression:

@@ -22,11 +22,12 @@ from bevel.compiler.ir.arithmetic import (
     multiply_add,
     reinterpret,
     select,
+    shortcut,
 )
 from bevel.compiler.ir.double_double import Pair
 from bevel.compiler.ir.expression import Expression, Opcode, constant
 from bevel.compiler.ir.rewrite import rewrite
-from bevel.support.types import FLOAT32, FLOAT64, INT32
+from bevel.support.types import FLOAT32, FLOAT64, INT32, INT64
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def polynomial(x: Expression, coefficients: Sequence[float]) -> Expression:
     return result
 
 
-def _split_exponential(x: Expression) -> tuple[Expression, Expression]:
+def _split_exponential(x: Expression, degree: int = 0) -> tuple[Expression, Expression]:
     """`fraction` and the integer `n` for which `exp(x) = (1 + fraction) * 2**n`."""
     form = _FORMATS[x.dtype]
     integer = x.dtype.as_integer(signed=True)
@@ -76,7 +77,7 @@ def _split_exponential(x: Expression) -> tuple[Expression, Expression]:
     shifted = multiply_add(x, 1 / math.log(2), shifter)
     whole = shifted - shifter
     rest = multiply_add(whole, -form.log_two[1], multiply_add(whole, -form.log_two[0], x))
-    series = [1 / math.factorial(power) for power in range(2, form.exp_degree + 1)]
+    series = [1 / math.factorial(power) for power in range(2, (degree or form.exp_degree) + 1)]
     fraction = multiply_add(rest * rest, polynomial(rest, series), rest)
     return fraction, reinterpret(shifted, integer) - reinterpret(shifter, integer)
 
@@ -185,10 +186,22 @@ def _erf(x: Expression) -> Expression:
     return clamp(x * ratio, -1, 1)
 
 
+def _short_power(size: Expression, exponent: Expression) -> Expression:
+    """Of float32, in float64, with series that stop at a float32's digits in the result."""
+    excess, whole = _split_logarithm(size)
+    excess, whole = cast(excess, FLOAT64), cast(_log_or_special(size, whole), FLOAT64)
+    ratio = excess / (excess + 2)
+    series = polynomial(ratio * ratio, [2 / (2 * term + 1) for term in range(7)])
+    product = multiply_add(whole, math.log(2), ratio * series) * cast(exponent, FLOAT64)
+    fraction, octaves = _split_exponential(clamp(product, -200, 200), degree=8)
+    scale = _power_of_two(octaves, product)
+    return multiply_add(fraction, scale, scale)
+
+
 def _power_of_size(size: Expression, exponent: Expression) -> Expression:
     """The logarithm's error grows with the exponent, so it is worked out to twice the digits."""
     if size.dtype is FLOAT32:
-        return _exp(cast(exponent, FLOAT64) * _log(cast(size, FLOAT64)))
+        return _short_power(size, exponent)
     high, low = double_double.multiply((exponent, constant(0, FLOAT64)), _long_log(size))
     rough = _exp(high)
     return select((rough > 0) & (rough < math.inf), multiply_add(rough, low, rough), rough)
@@ -212,12 +225,22 @@ def _sine(x: Expression, quarter_turns: int) -> Expression:
         part = wide * piece
         turns += part - apply(Opcode.ROUND_EVEN, part)
         turns -= apply(Opcode.ROUND_EVEN, turns)
-    halves = apply(Opcode.ROUND_EVEN, turns * 2 + quarter_turns / 2)
-    angle = (turns + (quarter_turns / 4 - halves * 0.5)) * math.tau
-    series = [(-1) ** term / math.factorial(2 * term + 1) for term in range(8)]
-    size = cast(angle * polynomial(angle * angle, series), FLOAT32)
-    result = select(absolute(halves).equals(1), -size, size)
+    # Up to here, only the first piece makes whole turns, and the second can be all the rest.
+    is_small, (first, *others) = ~(absolute(x) >= 2.0**16), _PIECES_OF_A_TURN
+    quick = _sine_of_turns(quarter_turns, wide * first, wide * sum(others))
+    result = shortcut(is_small, quick, _sine_of_turns(quarter_turns, turns))
     return result if quarter_turns else select(x.equals(0), x, result)
+
+
+def _sine_of_turns(quarter_turns: int, turns: Expression, *more: Expression) -> Expression:
+    """As a float32. What is in `more` is tiny, and is added once the half turns are gone."""
+    shifter = 1.5 * 2.0**52  # Adding it rounds, and leaves the parity in the lowest bit.
+    shifted = (multiply_add(turns, 2, 0.5) if quarter_turns else turns * 2) + shifter
+    rest = turns + multiply_add(shifted - shifter, -0.5, quarter_turns / 4)
+    rest = sum(more, rest)
+    series = [math.tau * (-(math.tau**2)) ** at / math.factorial(2 * at + 1) for at in range(7)]
+    size = reinterpret(rest * polynomial(rest * rest, series), INT64)
+    return cast(reinterpret(size ^ reinterpret(shifted, INT64) << 63, FLOAT64), FLOAT32)
 
 
 def _round_even(x: Expression) -> Expression:

@@ -66,6 +66,10 @@ class Opcode(IntEnum):
     COSINE = auto()
     SHUFFLE = auto()  # (left, right); see `Shuffle`.
     SHUFFLE_BYTES = auto()  # Only ever spelled; see `InstructionSet.shuffle_bytes`.
+    SHORTCUT = auto()  # (condition, quick, general); see `arithmetic.shortcut`.
+    ROUND_TO_HALF = auto()  # A float32 to the nearest float16, which stays a float32.
+    TO_HALF = auto()  # The bits of such a number, as uint16. All NaNs get the same.
+    FROM_HALF = auto()
 
 
 class Reduction(Enum):

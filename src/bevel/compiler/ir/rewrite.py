@@ -32,6 +32,8 @@ def rebuild(node: Expression, operands: Sequence[Expression]) -> Expression:
             return index.product(operands)
         case Opcode.SELECT:
             return arithmetic.select(*operands)
+        case Opcode.SHORTCUT:
+            return arithmetic.shortcut(*operands)
         case Opcode.CAST:
             return arithmetic.cast(operands[0], node.dtype)
         case Opcode.REINTERPRET:

@@ -15,6 +15,7 @@ from bevel.compiler.ir.arithmetic import (
     minimum,
     multiply_add,
     select,
+    shortcut,
 )
 from bevel.compiler.ir.elementary import polynomial
 from bevel.compiler.ir.expression import ONE, ZERO, Constant, Expression, Opcode, constant
@@ -22,7 +23,7 @@ from bevel.compiler.ir.graph import Indices, Shape, Tensor
 from bevel.compiler.ops import double_precision
 from bevel.compiler.ops.builder import Builder
 from bevel.errors import UnsupportedError
-from bevel.support.types import FLOAT32, FLOAT64, UINT8, DataType
+from bevel.support.types import FLOAT32, FLOAT64, INT32, UINT8, DataType
 
 _MISMATCH = "dimensions of {} and {} do not broadcast together"
 # The share of the normal distribution past x, to the power of -1/16: a minimax fit up to 6.
@@ -105,6 +106,10 @@ def convert(x: Expression, dtype: DataType) -> Expression:
     """A cast that is defined everywhere: floats saturate as integers, and NaN becomes 0."""
     if not (x.dtype.is_float and dtype.is_integer):
         return cast(x, dtype)
+    if dtype.size < INT32.size:  # Its ends are exact as floats.
+        x = select(is_nan(x), 0, x) if dtype.is_signed else x
+        above = select(x > dtype.lowest, x, dtype.lowest)
+        return cast(select(above < dtype.highest, above, dtype.highest), dtype)
     too_high = x >= float(dtype.highest + 1)
     inside = select(too_high | is_nan(x), 0, maximum(x, float(dtype.lowest)))
     return select(too_high, dtype.highest, cast(inside, dtype))
@@ -171,12 +176,16 @@ def _float_remainder(x: Expression, divisor: Expression) -> Expression:
     """Exact. Each step takes off a multiple so short that float64 holds its product."""
     if x.dtype is FLOAT64:
         return double_precision.remainder(x, divisor)
-    rest, size = cast(absolute(x), FLOAT64), cast(absolute(divisor), FLOAT64)
-    for step in reversed(range(10)):
-        multiple = size * 2.0 ** (28 * step)
-        rest -= floor(rest / multiple) * multiple
-        rest = select(rest < 0, rest + multiple, rest)
-    result = cast(rest, FLOAT32)
+
+    def in_steps(count: int) -> Expression:
+        rest, size = cast(absolute(x), FLOAT64), cast(absolute(divisor), FLOAT64)
+        for step in reversed(range(count)):
+            multiple = size * 2.0 ** (28 * step)
+            rest -= floor(rest / multiple) * multiple
+            rest = select(rest < 0, rest + multiple, rest)
+        return cast(rest, FLOAT32)
+
+    result = shortcut(absolute(x) < absolute(divisor) * 2.0**28, in_steps(1), in_steps(10))
     is_whole = absolute(x) < absolute(divisor)
     return select(is_whole, x, select(x < 0, -result, result))
 

@@ -7,6 +7,7 @@ or an output, one element to a byte or two.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,9 +15,18 @@ import ml_dtypes
 import numpy as np
 
 from bevel.compiler.ir import encodings
-from bevel.compiler.ir.arithmetic import absolute, cast, clamp, is_nan, minimum, reinterpret, select
+from bevel.compiler.ir.arithmetic import (
+    absolute,
+    apply,
+    cast,
+    clamp,
+    is_nan,
+    minimum,
+    reinterpret,
+    select,
+)
 from bevel.compiler.ir.elementary import with_sign_of
-from bevel.compiler.ir.expression import Expression
+from bevel.compiler.ir.expression import Expression, Opcode
 from bevel.compiler.ops.elementwise import convert
 from bevel.support.types import FLOAT32, FLOAT64, INT8, INT32, UINT8, UINT16, DataType
 
@@ -146,6 +156,21 @@ class NarrowFloat(Narrow):
         return select((bits & self._sign).equals(0), value, -value)
 
 
+class _Half(NarrowFloat):
+    """Many CPUs have instructions for it, so the back end chooses how."""
+
+    def rounded(self, x: Expression, saturates: bool = False) -> Expression:
+        if saturates or _as_float(x).dtype is not FLOAT32:
+            return super().rounded(x, saturates)
+        return apply(Opcode.ROUND_TO_HALF, _as_float(x))
+
+    def encode(self, x: Expression) -> Expression:
+        return apply(Opcode.TO_HALF, x)
+
+    def decode(self, bits: Expression) -> Expression:
+        return apply(Opcode.FROM_HALF, cast(bits, UINT16))
+
+
 class _BrainFloat(NarrowFloat):
     """The upper half of a float32, whose range leaves no room for a larger power of two."""
 
@@ -187,7 +212,13 @@ def _as_float(x: Expression) -> Expression:
     return x if x.dtype.is_float else cast(x, FLOAT32 if x.dtype.size <= 2 else FLOAT64)
 
 
-HALF_TYPES = NarrowFloat("float16"), _BrainFloat("bfloat16")  # Those that models do arithmetic in.
+_FLOAT16 = NarrowFloat("float16")
+HALF_IN_SOFTWARE: dict[Opcode, Callable[[Expression], Expression]] = {
+    Opcode.ROUND_TO_HALF: _FLOAT16.rounded,
+    Opcode.TO_HALF: _FLOAT16.encode,
+    Opcode.FROM_HALF: _FLOAT16.decode,
+}
+HALF_TYPES = _Half("float16"), _BrainFloat("bfloat16")  # Those that models do arithmetic in.
 NARROW_TYPES = (
     *HALF_TYPES,
     NarrowFloat("float8_e5m2"),

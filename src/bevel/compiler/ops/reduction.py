@@ -5,7 +5,6 @@ Each is written as separate steps, as an exporter might spell it. Fusion makes o
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 
@@ -28,7 +27,7 @@ from bevel.compiler.ops.elementwise import exp, map_elements, square_root
 from bevel.compiler.ops.movement import reshape
 from bevel.compiler.ops.sizes import replaced
 from bevel.compiler.ops.trigonometry import log_of_one_plus
-from bevel.support.types import INDEX, INT64
+from bevel.support.types import INDEX, INT32, INT64
 
 
 def reduce_axes(builder: Builder, x: Tensor, axes: Collection[int], kind: Reduction) -> Tensor:
@@ -58,14 +57,19 @@ def position_of_extreme(
     extreme = reduce_axes(builder, x, [axis], kind)
     along = builder.axis(x.shape[axis])
     choice = Reduction.MAXIMUM if last else Reduction.MINIMUM
+    dtype = INT32 if index.bounds(x.shape[axis])[1] <= INT32.highest else INT64
 
     def position(at: Indices) -> Expression:
         value = x[replaced(at, axis, along)]
         is_hit = value.equals(extreme[at]) | is_nan(value)
-        miss = -1 if last else INT64.highest
-        return reduce(choice, select(is_hit, cast(along, INT64), miss), [along])
+        miss = -1 if last else dtype.highest
+        return cast(reduce(choice, select(is_hit, cast(along, dtype), miss), [along]), INT64)
 
     return builder.compute(extreme.shape, position)
+
+
+def _weight(lowered: Expression) -> Expression:
+    return apply(Opcode.EXP_OF_NONPOSITIVE, lowered)
 
 
 def _below_peak(
@@ -81,9 +85,8 @@ def softmax(
     builder: Builder, x: Tensor, axes: Collection[int], *, zeroes_masked_rows: bool = False
 ) -> Tensor:
     """A row that is all minus infinity gives NaN, or else zeros."""
-    weight = functools.partial(apply, Opcode.EXP_OF_NONPOSITIVE)
     lowered = _below_peak(builder, x, axes, is_finite=zeroes_masked_rows)
-    weights = map_elements(builder, weight, lowered)
+    weights = map_elements(builder, _weight, lowered)
     total = reduce_axes(builder, weights, axes, Reduction.SUM)
 
     def share(weight: Expression, whole: Expression) -> Expression:
@@ -92,13 +95,18 @@ def softmax(
     return map_elements(builder, share, weights, total)
 
 
-def _log_of_total_weight(builder: Builder, lowered: Tensor, axes: Collection[int]) -> Tensor:
+def _log_of_total_weight(
+    builder: Builder,
+    lowered: Tensor,
+    axes: Collection[int],
+    weight: Callable[[Expression], Expression],
+) -> Tensor:
     """The peak's own 1 stays out of the sum, so that a result near 0 keeps its digits."""
 
     def total(term: Callable[[Expression], Expression]) -> Tensor:
         return reduce_axes(builder, map_elements(builder, term, lowered), axes, Reduction.SUM)
 
-    others = total(lambda value: select(value.equals(0), 0, exp(value)))
+    others = total(lambda value: select(value.equals(0), 0, weight(value)))
     peaks = total(lambda value: cast(value.equals(0), value.dtype))
     return map_elements(
         builder, lambda rest, count: log_of_one_plus(rest + (count - 1)), others, peaks
@@ -107,7 +115,7 @@ def _log_of_total_weight(builder: Builder, lowered: Tensor, axes: Collection[int
 
 def log_softmax(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
     lowered = _below_peak(builder, x, axes)
-    excess = _log_of_total_weight(builder, lowered, axes)
+    excess = _log_of_total_weight(builder, lowered, axes, _weight)
     return map_elements(builder, Expression.__sub__, lowered, excess)
 
 
@@ -115,7 +123,7 @@ def log_sum_exp(builder: Builder, x: Tensor, axes: Collection[int]) -> Tensor:
     peak = reduce_axes(builder, x, axes, Reduction.PEAK)
     shift = map_elements(builder, lambda top: select(is_nan(top - top), 0, top), peak)
     lowered = map_elements(builder, Expression.__sub__, x, shift)
-    excess = _log_of_total_weight(builder, lowered, axes)
+    excess = _log_of_total_weight(builder, lowered, axes, exp)
     return map_elements(builder, Expression.__add__, excess, shift)
 
 

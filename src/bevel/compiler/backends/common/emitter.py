@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from bevel.compiler.backends.common.legalize import legalize, saturating
+from bevel.compiler.backends.common.shuffles import folded
 from bevel.compiler.ir import encodings, index, loops
+from bevel.compiler.ir.arithmetic import select
 from bevel.compiler.ir.expression import (
     FALSE,
     ONE,
@@ -63,12 +65,15 @@ class Emitter:
         """An expression short enough for one line, with statements added for the rest of it."""
         is_new = self.is_new
         root = rewrite(root, functools.partial(legalize, self.target), is_new)
-        nodes = list(walk([root], is_new))
+        nodes = list(walk([root], lambda node: is_new(node) and node.opcode is not Opcode.SHORTCUT))
         uses = Counter(operand for node in nodes if is_new(node) for operand in node.operands)
         done: dict[Expression, tuple[Expression, int]] = {}
         for node in nodes:
             if not node.operands or not is_new(node):
                 done[node] = self._named.get(node, node), 0
+                continue
+            if node.opcode is Opcode.SHORTCUT:
+                done[node] = self._shortcut(node), 0
                 continue
             operands, depths = zip(*(done[operand] for operand in node.operands), strict=True)
             if not self._changing.isdisjoint((*node.operands, *node.sources)):
@@ -272,6 +277,18 @@ class Emitter:
             coerce(work),
             coerce(scratch_bytes),
         )
+
+    def _shortcut(self, node: Expression) -> Expression:
+        """Each lane gets what its own condition says, whatever its neighbours need."""
+        condition, quick, general = node.operands
+        result, holds = self.mutable(quick, "quick"), self.let(condition, "is_usual")
+        for _ in self.when(~folded([holds], Expression.__and__)[0]):
+            self.assign(result, select(holds, result, general))
+        if self._changing.isdisjoint((*walk([node]), *node.sources)):
+            self._named[node] = result
+        else:
+            self._changing.add(node)
+        return result
 
     def _declare(self, node: Expression, line: Expression, hint: str) -> Expression:
         is_nonnegative = node.dtype is INDEX and index.is_nonnegative(node)

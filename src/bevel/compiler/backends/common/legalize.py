@@ -8,7 +8,9 @@ from bevel.compiler.ir import elementary, encodings
 from bevel.compiler.ir.arithmetic import (
     cast,
     clamp,
+    is_nan,
     lane,
+    maximum,
     minimum,
     reinterpret,
     select,
@@ -18,6 +20,7 @@ from bevel.compiler.ir.arithmetic import (
 from bevel.compiler.ir.expression import TRUE, Access, Expression, Opcode, Sum, constant, make
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.rewrite import rebuild, rewrite
+from bevel.compiler.ops import narrow
 from bevel.errors import UnsupportedError
 from bevel.support.types import FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, Encoding
 from bevel.targets import Target
@@ -60,6 +63,12 @@ def _written_out(target: Target, node: Expression) -> Expression:
         return elementary.FUNCTIONS[opcode](*operands)
     if opcode in elementary.ROUNDINGS and not target.isa.has_rounding:
         return elementary.ROUNDINGS[opcode](*operands)
+    if opcode is Opcode.SHORTCUT and target.is_bare_metal:
+        return operands[2]
+    if opcode in narrow.HALF_IN_SOFTWARE and not node.spelling:
+        return _half(target, opcode, operands[0])
+    if opcode is Opcode.CAST and (operands[0].dtype, node.dtype) == (FLOAT32, INT64):
+        return node if target.isa.converts_to_int64 or node.lanes == 1 else _to_int64(*operands)
     is_in_software = node.dtype is FLOAT64 and not target.isa.has_float64
     if opcode is Opcode.MULTIPLY_ADD and (is_in_software or not target.isa.has_fused_multiply_add):
         return operands[0] * operands[1] + operands[2]
@@ -118,6 +127,35 @@ def _round_within(x: Expression, low: Expression, high: Expression) -> Expressio
     shifter, most = constant(1.5 * 2**23, FLOAT32), lane(high, 0) if high.lanes > 1 else high
     bits = reinterpret(select(low < x, x, low) + shifter, INT32)
     return minimum(bits, reinterpret(most + shifter, INT32)) - reinterpret(shifter, INT32)
+
+
+def _half(target: Target, opcode: Opcode, x: Expression) -> Expression:
+    """The instructions keep a NaN's payload, which the operations do not."""
+    if not target.isa.half_conversions or x.lanes != target.isa.lanes:
+        return narrow.HALF_IN_SOFTWARE[opcode](x)
+    narrowed, widened = (
+        functools.partial(spelled, *pair)
+        for pair in zip(
+            (Opcode.TO_HALF, Opcode.FROM_HALF), target.isa.half_conversions, strict=True
+        )
+    )
+    if opcode is Opcode.ROUND_TO_HALF:
+        return widened(narrowed(x))
+    if opcode is Opcode.FROM_HALF:
+        mask = select(is_nan(widened(x)), constant(-(2**22), INT32), -1)
+        return reinterpret(reinterpret(widened(x), INT32) & mask, FLOAT32)
+    match _parts(x, Opcode.FROM_HALF, Opcode.TO_HALF):
+        case [_, (unrounded,)]:
+            x = unrounded
+    return narrowed(reinterpret(select(is_nan(x), INT32.highest, reinterpret(x, INT32)), FLOAT32))
+
+
+def _to_int64(x: Expression) -> Expression:
+    """A float32 has so few digits that it is an int32 times a power of two."""
+    bits = reinterpret(x, INT32)
+    shift = maximum((bits >> 23 & 0xFF) - (127 + 30), 0)
+    digits = cast(reinterpret(bits - (shift << 23), FLOAT32), INT32)
+    return cast(digits, INT64) << cast(shift, INT64)
 
 
 def _multiply_high(target: Target, left: Expression, right: Expression) -> Expression:

@@ -74,6 +74,8 @@ def folded(
 ) -> list[Expression]:
     """Each vector's lanes joined into a scalar, half with half. The vectors share those steps."""
     count, width = len(vectors), vectors[0].lanes
+    if width == 1:
+        return list(vectors)
     if count > width:
         return folded(vectors[:width], join) + folded(vectors[width:], join)
     size = 2 ** (count - 1).bit_length()

@@ -214,9 +214,10 @@ class ExpressionPrinter:
             name, body = dot.name, f"__typeof__(sums) result = sums; {dot.spelling}"
             arguments.append(str(position or 0))
         else:
-            name, parameters = node.opcode.name.lower(), "first, second"
-            kind = self.type_of(node.dtype, node.lanes)
-            body = f"{kind} result, left = first, right = second; {node.spelling}"
+            name, parameters = node.opcode.name.lower(), "first" + ", second" * (len(arguments) > 1)
+            kind, given = (self.type_of(one.dtype, one.lanes) for one in (node, node.operands[0]))
+            copies = "left = first" + ", right = second" * (len(arguments) > 1)
+            body = f"{kind} result; {given} {copies}; {node.spelling}"
         definition = f"({parameters}) ({{ {body}; result; }})"
         self._macros[macro := f"{name}_{zlib.crc32(definition.encode()):08x}"] = definition
         return f"{macro}({', '.join(arguments)})"
