@@ -1,63 +1,134 @@
-"""Copy elision: a scan or a scatter works in the tensor that its result would be copied to.
+"""Copy coalescing: the two sides of a copy become one tensor, wherever no node can tell.
 
-Nothing fuses into the stores of such a node. So without this, a chain of scatters would copy the
-whole tensor at each link, and once more into the model's output.
+Loops and state are imported with copies on both ends, so that fusion never moves a read past a
+write, and nothing fuses into the stores of a scan or a scatter. Few of those copies are needed.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 from bevel.compiler.ir.arithmetic import load
-from bevel.compiler.ir.expression import Expression, Load
-from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor, axes_for, tensor_of
+from bevel.compiler.ir.expression import TRUE, Expression, Load, symbols_in
+from bevel.compiler.ir.graph import (
+    Compute,
+    Copy,
+    Elementwise,
+    Graph,
+    Loop,
+    Measure,
+    Node,
+    Tensor,
+    extent_of,
+    nodes_in,
+    tensor_of,
+)
 from bevel.compiler.ir.rewrite import rewrite_loads
 from bevel.compiler.ir.uses import Uses
 
 
-def elide_copies(graph: Graph) -> None:
-    if all(isinstance(one, Compute) for one in graph.all_nodes() if isinstance(one, Elementwise)):
-        return
+def coalesce_copies(graph: Graph) -> None:
     uses, boundary = Uses(graph.nodes), graph.boundary
-    for block, local in [(block, uses.local_to(block)) for block in graph.blocks()]:
-        members, homes, elided = set(block), dict[Tensor, Tensor](), set[Node]()
-        for node in reversed(block):  # So that a whole chain moves to its last tensor.
-            if (
-                isinstance(node, Compute)
-                and (source := _copied_by(node)) not in boundary
-                and source in local
-                and node.output in local
-                and _ends_with(node, source, uses, members)
-            ):
-                homes[source] = homes.get(node.output, node.output)
-                elided.add(node)
-        block[:] = [node for node in block if node not in elided]
-        for node in block:
-            if isinstance(node, Elementwise) and not homes.keys().isdisjoint(
-                node.reads + node.writes
-            ):
-                _move(node, homes)
+    for block in graph.blocks():
+        if any(map(_sides_of, block)):
+            coalescer = _Coalescer(block, uses, boundary)
+            block[:] = [node for node in block if not coalescer.removes(node)]
+            coalescer.rename()
 
 
-def _copied_by(node: Compute) -> Tensor | None:
-    if not isinstance(node.value, Load) or node.corner or node.output.encoding:
+def _sides_of(node: Node) -> tuple[Tensor, Tensor] | None:
+    """The source and the output, if the node copies all of one to the other, byte for byte."""
+    if isinstance(node, Copy) and node.start is None:
+        source = node.source
+    elif isinstance(node, Compute) and isinstance(value := node.value, Load):
+        is_whole = tuple(map(extent_of, node.axes)) == node.output.shape
+        if not (is_whole and value.guard is TRUE and value.indices == node.destination):
+            return None
+        source = tensor_of(value)
+    else:
         return None
-    source = tensor_of(node.value)
-    is_whole = source.shape == node.output.shape and node.axes == axes_for(source.shape)
-    return source if is_whole and node.value is source[node.axes] else None
+    one, other = ((side.shape, side.order, side.encoding) for side in (source, node.output))
+    return (source, node.output) if one == other and source.data is None else None
 
 
-def _ends_with(copy: Compute, source: Tensor, uses: Uses, block: set[Node]) -> bool:
-    """Whether it is the last use of a scan's or a scatter's tensor, which only kernels use."""
-    writers, readers = uses.writers[source], uses.readers[source]
-    return (
-        readers[-1] is copy is uses.writers[copy.output][0]
-        and not all(isinstance(one, Compute) for one in writers)
-        and all(isinstance(one, Elementwise) and one in block for one in writers + readers)
-    )
+class _Coalescer:
+    """For the copies of one block, in order. It keeps `uses` up to date."""
 
+    def __init__(self, block: list[Node], uses: Uses, boundary: set[Tensor]) -> None:
+        self._readers, self._writers, self._boundary = uses.readers, uses.writers, boundary
+        self._places = {one: at for at, node in enumerate(block) for one in nodes_in([node])}
+        self._setters: dict[Expression, list[Node]] = defaultdict(list)
+        for node in self._places:
+            if isinstance(node, Measure | Loop):
+                self._setters[node.counter if isinstance(node, Loop) else node.symbol].append(node)
+        self._merged: dict[Tensor, Tensor] = {}
 
-def _move(node: Elementwise, homes: dict[Tensor, Tensor]) -> None:
-    def moved(old: Load) -> Expression:
-        return load(homes.get(tensor_of(old), tensor_of(old)), old.indices, old.guard)
+    def removes(self, copy: Node) -> bool:
+        if not (sides := _sides_of(copy)):
+            return False
+        source, output = map(self._home, sides)
+        if source is output or self._can_read_source(copy, source, output):
+            self._merge(copy, output, source)
+        elif self._can_write_output(copy, source, output):
+            for writer in self._writers[source][-1:]:
+                writer.origins = writer.origins | copy.origins
+            self._merge(copy, source, output)
+        else:
+            return False
+        return True
 
-    node.rewrite(lambda root: rewrite_loads(root, moved))
-    node.output = homes.get(node.output, node.output)
+    def _can_read_source(self, copy: Node, source: Tensor, output: Tensor) -> bool:
+        """Whether the source stays as it is for as long as the output is read."""
+        life = self._lifetime(output) if self._writers[output] == [copy] else None
+        return life is not None and not self._any_within(self._writers[source], *life)
+
+    def _can_write_output(self, copy: Node, source: Tensor, output: Tensor) -> bool:
+        """Whether the output is idle until the copy, and then both stay as they are."""
+        if not (life := self._lifetime(source)):
+            return False
+        (first, last), here = life, self._places[copy]
+        return not (
+            self._any_within(self._readers[output], first, here)
+            or self._any_within((one for one in self._writers[output] if one is not copy), *life)
+            or self._any_within(self._writers[source], here, last)
+        )
+
+    def _lifetime(self, tensor: Tensor) -> tuple[int, int] | None:
+        """None unless only kernels in this block use it, and its size stays the same meanwhile."""
+        users = self._readers[tensor] + self._writers[tensor]
+        is_local = (one in self._places and isinstance(one, Elementwise | Copy) for one in users)
+        if tensor in self._boundary or not all(is_local):
+            return None
+        places = [self._places[one] for one in users]
+        life = min(places), max(places)
+        setters = (one for size in symbols_in(*tensor.shape) for one in self._setters[size])
+        return None if self._any_within(setters, *life) else life
+
+    def _any_within(self, nodes: Iterable[Node], first: int, last: int) -> bool:
+        return any(first <= self._places.get(one, -1) <= last for one in nodes)
+
+    def _merge(self, copy: Node, old: Tensor, new: Tensor) -> None:
+        for users in self._readers, self._writers:
+            both = users.pop(old, []) + users[new]
+            users[new] = [one for one in both if one is not copy]
+        if old is not new:
+            self._merged[old] = new
+
+    def _home(self, tensor: Tensor) -> Tensor:
+        while tensor in self._merged:
+            tensor = self._merged[tensor]
+        return tensor
+
+    def rename(self) -> None:
+        def moved(access: Load) -> Expression:
+            return load(self._home(tensor_of(access)), access.indices, access.guard)
+
+        for node in self._places:
+            if not isinstance(node, Elementwise | Copy):
+                continue
+            if not self._merged.keys().isdisjoint(node.reads + node.writes):
+                node.rewrite(lambda root: rewrite_loads(root, moved))
+                node.output = self._home(node.output)
+                if isinstance(node, Copy):
+                    node.source = self._home(node.source)

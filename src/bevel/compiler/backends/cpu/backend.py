@@ -36,7 +36,7 @@ from bevel.compiler.ir.graph import Graph, Group, Tensor
 from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.module import Lowered
-from bevel.compiler.passes.copies import elide_copies
+from bevel.compiler.passes.copies import coalesce_copies
 from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import multiply_in_bfloat16, narrow_integers
@@ -63,8 +63,6 @@ class CpuBackend(Backend):
         yield from (self.remove_channels, fuse_row_programs)
         # After fusion, so that a pool has its padding and its epilogue.
         yield separate_pools
-        # After fusion, which shows who reads each tensor last.
-        yield elide_copies
         # After fusion, which would undo it, and which has given each sum its epilogue.
         yield self.choose_overlap_add
         # Before encodings, whose roundings are not the model's own.
@@ -73,6 +71,8 @@ class CpuBackend(Backend):
         yield from (choose_layouts, self.choose_encodings)
         # These keep the layouts, and no other pass has to know what they make.
         yield from (group_attention, self.choose_line_buffers, loop_over_batches)
+        # Last, since it relies on the order of the nodes.
+        yield coalesce_copies
 
     def remove_channels(self, graph: Graph) -> None:
         remove_dead_channels(graph, multiple=max(self.target.isa.lanes, 8))

@@ -29,7 +29,7 @@ from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.kernels import Chooser, Provider, afresh
 from bevel.compiler.lowering.module import Lowered
 from bevel.compiler.passes.bands import multiply_by_bands
-from bevel.compiler.passes.copies import elide_copies
+from bevel.compiler.passes.copies import coalesce_copies
 from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import narrow_to_bytes
@@ -51,11 +51,10 @@ class McuBackend(Backend):
         yield from (require_fixed_shapes, remove_dead_code, absorb_centring)
         yield from (fuse_elements_and_padding, fuse_rows, self.remove_channels)
         yield from (multiply_by_bands, fuse_row_programs)
-        yield elide_copies
         yield from (choose_layouts_without_copies, narrow_to_bytes)
         if not self.target.isa.has_vectors:
             yield take_top_words
-        yield require_static
+        yield from (coalesce_copies, require_static)
 
     def remove_channels(self, graph: Graph) -> None:
         """Kernels take the bytes of a word together."""
