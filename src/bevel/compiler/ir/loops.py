@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from bevel.compiler.ir import arithmetic
 from bevel.compiler.ir.expression import (
+    FALSE,
     ONE,
     TRUE,
     ZERO,
@@ -181,6 +182,7 @@ class Launch:
     # In a static module: its scratch memory and, if tasks go in reverse, how many at a time.
     scratch: Address | None = None
     backwards: int = 0
+    prefers_reverse: Expression = FALSE  # In any other: when that order is the faster.
 
 
 @dataclass

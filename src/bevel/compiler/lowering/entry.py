@@ -8,16 +8,18 @@ from collections.abc import Iterator, Sequence
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import all_of, maximum, select
-from bevel.compiler.ir.expression import ZERO, Expression, constant, symbols_in
+from bevel.compiler.ir.expression import FALSE, ZERO, Expression, constant, symbols_in
 from bevel.compiler.ir.graph import Graph, If, Loop, Measure, Require, Shape, Tensor
 from bevel.compiler.ir.loops import Buffer, Result, Statement
 from bevel.compiler.lowering.nests import flatten_loads
 from bevel.compiler.lowering.steps import BlockEnd, LoweredCall, Step
 from bevel.compiler.lowering.storage import Storage, size_in_bytes
+from bevel.compiler.lowering.weights import Packed
 from bevel.targets import Target
 
 # Handing work to another thread costs about this many cycles, so none gets less.
 _LEAST_SHARED_WORK = 8000
+_MOST_OPERATIONS_A_BYTE = 2  # Of weights, in a kernel that waits for them.
 
 
 class EntryWriter:
@@ -28,6 +30,7 @@ class EntryWriter:
         self.calls: list[LoweredCall] = []
         self.failures: list[Require] = []
         self._is_static = storage.is_static
+        self._counters: list[Expression] = []  # Of the loops around the current step.
         self._paths = list(storage.planned_paths(steps))
         self._checked_by_plan = {
             step: ~_reached(path) | step.condition
@@ -113,8 +116,9 @@ class EntryWriter:
         with emitter.block(statement.body):
             for _ in emitter.when(~self._scalar(emitter, loop.condition)):
                 emitter.add(loops.Break())
+            self._counters.append(loop.counter)
             end = self._run_block(emitter, steps)
-            emitter.assign(loop.counter, loop.counter + 1)
+            emitter.assign(self._counters.pop(), loop.counter + 1)
         return end
 
     def _branch(self, emitter: Emitter, node: If, steps: Iterator[tuple[int, Step]]) -> int:
@@ -147,13 +151,26 @@ class EntryWriter:
             operations,
             traffic,
         )
-        emitter.add(loops.Launch(*launch, storage.scratch_of(call), storage.backwards(call)))
+        order = storage.backwards(call), emitter.lower(self._prefers_reverse(call))
+        emitter.add(loops.Launch(*launch, storage.scratch_of(call), *order))
         self.calls.append(call)
 
     def _allocate(self, emitter: Emitter, tensor: Tensor, shape: Shape) -> None:
         if not self._storage.is_planned(*tensor.shape):
             size = emitter.lower(size_in_bytes(shape, tensor.stored))
             emitter.add(loops.Resize(self._storage.address(tensor), size))
+
+    def _prefers_reverse(self, call: LoweredCall) -> Expression:
+        """In every other round of a loop, if the kernel does little but read its weights.
+
+        A cache that is too small for them keeps the last ones read, so the next round starts there.
+        """
+        if self._is_static or not self._counters or call.kernel.fewest_tasks > 1:
+            return FALSE
+        weights = sum(one.size_in_bytes for one in call.operands if isinstance(one, Packed))
+        if weights <= self._target.core.level_2_bytes // 2:
+            return FALSE
+        return (self._counters[-1] % 2 > 0) & (call.operations <= _MOST_OPERATIONS_A_BYTE * weights)
 
     def _check(self, emitter: Emitter, check: Require, condition: Expression) -> None:
         for _ in emitter.when(~self._scalar(emitter, condition)):

@@ -153,6 +153,22 @@ launch(bevel_context *context, int64_t number, bevel_kernel *kernel, const bevel
     return !context->should_stop || !context->should_stop(context);
 }
 
+static inline __attribute__((unused)) void
+take_backwards(const bevel_argument *argument, int64_t first, int64_t end, void *scratch) {
+    const bevel_launch *work = argument->pointer;
+    for (; end > first; --end) work->kernel(work->arguments, end - 1, end, scratch);
+}
+
+/* As `launch`, but each thread takes the tasks that it is given from the last to the first. */
+static inline __attribute__((unused)) int
+launch_backwards(bevel_context *context, int64_t number, bevel_kernel *kernel,
+                 const bevel_argument *arguments, int64_t tasks, int64_t grain, int64_t operations,
+                 int64_t bytes) {
+    bevel_launch work = {kernel, arguments, tasks, grain, operations, bytes};
+    const bevel_argument argument = {&work};
+    return launch(context, number, take_backwards, &argument, tasks, grain, operations, bytes);
+}
+
 /* Returns whether it succeeded. */
 static inline __attribute__((unused)) int resize(bevel_context *context, void **block, int64_t bytes) {
     if (!*block && !bytes) return 1;

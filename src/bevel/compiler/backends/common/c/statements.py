@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from bevel.compiler.backends.common.c.expressions import ExpressionPrinter
 from bevel.compiler.ir import loops
-from bevel.compiler.ir.expression import TRUE, ZERO, Expression
+from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression
 from bevel.compiler.ir.loops import Address, Area, Result, Statement
 
 _RESULTS = {Result.ARENA_BYTES: "needs->arena_bytes", Result.SCRATCH_BYTES: "needs->scratch_bytes"}
@@ -119,4 +119,7 @@ class StatementPrinter:
             self._print.text, (launch.tasks, launch.grain, launch.operations, launch.traffic)
         )
         arguments = ["context", str(launch.number), launch.kernel.name, "arguments", *figures]
-        yield f"if (!launch({', '.join(arguments)})) return BEVEL_STOPPED;"
+        function = "launch"
+        if launch.prefers_reverse is not FALSE:
+            function = f"({self._print.text(launch.prefers_reverse)} ? launch_backwards : launch)"
+        yield f"if (!{function}({', '.join(arguments)})) return BEVEL_STOPPED;"
