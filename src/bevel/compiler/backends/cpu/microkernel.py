@@ -6,6 +6,7 @@ knows nothing of what those stand for.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -52,6 +53,7 @@ class Operands(NamedTuple):
     moves: bool  # Whether the pointers follow the steps. Otherwise they stay at the first.
     is_contiguous: bool
     elements: Expression  # Of a row, in each step. The last step may have fewer than the others.
+    spares: Sequence[Accumulators] = ()  # These take turns with the accumulators.
 
 
 @dataclass(frozen=True)
@@ -149,9 +151,12 @@ class Microkernel:
         if moves:
             panel, *rows = map(emitter.moving, (panel, *rows))
         operands = Operands(rows, stride * group, panel, moves, stride is ONE, constant(group))
-        for turn in emitter.loop("turn", rounds):
-            self._look_ahead(emitter, position, turn * unroll)
-            self._steps(emitter, accumulators, operands, turn * unroll, unroll)
+        for spares in self._spares(emitter, accumulators, 1 if is_short else unroll):
+            turning = operands._replace(spares=spares)
+            for turn in emitter.loop("turn", rounds):
+                if not spares:  # So short a tile reads one stream, which the CPU follows by itself.
+                    self._look_ahead(emitter, position, turn * unroll)
+                self._steps(emitter, accumulators, turning, turn * unroll, unroll)
         if length.known is not None:
             self._steps(emitter, accumulators, operands, rounds * unroll, length.known % unroll)
         else:
@@ -164,6 +169,25 @@ class Microkernel:
             else:
                 last = operands._replace(elements=rest)
             self._steps(emitter, accumulators, last, length, 1)
+
+    def _spares(
+        self, emitter: Emitter, accumulators: Accumulators, steps: int
+    ) -> Iterator[list[Accumulators]]:
+        """More sets of accumulators for some `steps`, if each step would wait for the one before.
+
+        That is so where a dynamic M turns out far smaller than a tile. In the end they are added.
+        """
+        instruction, flat = self.instruction, [one for row in accumulators for one in row]
+        sets = min(int(instruction.latency * instruction.per_cycle) // len(flat), steps)
+        zero = broadcast(constant(0, instruction.dtype), instruction.lanes)
+        spares = [
+            [[emitter.mutable(zero, "spare") for _ in row] for row in accumulators]
+            for _ in range(1, sets if instruction.rows == 1 else 1)
+        ]
+        yield spares
+        for spare in spares:
+            for total, part in zip(flat, itertools.chain(*spare), strict=True):
+                emitter.assign(total, total + part)
 
     def _look_ahead(self, emitter: Emitter, position: Expression, step: Expression) -> None:
         if ahead := self.lookahead:
@@ -181,7 +205,8 @@ class Microkernel:
         count: int,
     ) -> None:
         """In groups that share one load of each row, as far as the instruction can use that."""
-        rows, stride, panel, moves, is_contiguous, elements = operands
+        rows, stride, panel, moves, is_contiguous, elements, spares = operands
+        turns = itertools.cycle([accumulators, *spares])
         size, done = self.instruction.left_lanes if is_contiguous else 1, 0
         while done < count:
             while done + size > count:
@@ -191,7 +216,7 @@ class Microkernel:
             lefts = self._load_rows(emitter, rows, start, lanes)
             for number in range(size):
                 offset = ((ZERO if moves else first) + done + number) * self.step_size
-                self._step(emitter, accumulators, lefts, number, self._columns(panel, offset))
+                self._step(emitter, next(turns), lefts, number, self._columns(panel, offset))
             for row in rows if moves else ():
                 emitter.advance(row, stride * size)
             done += size
