@@ -62,6 +62,18 @@ def test_error_bounds(dtype, target):
             assert_within(actual, function(values.astype(np.longdouble)), units, target, values)
 
 
+@every_target
+def test_sigmoid(target):
+    graph, values = Graph(), samples(np.float32)
+    (actual,) = run(graph.output(graph.Sigmoid(graph.input(values))), target).values()
+    with np.errstate(all="ignore"):
+        exact = 1 / (1 + np.exp(-values.astype(np.float64)))
+    vanishes = exact < np.finfo(np.float32).tiny
+    assert_within(actual[~vanishes], exact[~vanishes], 3, target, values[~vanishes])
+    np.testing.assert_allclose(actual[vanishes], 0, atol=np.finfo(np.float32).tiny)
+    assert actual[np.isinf(values)].tolist() == [1, 0]
+
+
 def test_erf_is_exactly_one_in_its_tails():
     graph = Graph()
     graph.output(graph.Erf(graph.input(np.float32([4, 10, 1e30, -4, -1e30]))))

@@ -1,4 +1,4 @@
-"""exp, log, tanh, erf, pow, sin and cos, written in the IR: they vectorize and import nothing.
+"""exp, log, tanh, sigmoid, erf, pow, sin and cos in the IR: they vectorize and import nothing.
 
 They are straight-line code for float32 and float64 (erf, sin and cos: float32 only), and follow
 C99 on infinities, NaN and subnormal numbers. Their tests hold their error bounds.
@@ -52,6 +52,8 @@ _ERF_ABOVE = (1.12837915, 0.190408383, 0.0527489564, 3.76569414e-3, 2.84883563e-
 _ERF_BELOW = (1.0, 0.502077776, 0.114109886, 0.0149693712, 1.1625526e-3, 3.80914798e-5)
 # 2**x for |x| <= 1/2: a minimax fit, within a relative 1e-07.
 _POWER_OF_TWO = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151292, 0.00132647274)
+# exp(-x) for |x| <= log(2) / 2: a minimax fit, within a relative 4e-09.
+_DECAY = (1.0, -1.0, 0.499999934, -0.166665201, 0.0416683942, -0.00836878049, 0.00138144661)
 _REST_OF_TWO_THIRDS = 2.0**-53 / 3  # What `2 / 3` falls short by.
 # 1 / (2 pi), in pieces of 28 bits.
 _TURN_BITS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4107F9458EA
@@ -125,6 +127,20 @@ def _exp_minus_one(x: Expression) -> Expression:
 def _tanh(x: Expression) -> Expression:
     grown = _exp_minus_one_when_small(minimum(absolute(x), 20) * 2)
     return with_sign_of(x, grown / (grown + 2))
+
+
+def _sigmoid(x: Expression) -> Expression:
+    """Beside 1, the exponential needs no subnormal numbers, so in float32 it is half as long."""
+    if x.dtype is not FLOAT32:
+        return 1 / (1 + _exp(-x))
+    form = _FORMATS[x.dtype]
+    x = clamp(x, -(form.bias + 1) * math.log(2), 20)  # At the low end the power of two is infinite.
+    shifter = constant(1.5 * 2.0**form.fraction_bits + form.bias, x.dtype)
+    shifted = multiply_add(x, -1 / math.log(2), shifter)
+    whole = shifted - shifter
+    rest = multiply_add(whole, form.log_two[1], multiply_add(whole, form.log_two[0], x))
+    scale = reinterpret(reinterpret(shifted, INT32) << form.fraction_bits, x.dtype)
+    return 1 / multiply_add(polynomial(rest, _DECAY), scale, 1)
 
 
 def with_sign_of(signed: Expression, magnitude: Expression) -> Expression:
@@ -265,6 +281,7 @@ FUNCTIONS: dict[Opcode, Callable[..., Expression]] = {
     Opcode.EXP_OF_NONPOSITIVE: _exp_of_nonpositive,
     Opcode.LOG: _log,
     Opcode.TANH: _tanh,
+    Opcode.SIGMOID: _sigmoid,
     Opcode.ERF: _erf,
     Opcode.POWER: _power,
     Opcode.SINE: lambda x: _sine(x, 0),

@@ -70,6 +70,7 @@ class Opcode(IntEnum):
     ROUND_TO_HALF = auto()  # A float32 to the nearest float16, which stays a float32.
     TO_HALF = auto()  # The bits of such a number, as uint16. All NaNs get the same.
     FROM_HALF = auto()
+    SIGMOID = auto()  # Written out by `elementary`.
 
 
 class Reduction(Enum):

@@ -217,7 +217,7 @@ def _integer_power(base: Expression, exponent: Expression) -> Expression:
 
 
 def sigmoid(x: Expression) -> Expression:
-    return 1 / (1 + exp(-x))
+    return apply(Opcode.SIGMOID, x)
 
 
 def hard_sigmoid(x: Expression, slope: float, offset: float) -> Expression:
