@@ -22,6 +22,7 @@ from bevel.compiler.backends.cpu.line_buffer import (
 from bevel.compiler.backends.cpu.lookup import LookupGenerator, as_lookup
 from bevel.compiler.backends.cpu.passes.attention import group_attention
 from bevel.compiler.backends.cpu.passes.batches import loop_over_batches
+from bevel.compiler.backends.cpu.passes.hoisting import hoist_from_loops
 from bevel.compiler.backends.cpu.passes.line_buffers import group_line_buffers
 from bevel.compiler.backends.cpu.passes.overlap_add import split_into_overlap_add
 from bevel.compiler.backends.cpu.passes.pools import separate_pools
@@ -52,7 +53,9 @@ _SHORT_ENTRY = 16 * 1024  # In bytes of C. Up to here, it may share a file with 
 
 class CpuBackend(Backend):
     def passes(self) -> Iterator[Pass]:
-        # First, since a dead consumer would keep its producer from fusing.
+        # Before fusion, which would tie what can move to what cannot.
+        yield hoist_from_loops
+        # Before fusion too, since a dead consumer would keep its producer from fusing.
         yield remove_dead_code
         # Before fusion, which would put such functions into epilogues.
         yield look_up_bytes

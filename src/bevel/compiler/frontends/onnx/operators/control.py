@@ -16,7 +16,7 @@ from bevel.compiler.ir.expression import TRUE, ZERO, Expression
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops import control
 from bevel.compiler.ops.movement import narrow, pad, pick, reshape, transpose
-from bevel.compiler.ops.sizes import normal_axis
+from bevel.compiler.ops.sizes import as_condition, normal_axis
 from bevel.errors import ModelError
 from bevel.support.types import INDEX, INT64
 
@@ -67,10 +67,11 @@ def _loop_with(
     spans = list(zip(carriers, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
     counters: list[Expression] = []
     rows: list[Tensor] = []
+    is_counted = False  # Whether the condition is true to begin with, and stays so.
 
     def goes_on(counter: Expression, carried: Sequence[Tensor]) -> Expression:
-        has_rounds_left = TRUE if most is None else cast(counter, INT64) < most
-        return has_rounds_left & (TRUE if first_test is None else carried[0][()])
+        has_rounds_left = TRUE if most is None else as_condition(cast(counter, INT64) < most)
+        return has_rounds_left & (TRUE if first_test is None or is_counted else carried[0][()])
 
     def values(counter: Expression, carried: Sequence[Tensor]) -> list[Tensor]:
         return [carrier.value(counter, carried[span]) for carrier, span in spans]
@@ -78,6 +79,7 @@ def _loop_with(
     def body(
         counter: Expression, carried: Sequence[Tensor]
     ) -> tuple[control.Following, list[Tensor]]:
+        nonlocal is_counted
         counters.append(counter)
         number = builder.from_elements([cast(counter, INT64)], [])
         test, *results = call.scope.run_subgraph(
@@ -86,6 +88,8 @@ def _loop_with(
         pairs = zip(spans, results, strict=False)
         parts = [part for (one, span), new in pairs for part in one.following(carried[span], new)]
         test, *rows[:] = _as_tensors(call, [test, *results[len(carriers) :]])
+        stays = test is carried[0] or (test.data is not None and bool(test.data.all()))
+        is_counted = stays and first_test is TRUE
         return [reshape(builder, test, []), *parts], rows
 
     test = builder.from_elements([TRUE if first_test is None else first_test], [])
