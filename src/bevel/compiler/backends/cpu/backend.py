@@ -20,6 +20,7 @@ from bevel.compiler.backends.cpu.line_buffer import (
     line_buffer_nest,
 )
 from bevel.compiler.backends.cpu.lookup import LookupGenerator, as_lookup
+from bevel.compiler.backends.cpu.passes.affine import shorten_affine_epilogues
 from bevel.compiler.backends.cpu.passes.attention import group_attention
 from bevel.compiler.backends.cpu.passes.batches import loop_over_batches
 from bevel.compiler.backends.cpu.passes.hoisting import hoist_from_loops
@@ -70,6 +71,8 @@ class CpuBackend(Backend):
         yield self.choose_overlap_add
         # Before encodings, whose roundings are not the model's own.
         yield from (allow_winograd, allow_strassen)
+        # After fusion, which has gathered them.
+        yield shorten_affine_epilogues
         # After fusion, since only tensors that are still stored have a layout or an encoding.
         yield from (choose_layouts, self.choose_encodings)
         # These keep the layouts, and no other pass has to know what they make.
