@@ -9,7 +9,7 @@ from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import all_of, maximum, select
 from bevel.compiler.ir.expression import FALSE, ZERO, Expression, constant, symbols_in
-from bevel.compiler.ir.graph import Graph, If, Loop, Measure, Require, Shape, Tensor
+from bevel.compiler.ir.graph import Control, Graph, If, Loop, Measure, Require, Shape, Tensor
 from bevel.compiler.ir.loops import Buffer, Result, Statement
 from bevel.compiler.lowering.nests import flatten_loads
 from bevel.compiler.lowering.steps import BlockEnd, LoweredCall, Step
@@ -98,6 +98,7 @@ class EntryWriter:
             if isinstance(step, LoweredCall):
                 self._call(emitter, step)
             elif isinstance(step, Loop):
+                self._name_invariants(emitter, number)
                 last = self._loop(emitter, step, steps)
             elif isinstance(step, If):
                 last = self._branch(emitter, step, steps)
@@ -108,6 +109,15 @@ class EntryWriter:
             for tensor in self._storage.freed_after[last]:
                 emitter.add(loops.Resize(self._storage.address(tensor), ZERO))
         return len(self._steps)
+
+    def _name_invariants(self, emitter: Emitter, start: int) -> None:
+        """Those of the loop at that step. The C compiler leaves an entry point as it is written."""
+        for number in range(start + 1, len(self._steps)):
+            if isinstance(step := self._steps[number], BlockEnd | Control):
+                return
+            figures = _figures_of(step) if isinstance(step, LoweredCall) else step.expressions[:1]
+            for figure in filter(self._storage.is_planned, figures):
+                emitter.let(figure)
 
     def _loop(self, emitter: Emitter, loop: Loop, steps: Iterator[tuple[int, Step]]) -> int:
         emitter.assign(loop.counter, ZERO)
@@ -134,12 +144,7 @@ class EntryWriter:
         self._allocate(emitter, call.output, call.output_shape)
         if call.workspace:
             self._allocate(emitter, call.workspace, call.workspace.shape)
-        grain = index.ceiling_divide(_LEAST_SHARED_WORK, maximum(kernel.work, 1))
-        grain = maximum(grain, kernel.fewest_tasks)
-        # An empty result may still have a vast number of tasks, each with nothing to do.
-        tasks = select(all_of(extent > 0 for extent in call.output_shape), kernel.tasks, 0)
-        figures = (tasks, grain, call.operations, call.traffic)
-        tasks, grain, operations, traffic = map(emitter.lower, figures)
+        tasks, grain, operations, traffic = map(emitter.lower, _figures_of(call))
         addresses = [storage.address(operand) for operand in call.operands]
         launch = (
             len(self.calls),
@@ -185,6 +190,15 @@ class EntryWriter:
             for tensor in sorted(value.sources, key=lambda tensor: tensor.name)
         }
         return flatten_loads(value, buffers)
+
+
+def _figures_of(call: LoweredCall) -> tuple[Expression, ...]:
+    """The tasks, the grain, the operations and the traffic of its launch."""
+    kernel = call.kernel
+    grain = index.ceiling_divide(_LEAST_SHARED_WORK, maximum(kernel.work, 1))
+    # An empty result may still have a vast number of tasks, each with nothing to do.
+    tasks = select(all_of(extent > 0 for extent in call.output_shape), kernel.tasks, 0)
+    return tasks, maximum(grain, kernel.fewest_tasks), call.operations, call.traffic
 
 
 def _reached(path: Sequence[Expression | None]) -> Expression:
