@@ -80,12 +80,18 @@ class GemmLoops:
             self._write_pass(dict(zip(gemm.batch, batch, strict=True)), panel, first_tile, span)
         passes = index.product([*extents, self.tiles.blocks, self._panels])
         sums = schedule.rows * schedule.vectors
-        work = index.product(self._steps) * math.ceil(sums / gemm.instruction.per_cycle)
+        work = index.product(self._steps) * self._cycles_in_step()
         waiting = schedule.tiles_in_block * sums * self._lanes if schedule.slice else 0
         tasks, scratch_bytes = passes * self.tiles.in_block, waiting * self._dtype.size
         kernel = emitter.kernel("contract", schedule, tasks, work + 2 * sums, scratch_bytes)
         constants = filter(None, [self._packed, self._zeros, self._corrections])
         return Plan(kernel, [*gemm.preparations, *constants])
+
+    def _cycles_in_step(self) -> Expression:
+        """A tile has no more rows than M, and with only one it waits for the panel."""
+        rows, vectors = self._schedule.rows, self._schedule.vectors
+        tallest = math.ceil(rows * vectors / self._gemm.instruction.per_cycle)
+        return maximum(minimum(self._rows, rows) * tallest // rows, vectors)
 
     def _write_pass(
         self, batch: Point, panel: Expression, first_tile: Expression, tiles: Span
