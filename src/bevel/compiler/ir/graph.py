@@ -168,7 +168,10 @@ class Scan(Elementwise):
 
 @dataclass(eq=False)
 class Scatter(Elementwise):
-    """`output[indices] = value`, in row-major order. Other elements stay."""
+    """`output[indices] = value`, in row-major order. Other elements stay.
+
+    The value may read the output, but not an element that its neighbours along the row write.
+    """
 
     indices: Indices
 

@@ -30,7 +30,8 @@ _NO_BITS = constant(0, UINT32)
 
 
 def group_size(target: Target) -> int:
-    return 32 if target.isa.has_vectors else 1
+    """A microcontroller's is one vector, since each is a copy of the test's code."""
+    return 32 if target.isa.has_vectors and not target.is_bare_metal else target.isa.lanes
 
 
 class Group(NamedTuple):

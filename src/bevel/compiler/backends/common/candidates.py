@@ -26,7 +26,6 @@ from bevel.support.types import INDEX, INT32, DataType
 
 # Up to so many vectors of keys, comparing all pairs is faster than a radix sort.
 _MOST_VECTORS_COMPARED = 32
-_BATCH = 4
 
 Allocate = Callable[[DataType, Expression], Buffer]
 
@@ -40,8 +39,9 @@ class Candidates:
         key_type: DataType,
         position_type: DataType,
     ) -> None:
-        isa = emitter.target.isa
-        self._emitter, self._digit_bits = emitter, 8 if isa.has_vectors else 5
+        self._emitter, isa = emitter, emitter.target.isa
+        # A microcontroller has little stack for the counts, and little flash for copies of code.
+        self._digit_bits, self._batch = (5, 1) if emitter.target.is_bare_metal else (8, 4)
         is_wide = isa.has_vectors and index.bounds(capacity)[1] > isa.lanes
         self._lanes = Lanes.full(isa.lanes * (2 if is_wide else 1))
         self._capacity, self._room = capacity, self._in_vectors(capacity)
@@ -138,8 +138,7 @@ class Candidates:
 
     def _batches(self) -> Iterator[list[Expression]]:
         """Loops over the entries, a few at a time, so that loads need not wait behind stores."""
-        size = _BATCH if self._emitter.target.isa.has_vectors else 1
-        whole = self.length // size
+        size, whole = self._batch, self.length // self._batch
         for batch in self._emitter.loop("batch", self._capacity, 0, whole):
             yield [batch * size + number for number in range(size)]
         for entry in self._emitter.loop("entry", self._capacity, whole * size, self.length):

@@ -48,21 +48,26 @@ class SelectionNest(Nest):
 
 
 def build_selection(nest: SelectionNest, context: Context) -> Plan:
-    """Scratch memory is planned before a run, so sizes that depend on data need a workspace."""
-    *rows, slot, position, _ = nest.axes
-    sizes, count = symbols_in(slot.extent, position.extent), points_in(rows)
-    is_planned = all(size in context.typical_sizes for size in sizes)
-    each = ONE if is_planned else index.ceiling_divide(count, _MOST_WORKSPACES)
-    tasks = count if is_planned else minimum(count, _MOST_WORKSPACES)
-    emitter = Emitter(context.target, nest.output)
-    memory = _Memory(emitter, None if is_planned else tasks)
+    emitter, rows = Emitter(context.target, nest.output), nest.axes[:-3]
+    count, has_workspace = points_in(rows), _needs_workspace(nest, context)
+    tasks = minimum(count, _MOST_WORKSPACES) if has_workspace else count
+    each = index.ceiling_divide(count, _MOST_WORKSPACES) if has_workspace else ONE
+    memory = _Memory(emitter, tasks if has_workspace else None)
     for (task,) in emitter.tasks([tasks]):
-        end = task + 1 if is_planned else minimum((task + 1) * each, count)
+        end = task + 1 if each is ONE else minimum((task + 1) * each, count)
         for row in emitter.loop("row", count, task * each, end):
             _Row(emitter, memory, nest, coordinates(row, rows)).write()
+    slot, position, _ = nest.axes[-3:]
     work = each * (position.extent + slot.extent * _CYCLES_FOR_A_CANDIDATE)
-    kernel = emitter.kernel("select", "in order", tasks, work, memory.size if is_planned else 0)
-    return Plan(kernel, workspace_bytes=ZERO if is_planned else memory.size * tasks)
+    kernel = emitter.kernel("select", "in order", tasks, work, 0 if has_workspace else memory.size)
+    return Plan(kernel, workspace_bytes=memory.size * tasks if has_workspace else ZERO)
+
+
+def _needs_workspace(nest: SelectionNest, context: Context) -> bool:
+    """Scratch memory is planned before a run, and for every thread even where there is one row."""
+    sizes = symbols_in(*(axis.extent for axis in nest.axes[-3:]))
+    is_planned = all(size in context.typical_sizes for size in sizes)
+    return not context.target.is_bare_metal and (not is_planned or len(nest.axes) == 3)
 
 
 class _Memory:
@@ -142,9 +147,9 @@ class _Row:
         return candidates
 
     def _keep_first(self, candidates: Candidates, key: Expression, wanted: Expression) -> None:
-        emitter, axis = self._emitter, self._position
+        emitter, axis, target = self._emitter, self._position, self._emitter.target
         threshold = Threshold(emitter, self._value, axis, self._nest.is_descending)
-        if self._guard is TRUE and emitter.target.isa.has_vectors:
+        if self._guard is TRUE and target.isa.has_vectors and not target.is_bare_metal:
             threshold.estimate(wanted, candidates, self._memory.allocate)
         for group in tested_groups(emitter, self._guard & threshold.test, axis, axis.extent):
             for position in group.passing(emitter):

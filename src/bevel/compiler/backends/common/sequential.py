@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
@@ -27,46 +28,48 @@ from bevel.compiler.ir.rewrite import bind, substitute
 
 _CYCLES_IN_A_STEP = 4
 _BYTES_IN_A_STRIP = 8192
-_VECTORS_AT_A_TIME = 32
+_VECTORS_IN_A_WIDE_ROW = 8
+_NARROW_ROWS_AT_A_TIME = 16
+
+AnyNest = TypeVar("AnyNest", ScanNest, ScatterNest)
 
 
 def build_scan(nest: ScanNest, context: Context) -> Plan:
     split, width = nest.axes.index(nest.along) + 1, context.target.isa.lanes
-    if width > 1 and (points_in(nest.axes[split:]).known or width) >= width // 2:
-        inner = normalize(replace(nest, axes=nest.axes[split:]), context)
-        axes = (*nest.axes[:split], *inner.axes)
-        return _scan_across(
-            replace(nest, axes=axes, offset=inner.offset, value=inner.value), context
-        )
-    return _scan_along(nest, context)
+    if width == 1 or (points_in(nest.axes[split:]).known or width) < width // 2:
+        return _scan_along(nest, context)
+    inner = normalize(replace(nest, axes=nest.axes[split:]), context)
+    merged = replace(nest, axes=nest.axes[:split] + inner.axes)
+    return _scan_across(replace(merged, offset=inner.offset, value=inner.value), context)
 
 
 def _scan_across(nest: ScanNest, context: Context) -> Plan:
-    """A task takes a strip of the last axis down the scanned one. Each lane has its own total.
-
-    A wide strip goes row by row, as memory lies. A narrow one would then wait for its last store,
-    so it takes several rows at a time.
-    """
+    """A task takes a strip of the last axis down the scanned one. Each lane has its own total."""
     emitter, width = Emitter(context.target, nest.output), context.target.isa.lanes
     *others, column = [axis for axis in nest.axes if axis is not nest.along]
     vectors, length = index.ceiling_divide(column.extent, width), nest.along.extent
     strip = min(index.bounds(vectors)[1], _BYTES_IN_A_STRIP // (width * nest.value.dtype.size))
     extents = [*(axis.extent for axis in others), index.ceiling_divide(vectors, strip)]
-    height = max(_VECTORS_AT_A_TIME // context.typical(vectors), 1)
     is_long = nest.kind is Reduction.SUM and nest.value.dtype.is_float and is_long_sum(length)
     for *point, part in emitter.tasks(extents):
         first, end = part * strip, minimum((part + 1) * strip, vectors)
         errors = is_long and emitter.temporary("errors", nest.value.dtype, strip * width, None)
-        for block in emitter.loop("block", index.ceiling_divide(length, height)):
-            rows = block * height, block * height + height
-            rows = rows if height == 1 else (rows[0], minimum(rows[1], length))
+        for rows in _blocks_of_rows(emitter, length, vectors):
             for position, lanes in vector_steps(emitter, column.extent, width, first, end):
                 at = dict(zip([*others, column], [*point, position], strict=True))
-                piece = replace(nest, offset=bind(nest.offset, at), value=bind(nest.value, at))
                 error = (errors, position - first * width) if errors else None
-                _scan_down(emitter, piece, lanes, rows, error)
+                _scan_down(emitter, _at(nest, at), lanes, rows, error)
     work = length * strip * _CYCLES_IN_A_STEP
     return Plan(emitter.kernel("scan", "across", index.product(extents), work))
+
+
+def _blocks_of_rows(emitter: Emitter, length: Expression, vectors: Expression) -> Iterator[Span]:
+    """Wide rows go one by one, as memory lies. A narrow one would then wait for its last store."""
+    for is_wide in emitter.branch(vectors >= _VECTORS_IN_A_WIDE_ROW):
+        height = 1 if is_wide else _NARROW_ROWS_AT_A_TIME
+        for block in emitter.loop("block", index.ceiling_divide(length, height)):
+            top = block * height
+            yield top, top + 1 if is_wide else minimum(top + height, length)
 
 
 def _scan_down(
@@ -93,15 +96,12 @@ def _scan_down(
 
 def _scan_along(nest: ScanNest, context: Context) -> Plan:
     """Only a sum goes by vectors, since a product in another order may overflow before its 0."""
-    emitter, extent, isa = (
-        Emitter(context.target, nest.output),
-        nest.along.extent,
-        context.target.isa,
-    )
+    emitter, isa = Emitter(context.target, nest.output), context.target.isa
+    extent = nest.along.extent
     others = [axis for axis in nest.axes if axis is not nest.along]
     is_sum_of_row = nest.kind is Reduction.SUM and nest.along is nest.axes[-1]
-    is_long = (extent.known or isa.lanes) >= isa.lanes
-    width = isa.lanes if is_sum_of_row and is_long and isa.has_shuffles else 1
+    fills_vector = (extent.known or isa.lanes) >= isa.lanes
+    width = isa.lanes if is_sum_of_row and fills_vector and isa.has_shuffles else 1
     for point in emitter.tasks([axis.extent for axis in others]):
         total = emitter.mutable(broadcast(identity(nest.kind, nest.value.dtype), width), "total")
         for span, carry in _spans(emitter, nest, total):
@@ -149,30 +149,29 @@ def _prefix_sums(terms: Expression) -> Expression:
 def build_scatter(nest: ScatterNest, context: Context) -> Plan:
     """One task, since two points may write the same element and the later must win."""
     emitter = Emitter(context.target, nest.output)
-    for offset, value, lanes in _points(emitter, nest.axes, nest.offset, nest.value):
-        lanes.store(emitter, nest.output, offset, lanes.vectorize(value))
+    _scatter(emitter, nest)
     return Plan(emitter.kernel("scatter", "in order", ONE, ONE))
 
 
-def _points(
-    emitter: Emitter, axes: Sequence[Expression], offset: Expression, value: Expression
-) -> Iterator[tuple[Expression, Expression, Lanes]]:
+def _scatter(emitter: Emitter, nest: ScatterNest) -> None:
     """In row-major order. A last axis whose points write neighbouring elements goes by vectors."""
-    if not axes:
-        yield offset, value, Lanes.full(1)
+    if not nest.axes:
+        emitter.store(nest.output, nest.offset, nest.value)
         return
-    (axis, *rest), width = axes, emitter.target.isa.lanes
-    if rest or index.stride_along(offset, axis) is not ONE:
+    axis, width = nest.axes[0], emitter.target.isa.lanes
+    if len(nest.axes) > 1 or index.stride_along(nest.offset, axis) is not ONE:
         for counter in emitter.loop("point", axis.extent):
-            yield from _points(
-                emitter, rest, *(bind(one, {axis: counter}) for one in (offset, value))
-            )
+            _scatter(emitter, _at(nest, {axis: counter}))
         return
-    start = emitter.let(offset - axis, "row")
+    offset = emitter.let(nest.offset - axis, "row") + axis
+    row = replace(nest, offset=offset, value=substitute(nest.value, {nest.offset: offset}))
     end = index.ceiling_divide(axis.extent, width)
     for position, lanes in vector_steps(emitter, axis.extent, width, ZERO, end):
-        yield (
-            start + position,
-            bind(substitute(value, {offset: start + axis}), {axis: position}),
-            lanes,
-        )
+        piece = _at(row, {axis: position})
+        lanes.store(emitter, nest.output, piece.offset, lanes.vectorize(piece.value))
+
+
+def _at(nest: AnyNest, point: Mapping[Expression, Expression]) -> AnyNest:
+    """What is left of a nest once some of its axes have values."""
+    axes = tuple(axis for axis in nest.axes if axis not in point)
+    return replace(nest, axes=axes, offset=bind(nest.offset, point), value=bind(nest.value, point))
