@@ -108,13 +108,16 @@ def test_suppression_with_ties_and_limits_from_data():
 
 
 @every_target
-def test_scans_and_scatters(target):
+def test_scans_scatters_and_gathers(target):
     g = Graph()
     x, whole = g.input((2, 1, 1), [2, "rows", "columns"]), g.input(np.arange(63).reshape(3, 21))
     g.output(g.CumSum(x, 1), g.CumSum(x, 2), g.CumSum(x, 0, reverse=1, exclusive=1))
     g.output(g.CumSum(whole, 0), g.CumSum(whole, 1, reverse=1, exclusive=1))
     places = g.input(np.int64([[2], [-3], [2]]))
     g.output(g.ScatterND(whole, places, g.Neg(whole), reduction="add"))
+    for kind in np.uint8, np.int16:
+        g.output(g.GatherND(g.input(g.random.integers(0, 99, (3, 77)).astype(kind)), places))
+    g.output(g.Trilu(x, np.int64(-2)), g.Trilu(x, np.int64(17), upper=0))
     shapes = (1, 1), (70, 7), (3, 33), (2, 2100)
     check_guarded(g, target, [g.feed | {x: g.normal(2, *shape)} for shape in shapes])
 

@@ -12,18 +12,19 @@ from typing import NamedTuple
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.map_costs import Step
+from bevel.compiler.backends.common.map_costs import Step, is_along
 from bevel.compiler.backends.common.nest import Axes, Nest
 from bevel.compiler.backends.common.reduce import emit_reductions, is_costly, runs_along
 from bevel.compiler.backends.common.transposing import store_block, vectorize_block
 from bevel.compiler.backends.common.vectors import Lanes, split_at_borders, vector_steps
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum
-from bevel.compiler.ir.expression import ZERO, Expression, walk
+from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, walk
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Kernel
 from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
+from bevel.support.types import BOOL
 
 Point = Mapping[Expression, Expression]
 
@@ -35,6 +36,17 @@ def outer_axes(nest: Nest) -> Axes:
     reductions = reductions_in(nest.value)
     reduced = frozenset().union(*(node.variables for node in reductions))
     return tuple(axis for axis in nest.axes if axis in reduced or not reductions)
+
+
+def _width_for(nest: Nest, context: Context, step: Step) -> int:
+    """A plain copy of narrow elements, as in a gather of rows of bytes, fills its registers."""
+    isa, value, axis = context.target.isa, nest.value, step.vector
+    if type(value) is not Load or value.dtype is BOOL or axis is ZERO or step.block > 1:
+        return isa.lanes
+    full = isa.vector_bytes // value.dtype.size
+    is_plain = value.guard is TRUE and is_along(value.offset, axis) and is_along(nest.offset, axis)
+    is_long = (axis.extent.known or 0) >= full > isa.lanes
+    return full if is_plain and is_long and not context.target.is_bare_metal else isa.lanes
 
 
 class _Block(NamedTuple):
@@ -50,7 +62,10 @@ class _Block(NamedTuple):
 class MapLoops:
     def __init__(self, nest: Nest, context: Context, step: Step) -> None:
         self._nest, self._context = nest, context
-        self._emitter, self._width = Emitter(context.target, nest.output), context.target.isa.lanes
+        self._emitter, self._width = (
+            Emitter(context.target, nest.output),
+            _width_for(nest, context, step),
+        )
         self._vector, self._blocked, self._block = step
         # The vector's loop is innermost.
         self._outer = sorted(outer_axes(nest), key=lambda axis: axis is step.vector)

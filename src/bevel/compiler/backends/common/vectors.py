@@ -14,6 +14,7 @@ from bevel.compiler.ir.arithmetic import (
     all_of,
     broadcast,
     cast,
+    clamp,
     conjuncts,
     lane,
     minimum,
@@ -191,12 +192,20 @@ class Lanes:
         return vector_of(self.each(node))
 
     def _from_indices(self, node: Expression) -> Expression:
-        """A position as a number is the first lane's, plus a constant vector."""
+        """A position is the first lane's plus a constant vector, as a number or in a test."""
         is_number = node.opcode is Opcode.CAST and node.dtype in (INT32, INT64)
-        stride = index.stride_along(node.operands[0], self.position) if is_number else None
-        if stride is not ONE or not (self.is_full and self.has_shuffles):
-            return vector_of(self.each(node))
-        return self.at(node, 0) + self._numbers(node.dtype)
+        is_test = node.opcode is Opcode.NONNEGATIVE
+        stride = (
+            index.stride_along(node.operands[0], self.position) if is_number or is_test else None
+        )
+        step = stride.known if stride is not None and self.is_full and self.has_shuffles else None
+        if is_number and step == 1:
+            return self.at(node, 0) + self._numbers(node.dtype)
+        if is_test and step in (1, -1):
+            margin = cast(clamp(self.at(node.operands[0], 0), -self.width, self.width), INT32)
+            numbers = self._numbers(INT32)
+            return numbers >= -margin if step == 1 else numbers <= margin
+        return vector_of(self.each(node))
 
     def _numbers(self, dtype: DataType) -> Expression:
         return vector_of([constant(number, dtype) for number in range(self.width)])
