@@ -79,3 +79,54 @@ def test_a_softmax_along_another_axis_is_no_attention(axis):
     g = Graph()
     q, k, v = (g.input((9, 9, 9)) for _ in range(3))
     g.output(g.MatMul(g.Softmax(g.MatMul(q, k), axis=axis), v)).check()
+
+
+def masked(g, spelling, q, k, v, seen):
+    scores = g.Mul(g.MatMul(q, g.Transpose(k, perm=[0, 2, 1])), 0.3)
+    if spelling == "chosen":
+        scores = g.Where(g.input(seen), scores, -np.inf)
+    else:
+        scores = g.Add(scores, g.input(np.where(seen, 0, spelling).astype(np.float32)))
+    return g.Softmax(scores, axis=-1)
+
+
+def masks():
+    causal = np.tri(120, 100, dtype=bool)
+    yield from (causal, np.tri(120, 100, -60, dtype=bool), causal & (np.arange(120) != 5)[:, None])
+    yield from (np.broadcast_to(np.arange(100) < count, causal.shape) for count in (0, 1, 33, 100))
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+@pytest.mark.parametrize("hidden", ["chosen", -np.inf, np.finfo(np.float32).min])
+def test_hidden_keys_count_where_the_model_says_so(hidden, is_guarded):
+    """As for a row that sees no key, or where a hidden key or value is not finite."""
+    g = Graph()
+    q, k, v = g.input((2, 120, 8)), g.input((2, 100, 8)), g.input((2, 100, 8))
+    weights = masked(g, hidden, q, k, v, next(masks()))
+    g.output(g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights) if is_guarded else weights, v))
+    mask, feeds = list(g.feed)[-1], []
+    for seen in masks():
+        value = seen.copy() if hidden == "chosen" else np.where(seen, 0, hidden).astype(np.float32)
+        feeds.append(g.feed | {mask: value})
+    for name, outlier in (k, np.nan), (v, np.inf), (v, np.nan):
+        changed = g.feed[name].copy()
+        changed[1, 97, 3] = outlier
+        feeds.append(g.feed | {name: changed})
+    check_guarded(g, "host", feeds)
+
+
+@every_target
+def test_a_causal_mask_from_positions(target):
+    g = Graph(opset=23)
+    sizes = [(1, 2, 130, 8), (1, 1, 130, 8), (1, 1, 130, 8)]
+    g.output(g.Attention(*map(g.input, sizes), is_causal=1))
+    check_guarded(g, target)
+
+
+def test_huge_values_do_not_overflow_before_they_are_normalized():
+    g = Graph()
+    q, k = (g.input(np.zeros((1, 40, 8), np.float32)) for _ in range(2))
+    v = g.input(np.full((1, 40, 8), 1e38, np.float32))
+    g.output(g.MatMul(g.Softmax(g.MatMul(q, g.Transpose(k, perm=[0, 2, 1])), axis=-1), v))
+    assert "attention" in kernel_kinds(bevel.compile(g.model()))
+    g.check()

@@ -92,14 +92,22 @@ class Emitter:
         line = self.lower(value, hint)
         return self._declare(value, line, hint) if line.operands else line
 
-    def interleave(self, roots: Sequence[Expression]) -> None:
-        """Works out vectors in turns, one operation of each. A core looks too few instructions
-        ahead to overlap long chains that come one after another."""
-        legal = functools.partial(legalize, self.target)
-        walks = [list(walk([rewrite(root, legal, self.is_new)], self.is_new)) for root in roots]
+    def interleave(self, roots: Sequence[Expression]) -> list[Expression]:
+        """As `let` for several vectors, with one operation of each in turn. A core looks too few
+        instructions ahead to overlap long chains that come one after another."""
+        legal = [
+            rewrite(one, functools.partial(legalize, self.target), self.is_new) for one in roots
+        ]
+        done: dict[Expression, Expression] = {}
+        walks = [list(walk([root], self.is_new)) for root in legal]
         for node in itertools.chain(*itertools.zip_longest(*walks)):
-            if node is not None and node.lanes > 1 and node.opcode is not Opcode.BROADCAST:
-                self.let(node)
+            is_step = node is not None and node.lanes > 1 and node.opcode is not Opcode.BROADCAST
+            if is_step and node not in done and self.is_new(node):
+                operands = tuple(done.get(operand, operand) for operand in node.operands)
+                done[node] = self.let(
+                    make(node.opcode, node.dtype, operands, node.attribute, node.lanes)
+                )
+        return [self.let(done.get(root, root)) for root in legal]
 
     def mutable(self, initial: Expression, hint: str) -> Expression:
         name = local(self.name(hint), initial.dtype, initial.lanes)

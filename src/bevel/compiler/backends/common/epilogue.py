@@ -42,7 +42,7 @@ def write_results(
     value = substitute(nest.value, {reduction: total})
     results = [lanes.vectorize(bind(value, point), {total: vector}) for point, vector in sums]
     if len(results) > 1:
-        emitter.interleave(results)
+        results = emitter.interleave(results)
     for (point, _), result in zip(sums, results, strict=True):
         lanes.store(emitter, nest.output, bind(nest.offset, point), result)
 

@@ -7,12 +7,12 @@ convolution has several for M and three for K; nothing below tells them apart.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from bevel.compiler.backends.common.nest import Axes, Nest, coordinates
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import Load, Reduce, variable
+from bevel.compiler.ir.expression import Expression, Load, Reduce, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.patterns import Contraction, as_contraction, reductions_in
 from bevel.compiler.ir.remarks import holds
@@ -31,6 +31,8 @@ class Gemm:
     m: Axes
     n: Axes
     k: Axes
+    # A function of N, which the right operand is multiplied by when it is packed.
+    scale: Expression | None = field(default=None, kw_only=True)
 
     def with_flat_k(self) -> Gemm:
         """As im2col sees it."""

@@ -40,7 +40,8 @@ class Panels:
         panel, within = axis("panel", self.count), axis("within", constant(self.width))
         column = self.first_column(panel) + within
         exists = TRUE if self.overlaps_n or n % self.width is ZERO else column < n
-        value = guarded(exists, bind(gemm.right, coordinates(column, gemm.n)))
+        right = gemm.right if gemm.scale is None else gemm.right * gemm.scale
+        value = guarded(exists, bind(right, coordinates(column, gemm.n)))
         return [*gemm.batch, panel, within], value
 
     def packed(self, encoding: Encoding | None) -> Nest:

@@ -166,21 +166,30 @@ def _emit_along(emitter: Emitter, group: list[Reduce], keeps: dict[Expression, K
     kind, axes, isa = group[0].kind, group[0].axes, emitter.target.isa
     extent, width, starts = axes[-1].extent, isa.lanes, [node.term for node in group]
     is_long = (extent.known or _CHAINS * width) >= _CHAINS * width
-    count = max(_CHAINS // len(group), 1) if is_long and not is_costly(starts[0]) else 1
+    count = (
+        max(_CHAINS // len(group), 1)
+        if is_long and (isa.has_shuffles or not is_costly(starts[0]))
+        else 1
+    )
     chains = [[_start(emitter, node, width) for node in group] for _ in range(count)]
     totals = [total for chain in chains for total in chain]
 
     def step(
-        terms: list[Expression], at: Expression, lanes: Lanes, chain: list[Expression]
+        terms: list[Expression], lanes: Lanes, work: list[tuple[Expression, list[Expression]]]
     ) -> None:
-        for node, term, total in zip(group, terms, chain, strict=True):
-            values = lanes.vectorize(bind(term, {axes[-1]: at}))
-            emit_reductions(emitter, [values])
-            if node in keeps:
-                values = emitter.let(values)
-                keeps[node](at, lanes, values)
-            neutral = identity(kind, node.dtype)
-            emitter.assign(total, accumulate(kind, total, lanes.or_else(values, neutral)))
+        """`work` has the places along the axis, each with its chain."""
+        for number, (node, term) in enumerate(zip(group, terms, strict=True)):
+            vectors = [lanes.vectorize(bind(term, {axes[-1]: at})) for at, _ in work]
+            emit_reductions(emitter, vectors)
+            if is_costly(term) and len(work) > 1:
+                vectors = emitter.interleave(vectors)
+            elif node in keeps:
+                vectors = list(map(emitter.let, vectors))
+            for values, (at, chain) in zip(vectors, work, strict=True):
+                if node in keeps:
+                    keeps[node](at, lanes, values)
+                neutral, total = identity(kind, node.dtype), chain[number]
+                emitter.assign(total, accumulate(kind, total, lanes.or_else(values, neutral)))
 
     rounds, full = extent // (count * width), Lanes.full(width, isa.has_shuffles)
     rest = rounds * count, index.ceiling_divide(extent, width)
@@ -188,16 +197,16 @@ def _emit_along(emitter: Emitter, group: list[Reduce], keeps: dict[Expression, K
     for terms in _outer_loops(emitter, kind, axes, len(axes) - 1, starts, totals):
         for start, stop in _spans(emitter, kind, totals, rounds, 1):
             for number in emitter.loop("group", rounds, start, stop):
-                for at, chain in enumerate(chains):
-                    step(terms, (number * count + at) * width + full.position, full, chain)
+                places = [(number * count + at) * width + full.position for at in range(count)]
+                step(terms, full, list(zip(places, chains, strict=True)))
         for position, lanes in vector_steps(emitter, extent, width, *rest, may_repeat=may_repeat):
-            step(terms, position, lanes, chains[0])
+            step(terms, lanes, [(position, chains[0])])
     vectors = [emitter.let(_join(kind, list(each))) for each in zip(*chains, strict=True)]
-    for node, result in zip(group, _joined_lanes(emitter, kind, vectors), strict=True):
+    for node, result in zip(group, joined_lanes(emitter, kind, vectors), strict=True):
         emitter.remember(node, emitter.let(result, "result"))
 
 
-def _joined_lanes(emitter: Emitter, kind: Reduction, vectors: list[Expression]) -> list[Expression]:
+def joined_lanes(emitter: Emitter, kind: Reduction, vectors: list[Expression]) -> list[Expression]:
     if emitter.target.isa.has_shuffles:
         return folded(vectors, lambda left, right: emitter.let(accumulate(kind, left, right)))
     return [_join(kind, [lane(one, number) for number in range(one.lanes)]) for one in vectors]

@@ -73,11 +73,15 @@ class GemmLoops:
         run = variable("run", gemm.k[-1].extent)
         self._zeros = None if left.guard is TRUE else gemm.nest.zeros_for(left, run)
 
-    def write(self) -> Plan:
+    def write(self, depth: Expression | None = None) -> Plan:
+        """With a `depth`, only that many steps of the outermost axis of K are summed."""
         gemm, schedule, emitter = self._gemm, self._schedule, self._emitter
         extents = [one.extent for one in gemm.batch]
         for batch, panel, first_tile, span in self.tiles.passes(emitter, extents, self._panels):
-            self._write_pass(dict(zip(gemm.batch, batch, strict=True)), panel, first_tile, span)
+            point = dict(zip(gemm.batch, batch, strict=True))
+            self._write_pass(
+                point, panel, first_tile, span, self._steps[0] if depth is None else depth
+            )
         passes = index.product([*extents, self.tiles.blocks, self._panels])
         sums = schedule.rows * schedule.vectors
         work = index.product(self._steps) * self._cycles_in_step()
@@ -94,7 +98,12 @@ class GemmLoops:
         return maximum(minimum(self._rows, rows) * tallest // rows, vectors)
 
     def _write_pass(
-        self, batch: Point, panel: Expression, first_tile: Expression, tiles: Span
+        self,
+        batch: Point,
+        panel: Expression,
+        first_tile: Expression,
+        tiles: Span,
+        depth: Expression,
     ) -> None:
         gemm, emitter = self._gemm, self._emitter
         matrix = index.flatten(list(batch.values()), [one.extent for one in batch])
@@ -102,7 +111,7 @@ class GemmLoops:
         start = counted * index.product(self._steps) * self._step_size
         packed = emitter.point(Buffer("panel", whole.dtype), whole, start)
         zeros, vectors = self._zeros.output if self._zeros else None, self._schedule.vectors
-        for span, is_last in self._slices():
+        for span, is_last in self._slices(depth):
             for number in emitter.loop("tile", self.tiles.in_block, *tiles):
                 top = emitter.let(self.tiles.top(own := first_tile + number), "top")
                 place = _Place(batch, own, top, self.tiles.height(own), counted)
@@ -123,9 +132,8 @@ class GemmLoops:
                     for is_whole in emitter.branch(FALSE if self._is_direct else epilogue.is_whole):
                         epilogue.from_memory(sums, place.height, self._schedule.rows, is_whole)
 
-    def _slices(self) -> Iterator[tuple[Span, Expression]]:
+    def _slices(self, extent: Expression) -> Iterator[tuple[Span, Expression]]:
         """Yields each range of the outermost axis of K, and whether it is the last."""
-        extent = self._steps[0]
         if self._schedule.slice is None:
             yield (ZERO, extent), TRUE
             return

@@ -11,18 +11,18 @@ from collections.abc import Iterator
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.nest import BuiltNest, Plan, coordinates
+from bevel.compiler.backends.common.reduce import joined_lanes
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.strassen.quarters import PRODUCTS, RUN, BalancedGemm, combined
 from bevel.compiler.ir.arithmetic import (
     absolute,
     broadcast,
-    lane,
     minimum,
     multiply_add,
     select,
 )
-from bevel.compiler.ir.expression import ZERO, Expression, Index, constant
+from bevel.compiler.ir.expression import ZERO, Expression, Index, Reduction, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
@@ -115,11 +115,5 @@ class LeftOperands:
 
 def _by_row(emitter: Emitter, quarters: list[Expression]) -> list[Expression]:
     """Adds up the lanes of both halves of each row."""
-    sums = []
-    for first, second in quarters[:2], quarters[2:]:
-        vector = emitter.let(first + second)
-        parts = [lane(vector, number) for number in range(vector.lanes)]
-        while len(parts) > 1:
-            parts = [one + other for one, other in zip(parts[::2], parts[1::2], strict=True)]
-        sums.append(emitter.let(parts[0]))
-    return sums
+    rows = [emitter.let(first + second) for first, second in (quarters[:2], quarters[2:])]
+    return list(map(emitter.let, joined_lanes(emitter, Reduction.SUM, rows)))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, cast
+from typing import ClassVar, NamedTuple
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.nest import Axes, Nest
 from bevel.compiler.backends.cpu.tiling import TiledGemm, as_tiled_gemm
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import multiply_add, select
-from bevel.compiler.ir.expression import TRUE, Expression, Load, constant
+from bevel.compiler.ir.expression import TRUE, Expression, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import ALIGNMENT, Buffer, buffer_of
 from bevel.compiler.ir.remarks import remark
@@ -98,8 +98,7 @@ def as_balanced_gemm(nest: Nest, context: Context) -> BalancedGemm | None:
     # Adding 0 gives a column of zeros the sign that a direct sum would.
     value = substitute(nest.value, {gemm.reduction: multiply_add(gemm.reduction, scale, 0)})
     inverse = select(scale > 0, 1 / scale, constant(0, FLOAT32))
-    right = cast(Load, gemm.right * inverse)  # Packing takes any expression.
-    scaled = replace(gemm, nest=replace(nest, value=value), right=right)
+    scaled = replace(gemm, nest=replace(nest, value=value), scale=inverse)
     return BalancedGemm(scaled, nest.scales)
 
 
