@@ -56,6 +56,7 @@ def _lay_out_block(block: list[Node], boundary: set[Tensor], may_copy: bool) -> 
             _lay_out_block(inner, boundary, may_copy)
         if isinstance(node, Compute):
             result += _make_runs_contiguous(node, copies) if may_copy else []
+            result += _make_samples_contiguous(node, copies) if may_copy else []
             _join_short_runs(node, writers)
             pieces = writers.get(node.output)
             if pieces and node is pieces[-1]:
@@ -139,13 +140,39 @@ def _make_runs_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Tensor
     source, indices = tensor_of(contraction.left), contraction.left.indices
     run = max(runs, key=lambda axis: estimate(extent_of(axis), {}))
     innermost = max((at for at, one in enumerate(indices) if run in one.variables), default=0)
-    added: list[Node] = []
+    return _read_from_copy(node, [contraction.left], innermost, copies)
+
+
+def _make_samples_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Tensor]) -> list[Node]:
+    """Copies a feature map that is sampled at places from data, if its channels are not last."""
+    samples = [one for one in find_all(Load, node.value) if _gathered_axes(one) > 1]
+    if not samples or not _stored_indices(samples[0])[-1].sources:
+        return []
+    source, indices = tensor_of(samples[0]), samples[0].indices
+    samples = [one for one in samples if one.source is source]
+    plain = [at for at, one in enumerate(indices) if one in node.axes and one is not ZERO]
+    reads = len(samples) * estimate(points_in(samples[0].variables), {})
+    if len(samples) == 1 or not plain or reads < estimate(source.size, {}):
+        return []
+    is_wide = estimate(source.shape[plain[-1]], {}) >= SHORTEST_RUN
+    return _read_from_copy(node, samples, plain[-1], copies) if is_wide else []
+
+
+def _gathered_axes(access: Load) -> int:
+    return sum(bool(one.sources) for one in access.indices)
+
+
+def _read_from_copy(
+    node: Compute, loads: Sequence[Load], innermost: int, copies: dict[tuple[Tensor, int], Tensor]
+) -> list[Node]:
+    """Returns the node that makes the copy, unless an earlier one has."""
+    source, added = tensor_of(loads[0]), list[Node]()
     if (source, innermost) not in copies:
         copy = Tensor(f"{source.name}_by_{innermost}", source.dtype, source.shape)
         order = [axis for axis in source.order or range(source.rank) if axis != innermost]
         _set_order(copy, [*order, innermost])
         copies[source, innermost] = copy
         added.append(copy_of(source, copy, node.origins))
-    replacement = load(copies[source, innermost], indices, contraction.left.guard)
-    node.value = substitute(node.value, {contraction.left: replacement})
+    copy = copies[source, innermost]
+    node.value = substitute(node.value, {one: load(copy, one.indices, one.guard) for one in loads})
     return added

@@ -10,6 +10,7 @@ import numpy as np
 
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
+from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import absolute, cast, maximum, minimum, select
 from bevel.compiler.ir.expression import Constant, Expression, constant
 from bevel.compiler.ir.graph import Tensor
@@ -95,13 +96,21 @@ def _resize(call: OnnxCall) -> Tensor:
     is_blending_integers = x.dtype.is_integer and call.attribute("mode") != "nearest"
     if is_blending_integers:
         x = call.types.converted(x, FLOAT32 if x.dtype.size == 1 else FLOAT64)
-    for how, zoom in ways:
+    for how, zoom in _cheapest_order(ways, x):
         x = _resampled(call, x, how, zoom)
     if is_blending_integers:
         x = map_elements(builder, functools.partial(_as_integer, call), x)
     for how, _ in ways if crops else ():
         x = resize.filled_outside(builder, x, how, call[0].shape[how.axis], fill)
     return x
+
+
+def _cheapest_order(
+    ways: list[tuple[resize.Resampling, _Zoom]], x: Tensor
+) -> list[tuple[resize.Resampling, _Zoom]]:
+    """Only the last axis has to be gathered, so its turn comes while the tensor is smallest."""
+    grows = all(index.is_nonnegative(how.size - x.shape[how.axis]) for how, _ in ways)
+    return sorted(ways, key=lambda way: way[0].axis, reverse=grows)
 
 
 def _as_integer(call: OnnxCall, x: Expression) -> Expression:
