@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from bevel.compiler.ir.arithmetic import (
     absolute,
     cast,
@@ -22,7 +24,7 @@ from bevel.compiler.ops.elementwise import ceiling, convert, floor, map_elements
 from bevel.compiler.ops.reduction import reduce_axes
 from bevel.compiler.ops.sizes import clamp_size, replaced
 from bevel.errors import UnsupportedError
-from bevel.support.types import FLOAT64, INDEX, INT64
+from bevel.support.types import FLOAT64, INDEX, INT64, Array
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class Resampling:
     axis: int
     size: Expression
     coordinate: Callable[[Expression], Expression]
+    # Whether positions that follow a formula may do without their table. Then vectors can be
+    # shuffled where they would be gathered, but the result may be a view that hides a window.
+    may_be_strided: bool = False
 
     def table(self, builder: Builder) -> Tensor:
         return builder.compute([self.size], lambda at: self.coordinate(cast(at[0], FLOAT64)))
@@ -45,8 +50,24 @@ def _clipped_positions(
     return map_elements(builder, lambda at: clamp(convert(choose(at), INT64), 0, last), table)
 
 
-def _sample(x: Tensor, at: Indices, axis: int, positions: Tensor) -> Expression:
-    return x[replaced(at, axis, cast(positions[at[axis]], INDEX))]
+def _sample(x: Tensor, at: Indices, how: Resampling, positions: Tensor) -> Expression:
+    place, extent = at[how.axis], x.shape[how.axis].known
+    strided = None
+    if how.may_be_strided and extent and positions.data is not None and positions.data.size > 1:
+        strided = _by_formula(positions.data, place, extent)
+    return x[replaced(at, how.axis, cast(positions[place], INDEX) if strided is None else strided)]
+
+
+def _by_formula(positions: Array, place: Expression, extent: int) -> Expression | None:
+    """Where they advance by a whole number, or each is repeated a power of two times."""
+    count, places = len(positions), np.arange(len(positions))
+    stride, repeats = max(round(extent / count), 1), max(round(count / extent), 1)
+    middle = count // 2
+    start = int(positions[middle]) * repeats - middle * stride
+    for first in range(start, start + repeats) if repeats.bit_count() == 1 else ():
+        if (np.clip((first + places * stride) // repeats, 0, extent - 1) == positions).all():
+            return clamp(first + place * stride, 0, extent * repeats - 1) // repeats
+    return None
 
 
 def nearest(
@@ -54,7 +75,7 @@ def nearest(
 ) -> Tensor:
     positions = _clipped_positions(builder, how.table(builder), x.shape[how.axis], rounding)
     shape = replaced(x.shape, how.axis, how.size)
-    return builder.compute(shape, lambda at: _sample(x, at, how.axis, positions))
+    return builder.compute(shape, lambda at: _sample(x, at, how, positions))
 
 
 def linear_weights(fraction: Expression) -> list[Expression]:
@@ -89,14 +110,14 @@ def interpolate(
             map_elements(builder, lambda at: cast(weights(at - floor(at))[number], x.dtype), table),
         )
 
-    taps = [tap(number) for number in range(count)]
+    taps = [one for one in map(tap, range(count)) if one[1].data is None or one[1].data.any()]
 
     def element(at: Indices) -> Expression:
         total = constant(0, x.dtype)
         for positions, factors in taps:
             factor = factors[at[how.axis]]
             # An infinite neighbour that has no weight must not make the result NaN.
-            value = select(factor.equals(0), 0, _sample(x, at, how.axis, positions))
+            value = select(factor.equals(0), 0, _sample(x, at, how, positions))
             total = multiply_add(value, factor, total)
         return total
 

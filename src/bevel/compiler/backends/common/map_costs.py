@@ -85,8 +85,9 @@ class MapCosts:
         terms, distant = self._context.points([along]), 0
         for load in loads_in(reduction.term):
             stride = index.stride_along(load.offset, along)
-            if stride is not None and vector in load.variables and terms > core.loads_in_flight:
-                size = self._context.typical(stride) * buffer_of(load).raw.dtype.size
+            if vector in load.variables and terms > core.loads_in_flight:
+                element = buffer_of(load).raw.dtype.size
+                size = _PAGE if stride is None else self._context.typical(stride) * element
                 is_long = terms * min(size, ALIGNMENT) > core.level_1_bytes // 2
                 distant += load.guard is TRUE and (size >= _PAGE or (is_long and size > ALIGNMENT))
         return distant * self._prices.distant_load / self.lanes_in_use(vector)
@@ -132,10 +133,8 @@ class MapCosts:
             return True, 0
         steps = variable("step", index.ceiling_divide(vector.extent, lanes.width))
         moved = bind(offset, {vector: steps * lanes.width + lanes.position})
-        if (
-            is_along(straightened(moved, lanes.position)[0], lanes.position)
-            or lanes.when_broadcast(moved) is not None
-        ):
+        moved, _ = straightened(moved, lanes.position)
+        if is_along(moved, lanes.position) or lanes.when_broadcast(moved) is not None:
             return True, 0
         cover = lanes.cover(moved)
         return False, len(cover.starts) if cover else 0

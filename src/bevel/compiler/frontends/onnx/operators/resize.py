@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -97,7 +98,8 @@ def _resize(call: OnnxCall) -> Tensor:
     if is_blending_integers:
         x = call.types.converted(x, FLOAT32 if x.dtype.size == 1 else FLOAT64)
     for how, zoom in _cheapest_order(ways, x):
-        x = _resampled(call, x, how, zoom)
+        is_strided = how.axis == x.rank - 1 and len(ways) > 1
+        x = _resampled(call, x, replace(how, may_be_strided=is_strided), zoom)
     if is_blending_integers:
         x = map_elements(builder, functools.partial(_as_integer, call), x)
     for how, _ in ways if crops else ():
