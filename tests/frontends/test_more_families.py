@@ -134,6 +134,17 @@ def test_sampling_a_grid_that_leaves_the_image():
     assert len(g.load().run(g.feed | {grid: wild})) == 9
 
 
+@pytest.mark.parametrize("declared", [None, ["n", 9, "h", "w"]])
+def test_sampling_many_channels(declared):
+    g = Graph()
+    x = g.input((2, 9, 5, 6), declared)
+    g.output(g.GridSample(x, g.input((2, 7, 11, 2))))
+    g.output(
+        g.RoiAlign(x, g.input(abs(g.normal(3, 4)) * 3), [0, 1, 1], output_height=3, output_width=3)
+    )
+    g.check()
+
+
 def test_regions():
     g = Graph(opset=17)
     corners = np.sort(g.random.uniform(-4, 30, (7, 2, 2)), 1).reshape(7, 4).astype("f")

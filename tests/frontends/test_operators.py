@@ -111,6 +111,24 @@ def test_a_step_as_long_as_int64_allows():
     np.testing.assert_array_equal(g.run()[0], g.feed["input1"][:1])
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_resize_by_whole_ratios(mode):
+    g = Graph()
+    x = g.input((1, 2, 6, 36))
+    for scale, where in (
+        (2, "half_pixel"),
+        (4, "asymmetric"),
+        (0.5, "half_pixel"),
+        (0.25, "asymmetric"),
+    ):
+        g.output(
+            g.Resize(
+                x, None, floats(1, 1, 2, scale), mode=mode, coordinate_transformation_mode=where
+            )
+        )
+    g.output(g.Resize(x, None, None, [1, 2, 2, 12], mode=mode)).check()
+
+
 def test_resize_rounds_a_tie_as_asked():
     g = Graph()
     options = {"coordinate_transformation_mode": "half_pixel", "nearest_mode": "round_prefer_floor"}

@@ -408,7 +408,7 @@ def test_what_vision_and_audio_models_add():
 def test_resizing(kind):
     f = Flat(kind)
     x = f.input((2, 5, 7, 3))
-    for size in (13, 14), (3, 1):
+    for size in (13, 14), (3, 1), (2, 57):
         for fields in {}, {"alignCorners": True}, {"halfPixelCenters": True}:
             inputs, shape = [x, f.constant(size)], (2, *size, 3)
             f.move("RESIZE_BILINEAR", inputs, shape, "ResizeBilinear", **fields)

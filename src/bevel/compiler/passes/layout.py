@@ -137,7 +137,7 @@ def _make_runs_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Tensor
         or _stored_indices(contraction.left)[-1].variables.intersection(runs)
     ):
         return []
-    source, indices = tensor_of(contraction.left), contraction.left.indices
+    indices = contraction.left.indices
     run = max(runs, key=lambda axis: estimate(extent_of(axis), {}))
     innermost = max((at for at, one in enumerate(indices) if run in one.variables), default=0)
     return _read_from_copy(node, [contraction.left], innermost, copies)

@@ -14,7 +14,7 @@ _SHORTEST_PERIOD = 4  # In vectors. With less, too many of them straddle two per
 def straightened(
     offset: Expression, position: Expression
 ) -> tuple[Expression, Sequence[Expression]]:
-    """An offset with no clamping or wrapping, and margins that are all at least 0 where it equals `offset`.
+    """The offset unclamped and unwrapped, and margins that are at least 0 where that is right.
 
     If there is none, it is the offset as it was, with no margins.
     """

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from bevel.compiler.frontends.tflite.call import TfliteCall, operator
+from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, clamp, maximum, select
-from bevel.compiler.ir.expression import Expression
+from bevel.compiler.ir.expression import ONE, Expression
 from bevel.compiler.ir.graph import Indices, Tensor
 from bevel.compiler.ops.elementwise import ceiling, convert, floor
 from bevel.compiler.ops.fixed_point import shift_right
 from bevel.compiler.ops.quantized import shifted
+from bevel.compiler.ops.sizes import replaced
 from bevel.support.types import FLOAT32, INDEX, INT32, INT64
+
+_WORTH_STORING = 8  # From this enlargement on, the weighted rows take no more room than the result.
 
 
 class _Axis(NamedTuple):
@@ -94,20 +99,30 @@ def _bilinear(call: TfliteCall) -> Tensor:
     wide = FLOAT32 if is_in_floats else INT32 if output.type == "int8" else INT64
     down, across = (_neighbours(axis, is_in_floats) for axis in axes)
 
+    def weighted(rows: Tensor, height: Tensor) -> Callable[[Indices], Expression]:
+        """The source's rows above or below each of the result's, times their weights."""
+
+        def element(at: Indices) -> Expression:
+            value = x[replaced(at, 1, cast(rows[at[1]], INDEX))]
+            return cast(shifted(value, output.zero_point), wide) * cast(height[at[1]], wide)
+
+        _, extent, size = axes[1]
+        if extent is ONE or not index.is_nonnegative(size - _WORTH_STORING * extent):
+            return element
+        return call.builder.compute(replaced(x.shape, 1, axes[0].size), element).__getitem__
+
+    lines = [weighted(*one) for one in down]
+
     def element(at: Indices) -> Expression:
         first, *others = (
-            cast(shifted(_sample(x, at, rows, columns), output.zero_point), wide)
-            * cast(height[at[1]], wide)
-            * cast(width[at[2]], wide)
+            line(replaced(at, 2, cast(columns[at[2]], INDEX))) * cast(width[at[2]], wide)
             for columns, width in across
-            for rows, height in down
+            for line in lines
         )
         total = sum(others, first)
         if output.dtype.is_float:
             return total
-        stored = (
-            convert(total + 0.5, INT32) if is_in_floats else cast(shift_right(total, 20), INT32)
-        )
+        stored = cast(total + 0.5 if is_in_floats else shift_right(total, 20), INT32)
         return cast(clamp(stored - output.zero_point, *output.limits), x.dtype)
 
     return call.builder.compute(_shape(x, axes), element)
