@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from bevel.compiler.backends.cpu.gemm import GemmGenerator
 from tests.support import Graph, compile_for, kernel_kinds
 from tests.support.machines import check_guarded
 
@@ -80,6 +81,43 @@ def test_few_output_channels(target):
         weights = graph.normal(outputs, channels // options.get("group", 1), *window)
         graph.output(graph.Relu(graph.Conv(x, weights, graph.normal(outputs), **options)))
     check_guarded(graph, target)
+
+
+def shallow(graph, is_dynamic=False):
+    """Each with its input and its result channels first, and then channels last."""
+    for channels, outputs, options in [
+        (3, 19, {"strides": [2, 2], "pads": [1, 1, 1, 1]}),
+        (20, 20, {"group": 5, "pads": [1, 2, 0, 1]}),
+        (3, 6, {"group": 3, "dilations": [1, 2], "pads": [1, 2, 1, 2]}),
+    ]:
+        shape, sides = (2, 7, 19, channels), [f"{name}_{channels}_{outputs}" for name in "hw"]
+        last = graph.input(shape, [2, *sides, channels] if is_dynamic else None)
+        weights = graph.normal(outputs, channels // options.get("group", 1), 3, 3)
+        y = graph.Conv(graph.Transpose(last, perm=[0, 3, 1, 2]), weights, **options)
+        graph.output(graph.Transpose(graph.Relu(y), perm=[0, 2, 3, 1]))
+        if not is_dynamic:
+            graph.output(graph.Conv(graph.input((1, channels, 7, 19)), weights, **options))
+    return graph
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "armv7-linux"])
+def test_few_channels_as_stencils(target, monkeypatch):
+    """An infinity reaches only its own group."""
+    monkeypatch.setattr(GemmGenerator, "cost", lambda *_: np.inf)
+    graph = shallow(Graph())
+    for x in graph.feed.values():
+        x.flat[x.size // 3] = np.inf
+    assert kernel_kinds(compile_for(graph.model(), target)).count("stencil") >= 5
+    check_guarded(graph, target)
+
+
+def test_few_channels_of_dynamic_sizes():
+    graph = shallow(Graph(), is_dynamic=True)
+    feeds = [
+        {name: graph.normal(2, *sides, x.shape[-1]) for name, x in graph.feed.items()}
+        for sides in [(2, 1), (5, 23)]
+    ]
+    check_guarded(graph, "host", feeds)
 
 
 def test_one_output_channel_still_gets_a_gemm():

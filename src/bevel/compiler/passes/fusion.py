@@ -28,6 +28,7 @@ _MOST_OPERATIONS = 64
 _MOST_PARTS = 400
 _MOST_DIVISIONS = 12  # Past this, a view costs more to index than to copy.
 _LONGEST_SERIAL_ROW = 2**15
+_MOST_STENCIL_WEIGHTS = 2048
 _SHORTEST_INTEGER_RUN = 33  # Their instructions take several elements in a step.
 
 
@@ -197,7 +198,10 @@ def _takes_reduction(pair: _Pair, load: Load) -> bool:
 
 
 def _keeps_gemms(pair: _Pair, copies_short_runs: bool) -> bool:
-    """Padding is better copied where the runs between its tests would be short."""
+    """Padding is better copied where the runs between its tests would be short.
+
+    A small float convolution becomes a stencil instead, which passes over its padding.
+    """
     for reduction in reductions_in(pair.inlined(pair.consumer.value)):
         contraction = as_contraction(reduction)
         if contraction is None:
@@ -205,7 +209,9 @@ def _keeps_gemms(pair: _Pair, copies_short_runs: bool) -> bool:
         is_padded = contraction.columns and contraction.left.guard is not TRUE
         shortest = 0 if reduction.dtype.is_float else _SHORTEST_INTEGER_RUN
         is_long = any((run.extent.known or shortest) >= shortest for run in contraction.runs())
-        if copies_short_runs and is_padded and not is_long:
+        is_small = _points([*contraction.columns, *contraction.depth]) <= _MOST_STENCIL_WEIGHTS
+        is_stencil = is_small and reduction.dtype.is_float
+        if copies_short_runs and is_padded and not (is_long or is_stencil):
             return False
     return True
 

@@ -116,11 +116,11 @@ class CpuBackend(Backend):
                 yield WinogradGenerator(window, context)
             elif line := as_one_axis_window(nest, context):
                 yield OneAxisGenerator(line, context)
-            if gemm := as_tiled_gemm(nest := normalize(nest, context), context):
+            if stencil := as_stencil(nest := normalize(nest, context)):
+                yield StencilGenerator(stencil, context)
+            if gemm := as_tiled_gemm(nest, context):
                 yield GemmGenerator(gemm, context)
             else:
-                if stencil := as_stencil(nest):
-                    yield StencilGenerator(stencil, context)
                 yield from (MapGenerator(nest, context), ColumnGenerator(nest, context))
             if balanced := as_balanced_gemm(nest, context):
                 yield StrassenGenerator(balanced, context)

@@ -18,6 +18,7 @@ from bevel.compiler.backends.cpu.gemm_loops import GemmLoops, GemmSchedule
 from bevel.compiler.backends.cpu.microkernel import lines_ahead, steps_in_round
 from bevel.compiler.backends.cpu.tiling import TiledGemm
 from bevel.compiler.ir import index
+from bevel.compiler.ir.expression import TRUE
 from bevel.compiler.ir.graph import points_in
 
 _TUNED_TILES_IN_BLOCK = (3, 6, 12, 24, 48, 128)
@@ -57,8 +58,13 @@ class GemmGenerator:
         instruction, rows = gemm.instruction, sizes.points(gemm.m)
         panels = math.ceil(self._columns / (vectors * instruction.lanes))
         each = costs.of_tiles(target, instruction, rows, schedule.rows, vectors, self._depth)
+        prices = target.core.prices
+        if gemm.left.guard is not TRUE:
+            each += rows * sizes.points(gemm.k[:-1]) * prices.starting_padded_run
         weights = self._depth * self._columns * instruction.step_bytes
-        return sizes.points(gemm.batch) * costs.with_streaming(target, panels * each, weights)
+        copying = sum(sizes.points(one.axes) for one in gemm.preparations) * prices.copied_element
+        multiplying = costs.with_streaming(target, panels * each, weights)
+        return sizes.points(gemm.batch) * multiplying + copying
 
     def build(self, schedule: GemmSchedule) -> Plan:
         return GemmLoops(

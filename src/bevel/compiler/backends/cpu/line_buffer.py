@@ -76,18 +76,18 @@ def line_buffer_nest(
 def offers_for_a_line(nest: Nest, context: Context) -> list[Offer]:
     """Those that need no scratch memory, and nothing prepared at run time."""
     nest = normalize(nest, context)
-    if gemm := as_tiled_gemm(nest, context):
-        is_ready = not gemm.preparations and _is_constant(gemm.right, nest)
-        if not holds(is_ready, "no line buffer: the GEMM copies an operand"):
-            return []
+    offers: list[Offer] = []
+    if not (gemm := as_tiled_gemm(nest, context)):
+        maps = MapGenerator(nest, context)
+        offers += [Offer(maps, one) for one in maps.schedules()]
+    elif not gemm.preparations and _is_constant(gemm.right, nest):
         tiles = GemmGenerator(gemm, context)
-        return [Offer(tiles, replace(one, slice=None, lookahead=0)) for one in tiles.schedules()]
-    maps = MapGenerator(nest, context)
-    offers = [Offer(maps, one) for one in maps.schedules()]
+        offers += [Offer(tiles, replace(one, slice=None, lookahead=0)) for one in tiles.schedules()]
     stencil = as_stencil(nest)
     if stencil and (stencil.weights is None or _is_constant(stencil.weights, nest)):
         stencils = StencilGenerator(stencil, context)
         offers += [Offer(stencils, one) for one in stencils.schedules() if not stencils.copies(one)]
+    holds(offers, "no line buffer: the GEMM copies an operand")
     return offers
 
 

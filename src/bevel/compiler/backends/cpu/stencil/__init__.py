@@ -1,4 +1,4 @@
-"""Stencils: depthwise convolution and pooling."""
+"""Stencils: pooling, and convolutions that are depthwise or have few channels."""
 
 from bevel.compiler.backends.cpu.stencil.generator import StencilGenerator
 from bevel.compiler.backends.cpu.stencil.loops import StencilSchedule

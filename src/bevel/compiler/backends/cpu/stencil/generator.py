@@ -12,7 +12,7 @@ from bevel.compiler.backends.cpu.stencil import operands
 from bevel.compiler.backends.cpu.stencil.loops import StencilLoops, StencilSchedule, row_of_taps
 from bevel.compiler.backends.cpu.stencil.recognition import Stencil
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import ONE, Expression, constant
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import points_in
 
 _LARGEST_BLOCK = 10  # Each result has its own copy of the epilogue, which takes time to compile.
@@ -27,9 +27,11 @@ class StencilGenerator:
 
     def schedules(self) -> Iterator[StencilSchedule]:
         stencil, axes = self._stencil, self._axes
-        offsets = stencil.nest.offset, stencil.input.offset
         for vector in axes:
-            if all(index.stride_along(offset, vector) is not ONE for offset in offsets):
+            stored, read = (
+                index.stride_along(one.offset, vector) for one in (stencil.nest, stencil.input)
+            )
+            if stored is not ONE and read not in (ZERO, ONE):
                 continue
             for blocked in self._axes_to_block(vector):
                 for block in self._blocks_along(blocked):
@@ -99,7 +101,7 @@ class StencilGenerator:
         stencil = self._stencil
         if operands.is_contiguous(stencil, vector):
             return 0
-        spans = (stencil.slide_along(axis).span(axis.extent) for axis in self._axes)
+        spans = (stencil.slide_along(axis).span(axis.extent) for axis in stencil.input_axes)
         vectors = self._context.typical(index.product(spans)) / self._width
         load = self._cost_of_access(stencil.input.offset, vector)
         return vectors * (load + 3 * self._prices.level_2_vector)  # In, out, and in again.

@@ -198,6 +198,8 @@ class StencilLoops:
         offset = bind(stencil.input.offset, at)
         origin = emitter.let(bind(offset, {position: ZERO}), "origin")
         stride = bind(offset, {position: constant(1)}) - bind(offset, {position: ZERO})
+        across = bind(stencil.input.offset, {self._vector: lanes.position})
+        across -= bind(stencil.input.offset, {self._vector: ZERO})
         factors = [
             emitter.let(self._weights.at(point | {row.tap: constant(tap)}, step), "weight")
             for tap in range(row.taps)
@@ -207,7 +209,7 @@ class StencilLoops:
             for _ in emitter.when(
                 ~self._reaches(first, number + 1) & self._reaches(end, number + 1)
             ):
-                load = buffer_of(stencil.input).read(origin + number * stride + lanes.position)
+                load = buffer_of(stencil.input).read(origin + number * stride + across)
                 value = emitter.let(cast(lanes.vectorize(load), self._dtype), "input")
                 for result, tap in uses:
                     term = value * factors[tap] if factors else value

@@ -20,9 +20,13 @@ _MOST_EXACT_TAPS = 2**24 // 255**2
 
 
 def is_contiguous(stencil: Stencil, vector: Expression) -> bool:
-    """Whether a vector of the input is one load, which is padding in all lanes or in none."""
+    """Whether a vector of the input is one load, which is padding in all lanes or in none.
+
+    Along output channels, each group's lanes repeat one element of that load.
+    """
     is_padded = any(vector in margin.variables for margin in stencil.margins)
-    return not is_padded and index.stride_along(stencil.input.offset, vector) is ONE
+    stride = index.stride_along(stencil.input.offset, vector)
+    return not is_padded and (stride in (ONE, ZERO) or vector is stencil.joined)
 
 
 def padded(stencil: Stencil, vector: Expression) -> tuple[Stencil, Nest]:
@@ -31,7 +35,7 @@ def padded(stencil: Stencil, vector: Expression) -> tuple[Stencil, Nest]:
     Along the vector, the copy has its padding filled in, and each phase of the stride by itself.
     """
     along = stencil.slide_along(vector)
-    others = [stencil.slide_along(one) for one in stencil.nest.axes if one is not vector]
+    others = [stencil.slide_along(one) for one in stencil.input_axes if one is not vector]
     sliding = {slide.tap for slide in stencil.slides}
     # Each of the copy's axes, with where the stencil reads it.
     reads: Point = {tap: tap for tap in stencil.taps if tap not in sliding}

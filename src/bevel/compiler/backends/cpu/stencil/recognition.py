@@ -1,19 +1,22 @@
-"""Recognizes a stencil in a nest: a window of a fixed size over one input, that mixes no channels.
+"""Recognizes a stencil in a nest: a window of a fixed size over one input, that mixes few channels.
 
+Those that it does mix count as taps, which slide along no axis.
 Nests have only flat offsets, so which tap slides along which axis is told from their strides.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
-from bevel.compiler.backends.common.nest import Axes, Nest
+from bevel.compiler.backends.common.gemm import contraction_of
+from bevel.compiler.backends.common.nest import Axes, Nest, coordinates
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import conjuncts, identity
 from bevel.compiler.ir.expression import (
+    ONE,
     TRUE,
     ZERO,
     Expression,
@@ -22,12 +25,16 @@ from bevel.compiler.ir.expression import (
     Reduce,
     Reduction,
     constant,
+    variable,
 )
 from bevel.compiler.ir.graph import extent_of, points_in
-from bevel.compiler.ir.patterns import as_contraction, is_long_sum, reductions_in
-from bevel.compiler.ir.rewrite import substitute
+from bevel.compiler.ir.patterns import Contraction, is_long_sum, reductions_in
+from bevel.compiler.ir.rewrite import bind, substitute
 
 Point = dict[Expression, Expression]
+
+_DEEPEST = 256  # Taps times channels.
+_JOINED_WIDTHS = (2, 4, 8, 16)  # Each vector then starts a group, or lies within one.
 
 
 class Slide(NamedTuple):
@@ -70,10 +77,16 @@ class Stencil:
     margins: Axes  # Where any is negative, the input is padding, and takes no part.
     weights: Load | None
     slides: tuple[Slide, ...]
+    joined: Expression | None = None  # The axis of the output channels of all groups, if any.
 
     @property
     def taps(self) -> Axes:
         return self.reduction.axes
+
+    @property
+    def input_axes(self) -> Axes:
+        """All but the output channels of a group."""
+        return tuple(one for one in self.nest.axes if one in self.input.variables)
 
     def slide_along(self, axis: Expression) -> Slide:
         return next((one for one in self.slides if one.axis is axis), Slide(axis))
@@ -83,23 +96,65 @@ class Stencil:
 
 
 def as_stencil(nest: Nest) -> Stencil | None:
+    contraction, axes_before = contraction_of(nest), nest.axes
+    if contraction and contraction.columns:
+        if not _is_shallow(contraction):
+            return None
+        nest = _with_groups_joined(nest, contraction)
     reductions = reductions_in(nest.value)
     if len(reductions) != 1:
         return None
     reduction, term, weights = reductions[0], reductions[0].term, None
-    if contraction := as_contraction(reduction, nest.constants):
-        term, weights = sorted(contraction[1:], key=lambda load: -len(load.variables))
+    if contraction := contraction_of(nest):
+        term, weights = contraction.left, contraction.right
+        if contraction.columns and term.variables < weights.variables:
+            term, weights = weights, term
     taps = points_in(reduction.axes)
     if not taps.is_constant or is_long_sum(taps) or not (found := unpadded(term, reduction.kind)):
         return None
     data, tests = found
-    if not (data.variables >= {*nest.axes, *reduction.axes} and all(map(_is_linear_bound, tests))):
+    varies = data.variables | (frozenset() if weights is None else weights.variables)
+    if not (
+        data.variables >= set(reduction.axes)
+        and varies >= set(nest.axes)
+        and all(map(_is_linear_bound, tests))
+    ):
         return None
     margins = tuple(test.operands[0] for test in tests)
     axes = [axis for axis in nest.axes if weights is None or axis not in weights.variables]
     slides = _slides(axes, reduction.axes, [data.offset, *margins])
     is_plain_reduction = not margins and all(one.stride >= one.taps for one in slides)
-    return None if is_plain_reduction else Stencil(nest, reduction, data, margins, weights, slides)
+    joined = None if nest.axes == axes_before else nest.axes[-1]
+    stencil = Stencil(nest, reduction, data, margins, weights, slides, joined)
+    return None if is_plain_reduction else stencil
+
+
+def _is_shallow(contraction: Contraction) -> bool:
+    """Whether a stencil might beat a GEMM. That has better instructions for dense integers."""
+    suits_type = contraction.reduction.dtype.is_float or bool(contraction.shared)
+    is_depthwise = contraction.left.variables < contraction.right.variables
+    depth = index.bounds(points_in(contraction.depth))[1]
+    return is_depthwise or (suits_type and depth <= _DEEPEST)
+
+
+def _with_groups_joined(nest: Nest, contraction: Contraction) -> Nest:
+    """Where channels are last, a vector can hold the output channels of several small groups."""
+    if len(nest.axes) < 3 or contraction.columns != {nest.axes[-1]}:
+        return nest
+    *others, group, column = nest.axes
+    width, depth = column.extent.known, index.stride_along(contraction.left.offset, group)
+    if group not in contraction.shared or width not in _JOINED_WIDTHS:
+        return nest
+    if depth is None or not index.is_nonnegative(width - depth):
+        return nest
+    whole = variable("n0", points_in([group, column]))
+    offset, value = (
+        bind(one, coordinates(whole, [group, column])) for one in (nest.offset, nest.value)
+    )
+    is_contiguous = index.stride_along(offset, whole) is ONE
+    return (
+        replace(nest, axes=(*others, whole), offset=offset, value=value) if is_contiguous else nest
+    )
 
 
 def unpadded(term: Expression, kind: Reduction) -> tuple[Load, list[Expression]] | None:
