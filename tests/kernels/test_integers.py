@@ -56,6 +56,24 @@ def test_products_never_saturate(target):
     assert_close(run_guarded(artifact, g.feed, expected), expected)
 
 
+@every_instruction
+def test_requantizing_rounds_to_even_and_saturates_whatever_the_sum(target):
+    g, expected = Graph(opset=21), {}
+    left, right = numbers(g, np.int8, 13, 8), g.random.integers(-2, 3, (8, 40), np.int8)
+    bias = np.resize(np.float32([0, np.nan, np.inf, -np.inf, 3e9, -3e9, 7e4, -7e4, 0.25]), 40)
+    steps = np.float32(np.int32(left) @ right) / 2 + bias
+    for zero in np.uint8(7), np.int8(-100), np.int16(5):
+        rows = g.DequantizeLinear(g.input(left), 0.5)
+        total = g.Add(g.MatMul(rows, g.DequantizeLinear(right, 1.0)), bias)
+        g.output(result := g.QuantizeLinear(total, 1.0, zero))
+        ends = np.iinfo(zero.dtype)
+        expected[result] = zero.dtype.type(
+            np.fmin(np.fmax(np.rint(steps) + zero, ends.min), ends.max)
+        )
+    artifact = compile_for(g.model(), runnable(target))
+    assert_close(run_guarded(artifact, g.feed, expected), expected)
+
+
 def with_small_pairs(g, shape, axis):
     """Neighbours along the axis sum to at most 128 either way, and half of them to just that."""
     first = np.moveaxis(g.random.integers(-127, 128, shape), axis, -1)[..., ::2]

@@ -51,6 +51,7 @@ def runnable(name):
         features=here.isa.features,
         has_fused_multiply_add=here.isa.has_fused_multiply_add,
         instructions=written_out,
+        round_below="",
         shuffle_bytes=target.isa.shuffle_bytes and _SHUFFLE_BYTES,
         half_conversions=(),
     )

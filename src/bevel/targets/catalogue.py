@@ -21,6 +21,8 @@ _X86_V2 = Target(
         instructions=(*multiply_adds(16, per_cycle=1), *dots_of_x86(4)),
         has_fused_multiply_add=False,
         shuffle_bytes=instructions.PSHUFB,
+        round_below=instructions.CVTPS2DQ,
+        packs_vectors=True,
     ),
     System("linux", "x86_64-linux-gnu"),
     Core(level_2_bytes=256 * 1024),
@@ -33,6 +35,7 @@ _X86_V3 = replace(_X86_V2, name="x86-64-v3").with_isa(
     instructions=(*multiply_adds(32), *dots_of_x86(8)),
     has_fused_multiply_add=True,
     shuffle_bytes=instructions.VPSHUFB,
+    round_below=instructions.VCVTPS2DQ,
     half_conversions=instructions.F16C,
     converts_to_int64=False,
 )

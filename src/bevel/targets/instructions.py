@@ -42,8 +42,9 @@ def dots_of_x86(lanes: int) -> tuple[Instruction, Instruction]:
         "pmaddubsw", UINT8, INT8, 4, f"{start}; {of_bytes}; {widened}; {end}", adds_pairs=True
     )
     pairs = Dot("pmaddwd", INT16, INT16, 2, f"{start}; {of_halves}; {end}")
-    # The empty assembly keeps the addition where it is.
-    addition = 'result = left + right; __asm__ volatile("" : "+v"(result))'
+    # In place, or the sums wander among the registers, and clang ends up spilling some.
+    text = "paddd %1, %0" if lanes == 4 else "vpaddd %1, %0, %0"
+    addition = f'result = left; __asm__ volatile("{text}" : "+v"(result) : "v"(right))'
     rate = 1 if lanes == 4 else 1.6
     return (
         Instruction(INT32, lanes, 2, 0.64 * rate, dot=quads, addition=addition, spare_registers=2),
@@ -53,6 +54,9 @@ def dots_of_x86(lanes: int) -> tuple[Instruction, Instruction]:
 
 PSHUFB = '__asm__("pshufb %2, %0" : "=x"(result) : "0"(left), "x"(right))'
 VPSHUFB = '__asm__("vpshufb %2, %1, %0" : "=v"(result) : "v"(left), "v"(right))'
+# In this order, the minimum of a NaN in `left` is that NaN.
+CVTPS2DQ = '__asm__("minps %2, %1; cvtps2dq %1, %0" : "=x"(result), "+x"(right) : "x"(left))'
+VCVTPS2DQ = '__asm__("vminps %1, %2, %0; vcvtps2dq %0, %0" : "=v"(result) : "v"(left), "v"(right))'
 
 
 def _vnni(lanes: int, latency: int, prefix: str, register: str) -> tuple[Instruction, ...]:

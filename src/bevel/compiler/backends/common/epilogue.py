@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.gemm import Gemm
+from bevel.compiler.backends.common.narrowing import as_narrowing
 from bevel.compiler.backends.common.nest import Nest
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.ir import index
@@ -13,8 +14,9 @@ from bevel.compiler.ir.elementary import FUNCTIONS
 from bevel.compiler.ir.expression import ONE, Expression, Opcode, local, walk
 from bevel.compiler.ir.patterns import loads_in
 from bevel.compiler.ir.rewrite import bind, substitute
-from bevel.support.types import INDEX
+from bevel.support.types import INDEX, INT32
 
+CHAINS = 4  # So many long ones are worked out in turns.
 _MOST_OPERATIONS = 12
 
 
@@ -37,14 +39,34 @@ def write_results(
     lanes: Lanes,
     sums: Sequence[tuple[Mapping[Expression, Expression], Expression]],
 ) -> None:
-    """As `write_result`, for several points whose work should overlap."""
+    """As `write_result`, for several points, which can share or overlap their work."""
     total = local("total", reduction.dtype)
     value = substitute(nest.value, {reduction: total})
-    results = [lanes.vectorize(bind(value, point), {total: vector}) for point, vector in sums]
-    if len(results) > 1:
-        results = emitter.interleave(results)
-    for (point, _), result in zip(sums, results, strict=True):
-        lanes.store(emitter, nest.output, bind(nest.offset, point), result)
+    offsets = [bind(nest.offset, point) for point, _ in sums]
+    is_together = len(sums) > 1 and lanes.is_full and has_long_chain(nest)
+    packs = (
+        is_together
+        and emitter.target.isa.packs_vectors
+        and not any(map(lanes.is_scattered, offsets))
+    )
+    narrowing = as_narrowing(value, nest.output) if packs else None
+    value = narrowing.wide if narrowing else value
+    for group in (slice(at, at + CHAINS) for at in range(0, len(sums), CHAINS)):
+        results = [lanes.vectorize(bind(value, point), {total: one}) for point, one in sums[group]]
+        results = emitter.interleave(results) if is_together else results
+        if narrowing:
+            narrowing.store(
+                emitter, nest.output, [lanes.at(one, 0) for one in offsets[group]], results
+            )
+            continue
+        for offset, result in zip(offsets[group], results, strict=True):
+            lanes.store(emitter, nest.output, offset, result)
+
+
+def has_long_chain(nest: Nest) -> bool:
+    """Whether each result would keep waiting on itself: in a function, or in requantizing."""
+    stored = nest.output.raw.dtype
+    return has_functions(nest) or (stored.is_integer and stored.size < INT32.size)
 
 
 def operations_in(nest: Nest) -> int:

@@ -77,8 +77,8 @@ def _written_out(target: Target, node: Expression) -> Expression:
         return select(left < right if opcode is Opcode.MINIMUM else right < left, left, right)
     if node.dtype is INDEX and target.system.index_bits == 32 and opcode is not Opcode.CONSTANT:
         return _narrow_index(node) if opcode is Opcode.CAST else _narrow_constants(node)
-    if opcode is Opcode.ROUND_WITHIN:
-        return _round_within(*operands)
+    if opcode is Opcode.ROUND_WITHIN and not node.spelling:
+        return _round_within(target, *operands)
     if opcode is Opcode.MULTIPLY_HIGH and not node.spelling:
         return _multiply_high(target, *operands)
     if isinstance(node, Access) and (encoding := buffer_of(node).encoding):
@@ -122,8 +122,11 @@ def _narrow_constants(node: Expression) -> Expression:
     return rebuild(node, [clamp(one, *ends) if one.is_constant else one for one in node.operands])
 
 
-def _round_within(x: Expression, low: Expression, high: Expression) -> Expression:
-    """The sum has the integer in its lowest bits, and the bits of a larger sum are larger."""
+def _round_within(target: Target, x: Expression, low: Expression, high: Expression) -> Expression:
+    if target.isa.round_below and x.lanes == target.isa.lanes:
+        rounded = spelled(Opcode.ROUND_WITHIN, target.isa.round_below, x, high)
+        return maximum(rounded, cast(lane(low, 0), INT32))
+    # The sum has the integer in its lowest bits, and the bits of a larger sum are larger.
     shifter, most = constant(1.5 * 2**23, FLOAT32), lane(high, 0) if high.lanes > 1 else high
     bits = reinterpret(select(low < x, x, low) + shifter, INT32)
     return minimum(bits, reinterpret(most + shifter, INT32)) - reinterpret(shifter, INT32)

@@ -34,14 +34,15 @@ class Panels:
         start = panel * self.width
         return minimum(start, points_in(self.gemm.n) - self.width) if self.overlaps_n else start
 
-    def columns(self) -> tuple[list[Expression], Expression]:
-        """The axes of a batch, a panel and a column within it, and the right operand in those."""
+    def columns(self, value: Expression | None = None) -> tuple[list[Expression], Expression]:
+        """The axes of a batch, a panel and a column, and a value or the right operand in those."""
         gemm, n = self.gemm, points_in(self.gemm.n)
         panel, within = axis("panel", self.count), axis("within", constant(self.width))
         column = self.first_column(panel) + within
         exists = TRUE if self.overlaps_n or n % self.width is ZERO else column < n
-        right = gemm.right if gemm.scale is None else gemm.right * gemm.scale
-        value = guarded(exists, bind(right, coordinates(column, gemm.n)))
+        if value is None:
+            value = gemm.right if gemm.scale is None else gemm.right * gemm.scale
+        value = guarded(exists, bind(value, coordinates(column, gemm.n)))
         return [*gemm.batch, panel, within], value
 
     def packed(self, encoding: Encoding | None) -> Nest:

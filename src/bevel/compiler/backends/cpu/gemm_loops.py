@@ -57,6 +57,7 @@ class GemmLoops:
     def __init__(
         self, gemm: TiledGemm, schedule: GemmSchedule, target: Target, typical_m: int = 0
     ) -> None:
+        gemm = gemm.with_bias_first()
         self._gemm, self._schedule = gemm, schedule
         self._emitter = Emitter(target, gemm.nest.output)
         self._dtype, self._lanes = gemm.instruction.dtype, gemm.instruction.lanes

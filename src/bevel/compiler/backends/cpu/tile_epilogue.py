@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.epilogue import has_functions, write_results
+from bevel.compiler.backends.common.epilogue import CHAINS, has_long_chain, write_results
 from bevel.compiler.backends.common.nest import coordinates
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
 from bevel.compiler.backends.cpu.tiling import TiledGemm
@@ -19,8 +18,6 @@ from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 
 Place = tuple[Expression, Expression]  # A row and a column of a tile.
-
-_CHAINS = 4  # Of a function such as erf, which would otherwise wait on its own results.
 
 
 @dataclass(frozen=True)
@@ -41,9 +38,8 @@ class TileEpilogue:
     def from_registers(self, totals: list[list[Expression]]) -> None:
         """For a whole panel. `totals` are by row and vector."""
         lanes = Lanes.full(self.gemm.instruction.lanes)
-        for row, vectors in enumerate(totals):
-            for column, total in zip(self._columns, vectors, strict=True):
-                self._write(lanes, [((constant(row), column), total)])
+        places = itertools.product(map(constant, range(len(totals))), self._columns)
+        self._write(lanes, list(zip(places, itertools.chain(*totals), strict=True)))
 
     def from_memory(self, sums: Buffer, height: Expression, tallest: int, is_whole: bool) -> None:
         """One short loop serves tiles of every height."""
@@ -55,14 +51,19 @@ class TileEpilogue:
             )
             self._write(lanes, list(zip(places, map(emitter.let, loads), strict=True)))
 
-        if is_whole and has_functions(self.gemm.nest):
-            count = min(math.ceil(_CHAINS / len(self._columns)), tallest)
+        if is_whole and has_long_chain(self.gemm.nest):
+            count = min(math.ceil(CHAINS / len(self._columns)), tallest)
             for group in emitter.loop("rows", tallest, 0, index.ceiling_divide(height, count)):
                 others = (minimum(group * count + at, height - 1) for at in range(1, count))
                 write(full, list(itertools.product([group * count, *others], self._columns)))
             return
         for row in emitter.loop("row", tallest, 0, height):
-            for column, lanes in self._vectors(is_whole):
+            if is_whole:
+                write(full, [(row, column) for column in self._columns])
+                continue
+            rest = points_in(self.gemm.n) % self.width
+            end = index.ceiling_divide(rest, full.width)
+            for column, lanes in vector_steps(emitter, rest, full.width, ZERO, end):
                 write(lanes, [(row, column)])
 
     @property
@@ -70,12 +71,6 @@ class TileEpilogue:
         """Of each vector in a whole panel."""
         lanes = Lanes.full(self.gemm.instruction.lanes)
         return [start + lanes.position for start in range(0, self.width, lanes.width)]
-
-    def _vectors(self, is_whole: bool) -> Iterable[tuple[Expression, Lanes]]:
-        lanes, rest = self.gemm.instruction.lanes, points_in(self.gemm.n) % self.width
-        if is_whole:
-            return [(column, Lanes.full(lanes)) for column in self._columns]
-        return vector_steps(self.emitter, rest, lanes, ZERO, index.ceiling_divide(rest, lanes))
 
     def _write(self, lanes: Lanes, totals: list[tuple[Place, Expression]]) -> None:
         gemm, sums = self.gemm, []

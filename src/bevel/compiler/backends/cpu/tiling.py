@@ -12,11 +12,11 @@ from bevel.compiler.backends.common.nest import Nest
 from bevel.compiler.backends.common.packing import Panels, offset_correction
 from bevel.compiler.backends.cpu.microkernel import overlap_of, steps_in
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load, constant
+from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load, Opcode, constant, walk
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.remarks import holds
-from bevel.compiler.ir.rewrite import bind
+from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import Encoding
 from bevel.targets import Instruction
 
@@ -30,6 +30,7 @@ class TiledGemm(Gemm):
 
     instruction: Instruction
     preparations: tuple[Nest, ...] = ()
+    bias: Expression | None = None  # That the accumulators start from, and the nest has lost.
 
     @property
     def steps(self) -> list[Expression]:
@@ -43,15 +44,29 @@ class TiledGemm(Gemm):
         overlaps_k = bool(overlap_of(self.instruction, self.k[-1].extent))
         return Panels(self, width, group, overlaps_k=overlaps_k).packed(encoding)
 
+    def with_bias_first(self) -> TiledGemm:
+        """Integers add alike in any order, so their bias need not take an addition of its own."""
+        nest, total = self.nest, self.reduction
+        users = [one for one in walk([nest.value]) if total in one.operands]
+        if not total.dtype.is_integer or [one.opcode for one in users] != [Opcode.ADD]:
+            return self
+        first, bias = users[0].operands
+        is_fixed = bias.sources <= nest.constants and bias.variables <= {*self.batch, *self.n}
+        if first is not total or not is_fixed:
+            return self
+        return replace(
+            self, nest=replace(nest, value=substitute(nest.value, {users[0]: total})), bias=bias
+        )
+
     def corrections(self, width: int) -> Nest | None:
         """What the accumulators start from, by panel."""
-        encoding = buffer_of(self.left).encoding
-        if not (encoding and encoding.offset):
-            return None
-        axes, right = Panels(self, width).columns()
-        return self.nest.prepare(
-            "corrections", axes, offset_correction(self, right, encoding.offset)
-        )
+        panels, encoding = Panels(self, width), buffer_of(self.left).encoding
+        (axes, right), terms = panels.columns(), []
+        if encoding and encoding.offset:
+            terms.append(offset_correction(self, right, encoding.offset))
+        if self.bias is not None:
+            terms.append(panels.columns(self.bias)[1])
+        return self.nest.prepare("corrections", axes, sum(terms[1:], terms[0])) if terms else None
 
 
 def as_tiled_gemm(nest: Nest, context: Context) -> TiledGemm | None:

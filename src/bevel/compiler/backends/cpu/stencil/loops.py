@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.epilogue import write_result
+from bevel.compiler.backends.common.epilogue import write_results
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Nest, Plan
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
@@ -159,11 +159,17 @@ class StencilLoops:
             totals = [emitter.mutable(neutral, "total") for _ in range(block)]
             for point in self._rows_of_taps(corner | {self._vector: first_lane}, self._looped):
                 self._write_row_of_taps(totals, point, count, step, lanes)
-            for number, total in enumerate(totals):
-                at = {blocked: corner[blocked] + number, self._vector: first_lane + lanes.position}
+            at = corner | {self._vector: first_lane + lanes.position}
+            results = [
+                (at | {blocked: corner[blocked] + number}, cast(total, reduction.dtype))
+                for number, total in enumerate(totals)
+            ]
+            if is_whole:
+                write_results(emitter, stencil.nest, reduction, lanes, results)
+                continue
+            for number, result in enumerate(results):
                 for _ in emitter.when(self._reaches(count, number + 1)):
-                    result = cast(total, reduction.dtype)
-                    write_result(emitter, stencil.nest, reduction, corner | at, lanes, result)
+                    write_results(emitter, stencil.nest, reduction, lanes, [result])
 
     def _rows_of_taps(self, point: Point, taps: Sequence[Expression]) -> Iterator[Point]:
         if not taps:

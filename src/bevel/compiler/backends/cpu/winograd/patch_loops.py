@@ -7,12 +7,13 @@ of its own, and a task is one block with one group of columns.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.epilogue import write_result
+from bevel.compiler.backends.common.epilogue import write_results
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import BuiltNest, Nest, Plan
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
@@ -208,18 +209,14 @@ class PatchLoops:
     ) -> None:
         """Stores one row of a patch, as far as it lies within the feature map."""
         nest, across = self._window.nest, self._window.sides[1]
-        fits = across.extent % len(results) is ZERO
-        for column, result in enumerate(results):
-            at = start | {across: start[across] + column}
-            for _ in emitter.when(TRUE if fits or not column else at[across] < across.extent):
-                write_result(
-                    emitter,
-                    nest,
-                    self._window.contraction.reduction,
-                    at,
-                    lanes,
-                    self._unscaled(result),
-                )
+        write = functools.partial(write_results, emitter, nest, self._window.contraction.reduction)
+        points = (start | {across: start[across] + column} for column in range(len(results)))
+        sums = list(zip(points, map(self._unscaled, results), strict=True))
+        sure = len(sums) if across.extent % len(sums) is ZERO else 1
+        write(lanes, sums[:sure])
+        for point, total in sums[sure:]:
+            for _ in emitter.when(point[across] < across.extent):
+                write(lanes, [(point, total)])
 
     def _unscaled(self, total: Expression) -> Expression:
         """Takes the whole factor off again. Sums wrap, so its odd part goes by its inverse."""
