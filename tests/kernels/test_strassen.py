@@ -8,7 +8,7 @@ import pytest
 import bevel
 from bevel.compiler.backends.cpu.gemm import GemmGenerator
 from bevel.compiler.backends.cpu.strassen import StrassenGenerator
-from tests.support import Graph, compile_for, kernel_kinds
+from tests.support import Graph, assert_close, compile_for, kernel_kinds
 from tests.support.machines import check_guarded, every_target, run_guarded, runnable
 
 
@@ -22,7 +22,7 @@ def insist(monkeypatch):
             return [dataclasses.replace(one, **fields) for one in offered(self)]
 
         monkeypatch.setattr(StrassenGenerator, "schedules", schedules)
-        monkeypatch.setattr(GemmGenerator, "cost", lambda *_: np.inf)
+        monkeypatch.setattr(GemmGenerator, "cost_at", lambda *_: np.inf)
 
     return choose
 
@@ -49,6 +49,21 @@ def test_split_and_transposed_operands(insist):
     g.output(g.Conv(g.input((1, 256, 17, 15)), g.normal(128, 256, 1, 1), strides=[2, 2]))
     assert kernel_kinds(bevel.compile(g.model())).count("strassen") == 3
     check_guarded(g, "host", tolerance=2e-5)
+
+
+def test_a_dynamic_number_of_rows_chooses_as_it_runs():
+    g = Graph()
+    x, weights = g.input((1, 5, 768), ["n", "tokens", 768]), g.normal(768, 512) / 20
+    g.output(g.Relu(g.MatMul(x, weights)))
+    artifact = bevel.compile(g.model())
+    assert kernel_kinds(artifact) == ["quarters", "dispatch"]
+    assert artifact.weights.nbytes < 1.01 * weights.nbytes
+    sizes = [(1, 1), (1, 7), (2, 20), (1, 65), (3, 101)]
+    feeds = [{x: g.normal(*size, 768)} for size in sizes]
+    check_guarded(g, "host", feeds, tolerance=2e-5)
+    for feed in *feeds, {x: g.normal(0, 4, 768)}:
+        one, three = (bevel.load(artifact, threads=count).run(feed) for count in (1, 3))
+        assert_close(one, three, 0)
 
 
 def rough_rows(g, depth):

@@ -31,11 +31,11 @@ class Context:
     @functools.cached_property
     def likely(self) -> list[Context]:
         """With the typical sizes, and with much smaller and larger ones."""
-        scaled = (
-            {name: max(round(value * factor), 1) for name, value in self.typical_sizes.items()}
-            for factor in ((1 / 16, 1, 16) if self.typical_sizes else (1,))
-        )
-        return [replace(self, typical_sizes=sizes) for sizes in scaled]
+        return [self.scaled(factor) for factor in ((1 / 16, 1, 16) if self.typical_sizes else (1,))]
+
+    def scaled(self, factor: float) -> Context:
+        sizes = {name: max(round(value * factor), 1) for name, value in self.typical_sizes.items()}
+        return replace(self, typical_sizes=sizes)
 
     def likely_values(self, size: Expression) -> list[int]:
         return sorted({context.typical(size) for context in self.likely})

@@ -30,7 +30,7 @@ from bevel.compiler.backends.cpu.passes.pools import separate_pools
 from bevel.compiler.backends.cpu.passes.strassen import allow_strassen
 from bevel.compiler.backends.cpu.passes.winograd import allow_winograd
 from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
-from bevel.compiler.backends.cpu.strassen import StrassenGenerator, as_balanced_gemm
+from bevel.compiler.backends.cpu.strassen import as_balanced_gemm, strassen_generator
 from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
 from bevel.compiler.backends.cpu.winograd import WinogradGenerator, as_window
 from bevel.compiler.backends.cpu.winograd.one_axis import OneAxisGenerator, as_one_axis_window
@@ -123,7 +123,7 @@ class CpuBackend(Backend):
             else:
                 yield from (MapGenerator(nest, context), ColumnGenerator(nest, context))
             if balanced := as_balanced_gemm(nest, context):
-                yield StrassenGenerator(balanced, context)
+                yield strassen_generator(balanced, context)
 
     def kernel_source(self, kernel: Kernel) -> KernelSource:
         return source.kernel_source(kernel)

@@ -51,9 +51,9 @@ class GemmGenerator:
                         yield GemmSchedule(rows, vectors, tiles, length, ahead)
 
     def cost(self, schedule: GemmSchedule) -> float:
-        return costs.over_likely_sizes(self._context, lambda sizes: self._cost(schedule, sizes))
+        return costs.over_likely_sizes(self._context, lambda sizes: self.cost_at(schedule, sizes))
 
-    def _cost(self, schedule: GemmSchedule, sizes: Context) -> float:
+    def cost_at(self, schedule: GemmSchedule, sizes: Context) -> float:
         gemm, target, vectors = self._gemm, self._context.target, schedule.vectors
         instruction, rows = gemm.instruction, sizes.points(gemm.m)
         panels = math.ceil(self._columns / (vectors * instruction.lanes))
@@ -65,6 +65,9 @@ class GemmGenerator:
         copying = sum(sizes.points(one.axes) for one in gemm.preparations) * prices.copied_element
         multiplying = costs.with_streaming(target, panels * each, weights)
         return sizes.points(gemm.batch) * multiplying + copying
+
+    def packing(self, schedule: GemmSchedule) -> int:
+        return schedule.vectors
 
     def build(self, schedule: GemmSchedule) -> Plan:
         return GemmLoops(

@@ -5,7 +5,7 @@ method mixes those, so a result's error would follow its neighbours' magnitudes.
 are therefore scaled to be alike, and a tile with a row that scaling cannot help is summed directly.
 """
 
-from bevel.compiler.backends.cpu.strassen.generator import StrassenGenerator
+from bevel.compiler.backends.cpu.strassen.generator import StrassenGenerator, strassen_generator
 from bevel.compiler.backends.cpu.strassen.quarters import as_balanced_gemm
 
-__all__ = ["StrassenGenerator", "as_balanced_gemm"]
+__all__ = ["StrassenGenerator", "as_balanced_gemm", "strassen_generator"]

@@ -5,10 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.dispatch import DispatchGenerator
+from bevel.compiler.backends.common.generator import Generator
 from bevel.compiler.backends.common.nest import Plan
+from bevel.compiler.backends.cpu.gemm import GemmGenerator
 from bevel.compiler.backends.cpu.strassen.product_loops import ProductLoops
 from bevel.compiler.backends.cpu.strassen.quarters import (
     PRODUCTS,
@@ -16,11 +20,20 @@ from bevel.compiler.backends.cpu.strassen.quarters import (
     BalancedGemm,
     StrassenSchedule,
 )
+from bevel.compiler.ir.graph import points_in
 from bevel.support.types import FLOAT32
 
 _TILES_IN_BLOCK = 20
 _TUNED_TILES_IN_BLOCK = (10, 20, 40)
 _QUARTERS_IN_CACHE = 9  # Those of a slice, a difference of two, and those of the next slice.
+
+
+def strassen_generator(balanced: BalancedGemm, context: Context) -> Generator[Any]:
+    """With few rows it is far slower than a direct GEMM, so a dynamic M chooses between them."""
+    rows, strassen = points_in(balanced.gemm.m), StrassenGenerator(balanced, context)
+    if rows.is_constant:
+        return strassen
+    return DispatchGenerator(rows, GemmGenerator(balanced.gemm, context), strassen, context)
 
 
 class StrassenGenerator:
@@ -45,7 +58,10 @@ class StrassenGenerator:
             yield StrassenSchedule(rows, vectors, tiles, slices)
 
     def cost(self, schedule: StrassenSchedule) -> float:
-        return costs.over_likely_sizes(self._context, lambda sizes: self._cost(schedule, sizes))
+        return costs.over_likely_sizes(self._context, lambda sizes: self.cost_at(schedule, sizes))
+
+    def packing(self, schedule: StrassenSchedule) -> int:
+        return schedule.vectors
 
     def build(self, schedule: StrassenSchedule) -> Plan:
         return ProductLoops(self._balanced, schedule, self._context).write()
@@ -61,7 +77,7 @@ class StrassenGenerator:
             count for count in range(1, 17) if half % (count * RUN) == 0 and half // count >= 128
         ]
 
-    def _cost(self, schedule: StrassenSchedule, sizes: Context) -> float:
+    def cost_at(self, schedule: StrassenSchedule, sizes: Context) -> float:
         target, instruction, half = self._target, self._instruction, self._balanced.half
         prices, pairs, vectors = (
             target.core.prices,

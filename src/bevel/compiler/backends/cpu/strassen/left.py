@@ -43,7 +43,7 @@ class LeftOperands:
     def __init__(self, balanced: BalancedGemm, tiles: RowTiles, tallest: int) -> None:
         self._balanced, self._gemm, self._half = balanced, balanced.gemm, balanced.half
         self._tiles, self._tallest = tiles, tallest
-        self.buffer = Buffer("lefts", FLOAT32)
+        self.buffer = Buffer(f"lefts_by_{tallest}", FLOAT32)  # Equal nests share one kernel.
         # With one more run, the planes fall in different sets of the cache.
         self._plane = tiles.count * tallest * self._half + RUN
 

@@ -97,9 +97,8 @@ class ProductLoops:
         self._panels = index.ceiling_divide(points_in(self._gemm.n), self._width)
         self._packed = self._gemm.panels(self._width)
         self._typical_pairs = context.typical(balanced.pairs)
-        self._tiles = RowTiles(
-            balanced.pairs, schedule.rows, schedule.tiles_in_block, self._typical_pairs
-        )
+        most_pairs = max(context.likely_values(balanced.pairs))  # It is never run for few.
+        self._tiles = RowTiles(balanced.pairs, schedule.rows, schedule.tiles_in_block, most_pairs)
         self._lefts = LeftOperands(balanced, self._tiles, schedule.rows)
         self._depth = balanced.half // schedule.slices
         self._k = variable("run", self._depth // RUN), variable("within", RUN)

@@ -1,0 +1,105 @@
+"""One kernel from two generators, which chooses between them as it runs, by a dynamic size.
+
+Only schedules that pack the weights alike are paired, so no weight is stored twice.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from bevel.compiler.backends.common import costs
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.generator import Generator
+from bevel.compiler.backends.common.nest import BuiltNest, Nest, Plan
+from bevel.compiler.ir.arithmetic import select
+from bevel.compiler.ir.expression import Expression
+
+# Of the typical sizes, from the largest down: where the two are compared.
+_SCALES = [2 ** (power / 2) for power in range(8, -9, -1)]
+
+
+class Side(Generator[Any], Protocol):
+    def cost_at(self, schedule: Any, sizes: Context) -> float:
+        """At just the typical sizes of that context."""
+
+    def packing(self, schedule: Any) -> Hashable:
+        """Equal for schedules whose preparations of the same name are equal."""
+
+
+@dataclass(frozen=True)
+class DispatchSchedule:
+    kind: ClassVar = "dispatch"
+    small: Any
+    large: Any
+    threshold: int  # The least size that is large.
+
+
+class DispatchGenerator:
+    def __init__(self, size: Expression, small: Side, large: Side, context: Context) -> None:
+        self._size, self._small, self._large, self._context = size, small, large, context
+
+    def schedules(self) -> Iterator[DispatchSchedule]:
+        """The best of each for large sizes, where `large` gains anything."""
+        largest = self._context.likely[-1]
+        cost = functools.partial(self._large.cost_at, sizes=largest)
+        return self._paired(sorted(self._large.schedules(), key=cost)[:1])
+
+    def all_schedules(self) -> Iterator[DispatchSchedule]:
+        return self._paired(self._large.all_schedules())
+
+    def cost(self, schedule: DispatchSchedule) -> float:
+        def cost_at(sizes: Context) -> float:
+            if sizes.typical(self._size) < schedule.threshold:
+                return self._small.cost_at(schedule.small, sizes)
+            return self._large.cost_at(schedule.large, sizes)
+
+        return costs.over_likely_sizes(self._context, cost_at)
+
+    def build(self, schedule: DispatchSchedule) -> Plan:
+        small, large = self._small.build(schedule.small), self._large.build(schedule.large)
+        emitter = Emitter(self._context.target, small.kernel.buffers[0])
+        is_small = self._size < schedule.threshold
+        for side in emitter.branch(is_small):
+            emitter.statements += (small if side else large).kernel.body
+        figures = (
+            select(is_small, getattr(small.kernel, name), getattr(large.kernel, name))
+            for name in ("tasks", "work", "scratch_bytes")
+        )
+        preparations = [one for one in small.preparations if one in large.preparations]
+        for plan, is_used in (small, is_small), (large, ~is_small):
+            preparations += [
+                _only_if(is_used, one) for one in plan.preparations if one not in preparations
+            ]
+        assert len({one.output for one in preparations}) == len(preparations)
+        return Plan(emitter.kernel("dispatch", schedule, *figures), preparations)
+
+    def _paired(self, schedules: Iterable[Any]) -> Iterator[DispatchSchedule]:
+        for large in schedules:
+            packing = self._large.packing(large)
+            alike = (one for one in self._small.schedules() if self._small.packing(one) == packing)
+            if (small := min(alike, key=self._small.cost, default=None)) and (
+                threshold := self._threshold(small, large)
+            ):
+                yield DispatchSchedule(small, large, threshold)
+
+    def _threshold(self, small: Any, large: Any) -> int | None:
+        def gains(sizes: Context) -> bool:
+            return self._large.cost_at(large, sizes) < self._small.cost_at(small, sizes)
+
+        gaining = itertools.takewhile(gains, map(self._context.scaled, _SCALES))
+        return min((sizes.typical(self._size) for sizes in gaining), default=None)
+
+
+def _only_if(condition: Expression, nest: Nest) -> Nest:
+    """A kernel whose output is empty is not run."""
+    if not isinstance(nest, BuiltNest):
+        return nest
+    extents = [axis.extent for axis in nest.axes]
+    return BuiltNest.of(
+        nest.plan, (select(condition, extents[0], 0), *extents[1:]), nest, nest.value
+    )
