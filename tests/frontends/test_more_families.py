@@ -140,7 +140,9 @@ def test_sampling_many_channels(declared):
     x = g.input((2, 9, 5, 6), declared)
     g.output(g.GridSample(x, g.input((2, 7, 11, 2))))
     g.output(
-        g.RoiAlign(x, g.input(abs(g.normal(3, 4)) * 3), [0, 1, 1], output_height=3, output_width=3)
+        g.RoiAlign(
+            x, g.input(np.sort(abs(g.normal(3, 4))) * 3), [0, 1, 1], output_height=3, output_width=3
+        )
     )
     g.check()
 
