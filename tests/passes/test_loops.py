@@ -57,7 +57,7 @@ def counted_loop(count):
     rows, vector = g.input((6, 1, 16), ["steps", 1, 16], "rows"), g.input((1, 16))
     number, goes_on, hidden = body.input(np.int64(0)), body.input(True), body.input((1, 16))
     steady = body.MatMul(vector, body.normal(16, 16))
-    following = body.Mul(cell(body, body.Gather(rows, number), hidden), steady)
+    following = body.Mul(cell(body, body.Gather(body.Relu(rows), number), hidden), steady)
     body.output(body.Identity(goes_on), following)
     return g.output(g.Loop(np.int64(count), True, g.input((1, 16)), body=body.graph()))
 

@@ -34,7 +34,7 @@ from bevel.compiler.ir.graph import (
     tensor_of,
 )
 from bevel.compiler.ir.patterns import contraction_in, reductions_in
-from bevel.compiler.ir.rewrite import estimate, guarded, rewrite_loads, substitute
+from bevel.compiler.ir.rewrite import estimate, rewrite_loads, substitute
 from bevel.compiler.ir.uses import Uses
 
 _MOST_ROWS = 32  # Of a GEMM in one round. More share the weights well enough as they are.
@@ -46,11 +46,10 @@ def hoist_from_loops(graph: Graph) -> None:
         return
     uses = Uses(graph.nodes)
     for block in list(graph.blocks()):
-        block[:] = [
-            one
-            for node in block
-            for one in (*(_Hoister(node, graph, uses).before() if type(node) is Loop else ()), node)
-        ]
+        nodes, block[:] = list(block), []
+        for node in nodes:
+            block += _Hoister(node, graph, uses).before() if isinstance(node, Loop) else []
+            block.append(node)
 
 
 def _count_of(loop: Loop, graph: Graph) -> Expression | None:
@@ -148,10 +147,11 @@ class _Hoister:
         return Compute(twin, axes, substitute(value, renaming), origins=set(node.origins))
 
     def _read(self, access: Load) -> Expression:
-        """A tensor from outside is read only in those rounds that would get past the checks."""
-        if (tensor := tensor_of(access)) in self._twins:
-            return self._element(tensor, access.indices, access.guard)
-        return guarded(self._checked, access) if self._varies(access) else access
+        """The counter serves as an index only in those rounds that would get past the checks."""
+        tensor, indices, guard = tensor_of(access), access.indices, access.guard
+        if self._loop.counter in symbols_in(*indices):
+            guard &= self._checked
+        return (self._element if tensor in self._twins else load)(tensor, indices, guard)
 
     def _element(self, tensor: Tensor, indices: Indices, guard: Expression = TRUE) -> Expression:
         twin = self._twins[tensor]
