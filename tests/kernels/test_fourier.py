@@ -63,6 +63,26 @@ def test_along_one_row_and_across_any_number(target):
         assert_close(run_guarded(artifact, feed, expected), expected, 1e-6)
 
 
+def test_open_lengths_under_guard_pages():
+    g = Graph(opset=20)
+    x = g.input((9, 5, 1), [9, "length", 1])
+    artifact = compile_for(g.output(g.DFT(x, onesided=1)).model(), target=runnable("x86-64-v3"))
+    for length in 1, 2, 3, 8, 12, 16, 33:
+        feed = {x: g.normal(9, length, 1)}
+        expected = {"y": as_pairs(np.fft.rfft(as_complex(feed[x])))}
+        assert_close(actual := run_guarded(artifact, feed, expected), expected, 1e-7)
+        assert not actual["y"][:, 0, 1].any()
+
+
+def test_a_length_that_is_an_input():
+    g = Graph(opset=20)
+    x, length = g.normal(37, 9, 2), g.input(np.int64(9))
+    model = g.output(g.DFT(g.input(x), length)).load(threads=2)
+    for size in 4, 9, 32:
+        (actual,) = model.run(g.feed | {length: np.array(size)}).values()
+        np.testing.assert_allclose(as_complex(actual), np.fft.fft(as_complex(x), size), 2e-7)
+
+
 def test_rows_stay_apart_and_silence_has_no_sign():
     g = Graph(opset=20)
     x = g.normal(11, 24, 1)

@@ -247,15 +247,17 @@ class Sweep(NamedTuple):
     axes: Indices
     targets: tuple[Expression, ...]
     values: tuple[Expression, ...]
+    counter: Expression = ZERO  # It is all done again for each value of this variable, in order.
 
     def rewritten(self, change: Callable[[Expression], Expression]) -> Sweep:
-        return Sweep(self.axes, tuple(map(change, self.targets)), tuple(map(change, self.values)))
+        targets, values = (tuple(map(change, side)) for side in (self.targets, self.values))
+        return self._replace(targets=targets, values=values)
 
 
 @dataclass(eq=False)
 class RowProgram(Elementwise):
     """For each point of `rows`, which are among the axes, the sweeps run in order, as the passes
-    of an FFT do. They write *private* tensors of fixed sizes, which only they and `value` read."""
+    of an FFT do. They write *private* tensors, which only they and `value` read."""
 
     rows: Indices
     sweeps: list[Sweep]

@@ -90,7 +90,7 @@ def _elementwise(node: Elementwise) -> str:
 
 
 def _sweep(sweep: Sweep) -> str:
-    axes = ", ".join(show_axis(axis) for axis in sweep.axes if axis is not ZERO)
+    axes = ", ".join(show_axis(axis) for axis in (sweep.counter, *sweep.axes) if axis is not ZERO)
     stores = (f"{one} = {value}" for one, value in zip(sweep.targets, sweep.values, strict=True))
     return f"sweep {axes}:\n" + indent("\n".join(stores), "    ")
 

@@ -44,7 +44,7 @@ def verify_graph(graph: Graph) -> None:
 def _verify_node(node: Node, defined: set[Tensor | Expression]) -> None:
     axes = frozenset(node.axes if isinstance(node, Elementwise) else ())
     if isinstance(node, RowProgram):
-        axes = axes.union(*(sweep.axes for sweep in node.sweeps))
+        axes = axes.union(*((sweep.counter, *sweep.axes) for sweep in node.sweeps))
         defined.update(node.private)
     if isinstance(node, Elementwise):
         fits = node.value.dtype is node.output.dtype or isinstance(node, Selection)

@@ -59,7 +59,7 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
     if isinstance(node, RowProgram):
         sweeps = (one.rewritten(lambda root: flatten_loads(root, buffers)) for one in node.sweeps)
         rows = tuple(axis for axis in node.rows if axis is not ZERO)
-        private = tuple((buffers[tensor], int(tensor.size)) for tensor in node.private)
+        private = tuple((buffers[tensor], tensor.size) for tensor in node.private)
         return RowProgramNest(*parts, rows, tuple(sweeps), private)
     if isinstance(node, Traversal):
         (path, position), step = node.axes[-2:], flatten_loads(node.step, buffers)

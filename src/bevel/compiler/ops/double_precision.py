@@ -73,7 +73,11 @@ def _in_quarter_turns(size: Expression) -> tuple[Expression, Expression]:
 
 def _turned_sine(size: Expression, quarter_turns: int) -> Expression:
     count, angle = _in_quarter_turns(size)
-    quadrant = count + quarter_turns
+    return _sine_past(count + quarter_turns, angle)
+
+
+def _sine_past(quadrant: Expression, angle: Expression) -> Expression:
+    """Of an angle of at most an eighth of a turn, from a whole number of quarter turns on."""
     quadrant -= apply(Opcode.FLOOR, quadrant * 0.25) * 4
     square = angle * angle
     odd, even = (
@@ -95,6 +99,12 @@ def sine(x: Expression) -> Expression:
 
 def cosine(x: Expression) -> Expression:
     return _turned_sine(absolute(x), 1)
+
+
+def cosine_of_turns(turns: Expression) -> Expression:
+    """Much shorter than `cosine`, since whole turns come off exactly."""
+    count = _nearest(turns * 4)
+    return _sine_past(count + 1, (turns * 4 - count) * (math.pi / 2))
 
 
 def _erf_by_series(x: Expression) -> Expression:

@@ -1,7 +1,4 @@
-"""The discrete Fourier transform. A complex tensor has a last axis of 2.
-
-Where the length is known, a transform is one row program.
-"""
+"""The discrete Fourier transform. A complex tensor has a last axis of 2."""
 
 from __future__ import annotations
 
@@ -13,6 +10,8 @@ import numpy as np
 from bevel.compiler.ir.arithmetic import cast, clamp, maximum, minimum, multiply_add, reduce, select
 from bevel.compiler.ir.expression import (
     ONE,
+    TRUE,
+    ZERO,
     Expression,
     Index,
     Reduction,
@@ -21,25 +20,29 @@ from bevel.compiler.ir.expression import (
     variable,
 )
 from bevel.compiler.ir.graph import Indices, Tensor
-from bevel.compiler.ops import chirps, movement, stockham
+from bevel.compiler.ops import branches, chirps, movement, stockham
 from bevel.compiler.ops.builder import Builder
+from bevel.compiler.ops.dynamic_fourier import PowerOfTwo
 from bevel.compiler.ops.elementwise import map_elements
 from bevel.compiler.ops.row_programs import Program, Store
 from bevel.compiler.ops.stockham import Complex, Planes, Signal
-from bevel.support.types import FLOAT64, Array, DataType
+from bevel.support.types import FLOAT64, INT64, Array
 
-# Past these, the tables would be too large, so they are worked out in each run.
-_LONGEST = 2**24
-_LONGEST_CHIRP = 2**18
+_LONGEST_TABLE = 2**24
 
 
 def transform(builder: Builder, x: Tensor, wanted: Index, *, inverse: bool) -> Tensor:
     """The first frequencies of `x`, which is (..., length, 1 or 2). It does not scale them."""
-    if not _has_tables(x):
-        return chirps.transform(builder, x, coerce(wanted), inverse=inverse)
-    row = _Row(builder, x, int(wanted), inverse=inverse)
-    spectrum = row.spectrum(row.samples)
-    return row.result(lambda at, part: spectrum(at).part(part))
+
+    def program(is_power_of_two: bool = False) -> list[Tensor]:
+        row = _Row(builder, x, coerce(wanted), inverse=inverse)
+        spectrum = row.spectrum(row.samples, is_power_of_two)
+        return [row.result(lambda at, part: spectrum(at).part(part))]
+
+    if (length := cast(x.shape[-2], INT64)).is_constant:
+        return program()[0]
+    is_direct = (length & length - 1).equals(0)
+    return branches.branch(builder, is_direct, lambda: program(True), program)[0]
 
 
 def windowed(builder: Builder, x: Tensor, window: Tensor, wanted: Expression) -> Tensor:
@@ -49,11 +52,11 @@ def windowed(builder: Builder, x: Tensor, window: Tensor, wanted: Expression) ->
     and might cancel to a 0 that has no phase. So the level is taken out first, and its share comes
     from the window's exact spectrum. No sample grows by that, and a row that crosses 0 has none.
     """
-    if window.data is None or x.shape[-1] is not ONE or not _has_tables(x):
+    if window.data is None or x.shape[-1] is not ONE or not x.shape[-2].is_constant:
         weights = movement.reshape(builder, window, [x.shape[-2], 1])
         tapered = map_elements(builder, Expression.__mul__, x, weights)
         return transform(builder, tapered, wanted, inverse=False)
-    row, taper = _Row(builder, x, int(wanted), inverse=False), window.data.ravel()
+    row, taper = _Row(builder, x, wanted, inverse=False), window.data.ravel()
     level, weights_at = row.level(), row.table(taper)
 
     def rest(at: Expression) -> Complex:
@@ -83,26 +86,20 @@ def inverse_of_half(builder: Builder, half: Tensor, length: Expression) -> Tenso
     )
 
 
-def _has_tables(x: Tensor) -> bool:
-    length = x.shape[-2].known
-    return length is not None and length <= (
-        _LONGEST if stockham.is_smooth(length) else _LONGEST_CHIRP
-    )
-
-
 class _Row:
     """Half the spectrum of an even number of real samples needs a transform of only half the
     length. Such a row is *packed*: its odd samples stand for imaginary parts."""
 
-    def __init__(self, builder: Builder, x: Tensor, wanted: int, *, inverse: bool) -> None:
+    def __init__(self, builder: Builder, x: Tensor, wanted: Expression, *, inverse: bool) -> None:
         self._program, self._builder = Program(builder, x.shape[:-2]), builder
         self._x, self._wanted, self._is_inverse = x, wanted, inverse
-        self._length, self._is_real = int(x.shape[-2]), x.shape[-1] is ONE
-        is_half = self._is_real and not inverse and wanted <= self._length // 2 + 1
-        self.is_packed = is_half and self._length % 2 == 0
-        self._points = self._length // (1 + self.is_packed)
-        # Bluestein's algorithm has three transforms, and so stays as accurate as one.
-        self.dtype = x.dtype if stockham.is_smooth(self._points) else FLOAT64
+        length, self._is_real = x.shape[-2], x.shape[-1] is ONE
+        has_tables = length.is_constant and int(length) <= _LONGEST_TABLE
+        is_half = self._is_real and not inverse and (wanted <= length // 2 + 1) is TRUE
+        self.is_packed = has_tables and is_half and length % 2 is ZERO
+        self._points = length // (1 + self.is_packed)
+        self._is_smooth = has_tables and stockham.is_smooth(int(length))
+        self.dtype = x.dtype if self._is_smooth else FLOAT64
         self.samples = self._loaded()
 
     def _loaded(self) -> Signal:
@@ -137,30 +134,41 @@ class _Row:
         level = clamp(0, -peak([-one for one in parts]), peak(parts))
         return self._program.compute([], lambda: level)[()]
 
-    def spectrum(self, x: Signal) -> Planes:
-        source = (lambda at: x(at).swapped()) if self._is_inverse else x
-        if stockham.is_smooth(self._points):
-            result = stockham.Transform(self._program, self._points, self.dtype)(source)
+    def spectrum(self, x: Signal, is_power_of_two: bool = False) -> Signal:
+        program, points = self._program, self._points
+        source = _swapped(x) if self._is_inverse else x
+        if self._is_smooth:
+            result = stockham.Transform(program, int(points), self.dtype)(source)
+        elif is_power_of_two:
+            result = PowerOfTwo(self._builder, points).transform(program, source)
         else:
-            result = _by_chirps(self._program, source, self._points, self.dtype)
+            result = chirps.transform(program, source, points)
         if self.is_packed:
             return self._unpacked(result)
-        result = Planes(result.imag, result.real) if self._is_inverse else result
-        if self._is_real:
-            ends = {0, self._length // 2 * (1 - self._length % 2)}
-            self._program.sweep(
-                [], lambda: [(result.imag[at], _zero(result.real[at])) for at in ends]
-            )
-        return result
+        result = _swapped(result) if self._is_inverse else result
+        return self._with_real_ends(result) if self._is_real else result
 
-    def _unpacked(self, packed: Planes) -> Planes:
+    def _with_real_ends(self, spectrum: Signal) -> Planes:
+        length = self._points
+        kept = stockham.stored(self._program, spectrum, self._wanted)
+        middle = select((length % 2).equals(0) & (length // 2 < self._wanted), length // 2, 0)
+        self._program.sweep(
+            [], lambda: [(kept.imag[at], _zero(kept.real[at])) for at in (0, middle)]
+        )
+        return kept
+
+    def _unpacked(self, packed: Signal) -> Planes:
         """The spectra of the even and of the odd samples are its even and its odd part."""
-        half, result = self._points, Planes.private(self._builder, self.dtype, self._points + 1)
-        roots = stockham.roots_of_unity(np.arange(1, half // 2 + 1), self._length)
+        half, result = (
+            int(self._points),
+            Planes.private(self._builder, self.dtype, self._points + 1),
+        )
+        roots = stockham.roots_of_unity(np.arange(1, half // 2 + 1), 2 * half)
         twiddles = Planes.table(self._builder, self.dtype, roots * -0.5j)
 
         def ends() -> list[Store]:
-            first, last = packed.real[0] + packed.imag[0], packed.real[0] - packed.imag[0]
+            sums = packed(ZERO)
+            first, last = sums.real + sums.imag, sums.real - sums.imag
             return result.put(0, Complex(first, _zero(first))) + result.put(
                 half, Complex(last, _zero(last))
             )
@@ -182,23 +190,10 @@ class _Row:
         )
 
 
+def _swapped(x: Signal) -> Signal:
+    return lambda at: x(at).swapped()
+
+
 def _zero(real: Expression) -> Expression:
     """The imaginary part of a bin that has to be real. It is NaN where the bin is not finite."""
     return real - real
-
-
-def _by_chirps(program: Program, x: Signal, length: int, dtype: DataType) -> Planes:
-    """Bluestein's algorithm: a convolution with a chirp, by two transforms of a smooth length."""
-    size = min(odd << ((2 * length - 2) // odd).bit_length() for odd in (1, 3, 5))
-    waves = stockham.roots_of_unity(np.arange(length, dtype=np.int64) ** 2, 2 * length)
-    kernel = np.concatenate([waves, np.zeros(size - 2 * length + 1), waves[:0:-1]]).conj()
-    chirp, response = (
-        Planes.table(program.builder, dtype, one) for one in (waves, np.fft.fft(kernel) / size)
-    )
-    padded, zero = Planes.private(program.builder, dtype, size), constant(0, dtype)
-    program.sweep([length], lambda at: padded.put(at, x(at) * chirp(at)))
-    program.sweep([size - length], lambda at: padded.put(length + at, Complex(zero, zero)))
-    forward = stockham.Transform(program, size, dtype)
-    spectrum = forward(padded)
-    convolved = forward(lambda at: (spectrum(at) * response(at)).swapped())
-    return stockham.stored(program, lambda at: convolved(at).swapped() * chirp(at), length)

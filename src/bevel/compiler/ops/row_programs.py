@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from bevel.compiler.ir.expression import ZERO, Expression, Index, constant
+from bevel.compiler.ir.expression import ZERO, Expression, Index, coerce, constant
 from bevel.compiler.ir.graph import Indices, RowProgram, Shape, Sweep, Tensor, axes_for
 from bevel.compiler.ops.builder import Builder
 
@@ -19,10 +19,17 @@ class Program:
 
     def sweep(self, extents: Sequence[Index], body: Callable[..., Iterable[Store]]) -> None:
         """`body` takes an index for each extent."""
-        if 0 not in extents:
-            axes = axes_for(extents, "s")
-            targets, values = zip(*body(*axes), strict=True)
-            self._sweeps.append(Sweep(axes, targets, tuple(map(self.builder.resolve, values))))
+        self.repeat(1, extents, lambda _, *at: body(*at))
+
+    def repeat(
+        self, rounds: Index, extents: Sequence[Index], body: Callable[..., Iterable[Store]]
+    ) -> None:
+        """A sweep in each of several rounds. `body` takes the count of finished ones first."""
+        if all(coerce(extent) is not ZERO for extent in (rounds, *extents)):
+            (counter,), axes = axes_for([rounds], "round"), axes_for(extents, "s")
+            targets, values = zip(*body(counter, *axes), strict=True)
+            values = tuple(map(self.builder.resolve, values))
+            self._sweeps.append(Sweep(axes, targets, values, counter))
 
     def compute(self, shape: Sequence[Index], body: Callable[..., Expression]) -> Tensor:
         """A private tensor."""

@@ -96,7 +96,7 @@ def roots_of_unity(powers: Array, order: int) -> Array:
     return np.asarray(np.where(turns * 4 % 1 == 0, np.round(waves), waves))
 
 
-def stored(program: Program, x: Signal, length: int) -> Planes:
+def stored(program: Program, x: Signal, length: Index) -> Planes:
     planes = Planes.private(program.builder, x(variable("s0", length)).real.dtype, length)
     program.sweep([length], lambda at: planes.put(at, x(at)))
     return planes
@@ -180,7 +180,7 @@ class Transform:
             one: self._roots(one.powers, length) for one in passes_for(_radices(length))
         }
 
-    def __call__(self, x: Signal) -> Planes:
+    def __call__(self, x: Signal) -> Signal:
         for one in self._twiddles:
             if one.radix > _LARGEST_UNROLLED:
                 x = self._pass_of_loops(one, x)
@@ -188,7 +188,7 @@ class Transform:
                 x = one.write(
                     self._program, x, self._dtype, functools.partial(self._butterfly, one)
                 )
-        return x if isinstance(x, Planes) else stored(self._program, x, self._length)
+        return x
 
     def _roots(self, powers: Array, order: int) -> Planes:
         return Planes.table(self._program.builder, self._dtype, roots_of_unity(powers, order))

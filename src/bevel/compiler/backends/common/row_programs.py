@@ -1,4 +1,4 @@
-"""The kernel of a row program. Its private tensors lie in scratch memory.
+"""The kernel of a row program.
 
 Vectors run either *across* rows, so that every access to a private tensor is contiguous, or along
 one axis of each sweep. The first suits many short rows, and the second a few long ones.
@@ -6,6 +6,7 @@ one axis of each sweep. The first suits many short rows, and the second a few lo
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,10 +18,13 @@ from bevel.compiler.backends.common.sweeps import SweepLoops
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum
-from bevel.compiler.ir.expression import ZERO, Expression, Load, constant
-from bevel.compiler.ir.graph import Sweep
-from bevel.compiler.ir.loops import ALIGNMENT, Buffer, Kernel, buffer_of
+from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load
+from bevel.compiler.ir.graph import Sweep, extent_of
+from bevel.compiler.ir.loops import ALIGNMENT, FIRST_TASK, SCRATCH, WORKSPACE, Buffer, buffer_of
 from bevel.compiler.ir.rewrite import bind, rewrite_loads
+
+_MOST_SCRATCH_BYTES = 2**21
+_MOST_WORKSPACES = 16
 
 
 @dataclass(frozen=True)
@@ -29,15 +33,15 @@ class RowProgramNest(Nest):
 
     rows: Axes
     sweeps: tuple[Sweep, ...]
-    private: tuple[tuple[Buffer, int], ...]  # With their sizes.
+    private: tuple[tuple[Buffer, Expression], ...]  # With their sizes.
 
 
 def build_row_program(nest: RowProgramNest, context: Context) -> Plan:
     target, ways = context.target, [_ProgramLoops(nest, context, ZERO)]
     room = context.most_scratch_bytes if target.is_bare_metal else target.core.level_2_bytes
     across = (_ProgramLoops(nest, context, row) for row in nest.rows if target.isa.has_vectors)
-    ways += [one for one in across if one.scratch_bytes <= room]
-    return Plan(min(ways, key=_ProgramLoops.cost).write())
+    ways += [one for one in across if context.typical(one.private_bytes) <= room]
+    return min(ways, key=_ProgramLoops.cost).plan()
 
 
 class _ProgramLoops:
@@ -45,44 +49,61 @@ class _ProgramLoops:
         """`across` is the axis of the rows that a vector holds, or ZERO."""
         self._nest, self._context, self._across = nest, context, across
         self._lanes = Lanes.full(1 if across is ZERO else context.target.isa.lanes)
-        self._places, self.scratch_bytes = _placed(nest, self._lanes.width)
+        self._places, self.private_bytes = _placed(nest, self._lanes.width)
         self._extents = [
             index.ceiling_divide(row.extent, self._lanes.width if row is across else 1)
             for row in nest.rows
         ]
 
     def cost(self) -> float:
-        return self._context.typical(index.product(self._extents)) * self._cost_of_task()
+        return self._context.typical(index.product(self._extents)) * self._cost_of_step
 
-    def _cost_of_task(self) -> float:
+    @functools.cached_property
+    def _cost_of_step(self) -> float:
+        """Of a row, or of a vector of them."""
         buffers = {buffer: buffer for buffer in self._places}
-        sweeps = (self._in_task(one, self._nest.rows, buffers) for one in self._sweeps())
-        return sum(self._loops(sweep).cost() for sweep in sweeps)
+        sweeps = (self._in_step(one, self._nest.rows, buffers, buffers) for one in self._sweeps())
+        return sum(self._context.points([one.counter]) * self._loops(one).cost() for one in sweeps)
 
-    def write(self) -> Kernel:
+    def plan(self) -> Plan:
+        """Every thread has scratch memory. Much of it, or an open amount, is in a workspace."""
+        size, steps = self.private_bytes, index.product(self._extents)
+        is_scratch = (size <= _MOST_SCRATCH_BYTES) is TRUE
+        tasks = steps if is_scratch else minimum(steps, _MOST_WORKSPACES)
+        each = ONE if is_scratch else index.ceiling_divide(steps, _MOST_WORKSPACES)
         emitter = Emitter(self._context.target, self._nest.output)
+        memory, start = (SCRATCH, ZERO) if is_scratch else (WORKSPACE, FIRST_TASK * size)
         buffers = {
-            buffer: emitter.temporary(
-                "private", buffer.dtype, 0, constant(place // buffer.dtype.size)
-            )
+            buffer: emitter.view(memory, buffer.dtype, start + place)
             for buffer, place in self._places.items()
         }
-        for point in emitter.tasks(self._extents):
-            for sweep in self._sweeps():
+        for (task,) in emitter.tasks([tasks]):
+            end = task + 1 if is_scratch else minimum((task + 1) * each, steps)
+            for step in emitter.loop("step", steps, task * each, end):
+                self._write_step(emitter, index.unflatten(step, self._extents), buffers)
+        schedule = "along each row" if self._across is ZERO else "across rows"
+        work = each * math.ceil(self._cost_of_step)
+        kernel = emitter.kernel("program", schedule, tasks, work, size if is_scratch else 0)
+        return Plan(kernel, workspace_bytes=ZERO if is_scratch else size * tasks)
+
+    def _write_step(
+        self, emitter: Emitter, point: Sequence[Expression], buffers: Mapping[Buffer, Buffer]
+    ) -> None:
+        for position in point:
+            emitter.let(position, "row")
+        for sweep in self._sweeps():
+            for done in emitter.loop("round", extent_of(sweep.counter)):
                 # Nothing changes under these pointers, so the emitter may keep what they load.
                 read = {one for value in sweep.values for one in value.sources}
                 views = {
                     old: emitter.point(new, new) for old, new in buffers.items() if old in read
                 }
-                self._loops(self._in_task(sweep, point, buffers, views)).write(emitter)
-        schedule = "along each row" if self._across is ZERO else "across rows"
-        work = math.ceil(self._cost_of_task())
-        tasks = index.product(self._extents)
-        return emitter.kernel("program", schedule, tasks, work, self.scratch_bytes)
+                self._loops(self._in_step(sweep, point, buffers, views, done)).write(emitter)
 
     def _loops(self, sweep: Sweep) -> SweepLoops:
-        is_cached = self.scratch_bytes <= self._context.target.core.level_1_bytes
-        return SweepLoops(sweep, self._context, self._across is not ZERO, is_cached)
+        context = self._context
+        is_cached = context.typical(self.private_bytes) <= context.target.core.level_1_bytes
+        return SweepLoops(sweep, context, self._across is not ZERO, is_cached)
 
     def _sweeps(self) -> Iterator[Sweep]:
         nest = self._nest
@@ -90,15 +111,17 @@ class _ProgramLoops:
         axes = tuple(axis for axis in nest.axes if axis not in nest.rows)
         yield Sweep(axes, (nest.output.read(nest.offset),), (nest.value,))
 
-    def _in_task(
+    def _in_step(
         self,
         sweep: Sweep,
         point: Sequence[Expression],
         written: Mapping[Buffer, Buffer],
-        read: Mapping[Buffer, Buffer] | None = None,
+        read: Mapping[Buffer, Buffer],
+        rounds_done: Expression = ZERO,
     ) -> Sweep:
         lanes = self._lanes
         rows = {row: self._row(row, at) for row, at in zip(self._nest.rows, point, strict=True)}
+        rows |= {} if sweep.counter is ZERO else {sweep.counter: rounds_done}
 
         def placed(root: Expression, buffers: Mapping[Buffer, Buffer]) -> Expression:
             def moved(load: Load) -> Expression:
@@ -109,21 +132,20 @@ class _ProgramLoops:
             return bind(rewrite_loads(root, moved), rows)
 
         targets = tuple(placed(one, written) for one in sweep.targets)
-        return Sweep(
-            sweep.axes, targets, tuple(placed(one, read or written) for one in sweep.values)
-        )
+        values = tuple(placed(one, read) for one in sweep.values)
+        return sweep._replace(targets=targets, values=values)
 
-    def _row(self, axis: Expression, task: Expression) -> Expression:
+    def _row(self, axis: Expression, step: Expression) -> Expression:
         """No vector is partial: the last overlaps the one before, or else repeats the last row."""
         width, lane = self._lanes.width, self._lanes.position
         if axis is not self._across:
-            return task
+            return step
         if index.bounds(axis.extent)[0] >= width:
-            return maximum(minimum(task * width, axis.extent - width), 0) + lane
-        return minimum(task * width + lane, axis.extent - 1)
+            return maximum(minimum(step * width, axis.extent - width), 0) + lane
+        return minimum(step * width + lane, axis.extent - 1)
 
 
-def _placed(nest: RowProgramNest, lanes: int) -> tuple[dict[Buffer, int], int]:
+def _placed(nest: RowProgramNest, lanes: int) -> tuple[dict[Buffer, Expression], Expression]:
     """Where each private buffer starts, and the bytes of all. Those not in use at once share."""
     uses: dict[Buffer, list[int]] = {buffer: [] for buffer, _ in nest.private}
     steps = [*((*sweep.targets, *sweep.values) for sweep in nest.sweeps), (nest.value,)]
@@ -136,10 +158,10 @@ def _placed(nest: RowProgramNest, lanes: int) -> tuple[dict[Buffer, int], int]:
         if free is None:
             slots.append(free := [])
         free.append(buffer)
-    sizes, places, end = dict(nest.private), dict[Buffer, int](), 0
+    sizes, places, end = dict(nest.private), dict[Buffer, Expression](), ZERO
     for slot in slots:
         places |= dict.fromkeys(slot, end)
-        largest = max(sizes[buffer] * buffer.dtype.size * lanes for buffer in slot)
+        largest = functools.reduce(maximum, (sizes[one] * one.dtype.size * lanes for one in slot))
         # An odd number of cache lines, or equal places in all would compete for one set.
-        end += (math.ceil(largest / ALIGNMENT) | 1) * ALIGNMENT
+        end += (index.ceiling_divide(largest, ALIGNMENT) // 2 * 2 + 1) * ALIGNMENT
     return places, end
