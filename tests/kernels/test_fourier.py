@@ -35,7 +35,8 @@ def spectrogram(x, window, step):
         (17, 12, 1, {}),
         (2, 6, 1, {"inverse": 1}),
         (2, 11 * 13, 2, {}),  # Butterflies that are loops.
-        (1, 2 * 131, 1, {"onesided": 1}),  # Bluestein's algorithm.
+        (9, 61, 1, {"onesided": 1}),
+        (1, 2 * 521, 1, {"onesided": 1}),  # Bluestein's algorithm.
     ],
 )
 def test_lengths(rows, length, parts, options):

@@ -16,14 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 from bevel.compiler.ir.arithmetic import cast, multiply_add, reduce, select
-from bevel.compiler.ir.expression import Expression, Index, Reduction, variable
-from bevel.compiler.ir.graph import Tensor
+from bevel.compiler.ir.expression import ZERO, Expression, Index, Reduction, constant
+from bevel.compiler.ir.graph import Tensor, axes_for
 from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.row_programs import Program, Store
-from bevel.support.types import Array, DataType
+from bevel.support.types import INDEX, Array, DataType
 
 _LARGEST_UNROLLED = 8  # The butterfly of a larger prime is a loop.
-_LARGEST_PRIME = 127  # Past this, Bluestein's algorithm is faster.
+_LARGEST_PRIME = 509  # Past this, Bluestein's algorithm is faster.
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,8 @@ class Planes:
 
 
 Signal = Callable[[Expression], Complex]  # The element at each position.
+# Turns an input of a butterfly, given its number there and its frequency.
+Twiddle = Callable[[Complex, Index, Expression], Complex]
 
 
 def roots_of_unity(powers: Array, order: int) -> Array:
@@ -97,7 +99,7 @@ def roots_of_unity(powers: Array, order: int) -> Array:
 
 
 def stored(program: Program, x: Signal, length: Index) -> Planes:
-    planes = Planes.private(program.builder, x(variable("s0", length)).real.dtype, length)
+    planes = Planes.private(program.builder, x(ZERO).real.dtype, length)
     program.sweep([length], lambda at: planes.put(at, x(at)))
     return planes
 
@@ -175,68 +177,96 @@ class Transform:
     """Of one smooth length, in floats. All its uses share their tables."""
 
     def __init__(self, program: Program, length: int, dtype: DataType) -> None:
-        self._program, self._length, self._dtype = program, length, dtype
+        self._program, self._dtype = program, dtype
         self._twiddles = {
-            one: self._roots(one.powers, length) for one in passes_for(_radices(length))
+            one: Planes.table(program.builder, dtype, roots_of_unity(one.powers, length))
+            for one in passes_for(_radices(length))
         }
 
     def __call__(self, x: Signal) -> Signal:
+        program, dtype = self._program, self._dtype
         for one in self._twiddles:
+            twiddled = functools.partial(self._twiddled, one)
             if one.radix > _LARGEST_UNROLLED:
-                x = self._pass_of_loops(one, x)
+                x = _PrimePass(program, one, dtype).write(x, twiddled)
             else:
-                x = one.write(
-                    self._program, x, self._dtype, functools.partial(self._butterfly, one)
-                )
+                x = one.write(program, x, dtype, functools.partial(_butterfly, twiddled))
         return x
-
-    def _roots(self, powers: Array, order: int) -> Planes:
-        return Planes.table(self._program.builder, self._dtype, roots_of_unity(powers, order))
 
     def _twiddled(self, one: Pass, value: Complex, number: Index, frequency: Expression) -> Complex:
         return value if one.span == 1 else value * self._twiddles[one](number - 1, frequency)
 
-    def _butterfly(self, one: Pass, inputs: list[Complex], frequency: Expression) -> list[Complex]:
-        others = [self._twiddled(one, inputs[at], at, frequency) for at in range(1, one.radix)]
-        return unrolled([inputs[0], *others])
 
-    def _pass_of_loops(self, one: Pass, x: Signal) -> Planes:
-        """As `_of_odd_length`, with a sweep for the pairs and a reduction for each sum."""
-        program, radix, half = self._program, one.radix, one.radix // 2
-        pairs, result = (Planes.private(program.builder, self._dtype, self._length) for _ in "12")
-        roots, term = self._roots(np.arange(radix), radix), variable("term", half) + 1
+def _butterfly(twiddled: Twiddle, inputs: list[Complex], frequency: Expression) -> list[Complex]:
+    others = [twiddled(inputs[at], at, frequency) for at in range(1, len(inputs))]
+    return unrolled([inputs[0], *others])
 
-        def pair(frequency: Expression, step: Expression, which: Expression) -> list[Store]:
-            numbers = step + 1, radix - 1 - step
-            places = [one.source(frequency, which, number) for number in numbers]
-            early, late = (
-                self._twiddled(one, x(place), number, frequency)
-                for place, number in zip(places, numbers, strict=True)
-            )
-            return pairs.put(places[0], early + late) + pairs.put(places[1], early - late)
 
-        def total(terms: Complex) -> Complex:
-            return terms.map(lambda part: reduce(Reduction.SUM, part, [term - 1]))
+class _PrimePass:
+    """As `_of_odd_length`, with a reduction for each sum.
 
-        def mean(frequency: Expression, which: Expression) -> list[Store]:
-            first = x(place := one.source(frequency, which, 0))
-            value = first + total(pairs(one.source(frequency, which, term)))
-            return pairs.put(place, first) + result.put(one.target(frequency, which, 0), value)
+    Inputs and outputs go in Rader's order, that of the powers of a generator. The root for two of
+    them then lies at the sum of their places, in a table no longer than the radix.
+    """
 
-        def wave(frequency: Expression, step: Expression, which: Expression) -> list[Store]:
-            root = roots(term * (step + 1) % radix)
-            first, sums, gaps = (
-                pairs(one.source(frequency, which, at)) for at in (0, term, radix - term)
-            )
-            even = first + total(sums.map(lambda part: part * root.real))
-            odd = total(gaps.map(lambda part: part * root.imag)).times_minus_i()
-            early, late = (one.target(frequency, which, at) for at in (step + 1, radix - 1 - step))
-            return result.put(early, even - odd) + result.put(late, even + odd)
+    def __init__(self, program: Program, one: Pass, dtype: DataType) -> None:
+        self._program, self._pass, self._half = program, one, one.radix // 2
+        builder, powers = program.builder, _powers_of_generator(one.radix)
+        self._numbers = builder.constant(powers[: self._half].astype(np.int32))
+        self._roots = Planes.table(builder, dtype, roots_of_unity(powers, one.radix))
+        self._pairs, self._result = (Planes.private(builder, dtype, math.prod(one)) for _ in range(2))
+        (self._term,) = axes_for([self._half], "term")
 
-        program.sweep([one.span, half, one.transforms], pair)
-        program.sweep([one.span, one.transforms], mean)
-        program.sweep([one.span, half, one.transforms], wave)
-        return result
+    def write(self, x: Signal, twiddled: Twiddle) -> Planes:
+        program, one, is_real = self._program, self._pass, x(ZERO).imag.is_constant
+        extents = one.span, self._half, one.transforms
+        program.sweep(extents, functools.partial(self._pair, x, twiddled))
+        program.sweep(extents[::2], functools.partial(self._first, x))
+        program.sweep(extents, functools.partial(self._others, is_real))
+        return self._result
+
+    def _mirrored(self, place: Expression) -> tuple[Expression, Expression]:
+        number = cast(self._numbers[place], INDEX)
+        return number, self._pass.radix - number
+
+    def _pair(
+        self, x: Signal, twiddled: Twiddle, frequency: Expression, place: Expression, which: Expression
+    ) -> list[Store]:
+        source = functools.partial(self._pass.source, frequency, which)
+        early, late = (twiddled(x(source(at)), at, frequency) for at in self._mirrored(place))
+        sums = self._pairs.put(source(1 + place), early + late)
+        return sums + self._pairs.put(source(1 + self._half + place), early - late)
+
+    def _first(self, x: Signal, frequency: Expression, which: Expression) -> list[Store]:
+        source = functools.partial(self._pass.source, frequency, which)
+        total = (first := x(source(0))) + self._pairs(source(1 + self._term)).map(self._sum)
+        target = self._pass.target(frequency, which, 0)
+        return self._pairs.put(source(0), first) + self._result.put(target, total)
+
+    def _others(
+        self, is_real: bool, frequency: Expression, place: Expression, which: Expression
+    ) -> list[Store]:
+        source = functools.partial(self._pass.source, frequency, which)
+
+        def total(first: int, weight: Expression) -> Complex:
+            terms = self._pairs(source(first + self._term))
+            imag = constant(0, weight.dtype) if is_real else self._sum(terms.imag * weight)
+            return Complex(self._sum(terms.real * weight), imag)
+
+        root = self._roots(place + self._term)
+        even = self._pairs(source(0)) + total(1, root.real)
+        odd = total(1 + self._half, root.imag).times_minus_i()
+        early, late = (self._pass.target(frequency, which, at) for at in self._mirrored(place))
+        return self._result.put(early, even - odd) + self._result.put(late, even + odd)
+
+    def _sum(self, term: Expression) -> Expression:
+        return reduce(Reduction.SUM, term, [self._term])
+
+
+def _powers_of_generator(prime: int) -> Array:
+    """All the numbers from 1 up to a prime, as the powers of one of them."""
+    cycles = ([pow(base, at, prime) for at in range(prime - 1)] for base in range(2, prime))
+    return np.array(next(cycle for cycle in cycles if len(set(cycle)) == prime - 1))
 
 
 def unrolled(x: Sequence[Complex]) -> list[Complex]:

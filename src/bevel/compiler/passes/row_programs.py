@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
+from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import load, select
 from bevel.compiler.ir.elementary import FUNCTIONS
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, find_all, walk
@@ -20,13 +21,14 @@ from bevel.compiler.ir.graph import (
     axes_for,
     points_in,
 )
-from bevel.compiler.ir.patterns import as_contraction, reductions_in
+from bevel.compiler.ir.patterns import as_contraction, loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, estimate, guarded, rewrite_loads
 from bevel.compiler.ir.uses import Uses
 from bevel.support.types import INDEX
 
 _MOST_REPEATED_OPERATIONS = 6  # Frames overlap, so a producer is worked out several times.
 _MOST_GROWTH = 2  # A consumer with more work is better off with tasks and vectors of its own.
+_LONG_SIGNAL = 2**16  # Stands for a dynamic size, and holds many frames.
 
 
 def fuse_row_programs(graph: Graph) -> None:
@@ -54,7 +56,9 @@ def _with_producers(
 
 
 def _fused(producer: Node, consumer: Node) -> RowProgram | None:
-    if isinstance(consumer, RowProgram) and isinstance(producer, Compute) and _is_light(producer):
+    if isinstance(consumer, RowProgram) and isinstance(producer, Compute):
+        if not _is_light(producer) or (_is_irregular(producer) and _overlaps(producer, consumer)):
+            return None
         consumer.rewrite(
             functools.partial(_inlined, producer.output, producer.axes, producer.value)
         )
@@ -73,6 +77,25 @@ def _is_light(node: Compute) -> bool:
     return node.corner is None and is_plain and len(steps) <= _MOST_REPEATED_OPERATIONS
 
 
+def _is_irregular(node: Compute) -> bool:
+    """Whether its loads are padded or mirrored, so that vectors would take them lane by lane."""
+    return any(
+        one.guard is not TRUE
+        or any(index.stride_along(at, axis) is None for at in one.indices for axis in at.variables)
+        for one in loads_in(node.value)
+    )
+
+
+def _overlaps(producer: Compute, program: RowProgram) -> bool:
+    """Whether rows may share elements, as frames do."""
+    indices = (at for one in _loads_of(producer.output, program) for at in one.indices)
+    return any(len(at.variables) > 1 for at in indices)
+
+
+def _loads_of(tensor: Tensor, node: Node) -> list[Load]:
+    return [one for one in find_all(Load, *node.expressions) if one.source is tensor]
+
+
 def _inlined(tensor: Tensor, axes: Indices, value: Expression, root: Expression) -> Expression:
     def replace(one: Load) -> Expression:
         if one.source is not tensor:
@@ -85,7 +108,7 @@ def _inlined(tensor: Tensor, axes: Indices, value: Expression, root: Expression)
 
 def _continued(program: RowProgram, consumer: Elementwise) -> RowProgram | None:
     """One program for both, if each of the consumer's rows reads a row of its own."""
-    loads = [one for one in find_all(Load, *consumer.expressions) if one.source is program.output]
+    loads = _loads_of(program.output, consumer)
     places = [
         at for at, axis in enumerate(program.axes) if axis in program.rows and axis is not ZERO
     ]
@@ -135,4 +158,4 @@ def _kept(program: RowProgram, places: list[int]) -> tuple[Sweep, Expression]:
 
 
 def _points(axes: Iterable[Expression]) -> int:
-    return estimate(points_in(axes), {})
+    return estimate(points_in(axes), {}, otherwise=_LONG_SIGNAL)

@@ -7,7 +7,6 @@ number do. Those go to memory as whole vectors, with shuffles.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -32,14 +31,15 @@ from bevel.compiler.ir.expression import (
     variable,
     walk,
 )
-from bevel.compiler.ir.graph import Sweep
+from bevel.compiler.ir.graph import Indices, Sweep
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.patterns import loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind
 from bevel.support import limits
 from bevel.support.types import INDEX
 
-_MOST_UNROLLED_OPERATIONS = 160
+_MOST_UNROLLED = 160  # Operations.
+_MOST_ACCUMULATORS = 8
 _START = variable("start", limits.TENSOR_BYTES)  # The first point of a step.
 
 
@@ -68,8 +68,8 @@ class SweepLoops:
         sweep = sweep._replace(axes=tuple(axis for axis in sweep.axes if axis is not ZERO))
         if len(sweep.targets) == 1 and sweep.axes and sweep.axes[-1].extent.known == 2:
             parts = [{sweep.axes[-1]: at} for at in (ZERO, ONE)]  # As of complex numbers.
-            sweep = _at(sweep._replace(axes=sweep.axes[:-1]), parts)
-        self._sweep, self._arithmetic = sweep, self._cost_of_arithmetic(sweep.values)
+            sweep = Sweep(sweep.axes[:-1], _at(sweep.targets, parts), _at(sweep.values, parts))
+        self._sweep = sweep
 
     def cost(self) -> float:
         return self._cost(self._cheapest)
@@ -78,7 +78,8 @@ class SweepLoops:
         schedule = self._cheapest
         others = [axis for axis in self._sweep.axes if axis is not schedule.axis]
         order = others + [schedule.axis] * (schedule.axis is not ZERO)
-        self._write_loops(emitter, self._stepped(self._sweep, schedule), order)
+        targets, values = (self._stepped(one, schedule) for one in (self._sweep.targets, self._sweep.values))
+        self._write_loops(emitter, Sweep(tuple(order), targets, values))
 
     @functools.cached_property
     def _cheapest(self) -> _Schedule:
@@ -89,51 +90,48 @@ class SweepLoops:
         yield _Schedule()
         width, axes = self._lanes.width, self._sweep.axes
         if self._has_lanes:
-            operations = self._arithmetic / self._prices.operation
-            sizes = (
-                size
-                for size in (width // 2, width)
-                if size * operations <= _MOST_UNROLLED_OPERATIONS
-            )
-            steps = [_Schedule(axis, size) for size in sizes for axis in axes[-1:]]
+            # Neighbours share a reduction's loop and loads, or else make up tiles.
+            reductions = reductions_in(*self._sweep.values)
+            operations = _operations_in([*self._sweep.values, *(one.term for one in reductions)])
+            most = _MOST_UNROLLED // max(len(operations), 1)
+            most = min(most, _MOST_ACCUMULATORS // max(len(reductions), 1))
+            sizes = sorted(size for size in {2, width // 2, width} if 1 < size <= most)
+            steps = [_Schedule(axis, size) for size in sizes for axis in axes]
         else:
             steps = [_Schedule(axis, width, True) for axis in axes if width > 1]
         yield from (one for one in steps if index.bounds(one.axis.extent)[0] >= one.size)
 
-    def _stepped(self, sweep: Sweep, schedule: _Schedule) -> Sweep:
+    def _stepped(self, roots: Sequence[Expression], schedule: _Schedule) -> tuple[Expression, ...]:
+        """For all the points of a step."""
         axis, size, is_vector = schedule
-        if axis is ZERO:
-            return sweep
         places = [self._lanes.position] if is_vector else map(constant, range(size))
-        return _at(sweep, [{axis: _START + place} for place in places])
+        return tuple(roots) if axis is ZERO else _at(roots, [{axis: _START + one} for one in places])
 
     def _cost(self, schedule: _Schedule) -> float:
         context, sweep = self._context, self._sweep
-        loads = dict.fromkeys(one for value in sweep.values for one in loads_in(value))
-        accesses = self._stepped(Sweep((), sweep.targets, tuple(loads)), schedule)
-        each = self._arithmetic * (1 if schedule.is_vector else schedule.size)
-        each += self._cost_of_accesses(accesses.targets) + self._cost_of_accesses(accesses.values)
+        each = self._cost_of_step(sweep.values, schedule)
+        each += self._cost_of_accesses(self._stepped(sweep.targets, schedule))
+        loops: dict[Indices, list[Expression]] = defaultdict(list)
         for reduction in reductions_in(*sweep.values):
-            inner = self._stepped(Sweep((), (), tuple(loads_in(reduction.term))), schedule)
-            each += context.points(reduction.axes) * self._cost_of_accesses(inner.values)
+            loops[reduction.axes].append(reduction.term)
+        for axes, terms in loops.items():
+            each += context.points(axes) * max(self._cost_of_step(terms, schedule), self._prices.latency)
         extent = context.points([schedule.axis])
         return each * context.points(sweep.axes) / extent * math.ceil(extent / schedule.size)
 
-    def _cost_of_arithmetic(self, roots: Sequence[Expression]) -> float:
-        total = 0.0
-        for node in walk(roots, lambda node: not isinstance(node, Reduce | Load)):
-            if isinstance(node, Reduce):
-                each = self._prices.operation + self._cost_of_arithmetic([node.term])
-                total += self._context.points(node.axes) * each
-            elif node.operands and node.dtype is not INDEX and not isinstance(node, Load):
-                total += (
-                    self._prices.function if node.opcode in FUNCTIONS else self._prices.operation
-                )
-        return total
+    def _cost_of_step(self, values: Sequence[Expression], schedule: _Schedule) -> float:
+        """Leaving out the reductions inside."""
+        prices, loads = self._prices, [one for value in values for one in loads_in(value)]
+        arithmetic = sum(
+            prices.function if one.opcode in FUNCTIONS else prices.operation
+            for one in _operations_in(values)
+        )
+        accesses = self._cost_of_accesses(self._stepped(list(dict.fromkeys(loads)), schedule))
+        return accesses + arithmetic * (1 if schedule.is_vector else schedule.size)
 
     def _cost_of_accesses(self, accesses: Iterable[Expression]) -> float:
         prices, lane = self._prices, self._lanes.position
-        loads = [one for one in accesses if isinstance(one, Load)]
+        loads = [one for one in dict.fromkeys(accesses) if isinstance(one, Load)]
         tiled = {one: len(tile.members) for tile in self._tiles(loads) for one in tile.members}
 
         def cost(load: Load) -> float:
@@ -171,11 +169,11 @@ class SweepLoops:
                     )
                     yield _Tile([one for one in members if one is not None], list(starts))
 
-    def _write_loops(self, emitter: Emitter, sweep: Sweep, axes: Sequence[Expression]) -> None:
-        if not axes:
+    def _write_loops(self, emitter: Emitter, sweep: Sweep) -> None:
+        if not sweep.axes:
             self._write_step(emitter, sweep)
             return
-        axis, *inner = axes
+        axis, *inner = sweep.axes
         for value in sweep.values if not inner else ():  # Such as twiddles.
             for load in loads_in(value):
                 if load.variables.isdisjoint((axis, _START, self._lanes.position)):
@@ -186,7 +184,8 @@ class SweepLoops:
             point = (
                 {_START: minimum(step * size, axis.extent - size)} if is_stepped else {axis: step}
             )
-            self._write_loops(emitter, _at(sweep, [point]), inner)
+            rest = sweep._replace(axes=tuple(inner))
+            self._write_loops(emitter, rest.rewritten(functools.partial(bind, values=point)))
 
     def _write_step(self, emitter: Emitter, sweep: Sweep) -> None:
         targets = [Load.of(one) for one in sweep.targets]
@@ -217,13 +216,19 @@ class SweepLoops:
         lanes.store(emitter, buffer_of(target), offset, vector)
 
 
-def _at(sweep: Sweep, points: Sequence[Mapping[Expression, Expression]]) -> Sweep:
-    """With the stores of all those points."""
-    targets, values = (
-        tuple(bind(root, point) for point, root in itertools.product(points, roots))
-        for roots in (sweep.targets, sweep.values)
-    )
-    return Sweep(sweep.axes, targets, values)
+def _at(
+    roots: Sequence[Expression], points: Sequence[Mapping[Expression, Expression]]
+) -> tuple[Expression, ...]:
+    return tuple(bind(root, point) for point in points for root in roots)
+
+
+def _operations_in(roots: Sequence[Expression]) -> list[Expression]:
+    """On values, and outside reductions."""
+
+    def is_operation(node: Expression) -> bool:
+        return bool(node.operands) and node.dtype is not INDEX and not isinstance(node, Reduce | Load)
+
+    return list(filter(is_operation, walk(roots, is_operation)))
 
 
 def _held(emitter: Emitter, values: Sequence[Expression]) -> list[Expression]:
