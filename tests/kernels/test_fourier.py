@@ -115,6 +115,19 @@ def bands(g, depth, columns):
     return matrix
 
 
+def test_mel_filters_fuse_with_the_spectrogram_of_an_open_signal():
+    g, window = Graph(opset=17), np.float32(np.hanning(64))
+    x, matrix = g.normal(1, 700), bands(g, 33, 16)
+    padded = g.Pad(g.input(x, [1, "samples"]), [0, 32, 0, 32], mode="reflect")
+    powers = g.ReduceSumSquare(g.STFT(padded, np.int64(32), window), axes=[3], keepdims=0)
+    g.output(g.MatMul(matrix.T.copy(), g.Transpose(powers, perm=[0, 2, 1])))
+    artifact = bevel.compile(g.model())
+    (actual,) = bevel.load(artifact).run(g.feed).values()
+    spectra = spectrogram(np.pad(x, [(0, 0), (32, 32)], "reflect"), window, 32)
+    np.testing.assert_allclose(actual, (np.abs(spectra) ** 2 @ matrix).swapaxes(1, 2), atol=1e-4)
+    assert len(artifact.manifest.kernels) == 2
+
+
 def test_a_banded_product_keeps_infinities_and_nan():
     g = Graph()
     x, matrix = g.normal(7, 40), bands(g, 40, 16)

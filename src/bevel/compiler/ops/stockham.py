@@ -214,7 +214,9 @@ class _PrimePass:
         builder, powers = program.builder, _powers_of_generator(one.radix)
         self._numbers = builder.constant(powers[: self._half].astype(np.int32))
         self._roots = Planes.table(builder, dtype, roots_of_unity(powers, one.radix))
-        self._pairs, self._result = (Planes.private(builder, dtype, math.prod(one)) for _ in range(2))
+        self._pairs, self._result = (
+            Planes.private(builder, dtype, math.prod(one)) for _ in range(2)
+        )
         (self._term,) = axes_for([self._half], "term")
 
     def write(self, x: Signal, twiddled: Twiddle) -> Planes:
@@ -230,7 +232,12 @@ class _PrimePass:
         return number, self._pass.radix - number
 
     def _pair(
-        self, x: Signal, twiddled: Twiddle, frequency: Expression, place: Expression, which: Expression
+        self,
+        x: Signal,
+        twiddled: Twiddle,
+        frequency: Expression,
+        place: Expression,
+        which: Expression,
     ) -> list[Store]:
         source = functools.partial(self._pass.source, frequency, which)
         early, late = (twiddled(x(source(at)), at, frequency) for at in self._mirrored(place))

@@ -26,11 +26,12 @@ _FEWEST_COLUMNS = 16  # They share the search for infinities.
 
 
 def multiply_by_bands(graph: Graph) -> None:
+    """For a microcontroller. A CPU's GEMM is as fast, unless the bands follow a row program."""
     for block in graph.blocks():
-        block[:] = [_banded(node) or node for node in block]
+        block[:] = [as_banded(node) or node for node in block]
 
 
-def _banded(node: Node) -> RowProgram | None:
+def as_banded(node: Node) -> RowProgram | None:
     contraction = contraction_in(node)
     if not (isinstance(node, Compute) and node.corner is None and contraction):
         return None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import load, select
@@ -24,6 +24,7 @@ from bevel.compiler.ir.graph import (
 from bevel.compiler.ir.patterns import as_contraction, loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, estimate, guarded, rewrite_loads
 from bevel.compiler.ir.uses import Uses
+from bevel.compiler.passes.bands import as_banded
 from bevel.support.types import INDEX
 
 _MOST_REPEATED_OPERATIONS = 6  # Frames overlap, so a producer is worked out several times.
@@ -31,43 +32,52 @@ _MOST_GROWTH = 2  # A consumer with more work is better off with tasks and vecto
 _LONG_SIGNAL = 2**16  # Stands for a dynamic size, and holds many frames.
 
 
-def fuse_row_programs(graph: Graph) -> None:
+def fuse_into_row_programs(graph: Graph) -> None:
+    """Views and short maps. It comes before other fusion, which would join padding with frames."""
+    _sweep(graph, _with_producer)
+
+
+def fuse_after_row_programs(graph: Graph) -> None:
+    """Whatever takes the result row by row: maps, statistics, banded products and programs."""
+    _sweep(graph, _with_consumer)
+
+
+def _sweep(graph: Graph, fuse: Callable[[Elementwise, Node], RowProgram | None]) -> None:
+    """`fuse` gives one node for a producer and its only consumer, or None."""
     blocks = [one for one in graph.blocks() if any(isinstance(node, RowProgram) for node in one)]
     for block in blocks:
-        uses, nodes = Uses(graph.nodes), dict[Node, Node | None]((one, one) for one in block)
+        uses = Uses(graph.nodes)
         local = {one for one in uses.local_to(block) - graph.boundary if uses.is_private(one)}
-        writers: dict[Tensor, Node] = {}  # Of the tensors that one node of the block reads.
+        nodes: dict[Node, None] = {}  # In order.
+        writers: dict[Tensor, Elementwise] = {}
         for node in block:
-            nodes[node] = fused = _with_producers(node, writers, nodes)
-            if isinstance(fused, Elementwise) and fused.output in local:
-                writers[fused.output] = node
-        block[:] = [node for node in nodes.values() if node is not None]
+            pending = node.own_reads
+            while pending:
+                if (producer := writers.get(pending.pop())) and (fused := fuse(producer, node)):
+                    del nodes[producer], writers[producer.output]
+                    fused.origins = producer.origins | node.origins
+                    node, pending = fused, fused.reads
+            nodes[node] = None
+            if isinstance(node, Elementwise) and node.output in local:
+                writers[node.output] = node
+        block[:] = nodes
 
 
-def _with_producers(
-    node: Node, writers: dict[Tensor, Node], nodes: dict[Node, Node | None]
-) -> Node:
-    """`nodes` has what each has become. Those that it takes in become None."""
-    for place in (writers[one] for one in node.own_reads if one in writers):
-        if (producer := nodes[place]) is not None and (fused := _fused(producer, node)):
-            fused.origins, nodes[place] = producer.origins | node.origins, None
-            return _with_producers(fused, writers, nodes)
-    return node
+def _with_producer(producer: Elementwise, program: Node) -> RowProgram | None:
+    if not (isinstance(program, RowProgram) and isinstance(producer, Compute)):
+        return None
+    if not _is_light(producer) or (_is_irregular(producer) and _overlaps(producer, program)):
+        return None
+    program.rewrite(functools.partial(_inlined, producer.output, producer.axes, producer.value))
+    return program
 
 
-def _fused(producer: Node, consumer: Node) -> RowProgram | None:
-    if isinstance(consumer, RowProgram) and isinstance(producer, Compute):
-        if not _is_light(producer) or (_is_irregular(producer) and _overlaps(producer, consumer)):
-            return None
-        consumer.rewrite(
-            functools.partial(_inlined, producer.output, producer.axes, producer.value)
-        )
-        return consumer
-    is_whole = isinstance(consumer, Compute) and consumer.corner is None
-    if isinstance(producer, RowProgram) and (is_whole or isinstance(consumer, RowProgram)):
-        assert isinstance(consumer, Elementwise)
-        return _continued(producer, consumer)
-    return None
+def _with_consumer(program: Elementwise, consumer: Node) -> RowProgram | None:
+    if not isinstance(program, RowProgram):
+        return None
+    if isinstance(consumer, Compute) and consumer.corner is None:
+        return _continued(program, as_banded(consumer) or consumer)
+    return _continued(program, consumer) if isinstance(consumer, RowProgram) else None
 
 
 def _is_light(node: Compute) -> bool:

@@ -18,13 +18,14 @@ from bevel.compiler.backends.common.sweeps import SweepLoops
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum
-from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load
+from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load, Opcode, find
 from bevel.compiler.ir.graph import Sweep, extent_of
 from bevel.compiler.ir.loops import ALIGNMENT, FIRST_TASK, SCRATCH, WORKSPACE, Buffer, buffer_of
 from bevel.compiler.ir.rewrite import bind, rewrite_loads
 
 _MOST_SCRATCH_BYTES = 2**21
 _MOST_WORKSPACES = 16
+_FRAMES = 64
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,13 @@ class _ProgramLoops:
         ]
 
     def cost(self) -> float:
-        return self._context.typical(index.product(self._extents)) * self._cost_of_step
+        """An open signal is likely to have many frames, though its typical size holds few."""
+        steps = 1
+        for row in self._nest.rows:
+            least = _FRAMES if find(Opcode.FLOOR_DIVIDE, row.extent) else 1
+            count = max(self._context.typical(row.extent), least)
+            steps *= math.ceil(count / self._lanes.width) if row is self._across else count
+        return steps * self._cost_of_step
 
     @functools.cached_property
     def _cost_of_step(self) -> float:
@@ -101,9 +108,10 @@ class _ProgramLoops:
                 self._loops(self._in_step(sweep, point, buffers, views, done)).write(emitter)
 
     def _loops(self, sweep: Sweep) -> SweepLoops:
-        context = self._context
-        is_cached = context.typical(self.private_bytes) <= context.target.core.level_1_bytes
-        return SweepLoops(sweep, context, self._across is not ZERO, is_cached)
+        """Where a vector of rows fits in the second cache, one row about fits in the first."""
+        context, is_across = self._context, self._across is not ZERO
+        fits = context.typical(self.private_bytes) <= context.target.core.level_1_bytes
+        return SweepLoops(sweep, context, is_across, is_cached=fits or not is_across)
 
     def _sweeps(self) -> Iterator[Sweep]:
         nest = self._nest

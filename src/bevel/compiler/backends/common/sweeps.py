@@ -78,7 +78,9 @@ class SweepLoops:
         schedule = self._cheapest
         others = [axis for axis in self._sweep.axes if axis is not schedule.axis]
         order = others + [schedule.axis] * (schedule.axis is not ZERO)
-        targets, values = (self._stepped(one, schedule) for one in (self._sweep.targets, self._sweep.values))
+        targets, values = (
+            self._stepped(one, schedule) for one in (self._sweep.targets, self._sweep.values)
+        )
         self._write_loops(emitter, Sweep(tuple(order), targets, values))
 
     @functools.cached_property
@@ -105,7 +107,9 @@ class SweepLoops:
         """For all the points of a step."""
         axis, size, is_vector = schedule
         places = [self._lanes.position] if is_vector else map(constant, range(size))
-        return tuple(roots) if axis is ZERO else _at(roots, [{axis: _START + one} for one in places])
+        return (
+            tuple(roots) if axis is ZERO else _at(roots, [{axis: _START + one} for one in places])
+        )
 
     def _cost(self, schedule: _Schedule) -> float:
         context, sweep = self._context, self._sweep
@@ -115,7 +119,9 @@ class SweepLoops:
         for reduction in reductions_in(*sweep.values):
             loops[reduction.axes].append(reduction.term)
         for axes, terms in loops.items():
-            each += context.points(axes) * max(self._cost_of_step(terms, schedule), self._prices.latency)
+            each += context.points(axes) * max(
+                self._cost_of_step(terms, schedule), self._prices.latency
+            )
         extent = context.points([schedule.axis])
         return each * context.points(sweep.axes) / extent * math.ceil(extent / schedule.size)
 
@@ -226,7 +232,9 @@ def _operations_in(roots: Sequence[Expression]) -> list[Expression]:
     """On values, and outside reductions."""
 
     def is_operation(node: Expression) -> bool:
-        return bool(node.operands) and node.dtype is not INDEX and not isinstance(node, Reduce | Load)
+        return (
+            bool(node.operands) and node.dtype is not INDEX and not isinstance(node, Reduce | Load)
+        )
 
     return list(filter(is_operation, walk(roots, is_operation)))
 

@@ -45,7 +45,7 @@ from bevel.compiler.passes.encodings import multiply_in_bfloat16, narrow_integer
 from bevel.compiler.passes.fusion import fuse_elements, fuse_rows
 from bevel.compiler.passes.layout import choose_layouts
 from bevel.compiler.passes.lookups import look_up_bytes
-from bevel.compiler.passes.row_programs import fuse_row_programs
+from bevel.compiler.passes.row_programs import fuse_after_row_programs, fuse_into_row_programs
 from bevel.support.progress import Progress
 from bevel.toolchain.build import Build, Unit, library_flags
 
@@ -57,14 +57,14 @@ class CpuBackend(Backend):
         # Before fusion, which would tie what can move to what cannot.
         yield hoist_from_loops
         # Before fusion too, since a dead consumer would keep its producer from fusing.
-        yield remove_dead_code
+        yield from (remove_dead_code, fuse_into_row_programs)
         # Before fusion, which would put such functions into epilogues.
         yield look_up_bytes
         # Before rows, so that a bias or a residual goes to the GEMM that it follows, where it is
         # worked out once, and not to the normalization after it, which reads it three times.
         yield from (fuse_elements, fuse_rows)
         # After fusion, which leaves them few nodes to follow.
-        yield from (self.remove_channels, fuse_row_programs)
+        yield from (self.remove_channels, fuse_after_row_programs)
         # After fusion, so that a pool has its padding and its epilogue.
         yield separate_pools
         # After fusion, which would undo it, and which has given each sum its epilogue.

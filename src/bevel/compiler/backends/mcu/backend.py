@@ -35,7 +35,7 @@ from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import narrow_to_bytes
 from bevel.compiler.passes.fusion import fuse_elements_and_padding, fuse_rows
 from bevel.compiler.passes.layout import choose_layouts_without_copies
-from bevel.compiler.passes.row_programs import fuse_row_programs
+from bevel.compiler.passes.row_programs import fuse_after_row_programs, fuse_into_row_programs
 from bevel.support.progress import Progress
 from bevel.toolchain import bare_metal
 from bevel.toolchain.build import Build, Unit
@@ -49,8 +49,9 @@ class McuBackend(Backend):
     def passes(self) -> Iterator[Pass]:
         """As on a CPU. Here im2col takes rows from anywhere, so no GEMM is given a copy."""
         yield from (require_fixed_shapes, remove_dead_code, absorb_centring)
+        yield fuse_into_row_programs
         yield from (fuse_elements_and_padding, fuse_rows, self.remove_channels)
-        yield from (multiply_by_bands, fuse_row_programs)
+        yield from (multiply_by_bands, fuse_after_row_programs)
         yield from (choose_layouts_without_copies, narrow_to_bytes)
         if not self.target.isa.has_vectors:
             yield take_top_words
