@@ -84,6 +84,15 @@ def test_a_length_that_is_an_input():
         np.testing.assert_allclose(as_complex(actual), np.fft.fft(as_complex(x), size), 2e-7)
 
 
+def test_the_transform_of_a_constant_is_folded():
+    g = Graph(opset=20)
+    x, real, both = g.input((2, 6, 2)), g.normal(2, 10, 1), g.normal(2, 6, 2)
+    g.output(g.Add(g.Mul(x, g.DFT(real, onesided=1)), g.DFT(both, inverse=1)))
+    artifact = bevel.compile(g.model())
+    assert_close(bevel.load(artifact).run(g.feed), g.expected())
+    assert len(artifact.manifest.kernels) == 1
+
+
 def test_rows_stay_apart_and_silence_has_no_sign():
     g = Graph(opset=20)
     x = g.normal(11, 24, 1)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import bevel
-from tests.microcontrollers.test_cores import KINDS
 from tests.support import assert_close
 from tests.support.needs import require
 from tests.support.static import OnHost
@@ -138,7 +137,7 @@ def test_settings_that_would_leave_a_buffer_are_refused(name, shape, options, me
         bevel.compile(f.contents())
 
 
-@pytest.mark.parametrize("core", [None, *KINDS])
+@pytest.mark.parametrize("core", [None, "cortex-m4", "cortex-m55"])
 def test_the_published_front_end_over_a_run_of_frames(core):
     path, random = published("audio_preprocessor_int8.tflite"), np.random.default_rng(0)
     reference = micro(path.read_bytes())

@@ -28,7 +28,7 @@ from bevel.compiler.ops.row_programs import Program, Store
 from bevel.compiler.ops.stockham import Complex, Planes, Signal
 from bevel.support.types import FLOAT64, INT64, Array
 
-_LONGEST_TABLE = 2**24
+_LONGEST_TABLE = 2**24  # A longer transform works out its roots in each run.
 
 
 def transform(builder: Builder, x: Tensor, wanted: Index, *, inverse: bool) -> Tensor:
@@ -39,6 +39,8 @@ def transform(builder: Builder, x: Tensor, wanted: Index, *, inverse: bool) -> T
         spectrum = row.spectrum(row.samples, is_power_of_two)
         return [row.result(lambda at, part: spectrum(at).part(part))]
 
+    if x.data is not None:
+        return builder.constant(_folded(x.data, int(wanted), inverse=inverse))
     if (length := cast(x.shape[-2], INT64)).is_constant:
         return program()[0]
     is_direct = (length & length - 1).equals(0)
@@ -52,12 +54,13 @@ def windowed(builder: Builder, x: Tensor, window: Tensor, wanted: Expression) ->
     and might cancel to a 0 that has no phase. So the level is taken out first, and its share comes
     from the window's exact spectrum. No sample grows by that, and a row that crosses 0 has none.
     """
-    if window.data is None or x.shape[-1] is not ONE or not x.shape[-2].is_constant:
+    is_real_input = x.data is None and x.shape[-1] is ONE
+    if window.data is None or not (is_real_input and x.shape[-2].is_constant):
         weights = movement.reshape(builder, window, [x.shape[-2], 1])
         tapered = map_elements(builder, Expression.__mul__, x, weights)
         return transform(builder, tapered, wanted, inverse=False)
     row, taper = _Row(builder, x, wanted, inverse=False), window.data.ravel()
-    level, weights_at = row.level(), row.table(taper)
+    level, weights_at = row.level(), row.weights(taper)
 
     def rest(at: Expression) -> Complex:
         sample, weight = row.samples(at), weights_at(at)
@@ -84,6 +87,15 @@ def inverse_of_half(builder: Builder, half: Tensor, length: Expression) -> Tenso
     return builder.compute(
         [*signal.shape[:-1], 1], lambda at: signal[at] / cast(length, half.dtype)
     )
+
+
+def _folded(x: Array, wanted: int, *, inverse: bool) -> Array:
+    wide = np.ascontiguousarray(x, np.float64)
+    signal = (wide if x.shape[-1] == 1 else wide.view(np.complex128))[..., 0]
+    spectrum = (np.fft.ifft(signal, norm="forward") if inverse else np.fft.fft(signal))[
+        ..., :wanted
+    ]
+    return np.stack([spectrum.real, spectrum.imag], -1).astype(x.dtype) + 0
 
 
 class _Row:
@@ -118,8 +130,8 @@ class _Row:
         real = program.compute([self._points], sample)
         return lambda at: Complex(real[at], constant(0, self.dtype))
 
-    def table(self, values: Array) -> Planes:
-        """Of a real number for each sample."""
+    def weights(self, values: Array) -> Planes:
+        """A table of one for each sample, packed as those are."""
         pairs = values.astype(np.float64).view(np.complex128) if self.is_packed else values
         return Planes.table(self._builder, self.dtype, pairs)
 
@@ -149,29 +161,25 @@ class _Row:
         return self._with_real_ends(result) if self._is_real else result
 
     def _with_real_ends(self, spectrum: Signal) -> Planes:
+        """A real signal's first bin is real, and so is the middle one."""
         length = self._points
         kept = stockham.stored(self._program, spectrum, self._wanted)
         middle = select((length % 2).equals(0) & (length // 2 < self._wanted), length // 2, 0)
-        self._program.sweep(
-            [], lambda: [(kept.imag[at], _zero(kept.real[at])) for at in (0, middle)]
-        )
+        stores = [store for at in (0, middle) for store in kept.put(at, _real(kept.real[at]))]
+        self._program.sweep([], lambda: stores)
         return kept
 
     def _unpacked(self, packed: Signal) -> Planes:
         """The spectra of the even and of the odd samples are its even and its odd part."""
-        half, result = (
-            int(self._points),
-            Planes.private(self._builder, self.dtype, self._points + 1),
-        )
+        half = int(self._points)
+        result = Planes.private(self._builder, self.dtype, half + 1)
         roots = stockham.roots_of_unity(np.arange(1, half // 2 + 1), 2 * half)
         twiddles = Planes.table(self._builder, self.dtype, roots * -0.5j)
 
         def ends() -> list[Store]:
             sums = packed(ZERO)
-            first, last = sums.real + sums.imag, sums.real - sums.imag
-            return result.put(0, Complex(first, _zero(first))) + result.put(
-                half, Complex(last, _zero(last))
-            )
+            first, last = _real(sums.real + sums.imag), _real(sums.real - sums.imag)
+            return result.put(0, first) + result.put(half, last)
 
         def pair(step: Expression) -> list[Store]:
             early, late = packed(step + 1), packed(half - 1 - step).conjugate()
@@ -194,6 +202,6 @@ def _swapped(x: Signal) -> Signal:
     return lambda at: x(at).swapped()
 
 
-def _zero(real: Expression) -> Expression:
-    """The imaginary part of a bin that has to be real. It is NaN where the bin is not finite."""
-    return real - real
+def _real(value: Expression) -> Complex:
+    """A bin whose imaginary part is exactly 0, or NaN where the bin is not finite."""
+    return Complex(value, value - value)

@@ -78,9 +78,8 @@ class SweepLoops:
         schedule = self._cheapest
         others = [axis for axis in self._sweep.axes if axis is not schedule.axis]
         order = others + [schedule.axis] * (schedule.axis is not ZERO)
-        targets, values = (
-            self._stepped(one, schedule) for one in (self._sweep.targets, self._sweep.values)
-        )
+        targets = self._stepped(self._sweep.targets, schedule)
+        values = self._stepped(self._sweep.values, schedule)
         self._write_loops(emitter, Sweep(tuple(order), targets, values))
 
     @functools.cached_property
@@ -106,10 +105,10 @@ class SweepLoops:
     def _stepped(self, roots: Sequence[Expression], schedule: _Schedule) -> tuple[Expression, ...]:
         """For all the points of a step."""
         axis, size, is_vector = schedule
+        if axis is ZERO:
+            return tuple(roots)
         places = [self._lanes.position] if is_vector else map(constant, range(size))
-        return (
-            tuple(roots) if axis is ZERO else _at(roots, [{axis: _START + one} for one in places])
-        )
+        return _at(roots, [{axis: _START + place} for place in places])
 
     def _cost(self, schedule: _Schedule) -> float:
         context, sweep = self._context, self._sweep
@@ -119,9 +118,8 @@ class SweepLoops:
         for reduction in reductions_in(*sweep.values):
             loops[reduction.axes].append(reduction.term)
         for axes, terms in loops.items():
-            each += context.points(axes) * max(
-                self._cost_of_step(terms, schedule), self._prices.latency
-            )
+            term = max(self._cost_of_step(terms, schedule), self._prices.latency)
+            each += context.points(axes) * term
         extent = context.points([schedule.axis])
         return each * context.points(sweep.axes) / extent * math.ceil(extent / schedule.size)
 
@@ -155,6 +153,7 @@ class SweepLoops:
         return None if stride is None else stride.known
 
     def _tiles(self, loads: Iterable[Load]) -> Iterator[_Tile]:
+        """Neighbours that fill the gap from one lane to the next, or else a whole square."""
         lane, width = self._lanes.position, self._lanes.width
         neighbours: dict[object, dict[int, Load]] = defaultdict(dict)
         for load in loads if self._lanes.has_shuffles else ():
@@ -187,9 +186,8 @@ class SweepLoops:
         is_stepped, size = axis is self._cheapest.axis, self._cheapest.size
         steps = index.ceiling_divide(axis.extent, size) if is_stepped else axis.extent
         for step in emitter.loop("point", steps):
-            point = (
-                {_START: minimum(step * size, axis.extent - size)} if is_stepped else {axis: step}
-            )
+            start = minimum(step * size, axis.extent - size)
+            point = {_START: start} if is_stepped else {axis: step}
             rest = sweep._replace(axes=tuple(inner))
             self._write_loops(emitter, rest.rewritten(functools.partial(bind, values=point)))
 
@@ -232,9 +230,7 @@ def _operations_in(roots: Sequence[Expression]) -> list[Expression]:
     """On values, and outside reductions."""
 
     def is_operation(node: Expression) -> bool:
-        return (
-            bool(node.operands) and node.dtype is not INDEX and not isinstance(node, Reduce | Load)
-        )
+        return not (isinstance(node, Reduce | Load) or node.dtype is INDEX or not node.operands)
 
     return list(filter(is_operation, walk(roots, is_operation)))
 
