@@ -42,13 +42,15 @@ def only_stencils(monkeypatch):
 
 @pytest.mark.parametrize("is_last", [False, True])
 @pytest.mark.parametrize("number", [0, -3])
-def test_schedules_that_the_cost_model_passes_over(number, is_last, only_stencils, monkeypatch):
+def test_schedules_that_the_cost_model_passes_over(
+    number, is_last, only_stencils, monkeypatch, tmp_path
+):
     offered = StencilGenerator.schedules
     monkeypatch.setattr(StencilGenerator, "schedules", lambda self: [list(offered(self))[number]])
     g = Graph()
     for at, (channels, window) in enumerate(WINDOWS):
         layer(g, "MaxPool" if at % 3 == number % 2 else "Conv", channels, window, is_last)
-    artifact = compile_for(g.model())
+    artifact = compile_for(g.model(), dump=tmp_path)  # Which takes no kernels from the cache.
     assert kernel_kinds(artifact).count("stencil") >= len(WINDOWS)
     assert_close(run_guarded(artifact, g.feed, g.expected()), g.expected())
     assert_close(bevel.load(artifact, threads=3).run(g.feed), g.expected())
@@ -98,3 +100,12 @@ def test_a_large_maximum_keeps_nan_and_the_first_zero():
     (actual,) = g.run()
     np.testing.assert_array_equal(actual, expected)
     assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+def test_a_tile_of_channels_with_weights_of_their_own(only_stencils):
+    g = Graph()
+    x, weights = g.input((1, 13, 50), [1, 13, "time"]), g.input((13, 1, 9))
+    g.output(g.Conv(x, weights, group=13, pads=[8, 0]))
+    artifact = compile_for(g.model())
+    assert "stencil" in kernel_kinds(artifact)
+    assert_close(run_guarded(artifact, g.feed, g.expected()), g.expected())

@@ -32,8 +32,8 @@ class Prices:
     exposed_fetching: float = 0.4  # Likewise, of the shorter of arithmetic and fetching.
 
     # Stencils.
-    starting_stencil: float = 6  # For each tile and vector.
-    starting_taps: float = 2  # For each row of taps there.
+    starting_stencil: float = 3  # For each tile and vector.
+    starting_taps: float = 1  # For each row of taps there.
 
     # Line buffers.
     ending_line: float = 3  # In pixels of that line.

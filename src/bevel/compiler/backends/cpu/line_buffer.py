@@ -98,10 +98,8 @@ def _is_constant(load: Expression, nest: Nest) -> bool:
 class LineBufferGenerator:
     def __init__(self, nest: LineBufferNest, context: Context) -> None:
         self._nest, self._context = nest, context
-        self._offers = [
-            sorted(offers_for_a_line(part, context), key=Offer.cost) for part in nest.each_line
-        ]
-        is_gemm = [isinstance(offers[0].generator, GemmGenerator) for offers in self._offers]
+        self._offers = [_ranked(offers_for_a_line(part, context)) for part in nest.each_line]
+        is_gemm = [_is_gemm(offers[0]) for offers in self._offers]
         self._tuned = [is_gemm.index(kind) for kind in (True, False) if kind in is_gemm]
 
     def schedules(self) -> Iterator[LineBufferSchedule]:
@@ -135,6 +133,16 @@ class LineBufferGenerator:
             next(one for one in offers if part not in self._tuned or _fields(one).items() <= wanted)
             for part, offers in enumerate(self._offers)
         ]
+
+
+def _ranked(offers: list[Offer]) -> list[Offer]:
+    """By cost. Only those remain whose schedules have the same fields as the cheapest."""
+    ranked = sorted(offers, key=Offer.cost)
+    return [one for one in ranked if _is_gemm(one) == _is_gemm(ranked[0])]
+
+
+def _is_gemm(offer: Offer) -> bool:
+    return isinstance(offer.generator, GemmGenerator)
 
 
 def _fields(offer: Offer) -> dict[str, Any]:

@@ -55,14 +55,14 @@ class StencilGenerator:
         return not operands.is_contiguous(self._stencil, self._axes[schedule.vector_axis])
 
     def _axes_to_block(self, vector: Expression) -> list[Expression]:
-        """The nearest in memory, and the nearest along which windows share inputs."""
+        """The nearest in memory that shares weights, and the nearest that shares inputs too."""
         stencil = self._stencil
         usable = [
             axis
-            for axis in self._axes
-            if axis is not vector and stencil.shares_weights_along(axis)
-            if index.stride_along(stencil.input.offset, axis) is not None
+            for axis in stencil.input_axes
+            if axis is not vector and index.stride_along(stencil.input.offset, axis) is not None
         ]
+        usable.sort(key=stencil.shares_weights_along)
         sliding = [axis for axis in usable if stencil.slide_along(axis).taps > 1]
         return list(dict.fromkeys(usable[-1:] + sliding[-1:]))
 
@@ -80,18 +80,18 @@ class StencilGenerator:
 
     def _cost_of_tile(self, schedule: StencilSchedule) -> float:
         stencil, prices, block = self._stencil, self._prices, schedule.block
+        core = self._context.target.core
         row = row_of_taps(stencil, self._axes[schedule.block_axis])
+        rows_of_weights = 1 if stencil.shares_weights_along(row.axis) else block
         inputs = min(int(row.span(constant(block))), block * row.taps)
-        loads = inputs + row.taps * (stencil.weights is not None)
-        limits = (
-            block * row.taps * prices.operation,
-            loads / self._context.target.core.loads_per_cycle,
-            row.taps * prices.latency,
-        )
+        loads = inputs + rows_of_weights * row.taps * (stencil.weights is not None)
+        limits = block * row.taps * prices.operation, loads / core.loads_per_cycle
         each = max(limits) + prices.exposed_limits * sum(limits) + prices.starting_taps
         store = self._cost_of_access(stencil.nest.offset, self._axes[schedule.vector_axis])
-        finishing = block * (self._operations * prices.operation + store)
-        return int(points_in(stencil.taps)) / row.taps * each + finishing + prices.starting_stencil
+        finishing = block * (self._operations * prices.operation + store) + prices.starting_stencil
+        taps = int(points_in(stencil.taps))
+        # While its last steps wait for each other, the tile before is being finished.
+        return max(taps / row.taps * each + finishing, taps * prices.latency + block)
 
     def _cost_of_access(self, offset: Expression, vector: Expression) -> float:
         is_contiguous = index.stride_along(offset, vector) is ONE
@@ -103,5 +103,8 @@ class StencilGenerator:
             return 0
         spans = (stencil.slide_along(axis).span(axis.extent) for axis in stencil.input_axes)
         vectors = self._context.typical(index.product(spans)) / self._width
+        target, move = self._context.target, self._prices.level_2_vector
+        if 2 * vectors * target.isa.vector_bytes > target.core.level_2_bytes:
+            move += target.isa.vector_bytes / target.core.last_cache_bytes_per_cycle
         load = self._cost_of_access(stencil.input.offset, vector)
-        return vectors * (load + 3 * self._prices.level_2_vector)  # In, out, and in again.
+        return vectors * (load + 3 * move)  # In, out, and in again.

@@ -8,6 +8,7 @@ over the inputs at its ends that lie in it.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,12 +32,14 @@ from bevel.compiler.ir.arithmetic import (
     minimum,
     select,
 )
-from bevel.compiler.ir.expression import ZERO, Expression, constant, variable
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.rewrite import bind
-from bevel.support.types import INT32
+from bevel.support.types import BOOL, INT32
 from bevel.targets import Target
+
+Uses = list[tuple[int, int]]  # The results of a tile that an input is part of, each with its tap.
 
 _LONGEST_ROW = 32  # Of taps that are written out.
 _TALLEST_BAND = 4
@@ -192,8 +195,31 @@ class StencilLoops:
         step: Expression,
         lanes: Lanes,
     ) -> None:
+        """`count` says how many of the tile's results exist."""
+        emitter, row, blocked = self._emitter, self._row, self._blocked
+
+        @functools.cache
+        def weight(result: int, tap: int) -> Expression:
+            assert self._weights
+            at = point | {blocked: point[blocked] + result, row.tap: constant(tap)}
+            return emitter.let(self._weights.at(at, step), "weight")
+
+        are_shared = self._stencil.shares_weights_along(blocked)
+        for tap in range(row.taps) if self._weights and are_shared else ():
+            weight(0, tap)  # Here, since any one input may be passed over.
+        for value, uses in self._inputs(point, count, lanes):
+            for result, tap in uses:
+                term = value * weight(0 if are_shared else result, tap) if self._weights else value
+                total = totals[result]
+                emitter.assign(total, accumulate(self._stencil.reduction.kind, total, term))
+                emitter.pin(total)
+
+    def _inputs(
+        self, point: Point, count: Expression, lanes: Lanes
+    ) -> Iterator[tuple[Expression, Uses]]:
+        """Yields each that a row of taps meets, within a test if it may be padding."""
         emitter, row, stencil = self._emitter, self._row, self._stencil
-        position = variable("position", row.span(constant(len(totals))))
+        position = variable("position", row.span(constant(self._schedule.block)))
         at = point | {one: point.get(one, ZERO) + by for one, by in row.at(position).items()}
         margins = [
             bind(one, at)
@@ -203,40 +229,31 @@ class StencilLoops:
         first, end = _inside([*margins, row.span(count) - 1 - position], position)
         offset = bind(stencil.input.offset, at)
         origin = emitter.let(bind(offset, {position: ZERO}), "origin")
-        stride = bind(offset, {position: constant(1)}) - bind(offset, {position: ZERO})
-        across = bind(stencil.input.offset, {self._vector: lanes.position})
-        across -= bind(stencil.input.offset, {self._vector: ZERO})
-        factors = [
-            emitter.let(self._weights.at(point | {row.tap: constant(tap)}, step), "weight")
-            for tap in range(row.taps)
-            if self._weights
-        ]
-        for number, uses in _uses_by_position(row, len(totals)):
-            for _ in emitter.when(
-                ~self._reaches(first, number + 1) & self._reaches(end, number + 1)
-            ):
+        stride = _movement(offset, position, ONE)
+        across = _movement(stencil.input.offset, self._vector, lanes.position)
+        for number, uses in _uses_by_position(row, self._schedule.block):
+            is_inside = ~self._reaches(first, number + 1) & self._reaches(end, number + 1)
+            for _ in emitter.when(is_inside):
                 load = buffer_of(stencil.input).read(origin + number * stride + across)
-                value = emitter.let(cast(lanes.vectorize(load), self._dtype), "input")
-                for result, tap in uses:
-                    term = value * factors[tap] if factors else value
-                    total = totals[result]
-                    emitter.assign(total, accumulate(stencil.reduction.kind, total, term))
-                    emitter.pin(total)
+                yield emitter.let(cast(lanes.vectorize(load), self._dtype), "input"), uses
 
     def _reaches(self, bound: Expression, number: int) -> Expression:
         """As a comparison with a constant. One of indices would take a register for each number."""
-        test = bound >= number
-        if test.is_constant:
-            return test
+        low, high = index.bounds(bound)
+        if not low < number <= high:
+            return constant(number <= low, BOOL)
         return self._emitter.let(cast(bound, INT32), "bound") >= number
+
+
+def _movement(offset: Expression, along: Expression, steps: Expression) -> Expression:
+    return bind(offset, {along: steps}) - bind(offset, {along: ZERO})
 
 
 def _inside(margins: Iterable[Expression], along: Expression) -> Span:
     """The values of a variable at which none of `margins` is negative."""
     first, end = ZERO, along.extent
     for margin in margins:
-        start = bind(margin, {along: ZERO})
-        stride = int(bind(margin, {along: constant(1)}) - start)
+        start, stride = bind(margin, {along: ZERO}), int(_movement(margin, along, ONE))
         if stride > 0:
             first = maximum(first, index.ceiling_divide(-start, stride))
         else:
@@ -244,8 +261,7 @@ def _inside(margins: Iterable[Expression], along: Expression) -> Span:
     return minimum(first, along.extent), maximum(end, 0)
 
 
-def _uses_by_position(row: Slide, block: int) -> list[tuple[int, list[tuple[int, int]]]]:
-    """For each input of a tile in turn, the results that it is part of, and at which tap."""
+def _uses_by_position(row: Slide, block: int) -> list[tuple[int, Uses]]:
     uses = defaultdict(list)
     for result in range(block):
         for tap in range(row.taps):
