@@ -5,6 +5,7 @@ Files are asked for several at once, since on a device each request is a round t
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -79,7 +80,7 @@ def _listed(text: str) -> set[int]:
 
 def rationed(read: Reader, cores: int) -> int:
     """Fewer than `cores`, if a container rations the process's time."""
-    folders = list(_cgroups(read(["/proc/self/cgroup"])[0], "cpu"))
+    folders = _cgroups(read(["/proc/self/cgroup"])[0], "cpu")
     for texts in _read_in_each(read, folders, ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")):
         quota, period, *_ = (*map(_number, " ".join(texts).split()), 0, 0)
         if quota and period:
@@ -98,7 +99,7 @@ def memory(read: Reader, owner: str, place: str) -> FreeMemory | None:
     if space := re.search(r"^Max address space\s+(\d{1,20})", limits, re.MULTILINE):
         left = int(space[1]) - 1024 * fields(status).get("VmSize", 0)
         found.append(FreeMemory(left, f"under {owner} address space limit (ulimit -v)"))
-    for left in _left_in_cgroups(read, list(_cgroups(groups, "memory"))):
+    for left in _left_in_cgroups(read, _cgroups(groups, "memory")):
         found.append(FreeMemory(left, f"under {owner} cgroup memory limit"))
     return min(found, default=None)
 
@@ -109,12 +110,15 @@ def fields(text: str) -> dict[str, int]:
     return {name: int(value) for name, value in lines}
 
 
-def _cgroups(listing: str, controller: str) -> Iterator[str]:
+@functools.lru_cache(maxsize=4)
+def _cgroups(listing: str, controller: str) -> tuple[str, ...]:
     """The folders of the process's group and of those above it, in cgroup v2 and v1."""
+    folders: list[str] = []
     for controllers, name in re.findall(r"^\d+:([^:\n]*):/*(.*)$", listing, re.MULTILINE):
         if not controllers or controller in controllers.split(","):
             group, mount = PurePosixPath(name), PurePosixPath("/sys/fs/cgroup", controllers)
-            yield from (str(mount / part) for part in (group, *group.parents))
+            folders += (str(mount / part) for part in (group, *group.parents))
+    return tuple(folders)
 
 
 def _left_in_cgroups(read: Reader, folders: Sequence[str]) -> Iterator[int]:
@@ -123,9 +127,8 @@ def _left_in_cgroups(read: Reader, folders: Sequence[str]) -> Iterator[int]:
         for limit, usage, statistics in _read_in_each(read, folders, names):
             if _number(limit):
                 # Cached files count as used, but the kernel drops them before it kills.
-                kinds = (f"{prefix}active_file", f"{prefix}inactive_file")
-                cached = sum(fields(statistics).get(kind, 0) for kind in kinds)
-                yield _number(limit) - _number(usage) + cached
+                cached = re.findall(rf"^{prefix}(?:in)?active_file (.*)", statistics, re.MULTILINE)
+                yield _number(limit) - _number(usage) + sum(map(_number, cached))
 
 
 def _read_in_each(read: Reader, folders: Sequence[str], names: Sequence[str]) -> list[list[str]]:
