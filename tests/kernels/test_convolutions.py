@@ -120,6 +120,18 @@ def test_few_channels_of_dynamic_sizes():
     check_guarded(graph, "host", feeds)
 
 
+@TARGETS
+def test_results_stored_channels_first(target):
+    """Blocks of rows reach across images, and the last layer has its operands exchanged."""
+    graph = Graph()
+    fixed, dynamic = graph.input((3, 9, 7, 11)), graph.input((1, 9, 1), ["n", 9, "length"])
+    for x, outputs, window in (fixed, 21, [1, 2]), (dynamic, 21, [1]), (fixed, 73, [1, 1]):
+        weights = graph.normal(outputs, 9, *window)
+        graph.output(graph.Relu(graph.Conv(x, weights, graph.normal(outputs))))
+    feeds = [graph.feed | {dynamic: graph.normal(n, 9, size)} for n, size in [(5, 3), (2, 301)]]
+    check_guarded(graph, target, feeds)
+
+
 def test_one_output_channel_still_gets_a_gemm():
     graph = Graph()
     graph.output(graph.Conv(graph.input((1, 64, 500)), graph.normal(1, 64, 7), pads=[3, 3]))

@@ -12,7 +12,7 @@ from typing import cast
 
 from bevel.compiler.backends.common.nest import Axes, Nest, coordinates
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import Expression, Load, Reduce, variable
+from bevel.compiler.ir.expression import ONE, Expression, Load, Reduce, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.patterns import Contraction, as_contraction, reductions_in
 from bevel.compiler.ir.remarks import holds
@@ -34,6 +34,19 @@ class Gemm:
     # A function of N, which the right operand is multiplied by when it is packed.
     scale: Expression | None = field(default=None, kw_only=True)
 
+    @property
+    def stored_m(self) -> Axes:
+        """The last axes of M that the result is contiguous along, as it is with channels first."""
+        ends = (self.m[start:] for start in range(len(self.m)))
+        return next((axes for axes in ends if is_contiguous(self.nest.offset, axes)), ())
+
+    def mirrored(self) -> Gemm:
+        """With the operands exchanged, so that `stored_m` becomes N."""
+        batch = (*self.batch, *(axis for axis in self.m if axis not in self.stored_m))
+        return replace(
+            self, left=self.right, right=self.left, batch=batch, m=self.n, n=self.stored_m
+        )
+
     def with_flat_k(self) -> Gemm:
         """As im2col sees it."""
         whole = variable("flat", points_in(self.k))
@@ -52,6 +65,11 @@ class Gemm:
         nest = replace(nest, axes=axes, offset=offset, value=bind(nest.value, at))
         reduction, right = Reduce.of(bind(self.reduction, at)), Load.of(bind(self.right, at))
         return replace(self, nest=nest, reduction=reduction, right=right, n=(whole,))
+
+
+def is_contiguous(offset: Expression, axes: Axes) -> bool:
+    whole = variable("whole", points_in(axes))
+    return index.stride_along(bind(offset, coordinates(whole, axes)), whole) is ONE
 
 
 def contraction_of(nest: Nest) -> Contraction | None:

@@ -118,7 +118,7 @@ class CpuBackend(Backend):
                 yield OneAxisGenerator(line, context)
             if stencil := as_stencil(nest := normalize(nest, context)):
                 yield StencilGenerator(stencil, context)
-            if gemm := as_tiled_gemm(nest, context):
+            if gemm := as_tiled_gemm(nest, context, may_mirror=True):
                 yield GemmGenerator(gemm, context)
             else:
                 yield from (MapGenerator(nest, context), ColumnGenerator(nest, context))

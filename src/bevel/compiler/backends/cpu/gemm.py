@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
@@ -17,12 +18,14 @@ from bevel.compiler.backends.common.nest import Plan
 from bevel.compiler.backends.cpu.gemm_loops import GemmLoops, GemmSchedule
 from bevel.compiler.backends.cpu.microkernel import lines_ahead, steps_in_round
 from bevel.compiler.backends.cpu.tiling import TiledGemm
+from bevel.compiler.backends.cpu.transposed_epilogue import MOST_WAITING_SUMS, suits_transposing
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import TRUE
 from bevel.compiler.ir.graph import points_in
 
 _TUNED_TILES_IN_BLOCK = (3, 6, 12, 24, 48, 128)
 _TILES_IN_BLOCK = (6, 40)  # The least and the most.
+_SHALLOW, _WIDE = 32, 1024  # K and N.
 
 
 class GemmGenerator:
@@ -70,6 +73,10 @@ class GemmGenerator:
         return schedule.vectors
 
     def build(self, schedule: GemmSchedule) -> Plan:
+        if not schedule.slice and suits_transposing(self._gemm):
+            sums = schedule.rows * schedule.vectors * self._gemm.instruction.lanes
+            tiles = min(schedule.tiles_in_block, MOST_WAITING_SUMS // sums)
+            schedule = replace(schedule, tiles_in_block=tiles)
         return GemmLoops(
             self._gemm, schedule, self._context.target, self._context.points(self._gemm.m)
         ).write()
@@ -78,6 +85,9 @@ class GemmGenerator:
         target, instruction = self._context.target, self._gemm.instruction
         line_bytes = self._depth * instruction.step_bytes  # Of one row, or of one column.
         fewest, most = _TILES_IN_BLOCK
+        if self._depth <= _SHALLOW and self._columns >= _WIDE:
+            # Its stores matter most, and the CPU follows only a few rows of those at a time.
+            return GemmSchedule(rows, vectors, 2)
         if line_bytes * self._columns <= target.core.level_2_bytes // 3:
             # All panels stay in cache, so a block is small enough for its rows to stay nearer.
             tiles = min(max(target.core.level_1_bytes // 2 // (line_bytes * rows), fewest), most)

@@ -17,6 +17,7 @@ from bevel.compiler.backends.cpu.paired_microkernel import microkernel_for
 from bevel.compiler.backends.cpu.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.tile_epilogue import TileEpilogue
 from bevel.compiler.backends.cpu.tiling import TiledGemm
+from bevel.compiler.backends.cpu.transposed_epilogue import transposed_epilogue
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
 from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, variable
@@ -73,6 +74,12 @@ class GemmLoops:
         self._corrections = gemm.corrections(self._width)
         run = variable("run", gemm.k[-1].extent)
         self._zeros = None if left.guard is TRUE else gemm.nest.zeros_for(left, run)
+        height = schedule.rows * schedule.tiles_in_block
+        self._transposed = (
+            None
+            if schedule.slice
+            else transposed_epilogue(self._emitter, gemm, self._width, height)
+        )
 
     def write(self, depth: Expression | None = None) -> Plan:
         """With a `depth`, only that many steps of the outermost axis of K are summed."""
@@ -112,16 +119,28 @@ class GemmLoops:
         start = counted * index.product(self._steps) * self._step_size
         packed = emitter.point(Buffer("panel", whole.dtype), whole, start)
         zeros, vectors = self._zeros.output if self._zeros else None, self._schedule.vectors
-        for span, is_last in self._slices(depth):
+
+        def each_tile(span: Span) -> Iterator[tuple[Microkernel, _Place]]:
             for number in emitter.loop("tile", self.tiles.in_block, *tiles):
                 top = emitter.let(self.tiles.top(own := first_tile + number), "top")
-                place = _Place(batch, own, top, self.tiles.height(own), counted)
                 ahead = self._lookahead(packed, span, number)
                 tile = microkernel_for(gemm.instruction)(
                     gemm.instruction, vectors, gemm.k, packed, zeros, ahead
                 )
-                sums = self._memory_for_sums(number)
-                epilogue = TileEpilogue(emitter, gemm, self._width, batch, top, panel)
+                yield tile, _Place(batch, own, top, self.tiles.height(own), counted)
+
+        if transposed := self._transposed:
+            top, bottom = (emitter.let(self.tiles.top(first_tile + one), "row") for one in tiles)
+            block = transposed.memory_for_sums()
+            for tile, place in each_tile((ZERO, depth)):
+                for totals in self._write_tile(tile, place, (ZERO, depth), block):
+                    self._store(block, totals, place.top - top)
+            transposed.write(block, (top, bottom), batch, panel)
+            return
+        for span, is_last in self._slices(depth):
+            for tile, place in each_tile(span):
+                sums = self._memory_for_sums(place.tile - first_tile)
+                epilogue = TileEpilogue(emitter, gemm, self._width, batch, place.top, panel)
                 is_direct = emitter.let(epilogue.is_whole if self._is_direct else FALSE)
                 for totals in self._write_tile(tile, place, span, sums):
                     for direct in emitter.branch(is_direct):
@@ -182,7 +201,7 @@ class GemmLoops:
                 rows = [bind(gemm.left, place.batch | point) for point in points]
                 yield tile.emit(emitter, rows, span, start_from)
 
-    def _store(self, sums: Buffer, totals: list[list[Expression]]) -> None:
+    def _store(self, sums: Buffer, totals: list[list[Expression]], top: Expression = ZERO) -> None:
         for row, vectors in enumerate(totals):
             for vector, total in enumerate(vectors):
-                self._emitter.store(sums, row * self._width + vector * self._lanes, total)
+                self._emitter.store(sums, (top + row) * self._width + vector * self._lanes, total)

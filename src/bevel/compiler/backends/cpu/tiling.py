@@ -21,6 +21,8 @@ from bevel.support.types import Encoding
 from bevel.targets import Instruction
 
 _LEAST_N = 3
+_MIRRORING_RATIO = 8  # Of N to K.
+_LEAST_MIRRORED_M = 32
 _SMALL_M = 12
 
 
@@ -69,9 +71,11 @@ class TiledGemm(Gemm):
         return self.nest.prepare("corrections", axes, sum(terms[1:], terms[0])) if terms else None
 
 
-def as_tiled_gemm(nest: Nest, context: Context) -> TiledGemm | None:
+def as_tiled_gemm(nest: Nest, context: Context, *, may_mirror: bool = False) -> TiledGemm | None:
     if not (gemm := as_gemm(nest)):
         return None
+    if may_mirror and _is_better_mirrored(gemm, context):
+        gemm = gemm.mirrored()
     instruction = _instruction_for(gemm, context)
     is_wide = holds(index.bounds(points_in(gemm.n))[1] >= _LEAST_N, "not a GEMM: N is under 3")
     if not (is_wide and holds(instruction, "not a GEMM: no instruction multiplies these types")):
@@ -87,6 +91,14 @@ def as_tiled_gemm(nest: Nest, context: Context) -> TiledGemm | None:
     axes, encoding = [*gemm.batch, *gemm.m, *gemm.k], buffer_of(gemm.left).encoding
     copy = gemm.nest.prepare("staged", axes, gemm.left, encoding)
     return replace(tiled, left=Load.of(copy.output.read(copy.offset)), preparations=(copy,))
+
+
+def _is_better_mirrored(gemm: Gemm, context: Context) -> bool:
+    """Where the result is stored along M, and packing the input costs less than transposing."""
+    is_plain = not any(buffer_of(one).encoding for one in (gemm.left, gemm.right))
+    is_shallow = context.points(gemm.k) * _MIRRORING_RATIO <= context.points(gemm.n)
+    is_long = is_plain and is_shallow and context.points(gemm.stored_m) >= _LEAST_MIRRORED_M
+    return is_long and gemm.scale is None
 
 
 def _instruction_for(gemm: Gemm, context: Context) -> Instruction | None:
