@@ -95,7 +95,7 @@ def _folded(x: Array, wanted: int, *, inverse: bool) -> Array:
     spectrum = (np.fft.ifft(signal, norm="forward") if inverse else np.fft.fft(signal))[
         ..., :wanted
     ]
-    return np.stack([spectrum.real, spectrum.imag], -1).astype(x.dtype) + 0
+    return np.asarray(np.stack([spectrum.real, spectrum.imag], -1) + 0, x.dtype)
 
 
 class _Row:
