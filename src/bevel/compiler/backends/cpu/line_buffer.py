@@ -20,6 +20,7 @@ from bevel.compiler.backends.common.nest import GroupNest, Nest, Plan, normalize
 from bevel.compiler.backends.common.workloads import Offer
 from bevel.compiler.backends.cpu.chains import Chain
 from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.lookup import LookupGenerator, as_lookup
 from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
 from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
 from bevel.compiler.ir import index, loops
@@ -75,6 +76,9 @@ def line_buffer_nest(
 
 def offers_for_a_line(nest: Nest, context: Context) -> list[Offer]:
     """Those that need no scratch memory, and nothing prepared at run time."""
+    if lookup := as_lookup(nest, context):
+        lookups = LookupGenerator(*lookup, context)
+        return [Offer(lookups, one) for one in lookups.schedules()]
     nest = normalize(nest, context)
     offers: list[Offer] = []
     if not (gemm := as_tiled_gemm(nest, context)):
