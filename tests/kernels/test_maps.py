@@ -1,5 +1,6 @@
 """Maps whose memory does not run along their vectors, and reductions of several rows at once."""
 
+import numpy as np
 import pytest
 
 import bevel
@@ -88,3 +89,25 @@ def test_a_gemv_streams_its_matrix():
     g = Graph()
     g.output(g.MatMul(g.input((1, 600)), g.input((600, 600))))
     assert kernel_kinds(bevel.compile(g.model())) == ["columns"]
+
+
+@WIDTHS
+def test_long_maps_of_narrow_or_costly_elements(target):
+    g, size = Graph(), 2**14 + 45
+    x = g.input(g.normal(size) * np.where(np.arange(size) % 99, 9, 1e9).astype("f4"))
+    small = g.input(g.random.integers(0, 255, size, np.uint8))
+    g.output(g.Sin(x), g.QuantizeLinear(g.Tanh(x), 0.25, np.int8(3)), g.Add(small, small))
+    check_guarded(g.output(g.Trilu(g.input(g.normal(130, 131) > 0))), target)
+
+
+@pytest.mark.parametrize("kind", ["i1", "u2", "i4", "u4", "i8", "u8"])
+def test_integer_division_is_exact(kind):
+    g, limits = Graph(), np.iinfo(kind)
+    anything = g.random.integers(limits.min, limits.max, (2, 999), kind, endpoint=True)
+    x, y = anything >> g.random.integers(0, limits.bits, anything.shape).astype(kind)
+    x[:2], y[:2], y[y == 0] = (limits.min, limits.max), 1, 3
+    exact = [
+        abs(a) // abs(b) * (-1 if a * b < 0 else 1)
+        for a, b in zip(x.tolist(), y.tolist(), strict=True)
+    ]
+    assert g.output(g.Div(g.input(x), g.input(y))).run()[0].tolist() == exact

@@ -65,7 +65,7 @@ class Emitter:
         """An expression short enough for one line, with statements added for the rest of it."""
         is_new = self.is_new
         root = rewrite(root, functools.partial(legalize, self.target), is_new)
-        nodes = list(walk([root], lambda node: is_new(node) and node.opcode is not Opcode.SHORTCUT))
+        nodes = list(walk([root], self._is_eager))
         uses = Counter(operand for node in nodes if is_new(node) for operand in node.operands)
         done: dict[Expression, tuple[Expression, int]] = {}
         for node in nodes:
@@ -99,7 +99,7 @@ class Emitter:
             rewrite(one, functools.partial(legalize, self.target), self.is_new) for one in roots
         ]
         done: dict[Expression, Expression] = {}
-        walks = [list(walk([root], self.is_new)) for root in legal]
+        walks = [list(self._usual_steps(root)) for root in legal]
         for node in itertools.chain(*itertools.zip_longest(*walks)):
             is_step = node is not None and node.lanes > 1 and node.opcode is not Opcode.BROADCAST
             if is_step and node not in done and self.is_new(node):
@@ -108,6 +108,16 @@ class Emitter:
                     make(node.opcode, node.dtype, operands, node.attribute, node.lanes)
                 )
         return [self.let(done.get(root, root)) for root in legal]
+
+    def _usual_steps(self, root: Expression) -> Iterator[Expression]:
+        """Its nodes, but for those that a shortcut passes by."""
+        for node in walk([root], self._is_eager):
+            if node.opcode is Opcode.SHORTCUT:
+                yield from (one for part in node.operands[:2] for one in self._usual_steps(part))
+            yield node
+
+    def _is_eager(self, node: Expression) -> bool:
+        return node not in self._named and node.opcode is not Opcode.SHORTCUT
 
     def mutable(self, initial: Expression, hint: str) -> Expression:
         name = local(self.name(hint), initial.dtype, initial.lanes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.gemm import Gemm
@@ -15,6 +16,8 @@ from bevel.compiler.ir.expression import ONE, Expression, Opcode, local, walk
 from bevel.compiler.ir.patterns import loads_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import INDEX, INT32
+
+Values = Mapping[Expression, Expression]
 
 CHAINS = 4  # So many long ones are worked out in turns.
 _MOST_OPERATIONS = 12
@@ -41,9 +44,16 @@ def write_results(
 ) -> None:
     """As `write_result`, for several points, which can share or overlap their work."""
     total = local("total", reduction.dtype)
-    value = substitute(nest.value, {reduction: total})
-    offsets = [bind(nest.offset, point) for point, _ in sums]
-    is_together = len(sums) > 1 and lanes.is_full and has_long_chain(nest)
+    rest = replace(nest, value=substitute(nest.value, {reduction: total}))
+    write_points(emitter, rest, lanes, [(point, {total: one}) for point, one in sums])
+
+
+def write_points(
+    emitter: Emitter, nest: Nest, lanes: Lanes, points: Sequence[tuple[Values, Values]]
+) -> None:
+    """Of a nest with no reductions. Each point comes with the vectors that its locals stand for."""
+    value, offsets = nest.value, [bind(nest.offset, point) for point, _ in points]
+    is_together = len(points) > 1 and lanes.is_full and has_long_chain(nest)
     packs = (
         is_together
         and emitter.target.isa.packs_vectors
@@ -51,8 +61,8 @@ def write_results(
     )
     narrowing = as_narrowing(value, nest.output) if packs else None
     value = narrowing.wide if narrowing else value
-    for group in (slice(at, at + CHAINS) for at in range(0, len(sums), CHAINS)):
-        results = [lanes.vectorize(bind(value, point), {total: one}) for point, one in sums[group]]
+    for group in (slice(at, at + CHAINS) for at in range(0, len(points), CHAINS)):
+        results = [lanes.vectorize(bind(value, point), given) for point, given in points[group]]
         results = emitter.interleave(results) if is_together else results
         if narrowing:
             narrowing.store(

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.epilogue import CHAINS, has_long_chain, write_points
 from bevel.compiler.backends.common.map_costs import Step, is_along
 from bevel.compiler.backends.common.nest import Axes, Nest
 from bevel.compiler.backends.common.reduce import emit_reductions, is_costly, runs_along
@@ -19,16 +21,17 @@ from bevel.compiler.backends.common.transposing import store_block, vectorize_bl
 from bevel.compiler.backends.common.vectors import Lanes, split_at_borders, vector_steps
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum
-from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, walk
+from bevel.compiler.ir.expression import ZERO, Expression, walk
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Kernel
-from bevel.compiler.ir.patterns import reductions_in
+from bevel.compiler.ir.patterns import loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
-from bevel.support.types import BOOL
+from bevel.support.types import FLOAT32, INDEX
 
 Point = Mapping[Expression, Expression]
 
 _CYCLES_IN_A_TASK = 2048
+_LEAST_UNROLLED = 2**14  # Elements. In a smaller map, more code would gain next to nothing.
 _STRIP = 128  # The side of a transposing task, in elements. Its lines stay in the first cache.
 
 
@@ -38,15 +41,10 @@ def outer_axes(nest: Nest) -> Axes:
     return tuple(axis for axis in nest.axes if axis in reduced or not reductions)
 
 
-def _width_for(nest: Nest, context: Context, step: Step) -> int:
-    """A plain copy of narrow elements, as in a gather of rows of bytes, fills its registers."""
-    isa, value, axis = context.target.isa, nest.value, step.vector
-    if type(value) is not Load or value.dtype is BOOL or axis is ZERO or step.block > 1:
-        return isa.lanes
-    full = isa.vector_bytes // value.dtype.size
-    is_plain = value.guard is TRUE and is_along(value.offset, axis) and is_along(nest.offset, axis)
-    is_long = (axis.extent.known or 0) >= full > isa.lanes
-    return full if is_plain and is_long and not context.target.is_bare_metal else isa.lanes
+def _widest_element(nest: Nest) -> int:
+    """In bytes, of all that it computes."""
+    nodes = walk([nest.value], lambda node: node.dtype is not INDEX)
+    return max(node.dtype.size for node in nodes if node.dtype is not INDEX)
 
 
 class _Block(NamedTuple):
@@ -62,14 +60,12 @@ class _Block(NamedTuple):
 class MapLoops:
     def __init__(self, nest: Nest, context: Context, step: Step) -> None:
         self._nest, self._context = nest, context
-        self._emitter, self._width = (
-            Emitter(context.target, nest.output),
-            _width_for(nest, context, step),
-        )
+        self._emitter, self._width = Emitter(context.target, nest.output), context.target.isa.lanes
         self._vector, self._blocked, self._block = step
         # The vector's loop is innermost.
         self._outer = sorted(outer_axes(nest), key=lambda axis: axis is step.vector)
         self._row = [axis for axis in nest.axes if axis not in self._outer]
+        self._unrolled = self._is_worth_unrolling()
 
     def write(self, schedule: object, cycles_per_element: float, has_threads: bool) -> Kernel:
         is_vectorized = self._vector in self._outer
@@ -98,16 +94,13 @@ class MapLoops:
         if self._row and self._vector not in self._outer:
             return chunks
         if self._is_transposing():
-            del chunks[
-                self._blocked
-            ]  # It goes last, so the tasks finish one strip before the next.
-            return chunks | {
-                self._vector: _STRIP // self._width,
-                self._blocked: _STRIP // self._block,
-            }
+            del chunks[self._blocked]  # It goes last, so one strip is done before the next.
+            sides = {self._vector: _STRIP // self._width, self._blocked: _STRIP // self._block}
+            return chunks | sides
         for axis in reversed(self._outer):
             steps = self._steps(axis)
-            chunks[axis] = 2 ** max(0, round(math.log2(room)))
+            least = CHAINS if self._unrolled and axis is self._vector else 1
+            chunks[axis] = max(2 ** max(round(math.log2(room)), 0), least)
             if not has_threads and len(self._outer) > 1:  # Smaller tasks let the output lie nearer.
                 return chunks | {axis: self._context.typical(steps)}
             if not steps.known or steps.known >= chunks[axis]:
@@ -136,7 +129,9 @@ class MapLoops:
         first = parts[axis] * chunks[axis]
         end = first + 1 if chunks[axis] == 1 else minimum(first + chunks[axis], steps)
         if axis is self._vector:
-            for vectors, lanes in self._vectors(self._block_at(points), first, minimum(end, steps)):
+            block, end = self._block_at(points), minimum(end, steps)
+            first = self._write_unrolled(block, first, end) if self._unrolled else first
+            for vectors, lanes in self._vectors(block, first, end):
                 emit_reductions(self._emitter, vectors.values)
                 self._write_row(vectors, self._row, lanes)
             return
@@ -144,6 +139,33 @@ class MapLoops:
             for places in self._places(counter) if axis is self._blocked else [[counter]]:
                 here = [{**point, axis: place} for point in points for place in places]
                 self._write_task(inner, parts, chunks, here)
+
+    def _is_worth_unrolling(self) -> bool:
+        """Whether a large, contiguous map has long chains to overlap, or narrow elements."""
+        nest, vector, points = self._nest, self._vector, self._context.points
+        if self._block > 1 or vector is ZERO or not self._context.target.isa.has_shuffles:
+            return False
+        loads = [load for load in loads_in(nest.value) if vector in load.variables]
+        return (
+            points([vector]) >= CHAINS * self._width
+            and points(nest.axes) >= _LEAST_UNROLLED
+            and (has_long_chain(nest) or _widest_element(nest) < FLOAT32.size)
+            and not reductions_in(nest.value)
+            and all(vector not in load.guard.variables for load in loads)
+            and all(is_along(one, vector) for one in (nest.offset, *(one.offset for one in loads)))
+        )
+
+    def _write_unrolled(self, block: _Block, first: Expression, end: Expression) -> Expression:
+        """Takes the vectors `CHAINS` at a time, for as long as it can. Returns the next."""
+        (offset,), (value,), axis = block.offsets, block.values, self._vector
+        nest, length = replace(self._nest, offset=offset, value=value), CHAINS * self._width
+        lanes = Lanes.full(self._width * max(FLOAT32.size // _widest_element(nest), 1))
+        rounds = minimum(end, axis.extent // self._width) // CHAINS
+        for number in self._emitter.loop("round", axis.extent // length, first // CHAINS, rounds):
+            starts = range(0, length, lanes.width)
+            points = [{axis: number * length + start + lanes.position} for start in starts]
+            write_points(self._emitter, nest, lanes, [(point, {}) for point in points])
+        return rounds * CHAINS
 
     def _places(self, number: Expression) -> Iterator[list[Expression]]:
         """Those of a block. A last one that would stick out overlaps the one before it."""

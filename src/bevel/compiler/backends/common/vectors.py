@@ -17,8 +17,10 @@ from bevel.compiler.ir.arithmetic import (
     clamp,
     conjuncts,
     lane,
+    maximum,
     minimum,
     select,
+    shortcut,
     vector_of,
 )
 from bevel.compiler.ir.expression import (
@@ -39,7 +41,7 @@ from bevel.compiler.ir.expression import (
 )
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind, rebuild, substitute
-from bevel.support.types import INDEX, INT32, INT64, DataType
+from bevel.support.types import FLOAT64, INDEX, INT32, INT64, DataType
 
 
 class Cover(NamedTuple):
@@ -214,7 +216,21 @@ class Lanes:
         if node.opcode is not Opcode.DIVIDE or node.dtype.is_float:
             return rebuild(node, operands)
         left, right = (broadcast(operand, self.width) for operand in operands)
-        return vector_of([lane(left, number) / lane(right, number) for number in range(self.width)])
+        each = vector_of([lane(left, number) / lane(right, number) for number in range(self.width)])
+        return _quotient(left, right, each) if self.has_shuffles else each
+
+
+def _quotient(left: Expression, right: Expression, lane_by_lane: Expression) -> Expression:
+    """No vector instruction divides integers, but float64 does so exactly for those of an int32."""
+    dividend, divisor = cast(left, INT32), cast(right, INT32)
+    is_plain = divisor > 0
+    if left.dtype.size >= INT32.size:
+        is_plain &= cast(dividend, left.dtype).equals(left) & cast(divisor, left.dtype).equals(
+            right
+        )
+        is_plain &= TRUE if left.dtype.is_signed else dividend >= 0
+    ratio = cast(dividend, FLOAT64) / cast(maximum(divisor, 1), FLOAT64)
+    return shortcut(is_plain, cast(cast(ratio, INT32), left.dtype), lane_by_lane)
 
 
 def _is_by_position(node: Expression) -> bool:
