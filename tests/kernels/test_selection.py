@@ -82,6 +82,14 @@ def test_many_rows_whose_length_depends_on_data():
     g.output(*g.TopK(x, [3], outputs=2), *g.TopK(x, g.Shape(x, start=1), outputs=2)).check()
 
 
+def test_empty_operands_give_empty_results():
+    g = Graph()
+    g.output(g.TopK(g.input((0, 5)), [2], outputs=2)[1], g.TopK(g.input((0,)), [0], outputs=2)[1])
+    g.output(g.Unique(g.input((0,))), g.NonZero(g.input((0, 2))))
+    g.output(g.NonMaxSuppression(g.input((1, 0, 4)), g.input((1, 2, 0)), [3]))
+    assert [one.shape for one in g.run()] == [(0, 2), (0,), (0,), (2, 0), (0, 3)]
+
+
 def test_nan_is_one_distinct_value_and_so_is_zero():
     g = Graph()
     x = g.input(floats(np.nan, 1, -0.0, -np.nan, 0, -np.inf, 1))

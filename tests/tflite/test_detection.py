@@ -77,3 +77,12 @@ def test_mediapipe_operators():
     f.add("MaxPoolingWithArgmax2D", [ties], [maxima, positions], options)
     f("MaxUnpooling2D", [maxima, positions], (1, 4, 6, 3), options)
     f.check("optimized")
+
+
+def test_suppression_of_fewer_boxes_than_are_asked_for():
+    f = Flat()
+    limits = f.constant(0.5, "float32"), f.constant(-9.0, "float32")
+    for boxes, most in (1, 3), (5, 1), (5, 0):
+        inputs = [f.input((boxes, 4)), f.input((boxes,)), f.constant(most), *limits]
+        f.several("NON_MAX_SUPPRESSION_V4", inputs, [((most,), "int32"), ((), "int32")])
+    f.check("litert")

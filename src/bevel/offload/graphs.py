@@ -44,6 +44,10 @@ class HostNode:
             if isinstance(node, ir.RowProgram):  # As worthwhile as a GEMM, even alone.
                 self.work += estimate(ir.points_in(node.axes), typical) * len(node.sweeps)
                 self.has_gemm = True
+            elif isinstance(node, ir.Selection):
+                *rows, _, position, _ = node.axes
+                self.work += estimate(ir.points_in([*rows, position]), typical)
+                self.has_gemm |= bool(node.value.sources)  # A sort is as worthwhile too.
             elif isinstance(node, ir.Elementwise) and node.value.opcode is not Opcode.LOAD:
                 sums = list(find(Opcode.REDUCE, node.value))
                 terms = sum(estimate(ir.points_in(one.operands[1:]), typical) for one in sums)

@@ -103,7 +103,7 @@ class _Row:
         self._most, self._listed = self._slot.extent, emitter.counter("listed")
 
     def write(self) -> None:
-        for _ in self._emitter.when(self._most > 0):
+        for _ in self._emitter.when((self._most > 0) & (self._position.extent > 0)):
             if self._excludes is FALSE:
                 for position in self._in_order(self._most):
                     self._list(position)
