@@ -142,8 +142,8 @@ class Compute(Elementwise):
 
     corner: Indices | None = None
     allows_winograd: bool = False  # For floats; see the CPU's pass.
-    # A constant that allows Strassen's method: for each column of the weights, the power of two
-    # that it exceeds the least by; and then, with those divided out, each channel's largest weight.
+    # A constant that allows Strassen's method. It has each channel's largest weight, once each column
+    # is divided by its scale; and then those scales, which are powers of two.
     scales: Tensor | None = None
 
     @property

@@ -49,7 +49,7 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
         buffers.setdefault(tensor, buffer_for(tensor, f"input_{len(buffers) - 1}"))
     scales = None
     if isinstance(node, Compute) and node.scales:
-        scales = buffers.setdefault(node.scales, buffer_for(node.scales, f"scales_{len(buffers)}"))
+        scales = buffers.setdefault(node.scales, buffer_for(node.scales, f"scales_for_{output.name}"))
     constants = frozenset(buffer for tensor, buffer in buffers.items() if tensor.data is not None)
     axes = tuple(axis for axis in node.axes if axis is not ZERO)
     offset = flatten_loads(node.output.offset(node.destination), buffers)

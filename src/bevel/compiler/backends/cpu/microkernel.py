@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bevel.compiler.backends.common.emitter import Emitter
@@ -64,6 +64,7 @@ class Microkernel:
     panel: Buffer  # For each step of K in turn, `vectors` vectors.
     zeros: Buffer | None  # What a row reads where its guard is false.
     lookahead: Lookahead | None
+    is_compact: bool = field(default=False, kw_only=True)  # Unrolled no more than loads need.
 
     @property
     def step_size(self) -> int:
@@ -143,7 +144,8 @@ class Microkernel:
         columns = Buffer("columns", self.panel.dtype)
         panel = emitter.point(columns, self.panel, position * self.step_size)
         is_short = length.known is not None and 0 <= length.known <= _LONGEST_WHOLLY_UNROLLED
-        unroll = max(int(length), 1) if is_short else steps_in_round(self.instruction)
+        usual = self.instruction.left_lanes if self.is_compact else steps_in_round(self.instruction)
+        unroll = max(int(length), 1) if is_short else usual
         rounds = length // unroll
         moves = emitter.target.isa.loads_move_pointers and not (
             is_short and self._offsets_reach(unroll)

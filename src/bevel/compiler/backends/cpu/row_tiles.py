@@ -21,11 +21,13 @@ class RowTiles:
     the latency of each. Blocks are made equal in the same spirit."""
 
     def __init__(
-        self, rows: Expression, tallest: int, most_in_block: int, typical: int = 0
+        self, rows: Expression, tallest: int, most_in_block: int, typical: float = 0
     ) -> None:
+        """A `typical` number of rows that is infinite says that there are never few."""
         self._rows, self._tallest = rows, tallest
         # From about a tile's height squared on, only the two tallest heights occur.
         self._is_mostly_tall = typical >= _MARGIN * (tallest - 1) ** 2
+        self._may_be_few = typical < math.inf
         self.count = index.ceiling_divide(rows, tallest)
         self.blocks = index.ceiling_divide(self.count, most_in_block)
         self.in_block = index.ceiling_divide(self.count, self.blocks)
@@ -44,7 +46,8 @@ class RowTiles:
         rows = self._rows.known
         if rows is None:
             every = list(range(self._tallest, 0, -1))
-            return [*every[:2], *every[2:][-1:]] if self._is_mostly_tall else every
+            shortest = every[2:][-1:] if self._may_be_few else []
+            return [*every[:2], *shortest] if self._is_mostly_tall else every
         count = max(int(self.count), 1)
         return sorted({rows // count, math.ceil(rows / count)} - {0}, reverse=True)
 

@@ -84,7 +84,7 @@ def _scales(weights: Array) -> Array | None:
         peaks[channels] = np.maximum(peaks[channels], part.max(0))
     if any_counts(np.abs(weights[is_live, :_FIRST_FEW])) or _any_selects(weights, inverses, peaks):
         return None
-    return np.concatenate([np.where(is_live, 1 / np.where(is_live, inverses, 1), 0), peaks])
+    return np.concatenate([peaks, np.where(is_live, 1 / np.where(is_live, inverses, 1), 0)])
 
 
 def _any_selects(weights: Array, inverses: Array, peaks: Array) -> bool:

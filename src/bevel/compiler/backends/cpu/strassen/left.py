@@ -8,6 +8,7 @@ other. A row passes if enough of its magnitude goes into its own results, throug
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.nest import BuiltNest, Plan, coordinates
@@ -22,7 +23,7 @@ from bevel.compiler.ir.arithmetic import (
     multiply_add,
     select,
 )
-from bevel.compiler.ir.expression import ZERO, Expression, Index, Reduction, constant
+from bevel.compiler.ir.expression import ZERO, Expression, Index, Reduction, constant, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
@@ -62,9 +63,13 @@ class LeftOperands:
                 self._write_pair(emitter, tile, row)
         work = 4 * len(PRODUCTS) * self._tallest * self._half // self._gemm.instruction.lanes
         plan = Plan(emitter.kernel("quarters", "Strassen's left operands", tiles.count, work))
-        reads = self._gemm.left * self._balanced.channel_scale(ZERO)
+        # In terms that layers with the same input share, so that they share the kernel too.
+        gemm, scales = self._gemm, self._balanced.scales
+        row, channel = (variable(name, points_in(axes)) for name, axes in (("m", gemm.m), ("k", gemm.k)))
+        reads = bind(gemm.left, coordinates(row, gemm.m) | coordinates(channel, gemm.k))
+        parent = replace(gemm.nest, constants=frozenset([scales]))
         size = self._plane * len(PRODUCTS) + 2 * self._balanced.pairs
-        return BuiltNest.of(plan, (size,), self._gemm.nest, reads)
+        return BuiltNest.of(plan, (size,), parent, reads * scales.read(channel))
 
     def _write_pair(self, emitter: Emitter, tile: Expression, row: Expression) -> None:
         first = emitter.let(2 * (self._tiles.top(tile) + row), "first")

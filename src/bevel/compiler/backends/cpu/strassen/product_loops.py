@@ -97,8 +97,7 @@ class ProductLoops:
         self._panels = index.ceiling_divide(points_in(self._gemm.n), self._width)
         self._packed = self._gemm.panels(self._width)
         self._typical_pairs = context.typical(balanced.pairs)
-        most_pairs = max(context.likely_values(balanced.pairs))  # It is never run for few.
-        self._tiles = RowTiles(balanced.pairs, schedule.rows, schedule.tiles_in_block, most_pairs)
+        self._tiles = RowTiles(balanced.pairs, schedule.rows, schedule.tiles_in_block, math.inf)
         self._lefts = LeftOperands(balanced, self._tiles, schedule.rows)
         self._depth = balanced.half // schedule.slices
         self._k = variable("run", self._depth // RUN), variable("within", RUN)
@@ -183,7 +182,7 @@ class ProductLoops:
             else:
                 pointers = emitter.moving(right.second), self._kept()
                 plain = self._instruction, vectors, k, right.first, None, ahead
-                run(_SubtractingMicrokernel(*plain, *pointers), self._tallest(tile.height))
+                run(_SubtractingMicrokernel(*plain, *pointers, is_compact=True), self._tallest(tile.height))
                 emitter.assign(right.is_ready, TRUE)
 
     def _right_operand(self, pair: Expression, part: Expression, product: Expression) -> _Right:
@@ -245,7 +244,7 @@ class ProductLoops:
             lines = (minimum(top + row, self._rows - 1) for row in range(schedule.rows))
             rows = [bind(gemm.left, coordinates(line, gemm.m)) for line in lines]
             kernel = Microkernel(
-                self._instruction, schedule.vectors, gemm.k, self._panel(panel), None, None
+                self._instruction, schedule.vectors, gemm.k, self._panel(panel), None, None, is_compact=True
             )
             totals = kernel.emit(emitter, rows, (ZERO, gemm.steps[0]), self._zero)
             for at, total in enumerate(itertools.chain(*totals)):

@@ -83,7 +83,7 @@ class BalancedGemm:
         return index.ceiling_divide(points_in(self.gemm.m), 2)
 
     def channel_scale(self, channel: Expression) -> Expression:
-        return self.scales.read(points_in(self.gemm.n) + channel)
+        return self.scales.read(channel)
 
 
 def as_balanced_gemm(nest: Nest, context: Context) -> BalancedGemm | None:
@@ -94,7 +94,7 @@ def as_balanced_gemm(nest: Nest, context: Context) -> BalancedGemm | None:
     if not (is_plain and gemm.left.guard is TRUE and gemm.right.offset in orders):
         remark("not Strassen: an operand is padded, permuted or narrow")
         return None
-    scale = nest.scales.read(_flat(gemm.n))
+    scale = nest.scales.read(points_in(gemm.k) + _flat(gemm.n))
     # Adding 0 gives a column of zeros the sign that a direct sum would.
     value = substitute(nest.value, {gemm.reduction: multiply_add(gemm.reduction, scale, 0)})
     inverse = select(scale > 0, 1 / scale, constant(0, FLOAT32))
