@@ -51,6 +51,16 @@ def test_split_and_transposed_operands(insist):
     check_guarded(g, "host", tolerance=2e-5)
 
 
+def test_gemms_with_one_input_transform_it_once(insist):
+    insist()
+    g = Graph()
+    x, other = g.input((64, 256)), g.input((64, 256))
+    for left, scale in (x, 1), (x, 100), (other, 1):
+        g.output(g.MatMul(left, g.normal(256, 128) * scale))
+    assert kernel_kinds(bevel.compile(g.model())).count("quarters") == 2
+    check_guarded(g, "host", tolerance=2e-5)
+
+
 def test_a_dynamic_number_of_rows_chooses_as_it_runs():
     g = Graph()
     x, weights = g.input((1, 5, 768), ["n", "tokens", 768]), g.normal(768, 512) / 20
@@ -81,6 +91,7 @@ def rough_rows(g, depth):
     yield from (x * (np.arange(depth) < depth // 2), x * (np.arange(depth) >= 30), x + 100)
     for spread in x.shape, (26, 1), (depth,):
         yield from (x * np.exp(scale * g.normal(*spread)) for scale in (1, 2, 4))
+    yield np.where(np.arange(depth) % 128 == 40, np.float32(1e30), x * np.float32(1e-12))
     yield x * np.where(np.arange(depth) < 30, 1e4, 1).astype(np.float32)
 
 
@@ -90,7 +101,7 @@ def test_each_result_follows_its_own_row_and_column(insist, target):
     g = Graph()
     weights = g.normal(256, 150) * np.exp(g.normal(150)) / 100
     weights[:30] /= 1e4
-    weights[:, 7], weights[100, 20] = 0, 30 * weights[:, 20].std()
+    weights[40::128], weights[:, 7], weights[100, 20] = 0, 0, 30 * weights[:, 20].std()
     rows = np.concatenate(list(rough_rows(g, 256)))
     x = g.input(rows, ["m", 256])
     y = g.MatMul(x, weights)

@@ -142,9 +142,9 @@ class Compute(Elementwise):
 
     corner: Indices | None = None
     allows_winograd: bool = False  # For floats; see the CPU's pass.
-    # A constant that allows Strassen's method. It has each channel's largest weight, once each column
-    # is divided by its scale; and then those scales, which are powers of two.
-    scales: Tensor | None = None
+    # Constants that allow Strassen's method: the largest share that each channel has of any column
+    # of the weights, and the powers of two that make the columns alike.
+    scales: tuple[Tensor, ...] = ()
 
     @property
     def destination(self) -> Indices:

@@ -47,9 +47,10 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
         buffers[tensor] = buffer_for(tensor, f"private_{number}")
     for tensor in map(tensor_of, find_all(Load, *node.expressions)):
         buffers.setdefault(tensor, buffer_for(tensor, f"input_{len(buffers) - 1}"))
-    scales = None
-    if isinstance(node, Compute) and node.scales:
-        scales = buffers.setdefault(node.scales, buffer_for(node.scales, f"scales_for_{output.name}"))
+    scales = tuple(
+        buffers.setdefault(tensor, buffer_for(tensor, f"scales_{number}_for_{output.name}"))
+        for number, tensor in enumerate(node.scales if isinstance(node, Compute) else ())
+    )
     constants = frozenset(buffer for tensor, buffer in buffers.items() if tensor.data is not None)
     axes = tuple(axis for axis in node.axes if axis is not ZERO)
     offset = flatten_loads(node.output.offset(node.destination), buffers)

@@ -41,7 +41,7 @@ class Nest:
     value: Expression
     constants: frozenset[Buffer]  # The buffers whose contents are known when compiling.
     allows_winograd: bool = field(default=False, kw_only=True)
-    scales: Buffer | None = field(default=None, kw_only=True)  # See `Compute`.
+    scales: tuple[Buffer, ...] = field(default=(), kw_only=True)  # See `Compute`.
 
     def prepare(
         self,

@@ -15,7 +15,9 @@ from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import minimum
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import points_in
-from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.loops import ALIGNMENT, Buffer, Prefetch, buffer_of
+from bevel.compiler.ir.patterns import loads_in
+from bevel.compiler.ir.rewrite import bind
 
 Place = tuple[Expression, Expression]  # A row and a column of a tile.
 
@@ -66,6 +68,23 @@ class TileEpilogue:
             for column, lanes in vector_steps(emitter, rest, full.width, ZERO, end):
                 write(lanes, [(row, column)])
 
+    def prefetch(self, height: Expression, tallest: int) -> None:
+        """Asks for the results' cache lines, and for those of a residual."""
+        emitter, gemm, nest = self.emitter, self.gemm, self.gemm.nest
+        places = [
+            (buffer_of(one), one.offset) for one in loads_in(nest.value) if not one.offset.sources
+        ]
+        for row in emitter.loop("row", tallest, 0, height):
+            for buffer, offset in (nest.output, nest.offset), *places:
+                if offset.variables.issuperset((*gemm.m, *gemm.n)):
+                    for column in range(0, self.width, ALIGNMENT // buffer.raw.dtype.size):
+                        place = bind(offset, self._point((row, constant(column))))
+                        emitter.add(Prefetch(buffer.raw, emitter.lower(place)))
+
+    def _point(self, place: Place) -> dict[Expression, Expression]:
+        at = self.batch | coordinates(self.top + place[0], self.gemm.m)
+        return at | coordinates(self.panel * self.width + place[1], self.gemm.n)
+
     @property
     def _columns(self) -> list[Expression]:
         """Of each vector in a whole panel."""
@@ -73,8 +92,5 @@ class TileEpilogue:
         return [start + lanes.position for start in range(0, self.width, lanes.width)]
 
     def _write(self, lanes: Lanes, totals: list[tuple[Place, Expression]]) -> None:
-        gemm, sums = self.gemm, []
-        for (row, column), total in totals:
-            at = self.batch | coordinates(self.top + row, gemm.m)
-            sums.append((at | coordinates(self.panel * self.width + column, gemm.n), total))
+        gemm, sums = self.gemm, [(self._point(place), total) for place, total in totals]
         write_results(self.emitter, gemm.nest, gemm.reduction, lanes, sums)

@@ -6,7 +6,10 @@ Winograd's method, they have to be dense, and nothing may depend on sums being e
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,9 +18,9 @@ from bevel.compiler.backends.cpu.strassen.quarters import RUN
 from bevel.compiler.ir import index
 from bevel.compiler.ir.evaluate import evaluate
 from bevel.compiler.ir.expression import constant, symbols_in
-from bevel.compiler.ir.graph import Graph, Tensor, points_in, tensor_of
+from bevel.compiler.ir.graph import Compute, Graph, Tensor, points_in, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
-from bevel.compiler.ir.remarks import about, remark
+from bevel.compiler.ir.remarks import about, holds
 from bevel.support.types import FLOAT32, Array
 
 # Of M, N and K. With less, it could not pay. With more of K, its plain sums would be too long.
@@ -31,18 +34,51 @@ _FIRST_FEW = 64  # Of a column's weights, which show whether it was written by h
 _CHUNK = 2**16  # Weights that stay in the cache.
 
 
+class _Weights(NamedTuple):
+    node: Compute
+    values: Array  # By column and channel.
+    scales: Array  # Of the columns. One of zeros has 0, which makes its results exact.
+    unit: float  # The sum of a column's absolute weights, over its scale, is about this.
+
+    def shares(self) -> Iterator[tuple[slice, slice, Array]]:
+        """As `_absolute_parts`, with each weight as a share of its column."""
+        inverses = np.divide(
+            1 / self.unit, self.scales, np.zeros_like(self.scales), where=self.scales > 0
+        )
+        for columns, channels, part in _absolute_parts(self.values):
+            yield columns, channels, np.multiply(part, inverses[columns, None], part)
+
+
 def allow_strassen(graph: Graph) -> None:
+    siblings: dict[object, list[_Weights]] = defaultdict(list)
     for node, sensitive in tolerant_nodes(graph):
         contraction = contraction_in(node)
         if not (contraction and _is_large_and_plain(contraction)):
             continue
         with about(node.origins):
-            if contraction.reduction in sensitive:
-                remark("not Strassen: the result is compared, rounded or rooted")
-            elif (scales := _scales(_by_column(contraction))) is None:
-                remark("not Strassen: the weights count or select, or differ too much in size")
-            else:
-                node.scales = Tensor("scales", FLOAT32, (constant(len(scales)),), scales)
+            if holds(
+                contraction.reduction not in sensitive,
+                "not Strassen: the result is compared, rounded or rooted",
+            ) and (weights := _balanced(node, _by_column(contraction))):
+                siblings[contraction.left.source, weights.values.shape[1]].append(weights)
+    for group in siblings.values():
+        _give_scales(group)
+
+
+def _give_scales(group: list[_Weights]) -> None:
+    """GEMMs with one input, such as Q, K and V, screen it alike, and so transform it only once."""
+    peaks = np.zeros(group[0].values.shape[1], np.float32)
+    for _, channels, part in itertools.chain(*(one.shares() for one in group)):
+        peaks[channels] = np.maximum(peaks[channels], part.max(0))
+    shared = _constant(peaks)
+    for one in group:
+        with about(one.node.origins):
+            if holds(not _any_selects(one, peaks), "not Strassen: a column passes over its input"):
+                one.node.scales = shared, _constant(one.scales)
+
+
+def _constant(values: Array) -> Tensor:
+    return Tensor("scales", FLOAT32, (constant(len(values)),), values)
 
 
 def _by_column(contraction: Contraction) -> Array:
@@ -67,35 +103,34 @@ def _is_large_and_plain(contraction: Contraction) -> bool:
     )
 
 
-def _scales(weights: Array) -> Array | None:
-    """See `Compute.scales`. None unless the weights look like those that training gives."""
+def _balanced(node: Compute, weights: Array) -> _Weights | None:
+    """None unless the columns look like those that training gives."""
+    sizes = np.zeros(len(weights), np.float32)
     with np.errstate(all="ignore"):
-        sizes = np.zeros(len(weights), np.float32)
         for columns, _, part in _absolute_parts(weights):
             sizes[columns] += part @ np.ones(part.shape[1], np.float32)
-    is_live = sizes != 0  # A column of zeros has a scale of 0, which makes its results exact.
-    least, most = sizes[is_live].min(initial=np.inf), sizes.max()
-    if not _SIZES[0] < least <= most < min(least * _WIDEST_RATIO, _SIZES[1]):
+    is_live = sizes != 0
+    least, most = float(sizes[is_live].min(initial=np.inf)), float(sizes.max())
+    is_alike = _SIZES[0] < least <= most < min(least * _WIDEST_RATIO, _SIZES[1])
+    if not (
+        holds(is_alike, "not Strassen: the columns differ too much in size")
+        and holds(
+            not any_counts(np.abs(weights[is_live, :_FIRST_FEW])), "not Strassen: a column counts"
+        )
+    ):
         return None
-    inverses = np.where(is_live, np.exp2(-np.rint(np.log2(np.maximum(sizes, least) / least))), 0)
-    peaks = np.zeros(weights.shape[1], np.float32)
-    for columns, channels, part in _absolute_parts(weights):
-        part *= inverses[columns, None]
-        peaks[channels] = np.maximum(peaks[channels], part.max(0))
-    if any_counts(np.abs(weights[is_live, :_FIRST_FEW])) or _any_selects(weights, inverses, peaks):
-        return None
-    return np.concatenate([peaks, np.where(is_live, 1 / np.where(is_live, inverses, 1), 0)])
+    scales = np.exp2(np.rint(np.log2(np.maximum(sizes / least, 1)))) * is_live
+    return _Weights(node, weights, scales, least)
 
 
-def _any_selects(weights: Array, inverses: Array, peaks: Array) -> bool:
+def _any_selects(weights: _Weights, peaks: Array) -> bool:
     """Whether a column passes over many channels, which then say little about its results."""
-    negligible, zeros = np.zeros((2, len(weights)))
-    for columns, channels, part in _absolute_parts(weights):
-        part *= inverses[columns, None]
+    negligible, zeros = np.zeros((2, len(weights.scales)))
+    for columns, channels, part in weights.shares():
         negligible[columns] += np.count_nonzero(part < peaks[channels] * _NEGLIGIBLE, 1)
         if not part.all():
             zeros[columns] += np.count_nonzero((part == 0) & (peaks[channels] > 0), 1)
-    limit = np.where(inverses > 0, np.count_nonzero(peaks), np.inf)
+    limit = np.where(weights.scales > 0, np.count_nonzero(peaks), np.inf)
     return bool(np.any(negligible > limit * _MOST_NEGLIGIBLE) | np.any(zeros > limit * _MOST_ZEROS))
 
 

@@ -25,7 +25,7 @@ from bevel.support.types import FLOAT32
 
 _TILES_IN_BLOCK = 20
 _TUNED_TILES_IN_BLOCK = (10, 20, 40)
-_QUARTERS_IN_CACHE = 9  # Those of a slice, a difference of two, and those of the next slice.
+_QUARTERS_IN_CACHE = 6  # Two slices, their difference, the next two, and room for the rows.
 
 
 def strassen_generator(balanced: BalancedGemm, context: Context) -> Generator[Any]:

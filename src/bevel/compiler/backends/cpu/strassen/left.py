@@ -23,7 +23,7 @@ from bevel.compiler.ir.arithmetic import (
     multiply_add,
     select,
 )
-from bevel.compiler.ir.expression import ZERO, Expression, Index, Reduction, constant, variable
+from bevel.compiler.ir.expression import Expression, Index, Reduction, constant, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
@@ -32,6 +32,7 @@ from bevel.targets import Target
 
 _LEAST_OWN = 1 / 10  # Of a row's magnitude. An ordinary row has a half.
 _MOST_FROM_ONE = _LEAST_OWN / 16  # Since a few channels alone might all meet weights near 0.
+_LEAST_SHARE = 2.0**-30  # So that a value which meets only zeros is bounded too.
 _RANGE = 2.0**80  # Of magnitudes, either way. Within it, nothing overflows or is lost.
 
 
@@ -64,8 +65,10 @@ class LeftOperands:
         work = 4 * len(PRODUCTS) * self._tallest * self._half // self._gemm.instruction.lanes
         plan = Plan(emitter.kernel("quarters", "Strassen's left operands", tiles.count, work))
         # In terms that layers with the same input share, so that they share the kernel too.
-        gemm, scales = self._gemm, self._balanced.scales
-        row, channel = (variable(name, points_in(axes)) for name, axes in (("m", gemm.m), ("k", gemm.k)))
+        gemm, scales = self._gemm, self._balanced.shares
+        row, channel = (
+            variable(name, points_in(axes)) for name, axes in (("m", gemm.m), ("k", gemm.k))
+        )
         reads = bind(gemm.left, coordinates(row, gemm.m) | coordinates(channel, gemm.k))
         parent = replace(gemm.nest, constants=frozenset([scales]))
         size = self._plane * len(PRODUCTS) + 2 * self._balanced.pairs
@@ -93,7 +96,7 @@ class LeftOperands:
     def _magnitudes(self, emitter: Emitter, rows: list[Expression]) -> list[Expression]:
         totals = self._accumulators(emitter, "magnitude")
         for _, values, (first, second) in self._steps(emitter, rows):
-            both = emitter.let(first + second)
+            both = emitter.let(first + second + _LEAST_SHARE)
             for total, value in zip(totals, values, strict=True):
                 emitter.assign(total, multiply_add(absolute(value), both, total))
         return _by_row(emitter, totals)
@@ -113,7 +116,7 @@ class LeftOperands:
             for start in range(0, RUN, lanes.width):
                 channels = [run * RUN + start + lanes.position + at for at in (0, self._half)]
                 loads = [bind(line, coordinates(one, gemm.k)) for line in lines for one in channels]
-                loads += map(self._balanced.channel_scale, channels)
+                loads += map(self._balanced.shares.read, channels)
                 vectors = [emitter.let(lanes.vectorize(one)) for one in loads]
                 yield run * RUN + start, vectors[:4], vectors[4:]
 

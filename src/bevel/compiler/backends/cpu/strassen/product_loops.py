@@ -35,7 +35,7 @@ from bevel.compiler.backends.cpu.strassen.quarters import (
 )
 from bevel.compiler.backends.cpu.tile_epilogue import TileEpilogue
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import broadcast, minimum, select
+from bevel.compiler.ir.arithmetic import broadcast, maximum, minimum, select
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Index, constant, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
@@ -72,6 +72,14 @@ class _Tile(NamedTuple):
     own: Expression  # Among all.
     top: Expression  # Its first pair of rows.
     height: Expression
+
+
+class _Turn(NamedTuple):
+    """One slice of one product, for a pair of panels."""
+
+    pair: Expression
+    part: Expression
+    product: Expression
 
 
 class _Right(NamedTuple):
@@ -118,28 +126,38 @@ class ProductLoops:
     def _write_pass(self, pair: Expression, first_tile: Expression, span: Span) -> None:
         emitter, schedule = self._emitter, self._schedule
 
-        def each_tile() -> Iterator[_Tile]:
-            for number in emitter.loop("tile", self._tiles.in_block, *span):
-                own = first_tile + number
-                top, height = self._tiles.top(own), self._tiles.height(own)
-                yield _Tile(number, own, emitter.let(top, "top"), emitter.let(height, "height"))
-
         verdicts = emitter.temporary("verdicts", BOOL, schedule.tiles_in_block, None)
-        for tile in each_tile():
+        for tile in self._each_tile(first_tile, span):
             emitter.store(verdicts, tile.number, self._has_passed(tile))
         turns = schedule.slices * len(PRODUCTS)
-        for turn in emitter.loop("turn", turns):
-            part, product = index.unflatten(
-                turn, [constant(schedule.slices), constant(len(PRODUCTS))]
-            )
-            right = self._right_operand(pair, part, product)
-            for tile in each_tile():
+        for number in emitter.loop("turn", turns):
+            turn, following = (self._turn(pair, number + at) for at in (0, 1))
+            right, quarters = self._right_operand(turn), self._quarters(following)
+            for tile in self._each_tile(first_tile, span):
                 verdict = emitter.let(verdicts.read(tile.number), "verdict")
+                for _ in emitter.when(number >= turns - 1):
+                    both = TileEpilogue(
+                        emitter, self._gemm, 2 * self._width, {}, 2 * tile.top, pair
+                    )
+                    both.prefetch(2 * tile.height, 2 * schedule.rows)
                 for _ in emitter.when(verdict):
-                    self._multiply(tile, right, part, product, self._lookahead(pair, turn, tile))
+                    self._multiply(tile, turn, right, self._lookahead(quarters, tile))
                 # At once, so that its stores drain while the next tile multiplies.
-                for _ in emitter.when(turn >= turns - 1):
+                for _ in emitter.when(number >= turns - 1):
                     self._finish(tile, pair, verdict)
+
+    def _each_tile(self, first: Expression, span: Span) -> Iterator[_Tile]:
+        emitter, tiles = self._emitter, self._tiles
+        for number in emitter.loop("tile", tiles.in_block, *span):
+            top, height = tiles.top(first + number), tiles.height(first + number)
+            yield _Tile(
+                number, first + number, emitter.let(top, "top"), emitter.let(height, "height")
+            )
+
+    def _turn(self, pair: Expression, number: Expression) -> _Turn:
+        """After a pair's last turn comes the first of the next."""
+        slices, part = self._schedule.slices, number // len(PRODUCTS)
+        return _Turn(pair + part // slices, part % slices, number % len(PRODUCTS))
 
     def _finish(self, tile: _Tile, pair: Expression, verdict: Expression) -> None:
         sums = self._emitter.temporary("sums", FLOAT32, 4 * self._tile_size, None)
@@ -157,10 +175,8 @@ class ProductLoops:
             emitter.assign(verdict, verdict & (self._lefts.magnitude(2 * tile.top + row) > 0))
         return verdict
 
-    def _multiply(
-        self, tile: _Tile, right: _Right, part: Expression, product: Expression, ahead: Lookahead
-    ) -> None:
-        """One slice of one product."""
+    def _multiply(self, tile: _Tile, turn: _Turn, right: _Right, ahead: Lookahead) -> None:
+        _, part, product = turn
         emitter, k, vectors = self._emitter, self._k, self._schedule.vectors
         held, step = self._product_of(tile, product), part * self._depth + k[0] * RUN + k[1]
 
@@ -182,20 +198,39 @@ class ProductLoops:
             else:
                 pointers = emitter.moving(right.second), self._kept()
                 plain = self._instruction, vectors, k, right.first, None, ahead
-                run(_SubtractingMicrokernel(*plain, *pointers, is_compact=True), self._tallest(tile.height))
+                run(
+                    _SubtractingMicrokernel(*plain, *pointers, is_compact=True),
+                    self._tallest(tile.height),
+                )
                 emitter.assign(right.is_ready, TRUE)
 
-    def _right_operand(self, pair: Expression, part: Expression, product: Expression) -> _Right:
-        emitter, half = self._emitter, self._balanced.half
+    def _lookahead(self, following: list[Buffer], tile: _Tile) -> Lookahead:
+        """The tiles take turns at the next product's two quarters, and each fetches a share."""
+        emitter, schedule, (first, second) = self._emitter, self._schedule, following
+        stride = index.ceiling_divide(self._width, maximum(self._tiles.in_block // 2, 1))
+        own = emitter.point(
+            Buffer("own", FLOAT32), first, ZERO, (tile.number % 2).equals(0), second
+        )
+        share = emitter.point(Buffer("next", FLOAT32), own, tile.number // 2 * self._depth * stride)
+        tiles = min(math.ceil(self._typical_pairs / schedule.rows), schedule.tiles_in_block)
+        return Lookahead(
+            share, stride, lines_ahead(self._instruction, schedule.vectors, max(tiles // 2, 1))
+        )
 
-        def slice_of(quarters: list[int]) -> Buffer:
-            quarter = emitter.let(_pick(product, quarters), "quarter")
-            step = quarter % 2 * half + part * self._depth
-            return self._panel(2 * pair + quarter // 2, step)
+    def _quarters(self, turn: _Turn) -> list[Buffer]:
+        """The slices that a product's right operand is made of. A single one comes twice."""
+        slices = []
+        for table in zip(*(one.quarters for one in PRODUCTS), strict=True):
+            quarter = self._emitter.let(_pick(turn.product, table), "quarter")
+            step = quarter % 2 * self._balanced.half + turn.part * self._depth
+            slices.append(self._panel(2 * turn.pair + quarter // 2, step))
+        return slices
 
-        first = slice_of([one.right for one in PRODUCTS])
-        second = slice_of([one.less or 0 for one in PRODUCTS])
-        is_single = emitter.let(_pick(product, [int(one.less is None) for one in PRODUCTS]) > 0)
+    def _right_operand(self, turn: _Turn) -> _Right:
+        emitter, (first, second) = self._emitter, self._quarters(turn)
+        is_single = emitter.let(
+            _pick(turn.product, [int(one.less is None) for one in PRODUCTS]) > 0
+        )
         whole = emitter.point(Buffer("whole", FLOAT32), first, ZERO, is_single, self._kept())
         return _Right(first, second, whole, emitter.mutable(is_single, "is_ready"))
 
@@ -208,17 +243,6 @@ class ProductLoops:
         return self._emitter.point(
             Buffer("panel", FLOAT32), self._packed.output, start * self._width
         )
-
-    def _lookahead(self, pair: Expression, turn: Expression, tile: _Tile) -> Lookahead:
-        """All the microkernels of a pass share the fetching of the next pair of panels."""
-        in_block, schedule = self._tiles.in_block, self._schedule
-        stride = index.ceiling_divide(4 * self._width, len(PRODUCTS) * in_block)
-        start = (pair + 1) * 4 * self._balanced.half * self._width
-        start += (turn * in_block + tile.number) * self._depth * stride
-        following = self._emitter.point(Buffer("next", FLOAT32), self._packed.output, start)
-        tiles = min(math.ceil(self._typical_pairs / schedule.rows), schedule.tiles_in_block)
-        lines = lines_ahead(self._instruction, schedule.vectors, len(PRODUCTS) * tiles // 4)
-        return Lookahead(following, stride, lines)
 
     def _product_of(self, tile: _Tile, product: Index) -> Buffer:
         place = self._kept_size + (tile.number * len(PRODUCTS) + product) * self._tile_size
@@ -244,7 +268,13 @@ class ProductLoops:
             lines = (minimum(top + row, self._rows - 1) for row in range(schedule.rows))
             rows = [bind(gemm.left, coordinates(line, gemm.m)) for line in lines]
             kernel = Microkernel(
-                self._instruction, schedule.vectors, gemm.k, self._panel(panel), None, None, is_compact=True
+                self._instruction,
+                schedule.vectors,
+                gemm.k,
+                self._panel(panel),
+                None,
+                None,
+                is_compact=True,
             )
             totals = kernel.emit(emitter, rows, (ZERO, gemm.steps[0]), self._zero)
             for at, total in enumerate(itertools.chain(*totals)):

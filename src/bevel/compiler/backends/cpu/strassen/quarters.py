@@ -31,6 +31,10 @@ class Product(NamedTuple):
     right: int
     less: int | None = None  # The quarter that is taken from `right`.
 
+    @property
+    def quarters(self) -> tuple[int, int]:
+        return self.right, self.right if self.less is None else self.less
+
 
 # With these signs, the right operands need only subtractions.
 PRODUCTS = (
@@ -71,7 +75,7 @@ class BalancedGemm:
     """A GEMM whose columns are divided by their scales, which the epilogue then restores."""
 
     gemm: TiledGemm
-    scales: Buffer  # See `Compute.scales`.
+    shares: Buffer  # The largest that each channel has of any column.
 
     @property
     def half(self) -> int:
@@ -82,9 +86,6 @@ class BalancedGemm:
         """Of rows."""
         return index.ceiling_divide(points_in(self.gemm.m), 2)
 
-    def channel_scale(self, channel: Expression) -> Expression:
-        return self.scales.read(channel)
-
 
 def as_balanced_gemm(nest: Nest, context: Context) -> BalancedGemm | None:
     if not (nest.scales and (gemm := as_tiled_gemm(nest, context))):
@@ -94,12 +95,13 @@ def as_balanced_gemm(nest: Nest, context: Context) -> BalancedGemm | None:
     if not (is_plain and gemm.left.guard is TRUE and gemm.right.offset in orders):
         remark("not Strassen: an operand is padded, permuted or narrow")
         return None
-    scale = nest.scales.read(points_in(gemm.k) + _flat(gemm.n))
+    shares, scales = nest.scales
+    scale = scales.read(_flat(gemm.n))
     # Adding 0 gives a column of zeros the sign that a direct sum would.
     value = substitute(nest.value, {gemm.reduction: multiply_add(gemm.reduction, scale, 0)})
     inverse = select(scale > 0, 1 / scale, constant(0, FLOAT32))
     scaled = replace(gemm, nest=replace(nest, value=value), scale=inverse)
-    return BalancedGemm(scaled, nest.scales)
+    return BalancedGemm(scaled, shares)
 
 
 def _flat(axes: Axes) -> Expression:
