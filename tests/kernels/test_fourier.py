@@ -103,6 +103,15 @@ def test_rows_stay_apart_and_silence_has_no_sign():
     assert not actual[2].view(np.int32).any()
 
 
+def test_the_faint_real_bin_of_a_smooth_signal_never_cancels():
+    """Kokoro divides imaginary by real parts, and one 0 over 0 turns all its output to NaN."""
+    g, window = Graph(opset=17), np.float32(np.hanning(21)[:-1])
+    x = np.float32(0.1 * np.sin(np.arange(500_000) / 13.7))[None]
+    (actual,) = g.output(g.STFT(g.input(x), np.int64(5), window)).run()
+    assert actual.any(-1).all()
+    np.testing.assert_allclose(as_complex(actual), spectrogram(x, window, 5), atol=3e-7)
+
+
 def test_frames_and_magnitudes_fuse_with_the_transform():
     g, window = Graph(opset=17), np.float32(np.hanning(32))
     x = g.normal(2, 200)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from bevel.compiler.ir.arithmetic import reinterpret
 from bevel.compiler.ir.expression import Expression
-from bevel.support.types import FLOAT64, INT64
+from bevel.support.types import FLOAT64
 
 Pair = tuple[Expression, Expression]  # A number as the sum of a large part and a small one.
 
 
 def halves(x: Expression) -> Pair:
-    """Of 26 and 27 bits."""
-    high = reinterpret(reinterpret(x, INT64) & -(2**27), FLOAT64)
+    """Of 26 and 27 bits, or in float32 of 12 each."""
+    bits, lower = x.dtype.as_integer(signed=True), 27 if x.dtype is FLOAT64 else 12
+    high = reinterpret(reinterpret(x, bits) & -(2**lower), x.dtype)
     return high, x - high
 
 

@@ -7,13 +7,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bevel.compiler.ir.arithmetic import cast, clamp, maximum, minimum, multiply_add, reduce, select
+from bevel.compiler.ir.arithmetic import cast, clamp, is_nan, maximum, minimum, multiply_add, reduce, select
+from bevel.compiler.ir.double_double import exact_product
 from bevel.compiler.ir.expression import (
     ONE,
     TRUE,
     ZERO,
     Expression,
     Index,
+    Operand,
     Reduction,
     coerce,
     constant,
@@ -53,6 +55,9 @@ def windowed(builder: Builder, x: Tensor, window: Tensor, wanted: Expression) ->
     The side lobes of a level row, as in silence, are smaller than the rounding errors of its sums,
     and might cancel to a 0 that has no phase. So the level is taken out first, and its share comes
     from the window's exact spectrum. No sample grows by that, and a row that crosses 0 has none.
+
+    A real bin needs only one sum to cancel, which a faint one would now and then. So it gets back
+    what one product has lost in rounding. That is finer than the sum, and leaves it a sign.
     """
     is_real_input = x.data is None and x.shape[-1] is ONE
     if window.data is None or not (is_real_input and x.shape[-2].is_constant):
@@ -67,11 +72,24 @@ def windowed(builder: Builder, x: Tensor, window: Tensor, wanted: Expression) ->
         imag = (sample.imag - level) * weight.imag if row.is_packed else sample.imag
         return Complex((sample.real - level) * weight.real, imag)
 
-    spectrum = row.spectrum(rest)
+    place = _finest_even_weight(taper)
+    sample = row.samples(constant(place // (1 + row.is_packed))).real - level
+    spectrum = row.spectrum(rest, lost=_lost_in_product(sample, float(taper[place])))
     lobes = Planes.table(builder, row.dtype, np.fft.fft(taper.astype(np.float64))[: int(wanted)])
     return row.result(
         lambda at, part: multiply_add(level, lobes(at).part(part), spectrum(at).part(part))
     )
+
+
+def _finest_even_weight(taper: Array) -> int:
+    """The place of the largest that uses its last bits."""
+    even = taper[::2]
+    return 2 * int(np.argmax(np.abs(even) * (even.view(f"u{even.itemsize}") % 256 != 0)))
+
+
+def _lost_in_product(sample: Expression, weight: float) -> Expression:
+    _, lost = exact_product(sample, constant(weight, sample.dtype))
+    return select(is_nan(lost), 0, lost)
 
 
 def inverse_of_half(builder: Builder, half: Tensor, length: Expression) -> Tensor:
@@ -146,7 +164,8 @@ class _Row:
         level = clamp(0, -peak([-one for one in parts]), peak(parts))
         return self._program.compute([], lambda: level)[()]
 
-    def spectrum(self, x: Signal, is_power_of_two: bool = False) -> Signal:
+    def spectrum(self, x: Signal, is_power_of_two: bool = False, lost: Operand = 0) -> Signal:
+        """`lost` is a part of an even sample that only the real bins get."""
         program, points = self._program, self._points
         source = _swapped(x) if self._is_inverse else x
         if self._is_smooth:
@@ -156,20 +175,20 @@ class _Row:
         else:
             result = chirps.transform(program, source, points)
         if self.is_packed:
-            return self._unpacked(result)
+            return self._unpacked(result, lost)
         result = _swapped(result) if self._is_inverse else result
-        return self._with_real_ends(result) if self._is_real else result
+        return self._with_real_ends(result, lost) if self._is_real else result
 
-    def _with_real_ends(self, spectrum: Signal) -> Planes:
+    def _with_real_ends(self, spectrum: Signal, lost: Operand) -> Planes:
         """A real signal's first bin is real, and so is the middle one."""
         length = self._points
         kept = stockham.stored(self._program, spectrum, self._wanted)
         middle = select((length % 2).equals(0) & (length // 2 < self._wanted), length // 2, 0)
-        stores = [store for at in (0, middle) for store in kept.put(at, _real(kept.real[at]))]
+        stores = [one for at in (0, middle) for one in kept.put(at, _real(kept.real[at] + lost))]
         self._program.sweep([], lambda: stores)
         return kept
 
-    def _unpacked(self, packed: Signal) -> Planes:
+    def _unpacked(self, packed: Signal, lost: Operand) -> Planes:
         """The spectra of the even and of the odd samples are its even and its odd part."""
         half = int(self._points)
         result = Planes.private(self._builder, self.dtype, half + 1)
@@ -178,7 +197,7 @@ class _Row:
 
         def ends() -> list[Store]:
             sums = packed(ZERO)
-            first, last = _real(sums.real + sums.imag), _real(sums.real - sums.imag)
+            first, last = _real(sums.real + sums.imag + lost), _real(sums.real - sums.imag + lost)
             return result.put(0, first) + result.put(half, last)
 
         def pair(step: Expression) -> list[Store]:
