@@ -6,7 +6,7 @@ import pytest
 import bevel
 from bevel.compiler.backends.common.maps import MapGenerator
 from bevel.compiler.backends.cpu.columns import ColumnGenerator
-from tests.support import Graph, kernel_kinds
+from tests.support import Graph, assert_close, kernel_kinds
 from tests.support.machines import check_guarded
 
 WIDTHS = pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "aarch64-linux"])
@@ -82,13 +82,17 @@ def test_columns(target, monkeypatch):
     x, y = g.input((1, 1), ["k", "n"]), g.input((1,), ["k"])
     g.output(g.MatMul(y, x), g.Softmax(x, axis=0), g.ArgMin(x, axis=0))
     shapes = [(1, 1), (3, 7), (4, 32), (9, 33), (4099, 70)]
-    check_guarded(g, target, [{x: g.normal(*shape), y: g.normal(shape[0])} for shape in shapes])
+    feeds = [{x: g.normal(*shape), y: g.normal(shape[0])} for shape in shapes]
+    check_guarded(g, target, feeds)
+    if target == "x86-64-v3":
+        assert_close(g.load(threads=3).run(feeds[-1]), g.load(threads=1).run(feeds[-1]), 0)
 
 
 def test_a_gemv_streams_its_matrix():
     g = Graph()
     g.output(g.MatMul(g.input((1, 600)), g.input((600, 600))))
-    assert kernel_kinds(bevel.compile(g.model())) == ["columns"]
+    g.output(g.MatMul(g.input((4, 1, 600)), g.input((4, 600, 64))))
+    assert kernel_kinds(bevel.compile(g.model())) == ["columns"] * 2
 
 
 @WIDTHS

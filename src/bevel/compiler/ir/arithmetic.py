@@ -87,6 +87,9 @@ def _apply(opcode: Opcode, *arguments: Operand) -> Expression:
         return operands[0].operands[0]
     if opcode is Opcode.ROUND_TO_HALF and operands[0].opcode in (opcode, Opcode.FROM_HALF):
         return operands[0]
+    if opcode is Opcode.TO_HALF and operands[0].opcode is Opcode.FROM_HALF:
+        (bits,) = operands[0].operands
+        return select((bits & 0x7FFF) > 0x7C00, 0x7FFF, bits)
     if opcode is Opcode.MULTIPLY and type(factor := operands[1]) is Constant and factor.value == 1:
         return operands[0]
     if opcode in (Opcode.SHIFT_LEFT, Opcode.SHIFT_RIGHT) and operands[1].known == 0:

@@ -239,4 +239,7 @@ def _fold_back(position: Expression, extent: Expression, mode: PadMode) -> Expre
     if mode == "wrap":
         return position % extent
     period = maximum(2 * extent - 2, 1)
+    if index.is_nonnegative(position + extent - 1) and index.is_nonnegative(period - position):
+        distance = maximum(position, -position)  # It meets each mirror at most once.
+        return minimum(distance, period - distance)
     return minimum(position % period, period - position % period)

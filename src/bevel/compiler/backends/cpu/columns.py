@@ -18,6 +18,7 @@ from bevel.compiler.backends.common.long_sums import compensated_sum
 from bevel.compiler.backends.common.map_costs import MapCosts, Step, is_along
 from bevel.compiler.backends.common.map_loops import outer_axes
 from bevel.compiler.backends.common.nest import Nest, Plan
+from bevel.compiler.backends.common.reduce import is_costly
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import accumulate, broadcast, identity, minimum
@@ -30,20 +31,20 @@ from bevel.compiler.ir.expression import (
     constant,
 )
 from bevel.compiler.ir.graph import points_in
-from bevel.compiler.ir.loops import Buffer, Kernel
+from bevel.compiler.ir.loops import END_TASK, FIRST_TASK, Buffer, Kernel
 from bevel.compiler.ir.patterns import LONGEST_PLAIN_SUM, is_long_sum, loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import BOOL
 
 _ROWS_AT_ONCE = 4
-_STRIPS = (256, 512, 1024, 2048)  # In elements. Longer runs of memory stream faster.
+_STRIPS = (512, 1024, 2048)  # In elements. Longer runs of memory stream faster.
 
 
 @dataclass(frozen=True)
 class ColumnSchedule:
     kind: ClassVar = "columns"
     vector_axis: int  # A position in the nest's axes.
-    strip: int  # In elements.
+    strip: int  # In elements. A task is half of one.
 
 
 class ColumnGenerator:
@@ -75,9 +76,9 @@ class ColumnGenerator:
         return Plan(_ColumnLoops(self._nest, self._context, schedule).write(cycles))
 
     def _strip(self) -> int:
-        """The longest that leaves a task for a second thread, and that later passes find cached."""
+        """The longest that two threads can share, and that later passes find cached."""
         (first, *later), outer = self._reductions, outer_axes(self._nest)
-        longest = self._context.points(outer) / 2
+        longest = float(self._context.points(outer))
         if later or outer != self._nest.axes:
             column = self._context.points(first.axes) * first.dtype.size
             longest = min(longest, self._context.target.core.level_2_bytes / 2 / column)
@@ -101,37 +102,40 @@ class ColumnGenerator:
 
 class _ColumnLoops:
     def __init__(self, nest: Nest, context: Context, schedule: ColumnSchedule) -> None:
-        self._nest, self._schedule = nest, schedule
+        self._nest, self._schedule, self._vector = nest, schedule, nest.axes[schedule.vector_axis]
         self._emitter = Emitter(context.target, nest.output)
-        self._vector, self._full = (
-            nest.axes[schedule.vector_axis],
-            Lanes.full(context.target.isa.lanes),
-        )
-        self._first = self._end = ZERO  # The task's vectors.
+        self._full = Lanes.full(context.target.isa.lanes)
+        self._first = self._end = ZERO  # The strip's vectors.
         self._scratch_bytes = 0
 
     def write(self, cycles_per_column: float) -> Kernel:
-        nest, vector, width = self._nest, self._vector, self._full.width
-        outer, strip = (
-            [axis for axis in outer_axes(nest) if axis is not vector],
-            self._schedule.strip,
-        )
-        extents = [*(axis.extent for axis in outer), index.ceiling_divide(vector.extent, strip)]
-        for *places, part in self._emitter.tasks(extents):
-            self._first, vectors = (
-                part * (strip // width),
-                index.ceiling_divide(vector.extent, width),
-            )
-            self._end = minimum(self._first + strip // width, vectors)
+        nest, vector, half = self._nest, self._vector, self._schedule.strip // 2
+        outer = [axis for axis in outer_axes(nest) if axis is not vector]
+        row = [axis for axis in nest.axes if axis not in outer_axes(nest)]
+        extents = [*(axis.extent for axis in outer), index.ceiling_divide(vector.extent, half)]
+        for places in self._strips(extents):
             point = dict(zip(outer, places, strict=True))
             value = bind(nest.value, point)
             while reductions := reductions_in(value):
                 value = substitute(value, {reductions[0]: self._reduced(reductions[0])})
-            row = [axis for axis in nest.axes if axis not in outer and axis is not vector]
             self._write_results(row, bind(nest.offset, point), value)
-        work = minimum(vector.extent, strip) * math.ceil(cycles_per_column)
+        work = minimum(vector.extent, half) * math.ceil(cycles_per_column)
         tasks = index.product(extents)
         return self._emitter.kernel("columns", self._schedule, tasks, work, self._scratch_bytes)
+
+    def _strips(self, extents: list[Expression]) -> Iterator[list[Expression]]:
+        """Loops over the tasks. A thread that has both halves of a strip does them as one."""
+        emitter, width = self._emitter, self._full.width
+        half, vectors = (
+            self._schedule.strip // 2 // width,
+            index.ceiling_divide(self._vector.extent, width),
+        )
+        for *places, part in emitter.tasks(extents):
+            task, is_second = index.flatten([*places, part], extents), part % 2 > 0
+            for _ in emitter.when(~is_second | task.equals(FIRST_TASK)):
+                halves = emitter.let(minimum(2 - part % 2, END_TASK - task), "halves")
+                self._first, self._end = part * half, minimum((part + halves) * half, vectors)
+                yield places
 
     def _write_results(
         self, row: Sequence[Expression], offset: Expression, value: Expression
@@ -139,9 +143,8 @@ class _ColumnLoops:
         emitter = self._emitter
         if row:
             for counter in emitter.loop("point", row[0].extent):
-                self._write_results(
-                    row[1:], *(bind(one, {row[0]: counter}) for one in (offset, value))
-                )
+                here = {row[0]: counter}
+                self._write_results(row[1:], bind(offset, here), bind(value, here))
             return
         for here, lanes, _ in self._vectors():
             values = lanes.vectorize(bind(value, here))
@@ -182,6 +185,7 @@ class _ColumnLoops:
         join, (along,) = functools.partial(accumulate, reduction.kind), reduction.axes
         for here, lanes, slot in self._vectors():
             terms = [lanes.vectorize(bind(reduction.term, {**here, along: row})) for row in rows]
+            terms = self._emitter.interleave(terms) if is_costly(reduction.term) else terms
             if reduction.kind is Reduction.PEAK:  # It passes over NaN only in a term.
                 terms.insert(0, identity(reduction.kind, reduction.dtype))
             total = join(self._held(totals, slot), functools.reduce(join, terms))

@@ -53,6 +53,11 @@ class Slide(NamedTuple):
         return int(extent_of(self.tap))
 
     @property
+    def overlaps(self) -> bool:
+        """Whether any two of its windows share an input."""
+        return self.stride < self.taps and self.dilation < index.bounds(self.axis.extent)[1]
+
+    @property
     def position(self) -> Expression:
         return self.axis * self.stride + self.tap * self.dilation
 
@@ -123,7 +128,7 @@ def as_stencil(nest: Nest) -> Stencil | None:
     margins = tuple(test.operands[0] for test in tests)
     axes = [axis for axis in nest.axes if weights is None or axis not in weights.variables]
     slides = _slides(axes, reduction.axes, [data.offset, *margins])
-    is_plain_reduction = not margins and all(one.stride >= one.taps for one in slides)
+    is_plain_reduction = not margins and not any(one.overlaps for one in slides)
     joined = None if nest.axes == axes_before else nest.axes[-1]
     stencil = Stencil(nest, reduction, data, margins, weights, slides, joined)
     return None if is_plain_reduction else stencil
