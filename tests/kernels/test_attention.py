@@ -49,7 +49,7 @@ def test_open_sizes_on_any_number_of_threads():
     attention(g, "scaled after", declared=(["n", "queries", 3, 8], ["n", "keys", 3, 8]))
     artifact = bevel.compile(g.model())
     assert "attention" in kernel_kinds(artifact)
-    sizes = [(1, 1, 1), (2, 7, 130), (1, 211, 9), (0, 3, 3), (1, 0, 3), (3, 100, 100)]
+    sizes = [(1, 1, 1), (2, 1, 75), (2, 7, 130), (1, 211, 9), (0, 3, 3), (1, 0, 3), (3, 100, 100)]
     feeds = [
         dict(zip(g.feed, (g.normal(n, one, 3, 8) for one in (rows, keys, keys)), strict=True))
         for n, rows, keys in sizes
@@ -58,6 +58,15 @@ def test_open_sizes_on_any_number_of_threads():
     for feed in feeds:
         one, three = (bevel.load(artifact, threads=count).run(feed) for count in (1, 3))
         assert_close(one, three, 0)
+
+
+def test_one_query_beside_a_cache_packs_nothing():
+    g = Graph()
+    attention(g, "added mask", (1, 1, 3, 8), 37, ([1, "queries", 3, 8], [1, "keys", 3, 8]))
+    g.check()
+    with bevel.load(bevel.compile(g.model())) as model:
+        rows = model.profile(g.feed, repeat=1, progress=False).rows
+    assert all(row.bytes == 0 for row in rows if row.name.startswith(("attention", "map")))
 
 
 def test_the_scores_are_never_stored_whole():

@@ -7,7 +7,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bevel.compiler.ir.arithmetic import cast, clamp, is_nan, maximum, minimum, multiply_add, reduce, select
+from bevel.compiler.ir.arithmetic import (
+    cast,
+    clamp,
+    is_nan,
+    maximum,
+    minimum,
+    multiply_add,
+    reduce,
+    select,
+)
 from bevel.compiler.ir.double_double import exact_product
 from bevel.compiler.ir.expression import (
     ONE,

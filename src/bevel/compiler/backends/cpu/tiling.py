@@ -23,6 +23,7 @@ from bevel.targets import Instruction
 _LEAST_N = 3
 _MIRRORING_RATIO = 8  # Of N to K.
 _LEAST_MIRRORED_M = 32
+_LEAST_M_FOR_PACKING = 4  # Of floats. Integers gain more from a microkernel's instructions.
 _SMALL_M = 12
 
 
@@ -76,6 +77,8 @@ def as_tiled_gemm(nest: Nest, context: Context, *, may_mirror: bool = False) -> 
         return None
     if may_mirror and _is_better_mirrored(gemm, context):
         gemm = gemm.mirrored()
+    if not _repays_packing(gemm):
+        return None
     instruction = _instruction_for(gemm, context)
     is_wide = holds(index.bounds(points_in(gemm.n))[1] >= _LEAST_N, "not a GEMM: N is under 3")
     if not (is_wide and holds(instruction, "not a GEMM: no instruction multiplies these types")):
@@ -99,6 +102,12 @@ def _is_better_mirrored(gemm: Gemm, context: Context) -> bool:
     is_shallow = context.points(gemm.k) * _MIRRORING_RATIO <= context.points(gemm.n)
     is_long = is_plain and is_shallow and context.points(gemm.stored_m) >= _LEAST_MIRRORED_M
     return is_long and gemm.scale is None
+
+
+def _repays_packing(gemm: Gemm) -> bool:
+    is_ready = gemm.right.sources <= gemm.nest.constants or gemm.reduction.dtype.is_integer
+    has_rows = index.bounds(points_in(gemm.m))[1] >= _LEAST_M_FOR_PACKING
+    return holds(is_ready or has_rows, "not a GEMM: M is too small to repay packing at run time")
 
 
 def _instruction_for(gemm: Gemm, context: Context) -> Instruction | None:
