@@ -39,6 +39,7 @@ def test_transposes(target, which, monkeypatch):
     for shape, kind in ((3, 37), "f4"), ((37, 6), "i2"), ((19, 131), "u1"), ((17, 18), "f8"):
         g.output(g.Transpose(g.input((g.normal(*shape) * 30).astype("i4").astype(kind))))
     g.output(g.Where(g.Transpose(g.input(g.normal(17, 4) > 0)), g.input((4, 17)), 0.5))
+    g.output(g.Transpose(g.Less(g.input((9, 19)), 0.0)))
     padded = g.Pad(g.input((2, 3, 35)), [0, 0, 1, 0, 0, 2])
     check_guarded(g.output(g.Transpose(padded, perm=[0, 2, 1])), target)
 

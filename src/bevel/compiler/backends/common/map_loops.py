@@ -16,7 +16,7 @@ from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.epilogue import CHAINS, has_long_chain, write_points
 from bevel.compiler.backends.common.map_costs import Step, is_along
 from bevel.compiler.backends.common.nest import Axes, Nest
-from bevel.compiler.backends.common.reduce import emit_reductions, is_costly, runs_along
+from bevel.compiler.backends.common.reduce import emit_reductions, reused_term, runs_along
 from bevel.compiler.backends.common.transposing import store_block, vectorize_block
 from bevel.compiler.backends.common.vectors import Lanes, split_at_borders, vector_steps
 from bevel.compiler.ir import index
@@ -210,13 +210,9 @@ class MapLoops:
         return _Block([offset], [substitute(value, {term: output.read(offset)})])
 
     def _reused_terms(self, value: Expression) -> Iterator[tuple[Expression, Expression]]:
-        """Reductions with a costly term that `value` also has, as softmax has its exponentials."""
         for reduction in reductions_in(value) if self._row == [self._vector] else ():
-            term, (axis, *others) = reduction.term, reduction.axes
-            if others or axis.extent is not self._vector.extent or term.dtype is not value.dtype:
-                continue
-            again = bind(term, {axis: self._vector})
-            if is_costly(term) and runs_along(reduction, self._width) and again in walk([value]):
+            again = reused_term(reduction, value, self._vector)
+            if again is not None and runs_along(reduction, self._width):
                 yield reduction, again
 
     def _write_row(self, block: _Block, axes: Sequence[Expression], lanes: Lanes | None) -> None:

@@ -76,6 +76,15 @@ def is_costly(value: Expression) -> bool:
     return any(node.opcode in FUNCTIONS for node in walk([value], _is_not_reduction))
 
 
+def reused_term(reduction: Reduce, value: Expression, row: Expression) -> Expression | None:
+    """A costly term that `value` has again along its row, as softmax has its exponentials."""
+    term, (axis, *others) = reduction.term, reduction.axes
+    if others or axis.extent is not row.extent or term.dtype is not value.dtype:
+        return None
+    again = bind(term, {axis: row})
+    return again if is_costly(term) and again in walk([value]) else None
+
+
 def _is_not_reduction(node: Expression) -> bool:
     return type(node) is not Reduce
 
@@ -193,7 +202,7 @@ def _emit_along(emitter: Emitter, group: list[Reduce], keeps: dict[Expression, K
 
     rounds, full = extent // (count * width), Lanes.full(width, isa.has_shuffles)
     rest = rounds * count, index.ceiling_divide(extent, width)
-    may_repeat = kind not in (Reduction.SUM, Reduction.PRODUCT)
+    may_repeat = kind not in (Reduction.SUM, Reduction.PRODUCT) and not keeps
     for terms in _outer_loops(emitter, kind, axes, len(axes) - 1, starts, totals):
         for start, stop in _spans(emitter, kind, totals, rounds, 1):
             for number in emitter.loop("group", rounds, start, stop):

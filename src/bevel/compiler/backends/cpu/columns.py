@@ -18,7 +18,7 @@ from bevel.compiler.backends.common.long_sums import compensated_sum
 from bevel.compiler.backends.common.map_costs import MapCosts, Step, is_along
 from bevel.compiler.backends.common.map_loops import outer_axes
 from bevel.compiler.backends.common.nest import Nest, Plan
-from bevel.compiler.backends.common.reduce import is_costly
+from bevel.compiler.backends.common.reduce import reused_term
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import accumulate, broadcast, identity, minimum
@@ -26,15 +26,17 @@ from bevel.compiler.ir.expression import (
     TRUE,
     ZERO,
     Expression,
+    Load,
     Reduce,
     Reduction,
     constant,
+    walk,
 )
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import END_TASK, FIRST_TASK, Buffer, Kernel
 from bevel.compiler.ir.patterns import LONGEST_PLAIN_SUM, is_long_sum, loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
-from bevel.support.types import BOOL
+from bevel.support.types import BOOL, INDEX, DataType
 
 _ROWS_AT_ONCE = 4
 _STRIPS = (512, 1024, 2048)  # In elements. Longer runs of memory stream faster.
@@ -106,6 +108,7 @@ class _ColumnLoops:
         self._emitter = Emitter(context.target, nest.output)
         self._full = Lanes.full(context.target.isa.lanes)
         self._first = self._end = ZERO  # The strip's vectors.
+        self._kept_at: Expression | None = None  # Where this reduction's terms go in the output.
         self._scratch_bytes = 0
 
     def write(self, cycles_per_column: float) -> Kernel:
@@ -115,10 +118,10 @@ class _ColumnLoops:
         extents = [*(axis.extent for axis in outer), index.ceiling_divide(vector.extent, half)]
         for places in self._strips(extents):
             point = dict(zip(outer, places, strict=True))
-            value = bind(nest.value, point)
+            offset, value = bind(nest.offset, point), bind(nest.value, point)
             while reductions := reductions_in(value):
-                value = substitute(value, {reductions[0]: self._reduced(reductions[0])})
-            self._write_results(row, bind(nest.offset, point), value)
+                value = self._without(reductions[0], row, offset, value)
+            self._write_results(row, offset, self._hoisted(value, row))
         work = minimum(vector.extent, half) * math.ceil(cycles_per_column)
         tasks = index.product(extents)
         return self._emitter.kernel("columns", self._schedule, tasks, work, self._scratch_bytes)
@@ -137,6 +140,17 @@ class _ColumnLoops:
                 self._first, self._end = part * half, minimum((part + halves) * half, vectors)
                 yield places
 
+    def _without(
+        self, reduction: Reduce, row: Sequence[Expression], offset: Expression, value: Expression
+    ) -> Expression:
+        """Works out a reduction. Terms that `value` needs again wait in the output."""
+        output = self._nest.output
+        can_keep = len(row) == 1 and not output.encoding and output not in value.sources
+        again = reused_term(reduction, value, row[0]) if can_keep else None
+        self._kept_at = None if again is None else bind(offset, {row[0]: reduction.axes[0]})
+        reads = {} if again is None else {again: output.read(offset)}
+        return substitute(value, reads | {reduction: self._reduced(reduction)})
+
     def _write_results(
         self, row: Sequence[Expression], offset: Expression, value: Expression
     ) -> None:
@@ -152,12 +166,12 @@ class _ColumnLoops:
 
     def _reduced(self, reduction: Reduce) -> Expression:
         """Works it out for the strip. Returns the load that stands for it."""
+        reduction = Reduce.of(self._hoisted(reduction, reduction.axes))
         totals, rows = self._filled(reduction), points_in(reduction.axes)
         is_sum = reduction.kind is Reduction.SUM and reduction.dtype.is_float
-        place = self._vector - self._first * self._full.width
         if not (is_sum and is_long_sum(rows)):
             self._add_rows(reduction, totals, ZERO, rows)
-            return totals.read(place)
+            return self._read(totals)
         emitter, carry = self._emitter, self._filled(reduction)  # See `long_sums`.
         for span in emitter.loop("span", index.ceiling_divide(rows, LONGEST_PLAIN_SUM)):
             first = span * LONGEST_PLAIN_SUM
@@ -168,7 +182,7 @@ class _ColumnLoops:
                 for buffer, part in zip((carry, totals), parts, strict=True):
                     emitter.store(buffer, slot, part)
             self._add_rows(reduction, totals, first, minimum(rows - first, LONGEST_PLAIN_SUM))
-        return carry.read(place) + totals.read(place)
+        return self._read(carry) + self._read(totals)
 
     def _add_rows(
         self, reduction: Reduce, totals: Buffer, first: Expression, count: Expression
@@ -185,23 +199,45 @@ class _ColumnLoops:
         join, (along,) = functools.partial(accumulate, reduction.kind), reduction.axes
         for here, lanes, slot in self._vectors():
             terms = [lanes.vectorize(bind(reduction.term, {**here, along: row})) for row in rows]
-            terms = self._emitter.interleave(terms) if is_costly(reduction.term) else terms
+            if self._kept_at is not None:
+                terms = self._emitter.interleave(terms)
+                for row, term in zip(rows, terms, strict=True):
+                    place = bind(self._kept_at, {**here, along: row})
+                    lanes.store(self._emitter, self._nest.output, place, term)
             if reduction.kind is Reduction.PEAK:  # It passes over NaN only in a term.
                 terms.insert(0, identity(reduction.kind, reduction.dtype))
             total = join(self._held(totals, slot), functools.reduce(join, terms))
             self._emitter.store(totals, slot, total)
 
-    def _filled(self, reduction: Reduce) -> Buffer:
-        """New totals for the strip."""
-        dtype = reduction.dtype
+    def _hoisted(self, root: Expression, rows: Sequence[Expression]) -> Expression:
+        """Works out once what is the same in all `rows`, such as the inverse of a total."""
+
+        def varies(node: Expression) -> bool:
+            return node is root or (not node.variables.isdisjoint(rows) and node.dtype is not INDEX)
+
+        reads = {}
+        for part in walk([root], varies) if rows else ():
+            is_work = type(part) is not Load and part.dtype.is_float and not varies(part)
+            if is_work and self._vector in part.variables:
+                reads[part] = self._read(buffer := self._reserved(part.dtype))
+                for here, lanes, slot in self._vectors():
+                    self._emitter.store(buffer, slot, lanes.vectorize(bind(part, here)))
+        return substitute(root, reads)
+
+    def _reserved(self, dtype: DataType) -> Buffer:
+        """With an element for each column of the strip."""
         start = -(-self._scratch_bytes // dtype.size)
-        totals = self._emitter.temporary("totals", dtype, 0, constant(start))
         self._scratch_bytes = (start + self._schedule.strip) * dtype.size
+        return self._emitter.temporary("strip", dtype, 0, constant(start))
+
+    def _filled(self, reduction: Reduce) -> Buffer:
+        totals, neutral = self._reserved(reduction.dtype), identity(reduction.kind, reduction.dtype)
         for slot in self._slots():
-            self._emitter.store(
-                totals, slot, broadcast(identity(reduction.kind, dtype), self._full.width)
-            )
+            self._emitter.store(totals, slot, broadcast(neutral, self._full.width))
         return totals
+
+    def _read(self, buffer: Buffer) -> Expression:
+        return buffer.read(self._vector - self._first * self._full.width)
 
     def _held(self, totals: Buffer, slot: Expression) -> Expression:
         return self._full.vectorize(totals.read(slot + self._full.position))
