@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from bevel.compiler.backends.common.emitter import Emitter
@@ -77,6 +77,22 @@ def has_long_chain(nest: Nest) -> bool:
     """Whether each result would keep waiting on itself: in a function, or in requantizing."""
     stored = nest.output.raw.dtype
     return has_functions(nest) or (stored.is_integer and stored.size < INT32.size)
+
+
+def without_bias(
+    nest: Nest, total: Expression, axes: Iterable[Expression]
+) -> tuple[Nest, Expression | None]:
+    """Takes out a constant that is added to a sum and depends only on `axes`, to start from it.
+
+    Integers add alike in any order, so their bias need not take an addition of its own.
+    """
+    users = [one for one in walk([nest.value]) if total in one.operands]
+    if not total.dtype.is_integer or [one.opcode for one in users] != [Opcode.ADD]:
+        return nest, None
+    first, bias = users[0].operands
+    if first is not total or not (bias.sources <= nest.constants and bias.variables <= {*axes}):
+        return nest, None
+    return replace(nest, value=substitute(nest.value, {users[0]: total})), bias
 
 
 def operations_in(nest: Nest) -> int:

@@ -7,16 +7,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.epilogue import without_bias
 from bevel.compiler.backends.common.gemm import Gemm, as_gemm
 from bevel.compiler.backends.common.nest import Nest
 from bevel.compiler.backends.common.packing import Panels, offset_correction
 from bevel.compiler.backends.cpu.microkernel import overlap_of, steps_in
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load, Opcode, constant, walk
+from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.remarks import holds
-from bevel.compiler.ir.rewrite import bind, substitute
+from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import Encoding
 from bevel.targets import Instruction
 
@@ -48,18 +49,8 @@ class TiledGemm(Gemm):
         return Panels(self, width, group, overlaps_k=overlaps_k).packed(encoding)
 
     def with_bias_first(self) -> TiledGemm:
-        """Integers add alike in any order, so their bias need not take an addition of its own."""
-        nest, total = self.nest, self.reduction
-        users = [one for one in walk([nest.value]) if total in one.operands]
-        if not total.dtype.is_integer or [one.opcode for one in users] != [Opcode.ADD]:
-            return self
-        first, bias = users[0].operands
-        is_fixed = bias.sources <= nest.constants and bias.variables <= {*self.batch, *self.n}
-        if first is not total or not is_fixed:
-            return self
-        return replace(
-            self, nest=replace(nest, value=substitute(nest.value, {users[0]: total})), bias=bias
-        )
+        nest, bias = without_bias(self.nest, self.reduction, (*self.batch, *self.n))
+        return self if bias is None else replace(self, nest=nest, bias=bias)
 
     def corrections(self, width: int) -> Nest | None:
         """What the accumulators start from, by panel."""

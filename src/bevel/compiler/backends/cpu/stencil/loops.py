@@ -12,11 +12,11 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.epilogue import write_results
+from bevel.compiler.backends.common.epilogue import write_points
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Nest, Plan
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
@@ -25,17 +25,15 @@ from bevel.compiler.backends.cpu.stencil.recognition import Point, Slide, Stenci
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import (
     accumulate,
-    broadcast,
     cast,
-    identity,
     maximum,
     minimum,
     select,
 )
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant, variable
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant, local, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
-from bevel.compiler.ir.rewrite import bind
+from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import BOOL, INT32
 from bevel.targets import Target
 
@@ -80,6 +78,14 @@ class StencilLoops:
             self._preparations.append(copy)
         self._stencil, self._row = stencil, row_of_taps(stencil, self._blocked)
         self._looped = [tap for tap in stencil.taps if tap is not self._row.tap]
+        self._total, reduction = local("total", self._dtype), stencil.reduction
+        nest, self._start = operands.split_bias(stencil, self._blocked)
+        # Where integers are summed as floats, those may be just what the epilogue wants.
+        sums = {
+            reduction: cast(self._total, reduction.dtype),
+            cast(reduction, self._dtype): self._total,
+        }
+        self._epilogue = replace(nest, value=substitute(nest.value, sums))
         self._weights = None
         if stencil.weights is not None:
             taps = (*self._looped, self._row.tap)
@@ -153,26 +159,22 @@ class StencilLoops:
 
     def _write_tiles(self, corner: Point, vectors: Span) -> None:
         """One for each of `vectors`."""
-        emitter, stencil, blocked = self._emitter, self._stencil, self._blocked
-        block, reduction = self._schedule.block, stencil.reduction
+        emitter, blocked, block = self._emitter, self._blocked, self._schedule.block
         is_whole = operands.is_covered(blocked, block)
         count = constant(block) if is_whole else minimum(blocked.extent - corner[blocked], block)
         for step, first_lane, lanes in self._vectors(vectors):
-            neutral = broadcast(identity(reduction.kind, self._dtype), self._width)
-            totals = [emitter.mutable(neutral, "total") for _ in range(block)]
+            at = corner | {self._vector: first_lane + lanes.position}
+            start = emitter.let(lanes.vectorize(cast(bind(self._start, at), self._dtype)), "start")
+            totals = [emitter.mutable(start, "total") for _ in range(block)]
             for point in self._rows_of_taps(corner | {self._vector: first_lane}, self._looped):
                 self._write_row_of_taps(totals, point, count, step, lanes)
-            at = corner | {self._vector: first_lane + lanes.position}
             results = [
-                (at | {blocked: corner[blocked] + number}, cast(total, reduction.dtype))
+                (at | {blocked: corner[blocked] + number}, {self._total: total})
                 for number, total in enumerate(totals)
             ]
-            if is_whole:
-                write_results(emitter, stencil.nest, reduction, lanes, results)
-                continue
-            for number, result in enumerate(results):
+            for number, group in enumerate([results] if is_whole else [[one] for one in results]):
                 for _ in emitter.when(self._reaches(count, number + 1)):
-                    write_results(emitter, stencil.nest, reduction, lanes, [result])
+                    write_points(emitter, self._epilogue, lanes, group)
 
     def _rows_of_taps(self, point: Point, taps: Sequence[Expression]) -> Iterator[Point]:
         if not taps:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from bevel.compiler.backends.common.epilogue import without_bias
 from bevel.compiler.backends.common.nest import Axes, Nest, axis
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.stencil.recognition import Point, Stencil
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, cast, identity, minimum, select
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, constant
+from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Reduction, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.rewrite import bind, guarded
 from bevel.support.types import FLOAT32, INT16, INT32, DataType, Encoding
 from bevel.targets import Target
 
-_MOST_EXACT_TAPS = 2**24 // 255**2
+_MOST_EXACT_TAPS = (2**24 - 2**16) // 255**2  # With a bias of 16 bits.
 
 
 def is_contiguous(stencil: Stencil, vector: Expression) -> bool:
@@ -67,6 +68,16 @@ def type_of_sums(stencil: Stencil, target: Target) -> DataType:
     is_exact = int(points_in(stencil.taps)) <= _MOST_EXACT_TAPS
     is_small = _is_small(stencil.input) and _is_small(stencil.weights)
     return FLOAT32 if is_small and is_exact and not widens else dtype
+
+
+def split_bias(stencil: Stencil, blocked: Expression) -> tuple[Nest, Expression]:
+    """The nest less a bias that sums of any type hold exactly, and what they start from."""
+    nest, reduction = stencil.nest, stencil.reduction
+    rest, bias = without_bias(nest, reduction, (one for one in nest.axes if one is not blocked))
+    is_short = isinstance(bias, Load) and buffer_of(bias).raw.dtype.size <= INT16.size
+    if bias is not None and is_short and reduction.kind is Reduction.SUM:
+        return rest, bias
+    return nest, identity(reduction.kind, reduction.dtype)
 
 
 def _is_small(load: Load) -> bool:
