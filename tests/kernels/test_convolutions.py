@@ -132,6 +132,12 @@ def test_results_stored_channels_first(target):
     check_guarded(graph, target, feeds)
 
 
+def test_a_single_pixel_under_a_large_window():
+    graph = Graph()
+    graph.output(graph.ConvTranspose(graph.input((1, 20, 1, 1)), graph.normal(20, 24, 4, 4)))
+    check_guarded(graph, "host")
+
+
 def test_one_output_channel_still_gets_a_gemm():
     graph = Graph()
     graph.output(graph.Conv(graph.input((1, 64, 500)), graph.normal(1, 64, 7), pads=[3, 3]))

@@ -23,7 +23,7 @@ from bevel.compiler.ir.graph import (
     points_in,
     tensor_of,
 )
-from bevel.compiler.ir.patterns import SHORTEST_RUN, contraction_in
+from bevel.compiler.ir.patterns import SHORTEST_RUN, contraction_in, reductions_in
 from bevel.compiler.ir.rewrite import estimate, substitute
 from bevel.compiler.ir.uses import Uses
 
@@ -63,7 +63,29 @@ def _lay_out_block(block: list[Node], boundary: set[Tensor], may_copy: bool) -> 
                 largest = max(pieces, key=lambda piece: estimate(points_in(piece.axes), {}))
                 _set_order(node.output, _best_order(largest))
         result.append(node)
+        if may_copy and isinstance(node, Compute) and node.output in boundary:
+            result += _store_as_computed(node)
     block[:] = result
+
+
+def _store_as_computed(node: Compute) -> list[Node]:
+    """A copy transposes whole vectors, where a window would store a model's output lane by lane."""
+    output, reductions = node.output, reductions_in(node.value)
+    axes = [axis for axis in node.axes if axis is not ZERO]
+    if node.corner or len(reductions) != 1 or not reductions[0].variables.issuperset(axes):
+        return []
+    contraction = contraction_in(node)
+    if contraction and contraction.columns and not (contraction.shared or node.allows_winograd):
+        return []  # A GEMM transposes its own.
+    order = _best_order(node)
+    innermost = next((node.axes[at] for at in reversed(order) if node.axes[at] is not ZERO), ZERO)
+    is_across = innermost is not ZERO and innermost is not axes[-1]
+    is_wide = min(estimate(extent_of(one), {}) for one in (innermost, *axes[-1:])) >= SHORTEST_RUN
+    if not (is_across and is_wide) or output in node.reads:
+        return []
+    node.output = Tensor(f"{output.name}_as_computed", output.dtype, output.shape)
+    _set_order(node.output, order)
+    return [copy_of(node.output, output, node.origins)]
 
 
 def _best_order(node: Compute) -> list[int]:

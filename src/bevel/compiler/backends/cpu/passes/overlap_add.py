@@ -14,16 +14,17 @@ from dataclasses import replace
 from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.gemm import as_gemm
-from bevel.compiler.backends.common.nest import normalize
+from bevel.compiler.backends.common.nest import axis, coordinates, normalize
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, conjuncts, load, reduce
-from bevel.compiler.ir.expression import Expression, Load, Reduction, Variable, variable
-from bevel.compiler.ir.graph import Compute, Graph, Node, Tensor, extent_of, tensor_of
+from bevel.compiler.ir.expression import ZERO, Expression, Load, Reduction, Variable
+from bevel.compiler.ir.graph import Compute, Graph, Node, Tensor, extent_of, points_in, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in, reductions_in
-from bevel.compiler.ir.rewrite import substitute
+from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.compiler.lowering.nests import buffer_for, nest_of
 from bevel.support.types import FLOAT32
 
+Point = dict[Expression, Expression]
 Variables = frozenset[Expression]
 
 
@@ -34,27 +35,35 @@ def split_into_overlap_add(graph: Graph, context: Context) -> None:
 
 def _cheapest(node: Node, context: Context) -> list[Node]:
     contraction = contraction_in(node)
-    if not (contraction and isinstance(node, Compute)):
+    if not (contraction and isinstance(node, Compute) and _may_gain(contraction, context)):
         return [node]
-    if not contraction.shared and context.points(contraction.columns) >= context.target.isa.lanes:
+    splits = [_split(node, contraction, moved) for moved in _last_sides(contraction)]
+    if not splits:
         return [node]
-    ways = [[node], *(_split(node, contraction, sides) for sides in _last_sides(contraction))]
-    if len(ways) == 1:
-        return [node]
-    return [*min(ways, key=lambda nodes: sum(_cycles(one, context) for one in nodes))]
+    return [*min([node], *splits, key=lambda nodes: sum(_cycles(one, context) for one in nodes))]
+
+
+def _may_gain(contraction: Contraction, context: Context) -> bool:
+    """If it has phases or groups, few columns, or many more results than pixels."""
+    left, channel = contraction.left, contraction.depth[-1]
+    if channel not in contraction.runs() or tensor_of(left).data is not None:
+        return False
+    rows = context.points(contraction.reduction.variables - contraction.columns)
+    return bool(
+        contraction.shared
+        or context.points(contraction.columns) < context.target.isa.lanes
+        or rows * context.points([channel]) > 1.5 * context.typical(tensor_of(left).size)
+    )
 
 
 def _last_sides(contraction: Contraction) -> Iterator[Variables]:
     """The variables of the window's last side, then of its last two, and so on."""
     left, right = contraction.left, contraction.right
-    channel = max(contraction.runs(), key=lambda axis: axis.extent.known or 0, default=None)
-    if channel is None or tensor_of(left).data is not None:
-        return
     parts = [part for one in (left, right) for part in (*one.indices, *conjuncts(one.guard))]
     moved: Variables = frozenset()
     for side in reversed(left.indices):
         slides = not isinstance(side, Variable) and not side.variables.isdisjoint(right.variables)
-        if not slides or channel in side.variables:
+        if not slides or contraction.depth[-1] in side.variables:
             continue
         moved |= side.variables
         if all(one.variables <= moved or one.variables.isdisjoint(moved) for one in parts):
@@ -63,50 +72,42 @@ def _last_sides(contraction: Contraction) -> Iterator[Variables]:
 
 def _split(node: Compute, contraction: Contraction, moved: Variables) -> list[Compute]:
     """Indices that depend on `moved` become axes of the GEMM, and the overlap-add takes them."""
-    left, right = contraction.left, contraction.right
-    pixels, taps = (
-        _axes_for_indices(one, moved, name) for one, name in ((left, "p"), (right, "t"))
-    )
-    kept = [axis for axis in node.axes if axis in contraction.reduction.variables - moved]
-    rows: dict[Expression, Expression] = {
-        axis: axis for axis in kept if axis not in right.variables
-    }
-    rows |= {axis: left.indices[at] for at, axis in pixels.items()}
-    columns = {axis: right.indices[at] for at, axis in taps.items()}
-    columns |= {axis: axis for axis in kept if axis in right.variables}
+    left, pixels = _whole_sides(contraction.left, moved, "p")
+    right, taps = _whole_sides(contraction.right, moved, "t")
+    kept = [one for one in node.axes if one in contraction.reduction.variables - moved]
+    # Each of the GEMM's axes, with where the overlap-add reads it.
+    rows: Point = {one: one for one in kept if one not in right.variables}
+    rows |= pixels
+    columns = taps | {one: one for one in kept if one in right.variables}
 
     # As one axis, the columns are stored with the channels last, for the overlap-add's vectors.
-    extents = [axis.extent for axis in columns]
-    column = variable("column", index.product(extents))
-    term = _over(left, pixels, moved) * _over(right, taps, moved)
-    term = substitute(term, dict(zip(columns, index.unflatten(column, extents), strict=True)))
-    inner = reduce(Reduction.SUM, term, (axis for axis in contraction.depth if axis not in moved))
+    column = axis("column", points_in(columns))
+    term = bind(left * right, coordinates(column, list(columns)))
+    inner = reduce(Reduction.SUM, term, (one for one in contraction.depth if one not in moved))
     axes = (*rows, column)
-    name = f"{node.output.name}_products"
-    products = Tensor(name, inner.dtype, tuple(map(extent_of, axes)))
+    products = Tensor(f"{node.output.name}_products", inner.dtype, tuple(map(extent_of, axes)))
 
-    tests = (test for one in (left, right) for test in conjuncts(one.guard))
+    tests = conjuncts(contraction.left.guard & contraction.right.guard)
     guard = all_of(test for test in tests if not test.variables.isdisjoint(moved))
-    term = load(products, [*rows.values(), index.flatten(list(columns.values()), extents)], guard)
-    outer = reduce(Reduction.SUM, term, (axis for axis in contraction.depth if axis in moved))
+    place = index.flatten(list(columns.values()), list(map(extent_of, columns)))
+    term = load(products, [*rows.values(), place], guard)
+    outer = reduce(Reduction.SUM, term, (one for one in contraction.depth if one in moved))
     return [
         Compute(products, axes, inner, origins=set(node.origins)),
         replace(node, value=substitute(node.value, {contraction.reduction: outer})),
     ]
 
 
-def _axes_for_indices(access: Load, moved: Variables, prefix: str) -> dict[int, Expression]:
-    """By position, one for each index that moves. It runs over all of that side of the tensor."""
-    return {
-        at: variable(f"{prefix}{at}", extent)
-        for at, extent in enumerate(tensor_of(access).shape)
-        if not access.indices[at].variables.isdisjoint(moved)
-    }
-
-
-def _over(access: Load, axes: dict[int, Expression], moved: Variables) -> Expression:
+def _whole_sides(access: Load, moved: Variables, prefix: str) -> tuple[Expression, Point]:
+    """The load with a new axis for each index that moves, and the index that each stands for."""
+    indices, replaced = list(access.indices), {}
+    for at, extent in enumerate(tensor_of(access).shape):
+        if not indices[at].variables.isdisjoint(moved):
+            indices[at] = axis(f"{prefix}{at}", extent)
+            replaced[indices[at]] = access.indices[at]
+    replaced.pop(ZERO, None)
     guard = all_of(test for test in conjuncts(access.guard) if test.variables.isdisjoint(moved))
-    return load(access.source, [axes.get(*pair) for pair in enumerate(access.indices)], guard)
+    return load(access.source, indices, guard), replaced
 
 
 def _cycles(node: Compute, context: Context) -> float:
@@ -124,7 +125,7 @@ def _cycles(node: Compute, context: Context) -> float:
             for rows, vectors in costs.tile_shapes(target, instruction, points(gemm.m))
         )
         return traffic + points(gemm.batch) * each
-    terms = points(axis for one in reductions_in(node.value) for axis in one.axes)
+    terms = points(tap for one in reductions_in(node.value) for tap in one.axes)
     if contraction_in(node):  # A dot product for each result.
         return traffic + results * (3 * terms / lanes * prices.operation + prices.joining_lanes)
     return traffic + results * terms * 3 * prices.operation / lanes
