@@ -74,6 +74,14 @@ def test_requantizing_rounds_to_even_and_saturates_whatever_the_sum(target):
     assert_close(run_guarded(artifact, g.feed, expected), expected)
 
 
+def add_convolution(g, expected, x, kernel):
+    result = g.ConvInteger(g.input(x), np.int8(kernel), np.uint8(7), pads=[1] * 4)
+    padded = np.pad(x.astype(np.int64) - 7, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, kernel.shape[2:], (2, 3))
+    expected[result] = np.int32(np.einsum("bcyxij,ocij->boyx", windows, kernel))
+    g.output(result)
+
+
 def with_small_pairs(g, shape, axis):
     """Neighbours along the axis sum to at most 128 either way, and half of them to just that."""
     first = np.moveaxis(g.random.integers(-127, 128, shape), axis, -1)[..., ::2]
@@ -90,15 +98,26 @@ def test_bytes_are_multiplied_in_pairs_only_where_no_pair_can_saturate(target, e
         kernel = with_small_pairs(g, shape, 1)
         kernel[-1, -2:, -1, -1] = 100, 28 + excess
         x = g.random.choice(np.uint8([0, 200, 255, 255]), (1, shape[1], 5, 6))
-        result = g.ConvInteger(g.input(x), np.int8(kernel), np.uint8(7), pads=[1] * 4)
-        padded = np.pad(x.astype(np.int64) - 7, [(0, 0), (0, 0), (1, 1), (1, 1)])
-        windows = np.lib.stride_tricks.sliding_window_view(padded, shape[2:], (2, 3))
-        expected[result] = np.int32(np.einsum("bcyxij,ocij->boyx", windows, kernel))
-        g.output(result)
+        add_convolution(g, expected, x, kernel)
     artifact = compile_for(g.model(), runnable(target), dump=tmp_path)
     assert kernel_kinds(artifact).count("contract") == 3
     (graph,) = tmp_path.glob("*encodings.txt")
     assert graph.read_text("utf-8").count("paired") == (0 if excess else 3)
+    assert_close(run_guarded(artifact, g.feed, expected), expected)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v2", "x86-64-v3", "x86-64-v4"])
+def test_the_few_pairs_that_could_saturate_are_flipped(target, tmp_path):
+    g, expected = Graph(), {}
+    for shape, least in ((126, 68, 1, 1), -127), ((64, 64, 2, 2), -127), ((64, 64, 1, 1), -128):
+        kernel = np.maximum(with_small_pairs(g, shape, 1), -127)
+        kernel[0, :4], kernel[1, 8:10, 0], kernel[-1, -2:, -1, -1] = 127, least, (100, 29)
+        x = g.random.choice(np.uint8([0, 200, 255, 255]), (1, shape[1], 3, 4))
+        add_convolution(g, expected, x, kernel)
+    artifact = compile_for(g.model(), runnable(target), dump=tmp_path)
+    assert kernel_kinds(artifact).count("contract") == 3
+    (graph,) = tmp_path.glob("*encodings.txt")
+    assert graph.read_text("utf-8").count("flipped") == 2
     assert_close(run_guarded(artifact, g.feed, expected), expected)
 
 

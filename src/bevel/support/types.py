@@ -73,9 +73,11 @@ class Encoding(NamedTuple):
     # Of weights, unless it is 0: cut into runs of this length, each even run plus the one after it
     # lies within LARGEST_PAIR of 0.
     pair_stride: int = 0
+    may_flip: bool = False  # Of weights: whether few pairs are larger, and each can be negated.
 
     def __str__(self) -> str:
-        kind = f"{'small ' * self.is_small}{'paired ' * bool(self.pair_stride)}{self.stored}"
+        words = {"small": self.is_small, "paired": self.pair_stride, "flipped": self.may_flip}
+        kind = " ".join([*filter(words.get, words), str(self.stored)])
         return f"{kind}{self.offset:+}" if self.offset else kind
 
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from bevel.compiler.backends.common.nest import Nest
+import numpy as np
+
+from bevel.compiler.backends.common.nest import DerivedNest, Nest
 from bevel.compiler.ir.encodings import encode
 from bevel.compiler.ir.evaluate import evaluate_into
 from bevel.compiler.ir.expression import symbols_in
@@ -41,9 +43,14 @@ class Packed:
 
     def write(self, destination: Array) -> None:
         nest, sources = self.nest, dict(self.sources)
-        shaped = destination.view(nest.output.raw.dtype.numpy).reshape(
-            [int(a.extent) for a in nest.axes]
-        )
+        stored = destination.view(nest.output.raw.dtype.numpy)
+        if isinstance(nest, DerivedNest):
+            source = replace(self, nest=nest.source)
+            source.write(given := np.empty(source.size_in_bytes, np.uint8))
+            given = given.view(nest.source.output.raw.dtype.numpy).reshape(nest.shape)
+            stored[...] = nest.function(given).reshape(-1)
+            return
+        shaped = stored.reshape([int(axis.extent) for axis in nest.axes])
         flat = functools.cache(lambda buffer: _as_stored(sources[buffer]).reshape(-1))
         evaluate_into(shaped, encode(nest.value, nest.output.encoding), nest.axes, flat)
 

@@ -22,7 +22,7 @@ from bevel.compiler.ir.graph import (
 from bevel.compiler.ir.patterns import Contraction, contraction_in, lookup_in
 from bevel.compiler.ir.rewrite import substitute
 from bevel.compiler.passes.ranges import Range, ranges_in
-from bevel.compiler.passes.weight_bounds import has_small_sums, pair_stride
+from bevel.compiler.passes.weight_bounds import has_small_sums, may_flip, pair_stride
 from bevel.support.types import FLOAT32, INT8, INT16, INT32, SMALL_VALUE, UINT8, DataType, Encoding
 from bevel.targets import Target
 
@@ -60,18 +60,20 @@ def _lookup_arguments(graph: Graph) -> set[Tensor]:
 
 def _note_bounds_of_weights(gemms: Iterable[Contraction], target: Target) -> None:
     """Of bytes. A bound has to hold for every GEMM that shares them."""
-    first = next(
-        (one.dot for one in target.isa.instructions if one.dot and one.dtype is INT32), None
-    )
+    best = next((one for one in target.isa.instructions if one.dot and one.dtype is INT32), None)
     users: dict[Tensor, list[Contraction]] = defaultdict(list)
     for contraction in gemms:
         users[tensor_of(contraction.right)].append(contraction)
     for weights, each in users.items():
-        if weights.data is not None and weights.encoding and weights.stored is INT8:
-            stride, *others = set(map(pair_stride, each)) if first and first.adds_pairs else {0}
-            weights.encoding = weights.encoding._replace(
-                has_small_sums=all(map(has_small_sums, each)), pair_stride=0 if others else stride
-            )
+        if weights.data is None or weights.stored is not INT8:
+            continue
+        weights.encoding = Encoding(INT8, has_small_sums=all(map(has_small_sums, each)))
+        if best and best.dot and best.dot.adds_pairs:
+            stride, *others = set(map(pair_stride, each))
+            if stride and not others:
+                weights.encoding = weights.encoding._replace(pair_stride=stride)
+            elif all(may_flip(one, best.lanes) for one in each):
+                weights.encoding = weights.encoding._replace(may_flip=True)
 
 
 def narrow_to_bytes(graph: Graph) -> None:
@@ -104,7 +106,7 @@ def _wishes(
     weights = tensor_of(contraction.right).encoding
     for dot in (one.dot for one in target.isa.instructions if one.dot and one.dtype is INT32):
         offset = _offset_to_fit(left, dot.left)
-        is_exact = not dot.adds_pairs or bool(weights and weights.pair_stride)
+        is_exact = not dot.adds_pairs or bool(weights and (weights.pair_stride or weights.may_flip))
         if is_exact and offset is not None and _offset_to_fit(right, dot.right) == 0:
             yield tensor_of(contraction.left), Encoding(dot.left, offset)
             if tensor_of(contraction.right).data is None:

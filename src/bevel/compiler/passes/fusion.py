@@ -108,17 +108,22 @@ def _sweep(graph: Graph, pays: Callable[[_Pair], bool]) -> None:
 
 
 def _integer_sums(block: list[Node]) -> set[Tensor]:
+    """With those floats on the way from one that are about to be rounded."""
     sums: set[Tensor] = set()
-    for node in block:
-        if not (isinstance(node, Compute) and node.output.dtype in (INT32, INT64)):
-            continue
-        if reductions := reductions_in(node.value):
-            is_sum = any(map(as_contraction, reductions))
-        else:
-            is_sum = (
-                not sums.isdisjoint(node.value.sources) and range_of(node.value, {})[1] >= 2**16
+    scaled: set[Tensor] = set()
+    for node in (one for one in block if isinstance(one, Compute)):
+        sources, reductions = node.value.sources, reductions_in(node.value)
+        if node.value.opcode is Opcode.ROUND_WITHIN:
+            sums |= scaled & sources
+        if node.output.dtype not in (INT32, INT64):
+            is_scaled = not reductions and not (
+                sums.isdisjoint(sources) and scaled.isdisjoint(sources)
             )
-        sums.update([node.output] * is_sum)
+            scaled.update([node.output] * is_scaled)
+        elif reductions:
+            sums.update([node.output] * any(map(as_contraction, reductions)))
+        elif not sums.isdisjoint(sources) and range_of(node.value, {})[1] >= 2**16:
+            sums.add(node.output)
     return sums
 
 

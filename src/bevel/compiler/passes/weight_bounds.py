@@ -10,25 +10,50 @@ from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import ONE, Expression
 from bevel.compiler.ir.graph import tensor_of
 from bevel.compiler.ir.patterns import Contraction
-from bevel.support.types import LARGEST_PAIR, SMALL_SUM, SMALL_VALUE
+from bevel.support.types import INT8, LARGEST_PAIR, SMALL_SUM, SMALL_VALUE, Array
 
-_SAMPLE = 16  # So many columns show nearly any weights that have pairs that are too large.
+FLIPPED_VECTORS = 2  # In a panel, at most.
+
+_SAMPLE = 64  # So many columns stand for all, where that decides only the speed.
+_MOST_FLIPPED = 0.35  # Of the steps. With more, or with shorter runs, 16 bits are as fast.
+_SHORTEST_FLIPPED_RUN = 64
 
 
 def pair_stride(contraction: Contraction) -> int:
     """See `Encoding.pair_stride`. The pairs lie along the left operand's contiguous axis of K."""
-    weights, run = tensor_of(contraction.right), _contiguous_run(contraction)
-    if weights.data is None or run is None or run not in contraction.right.indices:
-        return 0
-    along = contraction.right.indices.index(run)
-    if weights.shape[along] is not run.extent:
+    weights, along = tensor_of(contraction.right), _axis_of_pairs(contraction)
+    if weights.data is None or along is None:
         return 0
     data = np.atleast_2d(np.moveaxis(weights.data, along, -1))
-    for part in data[:_SAMPLE], data:
-        if np.abs(part[..., ::2] + part[..., 1::2]).max(initial=0) > LARGEST_PAIR:
-            return 0
+    if _large_pairs(data[:_SAMPLE]).any() or _large_pairs(data).any():
+        return 0
     order = list(weights.order or range(weights.rank))
     return math.prod(weights.data.shape[axis] for axis in order[order.index(along) + 1 :])
+
+
+def may_flip(contraction: Contraction, lanes: int) -> bool:
+    """See `Encoding.may_flip`, and the CPU's `flipping.py`."""
+    weights, along = tensor_of(contraction.right), _axis_of_pairs(contraction)
+    across = [at for at, one in enumerate(contraction.right.indices) if one in contraction.columns]
+    if weights.data is None or along is None or len(across) != 1:
+        return False
+    data, width = np.moveaxis(weights.data, (*across, along), (0, -1)), FLIPPED_VECTORS * lanes
+    fills_panels = len(data) >= width and -len(data) % width <= len(data) / 20
+    if not fills_panels or data.shape[-1] % 4 or data.shape[-1] < _SHORTEST_FLIPPED_RUN:
+        return False
+    sample = data[: min(len(data), _SAMPLE) // width * width]
+    steps = _large_pairs(sample).reshape(len(sample) // width, width, -1, 2).any((1, 3))
+    return bool(steps.mean() <= _MOST_FLIPPED and data.min() > INT8.lowest)
+
+
+def _large_pairs(data: Array) -> Array:
+    return np.asarray(np.abs(data[..., ::2] + data[..., 1::2]) > LARGEST_PAIR)
+
+
+def _axis_of_pairs(contraction: Contraction) -> int | None:
+    weights, run = tensor_of(contraction.right), _contiguous_run(contraction)
+    found = (at for at, one in enumerate(contraction.right.indices) if one is run)
+    return next((at for at in found if run is not None and weights.shape[at] is run.extent), None)
 
 
 def _contiguous_run(contraction: Contraction) -> Expression | None:

@@ -14,7 +14,7 @@ from bevel.compiler.ir.arithmetic import apply, cast, clamp, maximum, minimum, s
 from bevel.compiler.ir.encodings import encode
 from bevel.compiler.ir.expression import Constant, Expression, Opcode
 from bevel.compiler.ir.loops import Buffer
-from bevel.support.types import INT16, INT32
+from bevel.support.types import INT16, INT32, UINT8, DataType
 
 _LOWEST, _HIGHEST = int(INT16.lowest), int(INT16.highest)
 
@@ -26,6 +26,7 @@ class Narrowing(NamedTuple):
     low: int
     high: int | None  # Unless `wide` keeps below it already.
     offset: int
+    fills_bytes: bool  # Whether that runs from 0 to 255, with an offset that is not negative.
 
     def store(
         self,
@@ -38,18 +39,20 @@ class Narrowing(NamedTuple):
         width = vectors[0].lanes
         for at in range(0, len(vectors), 2):
             (first, *others), pair = starts[at : at + 2], vectors[at : at + 2]
-            both = emitter.let(cast(self._packed(pair[0], pair[-1]), buffer.raw.dtype))
+            both = emitter.let(self._packed(pair[0], pair[-1], buffer.raw.dtype))
             if others == [first + width]:
                 emitter.store(buffer.raw, first, both)
                 continue
             for start, half in zip([first, *others], (0, width), strict=False):
                 emitter.store(buffer.raw, start, shuffle(both, both, range(half, half + width)))
 
-    def _packed(self, first: Expression, second: Expression) -> Expression:
+    def _packed(self, first: Expression, second: Expression, stored: DataType) -> Expression:
         both = shuffle(first, second, range(2 * first.lanes))
         both = cast(clamp(both, _LOWEST, _HIGHEST), INT16)
-        both = maximum(both if self.high is None else minimum(both, self.high), self.low)
-        return both + self.offset if self.offset else both
+        both = both if self.high is None else minimum(both, self.high)
+        if stored is UINT8 and self.fills_bytes:  # The next packing saturates too.
+            return cast(clamp(both + self.offset, 0, UINT8.highest), UINT8)
+        return cast(maximum(both, self.low) + self.offset, stored)
 
 
 def as_narrowing(value: Expression, buffer: Buffer) -> Narrowing | None:
@@ -66,8 +69,11 @@ def as_narrowing(value: Expression, buffer: Buffer) -> Narrowing | None:
         if value.dtype is not INT32 or least is None or most is None:
             return None
         low, high = least, most
-    fits = _LOWEST <= low <= high <= _HIGHEST and abs(offset or 0) <= _HIGHEST
-    return Narrowing(value, low, None if is_rounded else high, offset or 0) if fits else None
+    offset = offset or 0
+    if not (_LOWEST <= low <= high <= _HIGHEST and abs(offset) <= _HIGHEST):
+        return None
+    fills_bytes = offset >= 0 and (low + offset, high + offset) == (0, UINT8.highest)
+    return Narrowing(value, low, None if is_rounded else high, offset, fills_bytes)
 
 
 def _without(opcode: Opcode, value: Expression) -> tuple[Expression, int | None]:

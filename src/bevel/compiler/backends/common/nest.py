@@ -26,7 +26,7 @@ from bevel.compiler.ir.graph import extent_of, points_in
 from bevel.compiler.ir.loops import Buffer, Kernel, buffer_of
 from bevel.compiler.ir.patterns import SHORTEST_RUN, as_contraction, loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, rewrite
-from bevel.support.types import Encoding
+from bevel.support.types import Array, Encoding
 
 Axes = tuple[Expression, ...]
 
@@ -99,6 +99,32 @@ class BuiltNest(Nest):
         axes = tuple(variable(f"b{at}", extent) for at, extent in enumerate(extents))
         offset = index.flatten(axes, extents)
         return cls(plan.kernel.buffers[0], axes, offset, reads, parent.constants, plan)
+
+
+@dataclass(frozen=True)
+class DerivedNest(Nest):
+    """A constant preparation that takes more than an expression, such as a sort.
+
+    `function` gets what `source` would store, in that `shape`. `value` only says what it reads.
+    """
+
+    source: Nest
+    shape: tuple[int, ...]
+    function: Callable[[Array], Array]
+
+    @classmethod
+    def of(
+        cls,
+        source: Nest,
+        shape: tuple[int, ...],
+        function: Callable[[Array], Array],
+        output: Buffer,
+        size: int,
+    ) -> DerivedNest:
+        element = variable("element", size)
+        return cls(
+            output, (element,), element, source.value, source.constants, source, shape, function
+        )
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from bevel.compiler.backends.cpu.transposed_epilogue import MOST_WAITING_SUMS, s
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import TRUE
 from bevel.compiler.ir.graph import points_in
+from bevel.compiler.passes.weight_bounds import FLIPPED_VECTORS
 
 _TUNED_TILES_IN_BLOCK = (3, 6, 12, 24, 48, 128)
 _TILES_IN_BLOCK = (6, 40)  # The least and the most.
@@ -36,17 +37,15 @@ class GemmGenerator:
         self._depth = context.typical(index.product(gemm.steps))  # In steps.
 
     def schedules(self) -> Iterator[GemmSchedule]:
-        target, instruction = self._context.target, self._gemm.instruction
-        for rows, vectors in costs.tile_shapes(target, instruction, max(self._row_counts)):
-            yield self._with_blocks(rows, vectors)
+        return itertools.starmap(self._with_blocks, self._tile_shapes())
 
     def all_schedules(self) -> Iterator[GemmSchedule]:
-        target, instruction = self._context.target, self._gemm.instruction
+        instruction = self._gemm.instruction
         most_rows, columns = max(self._row_counts), math.ceil(self._columns / instruction.lanes)
         slices = dict.fromkeys(
             self._slice_in(count) for count in (1, 2, 4) if self._depth >= 128 * count
         )
-        for tallest, vectors in costs.tile_shapes(target, instruction, most_rows):
+        for tallest, vectors in self._tile_shapes():
             for rows in range(max(tallest - 1, 1), tallest + 1) if vectors <= columns else ():
                 blocks = (min(most, math.ceil(most_rows / rows)) for most in _TUNED_TILES_IN_BLOCK)
                 for tiles, length in itertools.product(dict.fromkeys(blocks), slices or [None]):
@@ -62,6 +61,7 @@ class GemmGenerator:
         panels = math.ceil(self._columns / (vectors * instruction.lanes))
         each = costs.of_tiles(target, instruction, rows, schedule.rows, vectors, self._depth)
         prices = target.core.prices
+        each *= 1 + prices.flipping * gemm.flips
         if gemm.left.guard is not TRUE:
             each += rows * sizes.points(gemm.k[:-1]) * prices.starting_padded_run
         weights = self._depth * self._columns * instruction.step_bytes
@@ -80,6 +80,12 @@ class GemmGenerator:
         return GemmLoops(
             self._gemm, schedule, self._context.target, self._context.points(self._gemm.m)
         ).write()
+
+    def _tile_shapes(self) -> Iterator[tuple[int, int]]:
+        """The wider a panel, the more of its steps have a pair to flip."""
+        gemm, target = self._gemm, self._context.target
+        shapes = costs.tile_shapes(target, gemm.instruction, max(self._row_counts))
+        return itertools.islice(shapes, FLIPPED_VECTORS if gemm.flips else None)
 
     def _with_blocks(self, rows: int, vectors: int) -> GemmSchedule:
         target, instruction = self._context.target, self._gemm.instruction
@@ -118,4 +124,4 @@ class GemmGenerator:
         outermost, *inner = self._gemm.steps
         multiple = 1 if inner else steps_in_round(self._gemm.instruction)
         length = math.ceil(self._context.typical(outermost) / slices / multiple) * multiple
-        return length if slices > 1 else None
+        return length if slices > 1 and not self._gemm.flips else None

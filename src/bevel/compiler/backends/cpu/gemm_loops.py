@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,6 +13,7 @@ from bevel.compiler.backends.common.epilogue import is_short_epilogue
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Plan, coordinates
 from bevel.compiler.backends.common.vectors import Lanes
+from bevel.compiler.backends.cpu.flipping import FlippingMicrokernel, flipped_panels, guide_size
 from bevel.compiler.backends.cpu.microkernel import Lookahead, Microkernel
 from bevel.compiler.backends.cpu.paired_microkernel import microkernel_for
 from bevel.compiler.backends.cpu.row_tiles import RowTiles
@@ -70,7 +72,11 @@ class GemmLoops:
         self._is_direct = is_whole_sum and is_short_epilogue(gemm)
         self._steps, left = gemm.steps, gemm.left
         self._step_size = self._width * gemm.instruction.depth  # In a panel.
-        self._packed = gemm.panels(self._width)
+        self._packed, self._guides = gemm.panels(self._width), None
+        if gemm.flips:
+            self._packed, self._guides = flipped_panels(
+                self._packed, int(self._steps[-1]), self._width
+            )
         self._corrections = gemm.corrections(self._width)
         run = variable("run", gemm.k[-1].extent)
         self._zeros = None if left.guard is TRUE else gemm.nest.zeros_for(left, run)
@@ -96,7 +102,7 @@ class GemmLoops:
         waiting = schedule.tiles_in_block * sums * self._lanes if schedule.slice else 0
         tasks, scratch_bytes = passes * self.tiles.in_block, waiting * self._dtype.size
         kernel = emitter.kernel("contract", schedule, tasks, work + 2 * sums, scratch_bytes)
-        constants = filter(None, [self._packed, self._zeros, self._corrections])
+        constants = filter(None, [self._packed, self._guides, self._zeros, self._corrections])
         return Plan(kernel, [*gemm.preparations, *constants])
 
     def _cycles_in_step(self) -> Expression:
@@ -119,14 +125,13 @@ class GemmLoops:
         start = counted * index.product(self._steps) * self._step_size
         packed = emitter.point(Buffer("panel", whole.dtype), whole, start)
         zeros, vectors = self._zeros.output if self._zeros else None, self._schedule.vectors
+        microkernel = self._microkernel(counted)
 
         def each_tile(span: Span) -> Iterator[tuple[Microkernel, _Place]]:
             for number in emitter.loop("tile", self.tiles.in_block, *tiles):
                 top = emitter.let(self.tiles.top(own := first_tile + number), "top")
                 ahead = self._lookahead(packed, span, number)
-                tile = microkernel_for(gemm.instruction)(
-                    gemm.instruction, vectors, gemm.k, packed, zeros, ahead
-                )
+                tile = microkernel(gemm.instruction, vectors, gemm.k, packed, zeros, ahead)
                 yield tile, _Place(batch, own, top, self.tiles.height(own), counted)
 
         if transposed := self._transposed:
@@ -151,6 +156,14 @@ class GemmLoops:
                 for _ in emitter.when(is_last & ~is_direct):
                     for is_whole in emitter.branch(FALSE if self._is_direct else epilogue.is_whole):
                         epilogue.from_memory(sums, place.height, self._schedule.rows, is_whole)
+
+    def _microkernel(self, panel_in_all: Expression) -> Callable[..., Microkernel]:
+        if not self._guides:
+            return microkernel_for(self._gemm.instruction)
+        *runs, steps = self._steps
+        start = panel_in_all * index.product(runs) * guide_size(int(steps), self._width)
+        guides = self._emitter.point(self._guides.output, self._guides.output, start)
+        return functools.partial(FlippingMicrokernel, guides=guides)
 
     def _slices(self, extent: Expression) -> Iterator[tuple[Span, Expression]]:
         """Yields each range of the outermost axis of K, and whether it is the last."""

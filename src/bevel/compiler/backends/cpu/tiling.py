@@ -11,9 +11,18 @@ from bevel.compiler.backends.common.epilogue import without_bias
 from bevel.compiler.backends.common.gemm import Gemm, as_gemm
 from bevel.compiler.backends.common.nest import Nest
 from bevel.compiler.backends.common.packing import Panels, offset_correction
+from bevel.compiler.backends.cpu.flipping import flipped_sum
 from bevel.compiler.backends.cpu.microkernel import overlap_of, steps_in
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load, constant
+from bevel.compiler.ir.expression import (
+    ONE,
+    TRUE,
+    ZERO,
+    Expression,
+    Load,
+    constant,
+    symbols_in,
+)
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.remarks import holds
@@ -35,6 +44,7 @@ class TiledGemm(Gemm):
     instruction: Instruction
     preparations: tuple[Nest, ...] = ()
     bias: Expression | None = None  # That the accumulators start from, and the nest has lost.
+    flips: bool = False  # Whether some pairs of its weights are too large; see `flipping.py`.
 
     @property
     def steps(self) -> list[Expression]:
@@ -58,6 +68,8 @@ class TiledGemm(Gemm):
         (axes, right), terms = panels.columns(), []
         if encoding and encoding.offset:
             terms.append(offset_correction(self, right, encoding.offset))
+        if self.flips:
+            terms.append(flipped_sum(right, self.k))
         if self.bias is not None:
             terms.append(panels.columns(self.bias)[1])
         return self.nest.prepare("corrections", axes, sum(terms[1:], terms[0])) if terms else None
@@ -78,8 +90,10 @@ def as_tiled_gemm(nest: Nest, context: Context, *, may_mirror: bool = False) -> 
     gemm = gemm.with_flat_n()
     tiled = TiledGemm(**vars(gemm), instruction=instruction)
     innermost = _innermost_k(gemm, instruction, context)
-    if not holds(_is_exact(gemm, instruction, innermost), "not a GEMM: its pairs could saturate"):
-        return None
+    if not _is_exact(gemm, instruction, innermost):
+        if not holds(_can_flip(gemm, innermost), "not a GEMM: its pairs could saturate"):
+            return None
+        tiled = replace(tiled, flips=True)
     if innermost is not None:
         return replace(tiled, k=(*(axis for axis in gemm.k if axis is not innermost), innermost))
     axes, encoding = [*gemm.batch, *gemm.m, *gemm.k], buffer_of(gemm.left).encoding
@@ -131,6 +145,12 @@ def _is_exact(gemm: Gemm, instruction: Instruction, run: Expression | None) -> b
         and run.extent % 2 is ZERO
         and index.stride_along(offset, run) is constant(stride)
     )
+
+
+def _can_flip(gemm: Gemm, run: Expression | None) -> bool:
+    weights, axes = buffer_of(gemm.right).encoding, (*gemm.batch, *gemm.n, *gemm.k)
+    is_whole = run is not None and run.extent % 4 is ZERO and not symbols_in(gemm.right, *axes)
+    return bool(weights and weights.may_flip and is_whole)
 
 
 def _innermost_k(gemm: Gemm, instruction: Instruction, context: Context) -> Expression | None:
