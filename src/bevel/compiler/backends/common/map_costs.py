@@ -82,7 +82,7 @@ class MapCosts:
         if not self._lanes.has_shuffles:  # A microcontroller has no caches.
             return 0
         along, core = reduction.axes[-1], self._context.target.core
-        terms, distant = self._context.points([along]), 0
+        terms, distant = max(self._context.likely_values(along.extent)), 0
         for load in loads_in(reduction.term):
             stride = index.stride_along(load.offset, along)
             if vector in load.variables and terms > core.loads_in_flight:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -80,7 +81,7 @@ class Lanes:
     def is_full(self) -> bool:
         return self.count.known == self.width
 
-    @property
+    @functools.cached_property
     def position(self) -> Expression:
         """The variable that stands for the lane in a scalar expression."""
         return ZERO if self.width == 1 else variable("lane", self.count.known or self.width)
