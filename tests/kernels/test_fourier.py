@@ -148,7 +148,7 @@ def test_mel_filters_fuse_with_the_spectrogram_of_an_open_signal():
 
 def test_a_banded_product_keeps_infinities_and_nan():
     g = Graph()
-    x, matrix = g.normal(7, 40), bands(g, 40, 16)
+    x, matrix = g.normal(7, 40), bands(g, 40, 32)
     x[1, 0], x[2, 39], x[3, 20], x[4, 9:11], x[5, [2, 30]] = np.inf, -np.inf, np.nan, np.inf, np.inf
     g.output(g.MatMul(g.input(x), matrix), g.Gemm(g.input(x), matrix.T.copy(), transB=1))
     model = OnHost(g.model())

@@ -83,7 +83,7 @@ def windowed(builder: Builder, x: Tensor, window: Tensor, wanted: Expression) ->
 
     place = _finest_even_weight(taper)
     sample = row.samples(constant(place // (1 + row.is_packed))).real - level
-    spectrum = row.spectrum(rest, lost=_lost_in_product(sample, float(taper[place])))
+    spectrum = row.spectrum(rest, lost=row.held(_lost_in_product(sample, float(taper[place]))))
     lobes = Planes.table(builder, row.dtype, np.fft.fft(taper.astype(np.float64))[: int(wanted)])
     return row.result(
         lambda at, part: multiply_add(level, lobes(at).part(part), spectrum(at).part(part))
@@ -170,8 +170,11 @@ class _Row:
         def peak(terms: list[Expression]) -> Expression:
             return functools.reduce(maximum, [reduce(Reduction.PEAK, one, [at]) for one in terms])
 
-        level = clamp(0, -peak([-one for one in parts]), peak(parts))
-        return self._program.compute([], lambda: level)[()]
+        return self.held(clamp(0, -peak([-one for one in parts]), peak(parts)))
+
+    def held(self, value: Expression) -> Expression:
+        """Worked out once for the row, and now, so that the samples' memory is free sooner."""
+        return self._program.compute([], lambda: value)[()]
 
     def spectrum(self, x: Signal, is_power_of_two: bool = False, lost: Operand = 0) -> Signal:
         """`lost` is a part of an even sample that only the real bins get."""

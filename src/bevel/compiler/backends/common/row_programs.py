@@ -50,7 +50,7 @@ class _ProgramLoops:
         """`across` is the axis of the rows that a vector holds, or ZERO."""
         self._nest, self._context, self._across = nest, context, across
         self._lanes = Lanes.full(1 if across is ZERO else context.target.isa.lanes)
-        self._places, self.private_bytes = _placed(nest, self._lanes.width)
+        self._places, self.private_bytes = _placed(nest, self._lanes.width, context)
         self._extents = [
             index.ceiling_divide(row.extent, self._lanes.width if row is across else 1)
             for row in nest.rows
@@ -153,23 +153,35 @@ class _ProgramLoops:
         return minimum(step * width + lane, axis.extent - 1)
 
 
-def _placed(nest: RowProgramNest, lanes: int) -> tuple[dict[Buffer, Expression], Expression]:
-    """Where each private buffer starts, and the bytes of all. Those not in use at once share."""
-    uses: dict[Buffer, list[int]] = {buffer: [] for buffer, _ in nest.private}
+def _placed(
+    nest: RowProgramNest, lanes: int, context: Context
+) -> tuple[dict[Buffer, Expression], Expression]:
+    """Where each private buffer starts, and the bytes of all."""
+    sizes = {buffer: size * buffer.dtype.size * lanes for buffer, size in nest.private}
+    places, end = dict[Buffer, Expression](), ZERO
+    for slot in _slots(nest, {buffer: context.typical(size) for buffer, size in sizes.items()}):
+        places |= dict.fromkeys(slot, end)
+        lines = index.ceiling_divide(
+            functools.reduce(maximum, map(sizes.__getitem__, slot)), ALIGNMENT
+        )
+        # An odd number of cache lines, or equal places in all would compete for one set.
+        end += (lines // 2 * 2 + 1) * ALIGNMENT
+    return places, end
+
+
+def _slots(nest: RowProgramNest, sizes: Mapping[Buffer, int]) -> list[list[Buffer]]:
+    """Buffers that are not in use at once share memory. Each takes the nearest in size."""
+    uses: dict[Buffer, list[int]] = {buffer: [] for buffer in sizes}
     steps = [*((*sweep.targets, *sweep.values) for sweep in nest.sweeps), (nest.value,)]
     for step, roots in enumerate(steps):
         for buffer in uses.keys() & {one for root in roots for one in root.sources}:
             uses[buffer].append(step)
     slots: list[list[Buffer]] = []
     for buffer in sorted(uses, key=lambda one: uses[one][0]):
-        free = next((slot for slot in slots if uses[slot[-1]][-1] < uses[buffer][0]), None)
-        if free is None:
-            slots.append(free := [])
-        free.append(buffer)
-    sizes, places, end = dict(nest.private), dict[Buffer, Expression](), ZERO
-    for slot in slots:
-        places |= dict.fromkeys(slot, end)
-        largest = functools.reduce(maximum, (sizes[one] * one.dtype.size * lanes for one in slot))
-        # An odd number of cache lines, or equal places in all would compete for one set.
-        end += (index.ceiling_divide(largest, ALIGNMENT) // 2 * 2 + 1) * ALIGNMENT
-    return places, end
+        free = [slot for slot in slots if uses[slot[-1]][-1] < uses[buffer][0]]
+        misfits = [abs(max(sizes[one] for one in slot) - sizes[buffer]) for slot in free]
+        if free:
+            free[misfits.index(min(misfits))].append(buffer)
+        else:
+            slots.append([buffer])
+    return slots

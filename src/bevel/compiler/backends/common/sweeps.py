@@ -27,18 +27,20 @@ from bevel.compiler.ir.expression import (
     Expression,
     Load,
     Reduce,
+    Reduction,
     constant,
     variable,
     walk,
 )
-from bevel.compiler.ir.graph import Indices, Sweep
+from bevel.compiler.ir.graph import Indices, Sweep, points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.patterns import loads_in, reductions_in
-from bevel.compiler.ir.rewrite import bind
+from bevel.compiler.ir.rewrite import bind, rewrite, unroll
 from bevel.support import limits
 from bevel.support.types import INDEX
 
 _MOST_UNROLLED = 160  # Operations.
+_MOST_UNROLLED_TERMS = 64
 _MOST_ACCUMULATORS = 8
 _START = variable("start", limits.TENSOR_BYTES)  # The first point of a step.
 
@@ -69,7 +71,7 @@ class SweepLoops:
         if len(sweep.targets) == 1 and sweep.axes and sweep.axes[-1].extent.known == 2:
             parts = [{sweep.axes[-1]: at} for at in (ZERO, ONE)]  # As of complex numbers.
             sweep = Sweep(sweep.axes[:-1], _at(sweep.targets, parts), _at(sweep.values, parts))
-        self._sweep = sweep
+        self._sweep = sweep if isa.has_vectors else sweep.rewritten(_with_short_sums_unrolled)
 
     def cost(self) -> float:
         return self._cost(self._cheapest)
@@ -224,6 +226,19 @@ def _at(
     roots: Sequence[Expression], points: Sequence[Mapping[Expression, Expression]]
 ) -> tuple[Expression, ...]:
     return tuple(bind(root, point) for point in points for root in roots)
+
+
+def _with_short_sums_unrolled(root: Expression) -> Expression:
+    """Without vectors, a loop's own instructions would be half of each term's."""
+
+    def rule(node: Expression) -> Expression:
+        if not isinstance(node, Reduce) or node.kind is not Reduction.SUM:
+            return node
+        is_short = (points_in(node.axes) <= _MOST_UNROLLED_TERMS) is TRUE
+        is_plain = len(_operations_in([node.term])) <= 1 and points_in(node.axes).is_constant
+        return unroll(node) if is_short and is_plain else node
+
+    return rewrite(root, rule)
 
 
 def _operations_in(roots: Sequence[Expression]) -> list[Expression]:

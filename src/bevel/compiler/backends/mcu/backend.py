@@ -51,7 +51,9 @@ class McuBackend(Backend):
         yield from (require_fixed_shapes, remove_dead_code, absorb_centring)
         yield fuse_into_row_programs
         yield from (fuse_elements_and_padding, fuse_rows, self.remove_channels)
-        yield from (multiply_by_bands, fuse_after_row_programs)
+        if not self.target.isa.has_vectors:
+            yield multiply_by_bands
+        yield fuse_after_row_programs
         yield from (choose_layouts_without_copies, narrow_to_bytes)
         if not self.target.isa.has_vectors:
             yield take_top_words
