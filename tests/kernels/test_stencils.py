@@ -6,7 +6,7 @@ import pytest
 import bevel
 from bevel.compiler.backends.common.maps import MapGenerator
 from bevel.compiler.backends.cpu.stencil import StencilGenerator
-from tests.support import Graph, assert_close, compile_for, kernel_kinds
+from tests.support import Graph, assert_close, compile_for, kernel_kinds, kernel_operators
 from tests.support.machines import check_guarded, run_guarded, runnable
 
 WINDOWS = [
@@ -109,3 +109,12 @@ def test_a_tile_of_channels_with_weights_of_their_own(only_stencils):
     artifact = compile_for(g.model())
     assert "stencil" in kernel_kinds(artifact)
     assert_close(run_guarded(artifact, g.feed, g.expected()), g.expected())
+
+
+def test_an_activation_stays_with_its_convolution_and_not_with_the_pool():
+    g = Graph()
+    x = g.Relu(g.Conv(g.input((1, 9, 6, 6)), g.normal(16, 9, 1, 1), g.normal(16)))
+    g.output(g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]))
+    artifact = compile_for(g.model())
+    assert not any({"Relu", "MaxPool"} <= set(one) for one in kernel_operators(artifact))
+    assert_close(bevel.load(artifact).run(g.feed), g.expected())

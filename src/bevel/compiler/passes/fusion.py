@@ -14,7 +14,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from bevel.compiler.ir.arithmetic import select
-from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, Opcode, Reduce, walk
+from bevel.compiler.ir.expression import (
+    TRUE,
+    ZERO,
+    Expression,
+    Load,
+    Opcode,
+    Reduce,
+    Reduction,
+    walk,
+)
 from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor, extent_of, tensor_of
 from bevel.compiler.ir.patterns import as_contraction, loads_in, lookup_in, reductions_in
 from bevel.compiler.ir.remarks import about, holds
@@ -41,6 +50,7 @@ class _Pair:
     is_only_consumer: bool
     reduced: set[Tensor]  # The tensors that are the result of a reduction.
     sums: set[Tensor]  # Integer GEMMs' accumulators, as long as nothing has narrowed them.
+    epilogues: set[Tensor]  # Convolutions' results, and the maps that alone read one of these.
 
     def loads(self) -> list[tuple[Load, Reduce | None]]:
         """Each load of the producer's result, with the reduction that it is directly in."""
@@ -72,7 +82,7 @@ class _Pair:
 
 def fuse_elements(graph: Graph) -> None:
     """Views into everything, maps into each other, and a reduction into the map after it."""
-    _sweep(graph, _pays_by_element)
+    _sweep(graph, lambda pair: not _burdens_a_pool(pair) and _pays_by_element(pair))
 
 
 def fuse_elements_and_padding(graph: Graph) -> None:
@@ -96,6 +106,7 @@ def _sweep(graph: Graph, pays: Callable[[_Pair], bool]) -> None:
         kinds = (
             {node.output for node in computes if reductions_in(node.value)},
             _integer_sums(block),
+            _epilogues(computes, uses),
         )
         fused = {
             node
@@ -127,10 +138,24 @@ def _integer_sums(block: list[Node]) -> set[Tensor]:
     return sums
 
 
+def _epilogues(nodes: list[Compute], uses: Uses) -> set[Tensor]:
+    found: set[Tensor] = set()
+    for node in nodes:
+        if reductions := reductions_in(node.value):
+            is_found = any(map(as_contraction, reductions))
+        else:
+            sources = node.value.sources & found
+            is_found = any(
+                uses.is_private(one) and one.shape == node.output.shape for one in sources
+            )
+        found.update([node.output] * is_found)
+    return found
+
+
 def _fuse_into_consumers(
     producer: Compute,
     consumers: dict[Tensor, dict[Node, None]],
-    kinds: tuple[set[Tensor], set[Tensor]],
+    kinds: tuple[set[Tensor], set[Tensor], set[Tensor]],
     pays: Callable[[_Pair], bool],
 ) -> bool:
     """Returns whether the producer is no longer needed."""
@@ -176,6 +201,14 @@ def _pays_by_element(pair: _Pair, copies_short_runs: bool = True) -> bool:
         not reductions_in(value) or _takes_reduction(pair, loads[0][0]),
         "not fused: the consumer cannot be the epilogue of this reduction",
     )
+
+
+def _burdens_a_pool(pair: _Pair) -> bool:
+    """A bias and an activation are nearly free as an epilogue, but double the work of a pool."""
+    if pair.producer.output not in pair.epilogues or _is_view(pair.producer.value):
+        return False
+    pools = (one for _, one in pair.loads() if one is not None and len(one.axes) > 1)
+    return any(one.kind is Reduction.MAXIMUM for one in pools)
 
 
 def _keeps_lookups(pair: _Pair) -> bool:

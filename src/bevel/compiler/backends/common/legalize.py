@@ -75,6 +75,8 @@ def _written_out(target: Target, node: Expression) -> Expression:
     if opcode in (Opcode.MINIMUM, Opcode.MAXIMUM) and node.dtype is not INDEX and not node.spelling:
         left, right = operands
         return select(left < right if opcode is Opcode.MINIMUM else right < left, left, right)
+    if opcode is Opcode.SELECT and node.dtype is FLOAT32 and node.lanes > 1:
+        return node if target.is_bare_metal else _extreme_without_blend(node)
     if node.dtype is INDEX and target.system.index_bits == 32 and opcode is not Opcode.CONSTANT:
         return _narrow_index(node) if opcode is Opcode.CAST else _narrow_constants(node)
     if opcode is Opcode.ROUND_WITHIN and not node.spelling:
@@ -86,6 +88,16 @@ def _written_out(target: Target, node: Expression) -> Expression:
     if opcode is Opcode.DOT_ADD and not encodings.step_of(node).dot.spelling:
         return encodings.written_out(node)
     return node
+
+
+def _extreme_without_blend(choice: Expression) -> Expression:
+    """x86's own maximum and minimum keep one side's NaN. All bits set is a NaN, for the other."""
+    _, new, old = choice.operands
+    for extreme, is_beyond in (maximum, old < new), (minimum, new < old):
+        if choice is extreme(old, new):
+            bits = reinterpret(select(is_beyond, new, old), INT32)
+            return reinterpret(bits | select(is_nan(new), constant(-1, INT32), 0), FLOAT32)
+    return choice
 
 
 def _narrow_index(conversion: Expression) -> Expression:
