@@ -14,7 +14,7 @@ class Prices:
     function: float = 10  # Such as exp.
     latency: float = 4  # Of a step of a reduction.
     lane: float = 1.5  # Of a load or a store that is not contiguous.
-    loop: float = 2
+    loop: float = 2  # To start a short one.
     shuffle: float = 0.5
     distant_load: float = 8  # More, for a vector that no cache or prefetcher has ready.
     copied_operation: float = 2  # Once in each run, to fetch one more copy of its code.

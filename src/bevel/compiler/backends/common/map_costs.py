@@ -79,7 +79,7 @@ class MapCosts:
 
     def of_distance(self, reduction: Reduce, vector: Expression) -> float:
         """For each term, where one vector goes down columns that the caches cannot follow."""
-        if not self._lanes.has_shuffles:  # A microcontroller has no caches.
+        if self._context.target.is_bare_metal:  # It has no caches.
             return 0
         along, core = reduction.axes[-1], self._context.target.core
         terms, distant = max(self._context.likely_values(along.extent)), 0

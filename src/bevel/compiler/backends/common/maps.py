@@ -10,22 +10,15 @@ from typing import ClassVar
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.map_costs import MapCosts, Step, is_along
 from bevel.compiler.backends.common.map_loops import MapLoops, outer_axes
-from bevel.compiler.backends.common.nest import Nest, Plan
+from bevel.compiler.backends.common.nest import Axes, Nest, Plan
 from bevel.compiler.backends.common.reduce import runs_along
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import (
-    ZERO,
-    Expression,
-    Load,
-    Reduce,
-    find_all,
-    walk,
-)
+from bevel.compiler.ir.expression import ZERO, Expression, Load, Reduce, find_all, walk
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.patterns import as_contraction, loads_in, reductions_in
 from bevel.compiler.ir.rewrite import substitute
 
-_SHORT_ROW = 256
+_SHORT_ROW = 256  # Elements. Beside a longer one, joining its lanes costs little.
 
 
 @dataclass(frozen=True)
@@ -59,9 +52,8 @@ class MapGenerator:
 
     def cost(self, schedule: MapSchedule) -> float:
         nest, points, step = self._nest, self._context.points, self._step(schedule)
-        total = points(nest.axes) * (
-            self._costs.of_value(nest.value, step) + self._costs.of_store(step)
-        )
+        each = self._costs.of_value(nest.value, step) + self._costs.of_store(step)
+        total = points(nest.axes) * each
         for reduction in self._reductions:
             total += points(self._outer) * self._reduction_cost(reduction, step)
         extent = points([step.blocked])
@@ -91,29 +83,25 @@ class MapGenerator:
             largest = min(self._largest_block, index.bounds(others[-1].extent)[0])
             yield from ((others[-1], block) for block in range(2, largest + 1))
         elif self._context.target.isa.has_shuffles:
-            axes = (
-                others[-1:] * self._has_lanes_to_join() if vector is ZERO else self._across(vector)
-            )
-            yield from ((axis, min(axis.extent.known or self._width, self._width)) for axis in axes)
+            for axis in self._rows_to_join() if vector is ZERO else self._across(vector):
+                yield axis, min(axis.extent.known or self._width, self._width)
 
     def _across(self, vector: Expression) -> list[Expression]:
         """The axes that memory runs along, where it does not run along the vector."""
         nest = self._nest
         loads = (one for one in loads_in(nest.value) if not self._costs.can_pack(one, vector))
-        offsets = [nest.offset, *(load.offset for load in loads)]
-        scattered = [
-            one for one in offsets if vector in one.variables and not is_along(one, vector)
-        ]
+        offsets = (nest.offset, *(load.offset for load in loads))
+        moving = (one for one in offsets if vector in one.variables)
+        scattered = [one for one in moving if not is_along(one, vector)]
         return [axis for axis in nest.axes if any(is_along(one, axis) for one in scattered)]
 
-    def _has_lanes_to_join(self) -> bool:
-        """Whether all are reduced along rows that share an operand, or that are short."""
-        if not self._reductions or not all(
-            runs_along(one, self._width) for one in self._reductions
-        ):
-            return False
-        terms = max(self._context.points(one.axes) for one in self._reductions)
-        return terms <= _SHORT_ROW or all(map(as_contraction, self._reductions))
+    def _rows_to_join(self) -> Axes:
+        """The last axis, if all reductions run along rows that share an operand, or are short."""
+        reductions = self._reductions
+        if not (reductions and all(runs_along(one, self._width) for one in reductions)):
+            return ()
+        is_short = all(self._context.points(one.axes) <= _SHORT_ROW for one in reductions)
+        return self._nest.axes[-1:] if is_short or all(map(as_contraction, reductions)) else ()
 
     def _cost_of_loops(self, step: Step) -> float:
         """A short loop of a fixed length lies in other loops, and any other starts a task."""

@@ -58,10 +58,10 @@ def emit_reductions(
         if group[0].lanes > 1 or not runs_along(group[0], isa.lanes):
             _emit_across(emitter, group)
         elif isa.has_shuffles and len({node.dtype for node in group}) == 1:
-            _emit_along(emitter, group, keeps or {})
+            _Along(emitter, group, keeps or {}).emit()
         else:
             for node in group:
-                _emit_along(emitter, [node], keeps or {})
+                _Along(emitter, [node], keeps or {}).emit()
 
 
 def runs_along(reduction: Reduce, width: int) -> bool:
@@ -170,49 +170,59 @@ def _emit_across(emitter: Emitter, group: list[Reduce]) -> None:
         emitter.remember(node, total)
 
 
-def _emit_along(emitter: Emitter, group: list[Reduce], keeps: dict[Expression, Keep]) -> None:
-    """The reductions share their loops here too, and the steps that join their lanes."""
-    kind, axes, isa = group[0].kind, group[0].axes, emitter.target.isa
-    extent, width, starts = axes[-1].extent, isa.lanes, [node.term for node in group]
-    is_long = (extent.known or _CHAINS * width) >= _CHAINS * width
-    count = (
-        max(_CHAINS // len(group), 1)
-        if is_long and (isa.has_shuffles or not is_costly(starts[0]))
-        else 1
-    )
-    chains = [[_start(emitter, node, width) for node in group] for _ in range(count)]
-    totals = [total for chain in chains for total in chain]
+class _Along:
+    """Reductions to scalars. They share their loops too, and the steps that join their lanes."""
 
-    def step(
-        terms: list[Expression], lanes: Lanes, work: list[tuple[Expression, list[Expression]]]
+    def __init__(
+        self, emitter: Emitter, group: list[Reduce], keeps: dict[Expression, Keep]
     ) -> None:
-        """`work` has the places along the axis, each with its chain."""
-        for number, (node, term) in enumerate(zip(group, terms, strict=True)):
-            vectors = [lanes.vectorize(bind(term, {axes[-1]: at})) for at, _ in work]
-            emit_reductions(emitter, vectors)
-            if is_costly(term) and len(work) > 1:
-                vectors = emitter.interleave(vectors)
-            elif node in keeps:
-                vectors = list(map(emitter.let, vectors))
-            for values, (at, chain) in zip(vectors, work, strict=True):
-                if node in keeps:
-                    keeps[node](at, lanes, values)
-                neutral, total = identity(kind, node.dtype), chain[number]
-                emitter.assign(total, accumulate(kind, total, lanes.or_else(values, neutral)))
+        self._emitter, self._group, self._keeps = emitter, group, keeps
+        self._kind, self._axes, isa = group[0].kind, group[0].axes, emitter.target.isa
+        self._full, enough = Lanes.full(isa.lanes, isa.has_shuffles), _CHAINS * isa.lanes
+        is_long = (self._axes[-1].extent.known or enough) >= enough
+        has_room = not (emitter.target.is_bare_metal and is_costly(group[0].term))
+        count = max(_CHAINS // len(group), 1) if is_long and has_room else 1
+        self._chains = [[_start(emitter, node, isa.lanes) for node in group] for _ in range(count)]
 
-    rounds, full = extent // (count * width), Lanes.full(width, isa.has_shuffles)
-    rest = rounds * count, index.ceiling_divide(extent, width)
-    may_repeat = kind not in (Reduction.SUM, Reduction.PRODUCT) and not keeps
-    for terms in _outer_loops(emitter, kind, axes, len(axes) - 1, starts, totals):
-        for start, stop in _spans(emitter, kind, totals, rounds, 1):
+    def emit(self) -> None:
+        emitter, kind, axes = self._emitter, self._kind, self._axes
+        totals = [total for chain in self._chains for total in chain]
+        starts = [node.term for node in self._group]
+        for terms in _outer_loops(emitter, kind, axes, len(axes) - 1, starts, totals):
+            for places, lanes in self._steps(totals):
+                for number, term in enumerate(terms):
+                    self._add(number, term, places, lanes)
+        vectors = [emitter.let(_join(kind, list(each))) for each in zip(*self._chains, strict=True)]
+        for node, result in zip(self._group, joined_lanes(emitter, kind, vectors), strict=True):
+            emitter.remember(node, emitter.let(result, "result"))
+
+    def _steps(self, totals: list[Expression]) -> Iterator[tuple[list[Expression], Lanes]]:
+        """Loops along the axis, with a place for each chain, and at last for the first alone."""
+        emitter, extent, full = self._emitter, self._axes[-1].extent, self._full
+        count, width = len(self._chains), full.width
+        rounds = extent // (count * width)
+        for start, stop in _spans(emitter, self._kind, totals, rounds, 1):
             for number in emitter.loop("group", rounds, start, stop):
-                places = [(number * count + at) * width + full.position for at in range(count)]
-                step(terms, full, list(zip(places, chains, strict=True)))
-        for position, lanes in vector_steps(emitter, extent, width, *rest, may_repeat=may_repeat):
-            step(terms, lanes, [(position, chains[0])])
-    vectors = [emitter.let(_join(kind, list(each))) for each in zip(*chains, strict=True)]
-    for node, result in zip(group, joined_lanes(emitter, kind, vectors), strict=True):
-        emitter.remember(node, emitter.let(result, "result"))
+                yield [(number * count + at) * width + full.position for at in range(count)], full
+        rest = rounds * count, index.ceiling_divide(extent, width)
+        may_repeat = self._kind not in (Reduction.SUM, Reduction.PRODUCT) and not self._keeps
+        for place, lanes in vector_steps(emitter, extent, width, *rest, may_repeat=may_repeat):
+            yield [place], lanes
+
+    def _add(self, number: int, term: Expression, places: list[Expression], lanes: Lanes) -> None:
+        """To one of the reductions."""
+        emitter, keep = self._emitter, self._keeps.get(self._group[number])
+        vectors = [lanes.vectorize(bind(term, {self._axes[-1]: place})) for place in places]
+        emit_reductions(emitter, vectors)
+        if is_costly(term) and len(places) > 1:
+            vectors = emitter.interleave(vectors)
+        elif keep:
+            vectors = list(map(emitter.let, vectors))
+        for values, place, chain in zip(vectors, places, self._chains, strict=False):
+            if keep:
+                keep(place, lanes, values)
+            terms = lanes.or_else(values, identity(self._kind, term.dtype))
+            emitter.assign(chain[number], accumulate(self._kind, chain[number], terms))
 
 
 def joined_lanes(emitter: Emitter, kind: Reduction, vectors: list[Expression]) -> list[Expression]:

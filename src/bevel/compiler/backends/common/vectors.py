@@ -71,7 +71,7 @@ class Lanes:
 
     width: int
     count: Expression
-    has_shuffles: bool = True
+    has_shuffles: bool = True  # As in `InstructionSet`. Without, it writes the least code.
 
     @classmethod
     def full(cls, width: int, has_shuffles: bool = True) -> Lanes:
@@ -196,15 +196,13 @@ class Lanes:
 
     def _from_indices(self, node: Expression) -> Expression:
         """A position is the first lane's plus a constant vector, as a number or in a test."""
-        is_number = node.opcode is Opcode.CAST and node.dtype in (INT32, INT64)
-        is_test = node.opcode is Opcode.NONNEGATIVE
         stride = (
-            index.stride_along(node.operands[0], self.position) if is_number or is_test else None
+            None if node.dtype is INDEX else index.stride_along(node.operands[0], self.position)
         )
         step = stride.known if stride is not None and self.is_full and self.has_shuffles else None
-        if is_number and step == 1:
+        if node.opcode is Opcode.CAST and node.dtype in (INT32, INT64) and step == 1:
             return self.at(node, 0) + self._numbers(node.dtype)
-        if is_test and step in (1, -1):
+        if node.opcode is Opcode.NONNEGATIVE and step in (1, -1):
             margin = cast(clamp(self.at(node.operands[0], 0), -self.width, self.width), INT32)
             numbers = self._numbers(INT32)
             return numbers >= -margin if step == 1 else numbers <= margin
