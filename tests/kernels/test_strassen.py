@@ -51,24 +51,14 @@ def test_split_and_transposed_operands(insist):
     check_guarded(g, "host", tolerance=2e-5)
 
 
-def test_gemms_with_one_input_transform_it_once(insist):
-    insist()
-    g = Graph()
-    x, other = g.input((64, 256)), g.input((64, 256))
-    for left, scale in (x, 1), (x, 100), (other, 1):
-        g.output(g.MatMul(left, g.normal(256, 128) * scale))
-    assert kernel_kinds(bevel.compile(g.model())).count("quarters") == 2
-    check_guarded(g, "host", tolerance=2e-5)
-
-
 def test_a_dynamic_number_of_rows_chooses_as_it_runs():
     g = Graph()
     x, weights = g.input((1, 5, 768), ["n", "tokens", 768]), g.normal(768, 512) / 20
     g.output(g.Relu(g.MatMul(x, weights)))
     artifact = bevel.compile(g.model())
-    assert kernel_kinds(artifact) == ["quarters", "dispatch"]
+    assert kernel_kinds(artifact) == ["dispatch"]
     assert artifact.weights.nbytes < 1.01 * weights.nbytes
-    sizes = [(1, 1), (1, 7), (2, 20), (1, 65), (3, 101)]
+    sizes = [(1, 1), (1, 7), (2, 20), (1, 65), (3, 101), (7, 190)]
     feeds = [{x: g.normal(*size, 768)} for size in sizes]
     check_guarded(g, "host", feeds, tolerance=2e-5)
     for feed in *feeds, {x: g.normal(0, 4, 768)}:

@@ -260,7 +260,7 @@ class Kernel:
     tasks: Expression
     work: Expression  # Roughly how many cycles one task takes.
     scratch_bytes: Expression = ZERO  # For each thread.
-    fewest_tasks: int = 1  # That a thread should take at a time, where each start has a cost.
+    fewest_tasks: Expression = ONE  # That a thread should take at a time, if each start has a cost.
 
     @property
     def parts(self) -> list[Kernel]:

@@ -78,14 +78,9 @@ class StepWriter:
     def __init__(self, kernels: Kernels, choose: Chooser, fuse: Fuser, stand_ins: StandIns) -> None:
         self._kernels, self._choose, self._fuse, self._stand_ins = kernels, choose, fuse, stand_ins
         self._numbers = itertools.count()
-        # What was prepared for this node, and for the one just before it in the same block.
-        self._prepared: dict[object, Tensor] = {}
-        self._reusable: dict[object, Tensor] = {}
 
     def steps(self, nodes: Sequence[Node]) -> Iterator[Step]:
-        self._prepared = {}
         for node in nodes:
-            self._reusable, self._prepared = self._prepared, {}
             if isinstance(node, Group):
                 yield from self._calls_for_group(node)
             elif isinstance(node, Control):
@@ -94,9 +89,6 @@ class StepWriter:
                 yield node
             else:
                 yield from self._calls_for(node)
-            if self._prepared and not set(node.writes).isdisjoint(node.reads):
-                self._prepared = {}
-        self._prepared = {}
 
     def _steps_for_control(self, node: Control) -> Iterator[Step]:
         yield node
@@ -177,13 +169,9 @@ class StepWriter:
             if packed := Packed.if_constant(nest, sources):
                 return packed, []
             nest = canonical(nest)
-        key = nest, frozenset(sources.items()), frozenset(sizes.items())
-        if key in self._reusable:
-            return self._prepared.setdefault(key, self._reusable[key]), []
         extents = tuple(substitute(axis.extent, sizes) for axis in nest.axes)
         name, output = f"staged{next(self._numbers)}", nest.output
         prepared = Tensor(name, output.dtype, extents, encoding=output.encoding)
-        self._prepared[key] = prepared
         return prepared, list(
             self._calls(nest, sizes, sources, prepared, extents, origins, by_cost)
         )

@@ -8,14 +8,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.generator import Generator
-from bevel.compiler.backends.common.nest import BuiltNest, Nest, Plan
+from bevel.compiler.backends.common.nest import Plan
 from bevel.compiler.ir.arithmetic import select
 from bevel.compiler.ir.expression import Expression
 
@@ -66,17 +66,14 @@ class DispatchGenerator:
         is_small = self._size < schedule.threshold
         for side in emitter.branch(is_small):
             emitter.statements += (small if side else large).kernel.body
-        figures = (
+        tasks, work, scratch_bytes, fewest = (
             select(is_small, getattr(small.kernel, name), getattr(large.kernel, name))
-            for name in ("tasks", "work", "scratch_bytes")
+            for name in ("tasks", "work", "scratch_bytes", "fewest_tasks")
         )
-        preparations = [one for one in small.preparations if one in large.preparations]
-        for plan, is_used in (small, is_small), (large, ~is_small):
-            preparations += [
-                _only_if(is_used, one) for one in plan.preparations if one not in preparations
-            ]
+        preparations = list(dict.fromkeys([*small.preparations, *large.preparations]))
         assert len({one.output for one in preparations}) == len(preparations)
-        return Plan(emitter.kernel("dispatch", schedule, *figures), preparations)
+        kernel = emitter.kernel("dispatch", schedule, tasks, work, scratch_bytes)
+        return Plan(replace(kernel, fewest_tasks=fewest), preparations)
 
     def _paired(self, schedules: Iterable[Any]) -> Iterator[DispatchSchedule]:
         for large in schedules:
@@ -93,13 +90,3 @@ class DispatchGenerator:
 
         gaining = itertools.takewhile(gains, map(self._context.scaled, _SCALES))
         return min((sizes.typical(self._size) for sizes in gaining), default=None)
-
-
-def _only_if(condition: Expression, nest: Nest) -> Nest:
-    """A kernel whose output is empty is not run."""
-    if not isinstance(nest, BuiltNest):
-        return nest
-    extents = [axis.extent for axis in nest.axes]
-    return BuiltNest.of(
-        nest.plan, (select(condition, extents[0], 0), *extents[1:]), nest, nest.value
-    )

@@ -6,8 +6,6 @@ Winograd's method, they have to be dense, and nothing may depend on sums being e
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,7 +16,7 @@ from bevel.compiler.backends.cpu.strassen.quarters import RUN
 from bevel.compiler.ir import index
 from bevel.compiler.ir.evaluate import evaluate
 from bevel.compiler.ir.expression import constant, symbols_in
-from bevel.compiler.ir.graph import Compute, Graph, Tensor, points_in, tensor_of
+from bevel.compiler.ir.graph import Graph, Tensor, points_in, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.remarks import about, holds
 from bevel.support.types import FLOAT32, Array
@@ -35,7 +33,6 @@ _CHUNK = 2**16  # Weights that stay in the cache.
 
 
 class _Weights(NamedTuple):
-    node: Compute
     values: Array  # By column and channel.
     scales: Array  # Of the columns. One of zeros has 0, which makes its results exact.
     unit: float  # The sum of a column's absolute weights, over its scale, is about this.
@@ -50,31 +47,25 @@ class _Weights(NamedTuple):
 
 
 def allow_strassen(graph: Graph) -> None:
-    siblings: dict[object, list[_Weights]] = defaultdict(list)
     for node, sensitive in tolerant_nodes(graph):
         contraction = contraction_in(node)
         if not (contraction and _is_large_and_plain(contraction)):
             continue
         with about(node.origins):
-            if holds(
-                contraction.reduction not in sensitive,
-                "not Strassen: the result is compared, rounded or rooted",
-            ) and (weights := _balanced(node, _by_column(contraction))):
-                siblings[contraction.left.source, weights.values.shape[1]].append(weights)
-    for group in siblings.values():
-        _give_scales(group)
+            is_tolerant = contraction.reduction not in sensitive
+            if holds(is_tolerant, "not Strassen: the result is compared, rounded or rooted"):
+                node.scales = _scales(_by_column(contraction))
 
 
-def _give_scales(group: list[_Weights]) -> None:
-    """GEMMs with one input, such as Q, K and V, screen it alike, and so transform it only once."""
-    peaks = np.zeros(group[0].values.shape[1], np.float32)
-    for _, channels, part in itertools.chain(*(one.shares() for one in group)):
+def _scales(values: Array) -> tuple[Tensor, ...]:
+    """See `Compute.scales`. There are none unless the weights look like those of training."""
+    if not (weights := _balanced(values)):
+        return ()
+    peaks = np.zeros(values.shape[1], np.float32)
+    for _, channels, part in weights.shares():
         peaks[channels] = np.maximum(peaks[channels], part.max(0))
-    shared = _constant(peaks)
-    for one in group:
-        with about(one.node.origins):
-            if holds(not _any_selects(one, peaks), "not Strassen: a column passes over its input"):
-                one.node.scales = shared, _constant(one.scales)
+    is_dense = holds(not _any_selects(weights, peaks), "not Strassen: a column selects")
+    return (_constant(peaks), _constant(weights.scales)) if is_dense else ()
 
 
 def _constant(values: Array) -> Tensor:
@@ -103,8 +94,7 @@ def _is_large_and_plain(contraction: Contraction) -> bool:
     )
 
 
-def _balanced(node: Compute, weights: Array) -> _Weights | None:
-    """None unless the columns look like those that training gives."""
+def _balanced(weights: Array) -> _Weights | None:
     sizes = np.zeros(len(weights), np.float32)
     with np.errstate(all="ignore"):
         for columns, _, part in _absolute_parts(weights):
@@ -120,7 +110,7 @@ def _balanced(node: Compute, weights: Array) -> _Weights | None:
     ):
         return None
     scales = np.exp2(np.rint(np.log2(np.maximum(sizes / least, 1)))) * is_live
-    return _Weights(node, weights, scales, least)
+    return _Weights(weights, scales, least)
 
 
 def _any_selects(weights: _Weights, peaks: Array) -> bool:

@@ -23,7 +23,8 @@ from bevel.compiler.backends.cpu.strassen.quarters import (
 from bevel.compiler.ir.graph import points_in
 from bevel.support.types import FLOAT32
 
-_TILES_IN_BLOCK = 20
+_TILES_IN_BLOCK = (8, 20)  # The least and the most.
+_LEFT_BYTES = 6 * 2**20  # Of a block, which each thread holds.
 _TUNED_TILES_IN_BLOCK = (10, 20, 40)
 _QUARTERS_IN_CACHE = 6  # Two slices, their difference, the next two, and room for the rows.
 
@@ -49,7 +50,9 @@ class StrassenGenerator:
             quarter_bytes = self._balanced.half * vectors * self._instruction.lanes * FLOAT32.size
             least = _QUARTERS_IN_CACHE * quarter_bytes / self._target.core.level_2_bytes
             slices = next((one for one in self._slices() if one >= least), self._slices()[-1])
-            yield StrassenSchedule(rows, vectors, _TILES_IN_BLOCK, slices)
+            tile_bytes = len(PRODUCTS) * rows * self._balanced.half * FLOAT32.size
+            tiles = min(max(_LEFT_BYTES // tile_bytes, _TILES_IN_BLOCK[0]), _TILES_IN_BLOCK[1])
+            yield StrassenSchedule(rows, vectors, tiles, slices)
 
     def all_schedules(self) -> Iterator[StrassenSchedule]:
         for (rows, vectors), tiles, slices in itertools.product(

@@ -1,4 +1,4 @@
-"""The seven left operands, which a kernel of their own makes while it screens the rows.
+"""The seven left operands of a block, which are made while its rows are screened.
 
 A row's *magnitude* is what it can add to any product: the sum of its absolute values, each times
 the largest weights that it meets. Rows are divided by theirs, so that neither of a pair swamps the
@@ -8,27 +8,24 @@ other. A row passes if enough of its magnitude goes into its own results, throug
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.nest import BuiltNest, Plan, coordinates
+from bevel.compiler.backends.common.nest import coordinates
 from bevel.compiler.backends.common.reduce import joined_lanes
 from bevel.compiler.backends.common.vectors import Lanes
-from bevel.compiler.backends.cpu.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.strassen.quarters import PRODUCTS, RUN, BalancedGemm, combined
 from bevel.compiler.ir.arithmetic import (
     absolute,
+    all_of,
     broadcast,
     minimum,
     multiply_add,
     select,
 )
-from bevel.compiler.ir.expression import Expression, Index, Reduction, constant, variable
+from bevel.compiler.ir.expression import TRUE, Expression, Index, Reduction, constant
 from bevel.compiler.ir.graph import points_in
-from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import FLOAT32
-from bevel.targets import Target
 
 _LEAST_OWN = 1 / 10  # Of a row's magnitude. An ordinary row has a half.
 _MOST_FROM_ONE = _LEAST_OWN / 16  # Since a few channels alone might all meet weights near 0.
@@ -39,48 +36,48 @@ _RANGE = 2.0**80  # Of magnitudes, either way. Within it, nothing overflows or i
 class LeftOperands:
     """A plane for each product, in the order that it is read: by tile, run of K and row.
 
-    The rows' magnitudes come last.
+    The rows' magnitudes come last. Tiles are counted within the block. All is in a thread's own
+    memory, since writing cache lines that another core has read costs more than making them twice.
     """
 
-    def __init__(self, balanced: BalancedGemm, tiles: RowTiles, tallest: int) -> None:
+    def __init__(
+        self, emitter: Emitter, balanced: BalancedGemm, tiles: Expression, tallest: int, start: int
+    ) -> None:
+        """`start` is its place in scratch memory."""
         self._balanced, self._gemm, self._half = balanced, balanced.gemm, balanced.half
-        self._tiles, self._tallest = tiles, tallest
-        self.buffer = Buffer(f"lefts_by_{tallest}", FLOAT32)  # Equal nests share one kernel.
+        self._emitter, self._tallest = emitter, tallest
         # With one more run, the planes fall in different sets of the cache.
-        self._plane = tiles.count * tallest * self._half + RUN
+        self._plane = tiles * tallest * self._half + RUN
+        self.size = self._plane * len(PRODUCTS) + tiles * 2 * tallest
+        self.buffer = emitter.temporary("lefts", FLOAT32, 0, constant(start))
 
     def place(self, product: Index, tile: Expression, row: Index, step: Expression) -> Expression:
         run = tile * (self._half // RUN) + step // RUN
         return self._plane * product + (run * self._tallest + row) * RUN + step % RUN
 
-    def magnitude(self, row: Expression) -> Expression:
-        """It is 0 for a row that has not passed."""
-        return self.buffer.read(self._plane * len(PRODUCTS) + row)
+    def magnitude(self, tile: Expression, row: Expression, member: int) -> Expression:
+        """Of one member of a pair."""
+        return self.buffer.read(self._place_of_magnitude(tile, row) + member)
 
-    def preparation(self, target: Target) -> BuiltNest:
-        emitter, tiles = Emitter(target, self.buffer), self._tiles
-        for (tile,) in emitter.tasks([tiles.count]):
-            for row in emitter.loop("row", self._tallest, 0, tiles.height(tile)):
-                self._write_pair(emitter, tile, row)
-        work = 4 * len(PRODUCTS) * self._tallest * self._half // self._gemm.instruction.lanes
-        plan = Plan(emitter.kernel("quarters", "Strassen's left operands", tiles.count, work))
-        # In terms that layers with the same input share, so that they share the kernel too.
-        gemm, scales = self._gemm, self._balanced.shares
-        row, channel = (
-            variable(name, points_in(axes)) for name, axes in (("m", gemm.m), ("k", gemm.k))
-        )
-        reads = bind(gemm.left, coordinates(row, gemm.m) | coordinates(channel, gemm.k))
-        parent = replace(gemm.nest, constants=frozenset([scales]))
-        size = self._plane * len(PRODUCTS) + 2 * self._balanced.pairs
-        return BuiltNest.of(plan, (size,), parent, reads * scales.read(channel))
+    def write_tile(self, tile: Expression, top: Expression, height: Expression) -> Expression:
+        """Returns whether all its rows have passed."""
+        emitter = self._emitter
+        verdict = emitter.mutable(TRUE, "has_passed")
+        for row in emitter.loop("row", self._tallest, 0, height):
+            first = emitter.let(2 * (top + row), "first")
+            emitter.assign(verdict, verdict & self._write_pair(tile, row, first))
+        return verdict
 
-    def _write_pair(self, emitter: Emitter, tile: Expression, row: Expression) -> None:
-        first = emitter.let(2 * (self._tiles.top(tile) + row), "first")
+    def _place_of_magnitude(self, tile: Expression, row: Expression) -> Expression:
+        return self._plane * len(PRODUCTS) + 2 * (tile * self._tallest + row)
+
+    def _write_pair(self, tile: Expression, row: Expression, first: Expression) -> Expression:
+        emitter = self._emitter
         rows = [first, minimum(first + 1, points_in(self._gemm.m) - 1)]
-        magnitudes = self._magnitudes(emitter, rows)
+        magnitudes = self._magnitudes(rows)
         factors = [emitter.let(1 / one, "factor") for one in magnitudes]
-        own = self._accumulators(emitter, "own")
-        for step, values, scales in self._steps(emitter, rows):
+        own = self._accumulators("own")
+        for step, values, scales in self._steps(rows):
             quarters = [emitter.let(one * factors[at // 2]) for at, one in enumerate(values)]
             for number, product in enumerate(PRODUCTS):
                 place = self.place(number, tile, row, step)
@@ -88,29 +85,29 @@ class LeftOperands:
             for at, total in enumerate(own):
                 share = absolute(quarters[at]) * scales[at % 2]
                 emitter.assign(total, total + select(share < _MOST_FROM_ONE, share, _MOST_FROM_ONE))
-        for at, (size, share) in enumerate(zip(magnitudes, _by_row(emitter, own), strict=True)):
-            passes = (share >= _LEAST_OWN) & (size < _RANGE) & (size > 1 / _RANGE)
-            place = self._plane * len(PRODUCTS) + first + at
-            emitter.store(self.buffer, place, select(passes, size, 0))
+        for member, size in enumerate(magnitudes):
+            emitter.store(self.buffer, self._place_of_magnitude(tile, row) + member, size)
+        in_range = ((size < _RANGE) & (size > 1 / _RANGE) for size in magnitudes)
+        return all_of([*in_range, *(share >= _LEAST_OWN for share in _by_row(emitter, own))])
 
-    def _magnitudes(self, emitter: Emitter, rows: list[Expression]) -> list[Expression]:
-        totals = self._accumulators(emitter, "magnitude")
-        for _, values, (first, second) in self._steps(emitter, rows):
+    def _magnitudes(self, rows: list[Expression]) -> list[Expression]:
+        emitter, totals = self._emitter, self._accumulators("magnitude")
+        for _, values, (first, second) in self._steps(rows):
             both = emitter.let(first + second + _LEAST_SHARE)
             for total, value in zip(totals, values, strict=True):
                 emitter.assign(total, multiply_add(absolute(value), both, total))
         return _by_row(emitter, totals)
 
-    def _accumulators(self, emitter: Emitter, hint: str) -> list[Expression]:
+    def _accumulators(self, hint: str) -> list[Expression]:
         """One for each quarter."""
         zero = broadcast(constant(0, FLOAT32), self._gemm.instruction.lanes)
-        return [emitter.mutable(zero, hint) for _ in range(4)]
+        return [self._emitter.mutable(zero, hint) for _ in range(4)]
 
     def _steps(
-        self, emitter: Emitter, rows: list[Expression]
+        self, rows: list[Expression]
     ) -> Iterator[tuple[Expression, list[Expression], list[Expression]]]:
         """Along half of K. Yields a vector of each quarter, and the scales of both halves."""
-        gemm, lanes = self._gemm, Lanes.full(self._gemm.instruction.lanes)
+        emitter, gemm, lanes = self._emitter, self._gemm, Lanes.full(self._gemm.instruction.lanes)
         lines = [bind(gemm.left, coordinates(row, gemm.m)) for row in rows]
         for run in emitter.loop("run", self._half // RUN):
             for start in range(0, RUN, lanes.width):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bevel.compiler.backends.common.context import Context
@@ -41,6 +41,8 @@ from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import BOOL, FLOAT32
+
+_FEWEST_BLOCKS = 2  # That a thread takes at a time, since each start makes left operands.
 
 
 @dataclass(frozen=True)
@@ -106,29 +108,41 @@ class ProductLoops:
         self._packed = self._gemm.panels(self._width)
         self._typical_pairs = context.typical(balanced.pairs)
         self._tiles = RowTiles(balanced.pairs, schedule.rows, schedule.tiles_in_block, math.inf)
-        self._lefts = LeftOperands(balanced, self._tiles, schedule.rows)
         self._depth = balanced.half // schedule.slices
         self._k = variable("run", self._depth // RUN), variable("within", RUN)
         self._kept_size = self._depth * self._width
         self._tile_size = schedule.rows * self._width
+        # Scratch memory has the kept right operand, the block's products, and its left operands.
+        start = self._kept_size + schedule.tiles_in_block * len(PRODUCTS) * self._tile_size
+        self._lefts = LeftOperands(
+            self._emitter, balanced, self._tiles.in_block, schedule.rows, start
+        )
+        self._scratch_bytes = (start + self._lefts.size) * FLOAT32.size
 
     def write(self) -> Plan:
         emitter, schedule, tiles = self._emitter, self._schedule, self._tiles
         pairs = index.ceiling_divide(self._panels, 2)
-        for _, pair, first_tile, span in tiles.passes(emitter, [], pairs):
-            self._write_pass(pair, first_tile, span)
-        tasks, products = tiles.blocks * pairs * tiles.in_block, len(PRODUCTS) * self._tile_size
-        work = products // self._lanes.width * self._balanced.half // self._instruction.per_cycle
-        scratch = (self._kept_size + schedule.tiles_in_block * products) * FLOAT32.size
-        kernel = emitter.kernel("strassen", schedule, tasks, math.ceil(work), scratch)
-        return Plan(kernel, [self._lefts.preparation(emitter.target), self._packed])
-
-    def _write_pass(self, pair: Expression, first_tile: Expression, span: Span) -> None:
-        emitter, schedule = self._emitter, self._schedule
-
         verdicts = emitter.temporary("verdicts", BOOL, schedule.tiles_in_block, None)
-        for tile in self._each_tile(first_tile, span):
-            emitter.store(verdicts, tile.number, self._has_passed(tile))
+        made = emitter.mutable(constant(-1), "made")
+        for _, pair, first_tile, span in tiles.passes(emitter, [], pairs):
+            for _ in emitter.when(~made.equals(first_tile)):
+                emitter.assign(made, first_tile)
+                count = minimum(tiles.in_block, tiles.count - first_tile)
+                for tile in self._each_tile(first_tile, (ZERO, count)):
+                    verdict = self._lefts.write_tile(tile.number, tile.top, tile.height)
+                    emitter.store(verdicts, tile.number, verdict)
+            self._write_pass(pair, first_tile, span, verdicts)
+        steps = len(PRODUCTS) * schedule.rows * schedule.vectors * self._balanced.half
+        work, in_block = math.ceil(steps / self._instruction.per_cycle), pairs * tiles.in_block
+        kernel = emitter.kernel(
+            "strassen", schedule, tiles.blocks * in_block, work, self._scratch_bytes
+        )
+        return Plan(replace(kernel, fewest_tasks=_FEWEST_BLOCKS * in_block), [self._packed])
+
+    def _write_pass(
+        self, pair: Expression, first_tile: Expression, span: Span, verdicts: Buffer
+    ) -> None:
+        emitter, schedule = self._emitter, self._schedule
         turns = schedule.slices * len(PRODUCTS)
         for number in emitter.loop("turn", turns):
             turn, following = (self._turn(pair, number + at) for at in (0, 1))
@@ -168,20 +182,13 @@ class ProductLoops:
                 self._sum_directly(tile, pair, sums)
         self._write_epilogue(tile, pair, sums)
 
-    def _has_passed(self, tile: _Tile) -> Expression:
-        emitter = self._emitter
-        verdict = emitter.mutable(TRUE, "has_passed")
-        for row in emitter.loop("row", 2 * self._schedule.rows, 0, 2 * tile.height):
-            emitter.assign(verdict, verdict & (self._lefts.magnitude(2 * tile.top + row) > 0))
-        return verdict
-
     def _multiply(self, tile: _Tile, turn: _Turn, right: _Right, ahead: Lookahead) -> None:
         _, part, product = turn
         emitter, k, vectors = self._emitter, self._k, self._schedule.vectors
         held, step = self._product_of(tile, product), part * self._depth + k[0] * RUN + k[1]
 
         def run(kernel: Microkernel, offsets: Sequence[Expression]) -> None:
-            places = (self._lefts.place(product, tile.own, row, step) for row in offsets)
+            places = (self._lefts.place(product, tile.number, row, step) for row in offsets)
             rows = list(map(self._lefts.buffer.read, places))
             totals = kernel.emit(emitter, rows, (ZERO, k[0].extent), self._zero)
             for at, total in enumerate(itertools.chain(*totals)):
@@ -252,7 +259,7 @@ class ProductLoops:
         """`sums` has, for each panel in turn, all the tile's rows."""
         emitter, lanes, products = self._emitter, self._lanes, self._product_of(tile, 0)
         for row in emitter.loop("row", self._schedule.rows, 0, tile.height):
-            sizes = [self._lefts.magnitude(2 * (tile.top + row) + at) for at in (0, 1)]
+            sizes = [self._lefts.magnitude(tile.number, row, at) for at in (0, 1)]
             for column in range(0, self._width, lanes.width):
                 start = row * self._width + column + lanes.position
                 places = (start + at * self._tile_size for at in range(len(PRODUCTS)))
