@@ -63,7 +63,9 @@ class Backend(ABC):
     def link(self, build: Build, lowered: Lowered, progress: Progress) -> Linked: ...
 
     def context_for(self, graph: Graph) -> Context:
-        return Context(self.target, graph.dimensions)
+        sizes = graph.dimensions
+        growing = (sum(sizes.get(size, 1) > 1 for size in one.shape) for one in graph.inputs.values())
+        return Context(self.target, sizes, growing_axes=max([1, *growing]))
 
     def context_to_retry(self, context: Context, manifest: Manifest) -> Context | None:
         """One with which a second attempt may keep a budget that the first has missed."""

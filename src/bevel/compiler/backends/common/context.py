@@ -11,6 +11,8 @@ from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.rewrite import estimate
 from bevel.targets import Target
 
+_SPREAD = 16  # Of the number of elements in an input, either way from the typical one.
+
 
 @dataclass(frozen=True)
 class Context:
@@ -18,6 +20,7 @@ class Context:
 
     target: Target
     typical_sizes: Mapping[Expression, int]
+    growing_axes: int = 1  # How many of an input's axes grow together: 2 for an image.
     # On a microcontroller: what a kernel's im2col may take, unless it is a single row,
     most_scratch_bytes: int = 1200
     cycles_for_flash: float = 8  # and the cycles of each run that a byte of flash is worth.
@@ -30,10 +33,13 @@ class Context:
 
     @functools.cached_property
     def likely(self) -> list[Context]:
-        """With the typical sizes, and with much smaller and larger ones."""
-        return [self.scaled(factor) for factor in ((1 / 16, 1, 16) if self.typical_sizes else (1,))]
+        """With the typical sizes, and with inputs that are much smaller and much larger."""
+        factors = (1 / _SPREAD, 1, _SPREAD) if self.typical_sizes else (1,)
+        return list(map(self.scaled, factors))
 
-    def scaled(self, factor: float) -> Context:
+    def scaled(self, elements: float) -> Context:
+        """For inputs with so many times the elements."""
+        factor = elements ** (1 / self.growing_axes)
         sizes = {name: max(round(value * factor), 1) for name, value in self.typical_sizes.items()}
         return replace(self, typical_sizes=sizes)
 
