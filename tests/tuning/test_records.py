@@ -7,12 +7,13 @@ import pytest
 
 import bevel
 from bevel import targets
-from bevel.artifact.tuning_records import append_records, read_records
+from bevel.artifact.tuning_records import Machine, append_records, read_records
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.pipeline import Pipeline
 from bevel.options import CompileOptions
 from bevel.tuning.builds import TrialBuilder
+from bevel.tuning.history import History
 from tests.support import Graph, assert_close, lowered
 
 # As version 2 writes it. The key is that of the layer below, and must stay so.
@@ -152,3 +153,14 @@ def test_schedules_that_only_the_tuner_tries_are_right():
     offers = list(workload.offers.values())
     for offer in offers[:: len(offers) // 12 | 1]:
         assert_close(bevel.load(builder.build({key: offer}).timed).run(g.feed), g.expected())
+
+
+def test_a_schedule_made_of_two_is_recorded_and_found_again(tmp_path):
+    g = Graph()
+    g.output(g.MatMul(g.input((128, 512), ["rows", 512]), g.normal(512, 512)))
+    builder = builder_for(g)
+    ((key, workload),) = builder.workloads.items()
+    offer = next(one for one in workload.offers.values() if one.schedule.kind == "dispatch")
+    machine, path = Machine.of(builder.backend.target, 1), tmp_path / "records"
+    History(builder, path, machine, []).add("chosen", {key: offer}, {key: 0.9})
+    assert History(builder, path, machine, read_records(path).entries).incumbent == {key: offer}

@@ -69,7 +69,12 @@ class KernelCache:
     def __init__(self, queue: KernelQueue, context: Context) -> None:
         self._queue, self._cache = queue, Cache()
         self._setting = _digest(
-            (compiler_identity(), context.target, [*context.typical_sizes.items()], context.growing_axes)
+            (
+                compiler_identity(),
+                context.target,
+                [*context.typical_sizes.items()],
+                context.growing_axes,
+            )
         )
 
     def provide(self, nest: Nest, tag: str, generate: Callable[[], Plan]) -> Plan:

@@ -64,7 +64,9 @@ class Backend(ABC):
 
     def context_for(self, graph: Graph) -> Context:
         sizes = graph.dimensions
-        growing = (sum(sizes.get(size, 1) > 1 for size in one.shape) for one in graph.inputs.values())
+        growing = (
+            sum(sizes.get(size, 1) > 1 for size in one.shape) for one in graph.inputs.values()
+        )
         return Context(self.target, sizes, growing_axes=max([1, *growing]))
 
     def context_to_retry(self, context: Context, manifest: Manifest) -> Context | None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Iterable
-from dataclasses import MISSING, asdict, fields
+from collections.abc import Iterable, Iterator
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any, NamedTuple
 
 from bevel.compiler.backends.common.context import Context
@@ -22,7 +22,7 @@ class Offer(NamedTuple):
     @property
     def fields(self) -> dict[str, Any]:
         """As a record has it."""
-        return {"kind": self.schedule.kind, **asdict(self.schedule)}
+        return {"kind": self.schedule.kind, **dict(_flattened(self.schedule))}
 
     @property
     def name(self) -> str:
@@ -33,6 +33,15 @@ class Offer(NamedTuple):
 
     def build(self) -> Plan:
         return self.generator.build(self.schedule)
+
+
+def _flattened(schedule: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A record has no nesting, so the fields of a schedule within a schedule get dotted names."""
+    for name, value in vars(schedule).items():
+        if is_dataclass(value):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
 
 
 def name_of(schedule: dict[str, Any]) -> str:
