@@ -238,3 +238,17 @@ def test_a_feature_map_far_smaller_than_typical(window):
     for width in 1, 2, 3, 4, 5, 7, 9, 13, 19, 26, 50:
         feed = {x: g.normal(1, 32, 1, width)}
         assert_close(model.run(feed), g.expected(feed))
+
+
+def test_large_tensors_from_data_that_grow_and_shrink_between_runs():
+    """A session reuses their memory, in a run and from one to the next."""
+    g = Graph()
+    x = g.input((500_000,))
+    picked = g.Compress(x, g.Greater(x, 0.0))
+    sums = g.CumSum(g.CumSum(g.Sign(picked), 0), 0, reverse=1, exclusive=1)
+    model = g.output(g.Min(sums, picked), g.Neg(picked)).load()
+    inputs = [g.normal(500_000) + np.float32(shift) for shift in (0, 2, -1, -9, 1)]
+    for values, results in [(one, model.run(one)) for one in inputs]:
+        least, negated = results.values()
+        np.testing.assert_array_equal(least[:-1], values[values > 0][:-1])
+        np.testing.assert_array_equal(negated, -values[values > 0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -32,7 +33,7 @@ class Products:
     row_length: int
     columns: int
 
-    @property
+    @functools.cached_property
     def steps(self) -> int:
         return int(index.product(steps_in(self.instruction, self.k)))
 
@@ -46,9 +47,8 @@ class Products:
         one_panel = costs.of_tiles(
             target, instruction, patches, schedule.rows, schedule.vectors, self.steps
         )
-        each = self.positions * instruction.step_bytes // instruction.depth
-        weights = each * int(points_in(self.k)) * panels * width
-        inputs = each * self.row_length * patches
+        weights = self.positions * self.steps * instruction.step_bytes * panels * width
+        inputs = self.positions * self.row_length * patches * instruction.step_bytes // instruction.depth
         products = 4 * self.positions * schedule.panels_in_group * width * patches
         # What does not stay in the second-level cache comes from the next one, again and again.
         held = (inputs + products) / blocks + min(weights, target.core.level_2_bytes / 4)
