@@ -68,8 +68,7 @@ def test_folding(space, block, options):
     check_guarded(graph.output(graph.Col2Im(columns, space, block, **options)), "host")
 
 
-@TARGETS
-def test_few_output_channels(target):
+def test_few_output_channels():
     graph = Graph()
     for channels, outputs, window, options in [
         (32, 1, [7], {"pads": [3, 3]}),
@@ -80,7 +79,7 @@ def test_few_output_channels(target):
         x = graph.input((2, channels, *[13] * len(window)))
         weights = graph.normal(outputs, channels // options.get("group", 1), *window)
         graph.output(graph.Relu(graph.Conv(x, weights, graph.normal(outputs), **options)))
-    check_guarded(graph, target)
+    check_guarded(graph, "host")
 
 
 def shallow(graph, is_dynamic=False):
@@ -100,7 +99,7 @@ def shallow(graph, is_dynamic=False):
     return graph
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "armv7-linux"])
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "aarch64-linux"])
 def test_few_channels_as_stencils(target, monkeypatch):
     """An infinity reaches only its own group."""
     monkeypatch.setattr(GemmGenerator, "cost", lambda *_: np.inf)

@@ -5,6 +5,7 @@ import pytest
 
 import bevel
 from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.stencil import StencilGenerator
 from bevel.compiler.backends.cpu.winograd import WinogradGenerator
 from bevel.compiler.backends.cpu.winograd.matrices import POINTS, transforms
 from tests.support import Graph, compile_for, kernel_kinds, lowered
@@ -21,7 +22,8 @@ def insist(monkeypatch):
             return [one for one in offered(self) if fields.items() <= vars(one).items()]
 
         monkeypatch.setattr(WinogradGenerator, "schedules", schedules)
-        monkeypatch.setattr(GemmGenerator, "cost", lambda *_: np.inf)
+        for direct in GemmGenerator, StencilGenerator:
+            monkeypatch.setattr(direct, "cost", lambda *_: np.inf)
 
     return choose
 
@@ -147,11 +149,11 @@ def test_an_outlier_in_a_channel_of_small_values_and_large_weights(insist):
 
 
 def kinds_offered(g):
-    """To the tuner and to records, for each convolution."""
+    """To the tuner and to records, for each convolution. A stencil is direct too."""
     calls = lowered(g.model(), "host").calls
     layers = (one.workload for one in calls if one.is_last and one.workload)
     kinds = [{offer.fields["kind"] for offer in one.offers.values()} for one in layers]
-    return [one for one in kinds if "contraction" in one]
+    return [one - {"stencil"} for one in kinds if "contraction" in one]
 
 
 def changed(weights, place, value):

@@ -28,7 +28,7 @@ from bevel.compiler.ir.expression import (
     variable,
 )
 from bevel.compiler.ir.graph import extent_of, points_in
-from bevel.compiler.ir.patterns import Contraction, is_long_sum, reductions_in
+from bevel.compiler.ir.patterns import Contraction, as_contraction, is_long_sum, reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
 
 Point = dict[Expression, Expression]
@@ -100,8 +100,8 @@ class Stencil:
         return self.weights is None or axis not in self.weights.variables
 
 
-def as_stencil(nest: Nest) -> Stencil | None:
-    contraction, axes_before = contraction_of(nest), nest.axes
+def as_stencil(original: Nest) -> Stencil | None:
+    nest, contraction = original, contraction_of(original)
     if contraction and contraction.columns:
         if not _is_shallow(contraction):
             return None
@@ -109,29 +109,28 @@ def as_stencil(nest: Nest) -> Stencil | None:
     reductions = reductions_in(nest.value)
     if len(reductions) != 1:
         return None
-    reduction, term, weights = reductions[0], reductions[0].term, None
-    if contraction := contraction_of(nest):
-        term, weights = contraction.left, contraction.right
-        if contraction.columns and term.variables < weights.variables:
-            term, weights = weights, term
-    taps = points_in(reduction.axes)
+    reduction, taps = reductions[0], points_in(reductions[0].axes)
+    term, weights = _term_and_weights(reduction, nest)
     if not taps.is_constant or is_long_sum(taps) or not (found := unpadded(term, reduction.kind)):
         return None
     data, tests = found
-    varies = data.variables | (frozenset() if weights is None else weights.variables)
-    if not (
-        data.variables >= set(reduction.axes)
-        and varies >= set(nest.axes)
-        and all(map(_is_linear_bound, tests))
-    ):
+    is_dense = data.variables >= set(reduction.axes) and reduction.variables >= set(nest.axes)
+    if not (is_dense and all(map(_is_linear_bound, tests))):
         return None
     margins = tuple(test.operands[0] for test in tests)
     axes = [axis for axis in nest.axes if weights is None or axis not in weights.variables]
     slides = _slides(axes, reduction.axes, [data.offset, *margins])
     is_plain_reduction = not margins and not any(one.overlaps for one in slides)
-    joined = None if nest.axes == axes_before else nest.axes[-1]
+    joined = None if nest is original else nest.axes[-1]
     stencil = Stencil(nest, reduction, data, margins, weights, slides, joined)
     return None if is_plain_reduction else stencil
+
+
+def _term_and_weights(reduction: Reduce, nest: Nest) -> tuple[Expression, Load | None]:
+    if not (contraction := as_contraction(reduction, nest.constants)):
+        return reduction.term, None
+    _, left, right = contraction
+    return (right, left) if left.variables < right.variables else (left, right)
 
 
 def _is_shallow(contraction: Contraction) -> bool:

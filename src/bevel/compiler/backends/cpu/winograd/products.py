@@ -17,7 +17,6 @@ from bevel.compiler.backends.cpu.winograd.patches import Planes, WinogradSchedul
 from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import ZERO, Expression, constant
-from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.targets import Instruction, Target
 
@@ -48,7 +47,9 @@ class Products:
             target, instruction, patches, schedule.rows, schedule.vectors, self.steps
         )
         weights = self.positions * self.steps * instruction.step_bytes * panels * width
-        inputs = self.positions * self.row_length * patches * instruction.step_bytes // instruction.depth
+        inputs = (
+            self.positions * self.row_length * patches * instruction.step_bytes // instruction.depth
+        )
         products = 4 * self.positions * schedule.panels_in_group * width * patches
         # What does not stay in the second-level cache comes from the next one, again and again.
         held = (inputs + products) / blocks + min(weights, target.core.level_2_bytes / 4)
