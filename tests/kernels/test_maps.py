@@ -68,6 +68,13 @@ def test_strided_and_bent_loads(target):
 
 
 @WIDTHS
+def test_few_channels_are_sampled_together(target, monkeypatch):
+    prefer_blocks(monkeypatch, 0)
+    g = Graph()
+    check_guarded(g.output(g.GridSample(g.input((2, 3, 5, 7)), g.input((2, 5, 9, 2)))), target)
+
+
+@WIDTHS
 def test_rows_that_are_reduced_together(target):
     g = Graph()
     x = g.input((203, 21))

@@ -28,6 +28,7 @@ from bevel.compiler.ir.rewrite import estimate, substitute
 from bevel.compiler.ir.uses import Uses
 
 _LONGEST_JOINED = 3  # A longer side of a window is run enough by itself.
+_LEAST_SAMPLED = 0.5  # Reads of each element, on average, for a copy to pay.
 
 
 def choose_layouts_without_copies(graph: Graph) -> None:
@@ -174,7 +175,7 @@ def _make_samples_contiguous(node: Compute, copies: dict[tuple[Tensor, int], Ten
     samples = [one for one in samples if one.source is source]
     plain = [at for at, one in enumerate(indices) if one in node.axes and one is not ZERO]
     reads = len(samples) * estimate(points_in(samples[0].variables), {})
-    if len(samples) == 1 or not plain or reads < estimate(source.size, {}):
+    if len(samples) == 1 or not plain or reads < _LEAST_SAMPLED * estimate(source.size, {}):
         return []
     is_wide = estimate(source.shape[plain[-1]], {}) >= SHORTEST_RUN
     return _read_from_copy(node, samples, plain[-1], copies) if is_wide else []

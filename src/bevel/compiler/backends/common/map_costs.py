@@ -28,7 +28,7 @@ from bevel.compiler.ir.expression import (
 )
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import ALIGNMENT, buffer_of
-from bevel.compiler.ir.patterns import loads_in
+from bevel.compiler.ir.patterns import loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import INDEX
 
@@ -50,6 +50,7 @@ class MapCosts:
         self._nest, self._context, self._test_of_padding = nest, context, test_of_padding
         self._prices, isa = context.target.core.prices, context.target.isa
         self._lanes = Lanes.full(isa.lanes, isa.has_shuffles)
+        self._is_plain = isa.has_shuffles and not reductions_in(nest.value)
         self._movement = functools.cache(self._vector_movement)
 
     def lanes_in_use(self, vector: Expression) -> float:
@@ -69,7 +70,8 @@ class MapCosts:
                     total += self._test_of_padding / step.block  # Only a block's ends are tested.
                 total += access if step.blocked in node.variables else access / step.block
             elif node.operands and node.dtype is not INDEX:
-                total += prices.function if node.opcode in FUNCTIONS else prices.operation
+                price = prices.function if node.opcode in FUNCTIONS else prices.operation
+                total += price / self._sharers(node, step)
         return total / self.lanes_in_use(step.vector)
 
     def of_store(self, step: Step) -> float:
@@ -101,6 +103,14 @@ class MapCosts:
             return False
         size, (low, high) = points_in(load.variables).known, index.bounds(offset)
         return size is not None and size <= high - low + 1
+
+    def _sharers(self, node: Expression, step: Step) -> float:
+        """How many vectors one operation serves: those of a block, or of a loop that it leaves."""
+        if not self._is_plain:
+            return 1
+        in_block = 1 if step.blocked in node.variables else step.block
+        in_loop = math.ceil(self._context.points([step.vector]) / self._lanes.width)
+        return in_block * (1 if step.vector in node.variables else in_loop)
 
     def _access(
         self, offset: Expression, guard: Expression, step: Step, *, is_store: bool = False

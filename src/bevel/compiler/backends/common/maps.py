@@ -12,6 +12,7 @@ from bevel.compiler.backends.common.map_costs import MapCosts, Step, is_along
 from bevel.compiler.backends.common.map_loops import MapLoops, outer_axes
 from bevel.compiler.backends.common.nest import Axes, Nest, Plan
 from bevel.compiler.backends.common.reduce import runs_along
+from bevel.compiler.backends.common.vectors import computed_places
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import ZERO, Expression, Load, Reduce, find_all, walk
 from bevel.compiler.ir.loops import buffer_of
@@ -85,6 +86,14 @@ class MapGenerator:
         elif self._context.target.isa.has_shuffles:
             for axis in self._rows_to_join() if vector is ZERO else self._across(vector):
                 yield axis, min(axis.extent.known or self._width, self._width)
+            yield from ((axis, int(axis.extent)) for axis in self._sampled_alike(vector))
+
+    def _sampled_alike(self, vector: Expression) -> list[Expression]:
+        """Such as a grid sample's few channels, which all gather from the same places."""
+        offsets = (load.offset for load in loads_in(self._nest.value))
+        used = frozenset().union(*(one.variables for one in computed_places(*offsets)))
+        short = (one for one in self._nest.axes if (one.extent.known or self._width) < self._width)
+        return [axis for axis in short if vector in used and axis not in used]
 
     def _across(self, vector: Expression) -> list[Expression]:
         """The axes that memory runs along, where it does not run along the vector."""

@@ -192,7 +192,19 @@ class Lanes:
         if (is_still := self.when_broadcast(offset)) is not None:
             single = broadcast(rebuild(node, (node.guard & is_still, first)), self.width)
             return select(is_still, single, self.load_from(node, first, ~is_still))
-        return vector_of(self.each(node))
+        return self._gathered(node)
+
+    def _gathered(self, load: Load) -> Expression:
+        """Lane by lane, but places that are worked out from data are still vectors until then."""
+        places = [one for one in computed_places(load.offset) if self.position in one.variables]
+        if not (places and self.is_full and self.has_shuffles):
+            return vector_of(self.each(load))
+        vectors = {cast(place, INDEX): self.vectorize(place) for place in places}
+        elements = []
+        for number in range(self.width):
+            here = {node: cast(lane(vector, number), INDEX) for node, vector in vectors.items()}
+            elements.append(self.at(substitute(load, here), number))
+        return vector_of(elements)
 
     def _from_indices(self, node: Expression) -> Expression:
         """A position is the first lane's plus a constant vector, as a number or in a test."""
@@ -217,6 +229,13 @@ class Lanes:
         left, right = (broadcast(operand, self.width) for operand in operands)
         each = vector_of([lane(left, number) / lane(right, number) for number in range(self.width)])
         return _quotient(left, right, each) if self.has_shuffles else each
+
+
+def computed_places(*offsets: Expression) -> list[Expression]:
+    """The integers in them that come from float coordinates, as in sampling."""
+    nodes = walk(offsets, lambda node: node.opcode is not Opcode.CAST)
+    integers = (node.operands[0] for node in nodes if node.opcode is Opcode.CAST)
+    return [one for one in integers if any(part.dtype.is_float for part in walk([one]))]
 
 
 def _quotient(left: Expression, right: Expression, lane_by_lane: Expression) -> Expression:
