@@ -26,10 +26,17 @@ from tests.support.layers import build_program, require_emulator
 from tests.support.needs import IS_LINUX, require, require_linux
 
 _FOLDER = tempfile.TemporaryDirectory()
-_SHUFFLE_BYTES = (
-    "BEVEL_EACH_LANE((int)sizeof result) "
-    "result[lane] = right[lane] < 0 ? 0 : left[(lane & ~15) + (right[lane] & 15)]"
-)
+# What x86's instructions do to each lane, from Intel's manual.
+_EACH_LANE = {
+    "shuffle_bytes": "int at = right[lane]; "
+    "result[lane] = at < 0 ? 0 : left[(lane & ~15) + (at & 15)];",
+    "round_below": "float x = right[lane] < left[lane] ? right[lane] : left[lane]; "
+    "result[lane] = x > -2147483648.0f ? (int32_t)bevel_rintf(x) : INT32_MIN;",
+    "pack": "uint32_t word = 0; for (int half = 0; half < 2; ++half) { "
+    "int32_t x = (lane & 2 ? right : left)[(lane & ~3) + (lane & 1) * 2 + half]; "
+    "word |= (uint32_t)(uint16_t)(x < -32768 ? -32768 : x > 32767 ? 32767 : x) << 16 * half; } "
+    "result[lane] = (int32_t)word;",
+}
 
 
 def runnable(name):
@@ -51,8 +58,10 @@ def runnable(name):
         features=here.isa.features,
         has_fused_multiply_add=here.isa.has_fused_multiply_add,
         instructions=written_out,
-        round_below="",
-        shuffle_bytes=target.isa.shuffle_bytes and _SHUFFLE_BYTES,
+        **{
+            name: f"BEVEL_EACH_LANE((int)(sizeof result / sizeof result[0])) {{ {body} }}"
+            for name, body in _EACH_LANE.items()
+        },
         half_conversions=(),
     )
 

@@ -22,7 +22,7 @@ _X86_V2 = Target(
         has_fused_multiply_add=False,
         shuffle_bytes=instructions.PSHUFB,
         round_below=instructions.CVTPS2DQ,
-        packs_vectors=True,
+        pack=instructions.PACKSSDW,
     ),
     System("linux", "x86_64-linux-gnu"),
     Core(level_2_bytes=256 * 1024),
@@ -36,6 +36,7 @@ _X86_V3 = replace(_X86_V2, name="x86-64-v3").with_isa(
     has_fused_multiply_add=True,
     shuffle_bytes=instructions.VPSHUFB,
     round_below=instructions.VCVTPS2DQ,
+    pack=instructions.VPACKSSDW,
     half_conversions=instructions.F16C,
     converts_to_int64=False,
 )

@@ -54,6 +54,8 @@ def dots_of_x86(lanes: int) -> tuple[Instruction, Instruction]:
 
 PSHUFB = '__asm__("pshufb %2, %0" : "=x"(result) : "0"(left), "x"(right))'
 VPSHUFB = '__asm__("vpshufb %2, %1, %0" : "=v"(result) : "v"(left), "v"(right))'
+PACKSSDW = '__asm__("packssdw %2, %0" : "=x"(result) : "0"(left), "x"(right))'
+VPACKSSDW = '__asm__("vpackssdw %2, %1, %0" : "=v"(result) : "v"(left), "v"(right))'
 # In this order, the minimum of a NaN in `left` is that NaN.
 CVTPS2DQ = '__asm__("minps %2, %1; cvtps2dq %1, %0" : "=x"(result), "+x"(right) : "x"(left))'
 VCVTPS2DQ = '__asm__("vminps %1, %2, %0; vcvtps2dq %0, %0" : "=v"(result) : "v"(left), "v"(right))'

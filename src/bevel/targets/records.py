@@ -97,7 +97,8 @@ class InstructionSet:
     shuffle_bytes: str = ""
     # Likewise: the int32 nearest to the smaller of two floats, or the least int32 for NaN.
     round_below: str = ""
-    packs_vectors: bool = False  # Whether one instruction narrows two of them, and saturates.
+    # Likewise, and only beside that: four int32 of each in turn, saturated to int16.
+    pack: str = ""
     saturate_to_byte: str = ""  # Likewise for scalars: their sum, clamped to int8.
     half_conversions: tuple[str, ...] = ()  # Likewise from a vector `left`: to float16, and back.
     converts_to_int64: bool = True  # From float32, as fast as by integer steps.

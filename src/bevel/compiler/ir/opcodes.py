@@ -71,6 +71,7 @@ class Opcode(IntEnum):
     TO_HALF = auto()  # The bits of such a number, as uint16. All NaNs get the same.
     FROM_HALF = auto()
     SIGMOID = auto()  # Written out by `elementary`.
+    PACK = auto()  # Only ever spelled; see `InstructionSet.pack`.
 
 
 class Reduction(Enum):

@@ -54,11 +54,8 @@ def write_points(
     """Of a nest with no reductions. Each point comes with the vectors that its locals stand for."""
     value, offsets = nest.value, [bind(nest.offset, point) for point, _ in points]
     is_together = len(points) > 1 and lanes.is_full and has_long_chain(nest)
-    packs = (
-        is_together
-        and emitter.target.isa.packs_vectors
-        and not any(map(lanes.is_scattered, offsets))
-    )
+    isa, is_scattered = emitter.target.isa, any(map(lanes.is_scattered, offsets))
+    packs = is_together and isa.pack and lanes.width == isa.lanes and not is_scattered
     narrowing = as_narrowing(value, nest.output) if packs else None
     value = narrowing.wide if narrowing else value
     for group in (slice(at, at + CHAINS) for at in range(0, len(points), CHAINS)):
