@@ -7,6 +7,7 @@ other. A row passes if enough of its magnitude goes into its own results, throug
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from bevel.compiler.backends.common.emitter import Emitter
@@ -22,8 +23,9 @@ from bevel.compiler.ir.arithmetic import (
     multiply_add,
     select,
 )
-from bevel.compiler.ir.expression import TRUE, Expression, Index, Reduction, constant
+from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Index, Reduction, constant
 from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.loops import Prefetch, buffer_of
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import FLOAT32
 
@@ -78,6 +80,8 @@ class LeftOperands:
         factors = [emitter.let(1 / one, "factor") for one in magnitudes]
         own = self._accumulators("own")
         for step, values, scales in self._steps(rows):
+            if step % RUN is ZERO:
+                self._prefetch(first + 2, step)
             quarters = [emitter.let(one * factors[at // 2]) for at, one in enumerate(values)]
             for number, product in enumerate(PRODUCTS):
                 place = self.place(number, tile, row, step)
@@ -89,6 +93,13 @@ class LeftOperands:
             emitter.store(self.buffer, self._place_of_magnitude(tile, row) + member, size)
         in_range = ((size < _RANGE) & (size > 1 / _RANGE) for size in magnitudes)
         return all_of([*in_range, *(share >= _LEAST_OWN for share in _by_row(emitter, own))])
+
+    def _prefetch(self, first: Expression, step: Expression) -> None:
+        """A run of each quarter of a later pair, which may lie in a far cache or another core's."""
+        gemm = self._gemm
+        for row, channel in itertools.product((first, first + 1), (step, step + self._half)):
+            place = bind(gemm.left.offset, coordinates(row, gemm.m) | coordinates(channel, gemm.k))
+            self._emitter.add(Prefetch(buffer_of(gemm.left), self._emitter.lower(place)))
 
     def _magnitudes(self, rows: list[Expression]) -> list[Expression]:
         emitter, totals = self._emitter, self._accumulators("magnitude")
