@@ -14,6 +14,7 @@ OBJDUMPS = {
 }
 INTEGER_TARGETS = ("aarch64-linux+dotprod", "aarch64-linux+i8mm")
 _MULTIPLY = re.compile(r"(?:fmla|vmla|smlal|sdot).*\]$|smmla")
+_ANY_MULTIPLY = re.compile(r"fmla|vmla|vfma")  # A stencil also multiplies by whole vectors.
 _BRANCH = re.compile(r"(?:b\.?(?:eq|ne|cc|cs|lo|hs|mi|pl|hi|ls|ge|lt|gt|le)?|[ct]bn?z)\s.*?(\w+) <")
 _ON_STACK = re.compile(r"(?:ld|st)\w+\s+q.*\[sp|v(?:ld|st).*\bsp\b|add\s+\w+, sp")
 
@@ -44,10 +45,11 @@ def inner_loops(artifact: bevel.Artifact) -> list[Loop]:
         listing = subprocess.check_output(command, text=True)
     found = []
     # A kernel's parts have its name before their own.
-    function = r"<((?:contract|winograd|attention|lines)_[0-9a-f]{8}x*)\w*>:\n((?:.+\n)+)"
+    function = r"<((?:contract|winograd|strassen|dispatch|stencil|attention|lines)_[0-9a-f]{8}x*)\w*>:\n((?:.+\n)+)"
     for kernel, text in re.findall(function, listing):
+        multiply = _ANY_MULTIPLY if kernel.startswith("stencil") else _MULTIPLY
         for body in _straight_loops(text):
-            count = sum(bool(_MULTIPLY.match(line)) for line in body)
+            count = sum(bool(multiply.match(line)) for line in body)
             spills = sum(bool(_ON_STACK.match(line)) for line in body)
             is_whole_tile = any(re.match(r"v?st(?!.*\bsp\b)", line) for line in body)
             prefetches = any(line.startswith(("prf", "pld")) for line in body)
