@@ -45,7 +45,8 @@ def inner_loops(artifact: bevel.Artifact) -> list[Loop]:
         listing = subprocess.check_output(command, text=True)
     found = []
     # A kernel's parts have its name before their own.
-    function = r"<((?:contract|winograd|strassen|dispatch|stencil|attention|lines)_[0-9a-f]{8}x*)\w*>:\n((?:.+\n)+)"
+    kinds = "contract|winograd|strassen|dispatch|stencil|attention|lines"
+    function = rf"<((?:{kinds})_[0-9a-f]{{8}}x*)\w*>:\n((?:.+\n)+)"
     for kernel, text in re.findall(function, listing):
         multiply = _ANY_MULTIPLY if kernel.startswith("stencil") else _MULTIPLY
         for body in _straight_loops(text):
