@@ -117,11 +117,13 @@ class Screening:
         needed = emitter.let(_needed(total, _across_lanes(emitter, self._peak, _greater)), "needed")
         found = _across_lanes(emitter, _lesser(least, needed * _MOST_FROM_ONE), Expression.__add__)
         for _ in emitter.when(found < needed):
-            for bits in self._by_window(corner, total):
+            for bits in self._by_window(corner, total, verdict):
                 emitter.assign(verdict, verdict | bits)
         return verdict
 
-    def _by_window(self, corner: Point, total: Expression) -> Iterator[Expression]:
+    def _by_window(
+        self, corner: Point, total: Expression, verdict: Expression
+    ) -> Iterator[Expression]:
         """Reads the input again, for the exact test. Yields each window's part of the verdict."""
         emitter, patches, window = self._emitter, self._patches, self._patches.window
 
@@ -139,10 +141,11 @@ class Screening:
         lines, columns = (patches.results_along(one, corner) for one in window.sides)
         for line in emitter.loop("line", patches.side, 0, lines):
             for column in emitter.loop("column", patches.side, 0, columns):
-                start = patches.shifted(corner, line, column)
-                found = over(Reduction.SUM, start, TAPS, needed * _MOST_FROM_ONE)
-                bits = select(found.equals(0), bit_of(patches, line, column), DIRECT)
-                yield select(found < needed, bits, 0)
+                for _ in emitter.when(~verdict.equals(DIRECT)):
+                    start = patches.shifted(corner, line, column)
+                    found = over(Reduction.SUM, start, TAPS, needed * _MOST_FROM_ONE)
+                    bits = select(found.equals(0), bit_of(patches, line, column), DIRECT)
+                    yield select(found < needed, bits, 0)
 
     def _place(self, line: Index, column: Expression) -> Expression:
         return (column * self._patches.side + line) * self._lanes.width
