@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 import bevel
 from tests.support import Graph, assert_close, compile_for, kernel_kinds, kernel_operators
@@ -75,3 +76,9 @@ def test_what_depends_on_more_than_one_byte_is_worked_out(function):
     artifact = bevel.compile(g.model())
     assert "lookup" not in kernel_kinds(artifact)
     assert_close(bevel.load(artifact).run(g.feed), g.expected())
+
+
+def test_a_gather_from_fewer_entries_than_its_indices_could_number():
+    g = Graph()
+    indices = g.Cast(g.input(g.random.integers(0, 100, (40, 40), np.uint8)), to=TensorProto.INT64)
+    g.output(g.Neg(g.Gather(g.random.integers(-99, 99, 100, np.int8), indices))).check()

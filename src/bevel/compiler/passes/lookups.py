@@ -92,10 +92,13 @@ def _tabulated(
     is_large = estimate(output.size, {}) >= _FEWEST_ELEMENTS
     if isinstance(node.value, Load) or not (is_large and _holds_bytes(output, ranges)):
         return None
-    arguments, results = (
-        evaluate(one, [_ENTRY], lambda tensor: tensor.data)
-        for one in (function.arguments, function.results)
-    )
+    try:
+        arguments, results = (
+            evaluate(one, [_ENTRY], lambda tensor: tensor.data)
+            for one in (function.arguments, function.results)
+        )
+    except IndexError:  # A Gather from a constant, whose check rules out some of the arguments.
+        return None
     if output.dtype is argument.dtype and np.array_equal(arguments, results):
         return argument
     if not _is_costly(function):
