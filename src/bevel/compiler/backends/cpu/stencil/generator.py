@@ -102,7 +102,8 @@ class StencilGenerator:
         if operands.is_contiguous(stencil, vector):
             return 0
         spans = (stencil.slide_along(axis).span(axis.extent) for axis in stencil.input_axes)
-        vectors = self._context.typical(index.product(spans)) / self._width
+        size = index.product(spans) * points_in(stencil.still_taps)
+        vectors = self._context.typical(size) / self._width
         target, move = self._context.target, self._prices.level_2_vector
         if 2 * vectors * target.isa.vector_bytes > target.core.level_2_bytes:
             move += target.isa.vector_bytes / target.core.last_cache_bytes_per_cycle

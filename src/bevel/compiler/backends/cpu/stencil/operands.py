@@ -37,9 +37,8 @@ def padded(stencil: Stencil, vector: Expression) -> tuple[Stencil, Nest]:
     """
     along = stencil.slide_along(vector)
     others = [stencil.slide_along(one) for one in stencil.input_axes if one is not vector]
-    sliding = {slide.tap for slide in stencil.slides}
     # Each of the copy's axes, with where the stencil reads it.
-    reads: Point = {tap: tap for tap in stencil.taps if tap not in sliding}
+    reads: Point = {tap: tap for tap in stencil.still_taps}
     source: Point = {}
     for number, slide in enumerate(others):
         position = axis(f"position{number}", slide.span(slide.axis.extent))

@@ -93,6 +93,12 @@ class Stencil:
         """All but the output channels of a group."""
         return tuple(one for one in self.nest.axes if one in self.input.variables)
 
+    @property
+    def still_taps(self) -> Axes:
+        """Those that slide along no axis, such as the input's channels."""
+        sliding = {slide.tap for slide in self.slides}
+        return tuple(tap for tap in self.taps if tap not in sliding)
+
     def slide_along(self, axis: Expression) -> Slide:
         return next((one for one in self.slides if one.axis is axis), Slide(axis))
 
