@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from bevel.compiler.backends.cpu.gemm import GemmGenerator
-from bevel.compiler.backends.cpu.stencil import StencilGenerator
 from bevel.compiler.backends.cpu.winograd.one_axis import OneAxisGenerator
 from tests.kernels.test_winograd import rough_inputs
 from tests.support import Graph, compile_for, kernel_kinds
@@ -22,8 +21,7 @@ def insist(monkeypatch):
             return [one for one in small if one.side == side] or small
 
         monkeypatch.setattr(OneAxisGenerator, "schedules", schedules)
-        for direct in GemmGenerator, StencilGenerator:
-            monkeypatch.setattr(direct, "cost", lambda *_: np.inf)
+        monkeypatch.setattr(GemmGenerator, "cost", lambda *_: np.inf)
 
     return choose
 

@@ -33,6 +33,7 @@ from bevel.compiler.ir.rewrite import bind, substitute
 
 Point = dict[Expression, Expression]
 
+_MANY_CHANNELS = 16
 _DEEPEST = 256  # Taps times channels.
 _JOINED_WIDTHS = (2, 4, 8, 16)  # Each vector then starts a group, or lies within one.
 
@@ -109,7 +110,7 @@ class Stencil:
 def as_stencil(original: Nest) -> Stencil | None:
     nest, contraction = original, contraction_of(original)
     if contraction and contraction.columns:
-        if not _is_shallow(contraction):
+        if not _is_shallow(nest, contraction):
             return None
         nest = _with_groups_joined(nest, contraction)
     reductions = reductions_in(nest.value)
@@ -139,12 +140,14 @@ def _term_and_weights(reduction: Reduce, nest: Nest) -> tuple[Expression, Load |
     return (right, left) if left.variables < right.variables else (left, right)
 
 
-def _is_shallow(contraction: Contraction) -> bool:
+def _is_shallow(nest: Nest, contraction: Contraction) -> bool:
     """Whether a stencil might beat a GEMM. That has better instructions for dense integers."""
     suits_type = contraction.reduction.dtype.is_float or bool(contraction.shared)
+    is_wide = index.bounds(points_in(contraction.columns))[0] >= _MANY_CHANNELS
+    is_dense = is_wide and nest.allows_winograd  # It then has many input channels too.
     is_depthwise = contraction.left.variables < contraction.right.variables
     depth = index.bounds(points_in(contraction.depth))[1]
-    return is_depthwise or (suits_type and depth <= _DEEPEST)
+    return is_depthwise or (suits_type and depth <= _DEEPEST and not is_dense)
 
 
 def _with_groups_joined(nest: Nest, contraction: Contraction) -> Nest:
