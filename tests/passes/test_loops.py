@@ -86,3 +86,25 @@ def test_weights_that_are_larger_than_the_cache_and_a_batch_that_turns_out_small
     for batch in 1, 2, 7:
         feed = dict.fromkeys(g.feed, g.normal(5, batch, 8))
         assert_close(model.run(feed), g.expected(feed))
+
+
+def test_work_on_a_tensor_whose_size_comes_from_data_stays_behind_its_check():
+    g, body = Graph(), Graph(prefix="body")
+    chosen = g.Compress(g.input((16,)), g.input(np.ones(16, bool), name="mask"), axis=0)
+    _, goes_on, hidden = body.input(np.int64(0)), body.input(True), body.input((1, 16))
+    body.output(body.Identity(goes_on), cell(body, body.Reshape(chosen, [1, 16]), hidden))
+    model = g.output(g.Loop(np.int64(3), True, g.input((1, 16)), body=body.graph())).load()
+    assert_close(model.run(g.feed), g.expected())
+    with pytest.raises(bevel.InputError, match="Reshape"):
+        model.run(g.feed | {"mask": np.zeros(16, bool)})
+
+
+def test_a_scan_that_saves_memory_is_not_done_for_all_rounds_at_once():
+    """Additive attention, for one query at a time."""
+    g, body = Graph(), Graph(prefix="body")
+    keys, query = g.input((5, 16), ["keys", 16]), body.input((1, 16))
+    scores = body.Softmax(body.Tanh(body.Add(keys, query)), axis=0)
+    body.output(body.MatMul(body.ReduceMax(scores, [0]), body.normal(16, 16)))
+    queries = g.input((7, 1, 16), ["steps", 1, 16])
+    g.output(g.Scan(queries, body=body.graph(), num_scan_inputs=1))
+    assert "contract" in kinds_in_loop(g)

@@ -38,7 +38,9 @@ from bevel.compiler.ir.rewrite import estimate, rewrite_loads, substitute
 from bevel.compiler.ir.uses import Uses
 
 _MOST_ROWS = 32  # Of a GEMM in one round. More share the weights well enough as they are.
-_MOST_ELEMENTS = 2**26  # Of a result for all rounds, at the typical sizes.
+# A model may loop in order to save memory. So a result for all rounds has to be small, or else
+# in proportion to what the loop reads, even where every dynamic size is large.
+_FEW_ELEMENTS, _MOST_GROWTH, _LARGE_SIZE = 2**22, 64, 4096
 
 
 def hoist_from_loops(graph: Graph) -> None:
@@ -60,6 +62,10 @@ def _count_of(loop: Loop, graph: Graph) -> Expression | None:
     return maximum(count, 0) if graph.is_planned(count) else None
 
 
+def _when_large(size: Expression) -> int:
+    return estimate(size, {}, otherwise=_LARGE_SIZE)
+
+
 class _Hoister:
     """It makes twins of nodes, and leaves views of their results in the loop."""
 
@@ -68,12 +74,15 @@ class _Hoister:
         self._count, self._changing = _count_of(loop, graph), set(loop.writes)
         self._twins: dict[Tensor, Tensor] = {}  # With a first axis of rounds, if it needs one.
         self._checked = TRUE  # What the checks so far ask of the counter.
+        given = (one for one in loop.reads if one.data is None and one not in self._changing)
+        limits = (_MOST_GROWTH * _when_large(one.size) for one in given)
+        self._most_elements = max([_FEW_ELEMENTS, *limits])
 
     def before(self) -> list[Node]:
         """What to run before the loop. Dead code is left for its own pass."""
         nodes, is_worthwhile = list[Node](), False
         for node in itertools.takewhile(lambda one: not isinstance(one, Control), self._loop.body):
-            # A check of data protects only sizes and indices that come from data, and those stay.
+            # A check of data stays, and so does every node with a size or an index from data.
             if isinstance(node, Require) and self._is_of_sizes(node.condition):
                 if not all(map(self._is_of_sizes, node.values)):
                     break
@@ -106,13 +115,14 @@ class _Hoister:
 
     def _can_hoist(self, node: Compute) -> bool:
         loads, value = find_all(Load, node.value), node.value
-        extents = (axis.extent for axis in find_all(Variable, value))
+        sizes = [size for one in (node.output, *node.reads) for size in one.shape]
+        sizes += [axis.extent for axis in find_all(Variable, value)]
         return (
             len(self._writers[node.output]) == 1
             and not node.corner
             and all(one in self._twins or one not in self._changing for one in value.sources)
             and not any(position.sources for one in loads for position in one.indices)
-            and self._graph.is_planned(*node.output.shape, *extents)
+            and self._graph.is_planned(*sizes)
             and self._is_known(value)
             and (not self._varies(value) or self._fits_for_all_rounds(node.output))
         )
@@ -125,7 +135,7 @@ class _Hoister:
     def _fits_for_all_rounds(self, tensor: Tensor) -> bool:
         if self._count is None:
             return False
-        return 0 < estimate(self._count * tensor.size, self._graph.dimensions) <= _MOST_ELEMENTS
+        return 0 < _when_large(self._count) * _when_large(tensor.size) <= self._most_elements
 
     def _pays(self, node: Compute) -> bool:
         if not self._varies(node.value):
