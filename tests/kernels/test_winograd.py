@@ -193,6 +193,7 @@ def test_filters_that_count_or_select_stay_direct(name):
         (lambda g, y: g.Cast(y, to=6), True),
         (lambda g, y: g.Sign(y), True),
         (lambda g, y: g.ArgMax(y), True),
+        (lambda g, y: g.TopK(y, [3], outputs=2)[1], True),
         (lambda g, y: g.Greater(g.MaxPool(y, kernel_shape=[2, 2]), 0.0), True),
         (lambda g, y: g.Softplus(g.Elu(g.LeakyRelu(g.HardSwish(g.Clip(y, -1.0, 6.0))))), False),
         (lambda g, y: g.Mish(g.Gelu(g.Sigmoid(g.HardSigmoid(g.Selu(g.Relu(y)))))), False),

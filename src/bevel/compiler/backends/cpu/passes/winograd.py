@@ -25,7 +25,7 @@ from bevel.compiler.ir.expression import (
     symbols_in,
     walk,
 )
-from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor, tensor_of
+from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Selection, Tensor, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.remarks import about, holds
 from bevel.support.types import BOOL, FLOAT32, Array
@@ -74,6 +74,7 @@ def tolerant_nodes(graph: Graph) -> Iterator[tuple[Compute, set[Expression]]]:
 def _sensitive_parts(node: Elementwise, is_sensitive: bool) -> set[Expression]:
     """All that is compared, rounded or rooted, as far back as a sum, which blurs what it takes."""
     roots = [node.value] if is_sensitive or node.value.dtype is BOOL else []
+    roots += node.expressions if isinstance(node, Selection) else ()
     roots += [operand for part in walk(node.expressions) for operand in _amplified_by(part)]
     parts = set(walk(roots, lambda part: not _is_sum(part)))
     return {part for part in parts if part.dtype.is_float}
