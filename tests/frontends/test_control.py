@@ -137,7 +137,8 @@ def test_a_branch_that_the_sizes_rule_out_takes_no_memory():
 
     def pairs(b):
         outer = b.Mul(b.Unsqueeze(x, [1]), x)
-        return b.ReduceMax(b.MatMul(outer, outer), [0], keepdims=0)
+        flat = b.Reshape(b.MatMul(outer, outer), [-1])
+        return b.TopK(flat, b.Shape(flat), outputs=2)[0]  # A sort has a workspace too.
 
     g.output(branch(g, g.Less(size_of(g, x, 0), np.int64(100)), pairs, lambda b: b.Neg(x)))
     agrees_at(g, [(4,)], [(1_000_000,)])

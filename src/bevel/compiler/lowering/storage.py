@@ -59,9 +59,8 @@ class Storage:
         for step, path in self.planned_paths(steps):
             if isinstance(step, LoweredCall):
                 known = [one for one in path if one is not None]
-                shared[step.output] = [
-                    one for one in shared.get(step.output, known) if one in known
-                ]
+                for tensor in filter(None, (step.output, step.workspace)):
+                    shared[tensor] = [one for one in shared.get(tensor, known) if one in known]
         return {tensor: all_of(conditions) for tensor, conditions in shared.items()}
 
     def planned_paths(
