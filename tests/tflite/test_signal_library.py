@@ -127,6 +127,7 @@ def test_frames_and_stacks_wait_until_they_are_ready(load):
         ("SignalRfft", (16,), {"fft_length": 14}, "a product of 2, 3 and 5, and 7 is not"),
         ("SignalRfft", (10,), {"fft_length": 8}, "14 samples do not fit a length of 8"),
         ("SignalEnergy", (9,), {"end_index": 8}, "its end_index is 8, and has to be from 0 to 7"),
+        ("SignalOverlapAdd", (14,), {"frame_step": 2}, "needs an axis of frames"),
         ("SignalDelay", (14,), {"delay_length": -1}, "its delay_length is -1"),
     ],
 )
@@ -134,6 +135,14 @@ def test_settings_that_would_leave_a_buffer_are_refused(name, shape, options, me
     f = Plain("int16")
     f(name, [f.input((14,))], shape, options)
     with pytest.raises(bevel.ModelError, match=message):
+        bevel.compile(f.contents())
+
+
+def test_a_filter_that_would_leave_its_weights_is_refused():
+    f, tables = Plain("uint32"), [[1] * 8, [1] * 8, [0, 2], [0, 7], [2, 5]]
+    inputs = [f.input((20,)), *(f.constant(one, "int16") for one in tables)]
+    f("SignalFilterBank", inputs, (1,), {"num_channels": 1}, kind="uint64")
+    with pytest.raises(bevel.ModelError, match="point outside its bins or its 8 weights"):
         bevel.compile(f.contents())
 
 

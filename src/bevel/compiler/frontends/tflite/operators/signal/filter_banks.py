@@ -52,16 +52,19 @@ def _filters(call: TfliteCall, bins: int) -> Array:
     if any(one is None for one in tables):
         raise UnsupportedError("its filters must be known when compiling")
     falling, rising, *stretches = (np.asarray(one, np.int32) for one in tables)
-    firsts, places, widths = (one[: channels + 1] for one in stretches)
-    if min(map(len, stretches)) <= channels or min(firsts.min(), places.min()) < 0:
+    if min(map(len, stretches)) <= channels:
         raise ModelError(f"its tables do not describe {channels} channels")
-    reach = max(bins, int(np.max(firsts + widths)))
+    firsts, places, widths = (one[: channels + 1] for one in stretches)
+    widths, count = widths.clip(0), min(len(falling), len(rising))
+    if min(firsts.min(), places.min()) < 0 or np.any((widths > 0) & (places + widths > count)):
+        raise ModelError(f"its tables point outside its bins or its {count} weights")
+    reach = int(np.max(firsts + widths, initial=1))
     require_memory(8 * (channels + 2) * reach, "making filters")
     matrix = np.zeros((channels + 2, reach), np.int32)
-    for at, (first, place, width) in enumerate(zip(firsts, places, widths.clip(0), strict=True)):
+    for at, (first, place, width) in enumerate(zip(firsts, places, widths, strict=True)):
         for row, weights in (at, falling), (at + 1, rising):
-            matrix[row, first : first + width] += weights[np.arange(place, place + width)]
-    if matrix[1:-1, bins:].any():
+            matrix[row, first : first + width] += weights[place : place + width]
+    if not bins or matrix[1:-1, bins:].any():
         raise ModelError(f"its filters reach past its {bins} bins")
     return matrix[1:-1, :bins]
 

@@ -98,6 +98,8 @@ def _stack(call: TfliteCall) -> list[Tensor]:
 def _overlap_add(call: TfliteCall) -> Tensor:
     """In int16 each sum saturates, so the frames are added in order."""
     builder, x = call.builder, operand(call, 0, INT16, FLOAT32)
+    if x.rank < 2:
+        raise ModelError("its input needs an axis of frames and an axis of samples")
     *rows, count, size = x.shape
     step, axis = setting(call, "frame_step", 1, fixed(size)), len(rows)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from bevel.compiler.frontends.tflite.call import TfliteCall
@@ -119,7 +120,7 @@ def _inverse(call: TfliteCall) -> Tensor:
 @signal_operator("Energy")
 def _energy(call: TfliteCall) -> Tensor:
     """It is 0 outside its range of bins."""
-    x, (bins,) = operand(call, 0, INT16, rank=1), call.output.shape
+    x, bins = operand(call, 0, INT16, rank=1), math.prod(call.output.shape)
     end = setting(call, "end_index", high=min(bins, fixed(x.size) // 2))
     start = setting(call, "start_index")
 
