@@ -1,10 +1,14 @@
 """Limits, read from a mock of /proc and /sys."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import bevel
 from bevel.artifact.memory import allocate, empty
-from bevel.support.machine import require_memory, thread_count
+from bevel.support.machine import Headroom, require_memory, thread_count
+from bevel.support.resources import FreeMemory
+from bevel.support.system import system
 from bevel.targets import host
 from tests.support import Graph
 from tests.support.needs import require_linux
@@ -40,6 +44,7 @@ def confine(request, tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     host.cpu()
+    monkeypatch.setattr("bevel.artifact.memory._for_outputs", Headroom())
     return lambda: monkeypatch.setattr("bevel.support.system.linux._ROOT", tmp_path)
 
 
@@ -57,6 +62,19 @@ def test_outputs_that_pass_the_limit_are_refused(confine):
     confine()
     with pytest.raises(bevel.OutOfMemoryError, match=r"200\.0 MB.*cgroup"):
         model.run(g.feed)
+
+
+@pytest.mark.parametrize(("size", "seconds", "looks"), [(20, 0, 2), (200, 0, 6), (20, 0.2, 6)])
+def test_a_look_at_the_limits_serves_only_a_few_blocks_for_a_moment(
+    monkeypatch, size, seconds, looks
+):
+    seen, clock, headroom = [], SimpleNamespace(), Headroom()
+    monkeypatch.setattr("bevel.support.machine.time", clock)
+    monkeypatch.setattr(system, "free_memory", lambda: seen.append(1) or FreeMemory(500 * MB, ""))
+    for number in range(6):
+        clock.monotonic = lambda: number * seconds  # noqa: B023
+        headroom.require(size * MB, "this")
+    assert len(seen) == looks
 
 
 def test_what_is_granted_counts_against_the_next_request_at_once():

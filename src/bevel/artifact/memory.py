@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bevel.errors import OutOfMemoryError
-from bevel.support.machine import require_memory, usable_cores
+from bevel.support.machine import Headroom, require_memory, usable_cores
 from bevel.support.resources import ALWAYS_GRANTED
 from bevel.support.system import system
 from bevel.support.text import show_bytes
@@ -22,22 +22,24 @@ _HUGE_PAGE = 2 * 2**20
 
 def allocate(size: int, purpose: str) -> Array:
     """Zeroed bytes that start on a page: a huge one, where the block is large enough to gain."""
-    return _granted(size, purpose, lambda: _mapped(size))
+    return _granted(size, purpose, lambda: _mapped(size), require_memory)
 
 
 def empty(shape: tuple[int, ...], dtype: str, purpose: str) -> Array:
     """As `numpy.empty`, within the limits on memory."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    return _granted(size, purpose, lambda: np.empty(shape, dtype))
+    return _granted(size, purpose, lambda: np.empty(shape, dtype), _for_outputs.require)
 
 
-def _granted(size: int, purpose: str, create: Callable[[], Array]) -> Array:
+def _granted(
+    size: int, purpose: str, create: Callable[[], Array], require: Callable[[int, str], object]
+) -> Array:
     """Pages count against a limit only once written, so each grant does that before the next."""
     try:
         if size <= ALWAYS_GRANTED:
             return create()
         with _granting:
-            require_memory(size, purpose)
+            require(size, purpose)
             array = create()
             _touch(array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE])
             return array
@@ -68,6 +70,7 @@ def _mapped(size: int) -> Array:
     return memory[start : start + size]
 
 
+_for_outputs = Headroom()
 _granting = threading.RLock()
 system.at_fork(  # No other thread may hold it then.
     before=_granting.acquire,

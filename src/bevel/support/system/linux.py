@@ -126,9 +126,7 @@ def _read_all(paths: Sequence[str]) -> list[str]:
 
 
 def _read(path: str) -> str:
-    """Unbuffered and without pathlib, since every run with a large output reads dozens."""
     try:
-        with open(f"{_ROOT}{path}", "rb", buffering=0) as file:  # noqa: PTH123
-            return file.readall().decode("utf-8", "replace")
+        return (_ROOT / path.lstrip("/")).read_text(encoding="utf-8", errors="replace")
     except OSError:
         return ""
