@@ -14,17 +14,17 @@ from dataclasses import dataclass
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.nest import Axes, Nest, Plan
+from bevel.compiler.backends.common.row_shares import RowShares
 from bevel.compiler.backends.common.sweeps import SweepLoops
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum
-from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load, Opcode, find
+from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, Opcode, find
 from bevel.compiler.ir.graph import Sweep, extent_of
 from bevel.compiler.ir.loops import ALIGNMENT, FIRST_TASK, SCRATCH, WORKSPACE, Buffer, buffer_of
 from bevel.compiler.ir.rewrite import bind, rewrite_loads
 
 _MOST_SCRATCH_BYTES = 2**21
-_MOST_WORKSPACES = 16
 _FRAMES = 64
 
 
@@ -74,24 +74,18 @@ class _ProgramLoops:
 
     def plan(self) -> Plan:
         """Every thread has scratch memory. Much of it, or an open amount, is in a workspace."""
-        size, steps = self.private_bytes, index.product(self._extents)
+        size, emitter = self.private_bytes, Emitter(self._context.target, self._nest.output)
         is_scratch = (size <= _MOST_SCRATCH_BYTES) is TRUE
-        tasks = steps if is_scratch else minimum(steps, _MOST_WORKSPACES)
-        each = ONE if is_scratch else index.ceiling_divide(steps, _MOST_WORKSPACES)
-        emitter = Emitter(self._context.target, self._nest.output)
+        shares = RowShares(index.product(self._extents), has_workspace=not is_scratch)
         memory, start = (SCRATCH, ZERO) if is_scratch else (WORKSPACE, FIRST_TASK * size)
         buffers = {
             buffer: emitter.view(memory, buffer.dtype, start + place)
             for buffer, place in self._places.items()
         }
-        for (task,) in emitter.tasks([tasks]):
-            end = task + 1 if is_scratch else minimum((task + 1) * each, steps)
-            for step in emitter.loop("step", steps, task * each, end):
-                self._write_step(emitter, index.unflatten(step, self._extents), buffers)
+        for step in shares.loop(emitter):
+            self._write_step(emitter, index.unflatten(step, self._extents), buffers)
         schedule = "along each row" if self._across is ZERO else "across rows"
-        work = each * math.ceil(self._cost_of_step)
-        kernel = emitter.kernel("program", schedule, tasks, work, size if is_scratch else 0)
-        return Plan(kernel, workspace_bytes=ZERO if is_scratch else size * tasks)
+        return shares.plan(emitter, "program", schedule, math.ceil(self._cost_of_step), size)
 
     def _write_step(
         self, emitter: Emitter, point: Sequence[Expression], buffers: Mapping[Buffer, Buffer]

@@ -14,12 +14,12 @@ from bevel.compiler.backends.common.candidates import Candidates
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.nest import Nest, Plan, coordinates
+from bevel.compiler.backends.common.row_shares import RowShares
 from bevel.compiler.backends.common.thresholds import Threshold
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import cast, minimum
 from bevel.compiler.ir.expression import (
     FALSE,
-    ONE,
     TRUE,
     ZERO,
     Expression,
@@ -33,7 +33,6 @@ from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.compiler.ops.ordered_keys import sort_key
 from bevel.support.types import INT64, DataType
 
-_MOST_WORKSPACES = 16
 _CYCLES_FOR_A_CANDIDATE = 30
 
 
@@ -49,18 +48,13 @@ class SelectionNest(Nest):
 
 def build_selection(nest: SelectionNest, context: Context) -> Plan:
     emitter, rows = Emitter(context.target, nest.output), nest.axes[:-3]
-    count, has_workspace = points_in(rows), _needs_workspace(nest, context)
-    tasks = minimum(count, _MOST_WORKSPACES) if has_workspace else count
-    each = index.ceiling_divide(count, _MOST_WORKSPACES) if has_workspace else ONE
-    memory = _Memory(emitter, tasks if has_workspace else None)
-    for (task,) in emitter.tasks([tasks]):
-        end = task + 1 if each is ONE else minimum((task + 1) * each, count)
-        for row in emitter.loop("row", count, task * each, end):
-            _Row(emitter, memory, nest, coordinates(row, rows)).write()
+    shares = RowShares(points_in(rows), _needs_workspace(nest, context))
+    memory = _Memory(emitter, shares)
+    for row in shares.loop(emitter):
+        _Row(emitter, memory, nest, coordinates(row, rows)).write()
     slot, position, _ = nest.axes[-3:]
-    work = each * (position.extent + slot.extent * _CYCLES_FOR_A_CANDIDATE)
-    kernel = emitter.kernel("select", "in order", tasks, work, 0 if has_workspace else memory.size)
-    return Plan(kernel, workspace_bytes=memory.size * tasks if has_workspace else ZERO)
+    work = position.extent + slot.extent * _CYCLES_FOR_A_CANDIDATE
+    return shares.plan(emitter, "select", "in order", work, memory.size)
 
 
 def _needs_workspace(nest: SelectionNest, context: Context) -> bool:
@@ -73,15 +67,15 @@ def _needs_workspace(nest: SelectionNest, context: Context) -> bool:
 class _Memory:
     """Hands out a task's arrays: from scratch memory, or from a workspace that the tasks share."""
 
-    def __init__(self, emitter: Emitter, sharers: Expression | None) -> None:
-        self._emitter, self._sharers, self.size = emitter, sharers, ZERO
+    def __init__(self, emitter: Emitter, shares: RowShares) -> None:
+        self._emitter, self._shares, self.size = emitter, shares, ZERO
 
     def allocate(self, dtype: DataType, count: Expression) -> Buffer:
         start, size = self.size, index.ceiling_divide(count * dtype.size, INT64.size) * INT64.size
         self.size += size
-        if self._sharers is None:
+        if not self._shares.has_workspace:
             return self._emitter.view(loops.SCRATCH, dtype, start)
-        place = start * self._sharers + loops.FIRST_TASK * size
+        place = start * self._shares.tasks + loops.FIRST_TASK * size
         return self._emitter.view(loops.WORKSPACE, dtype, place)
 
 
