@@ -30,7 +30,7 @@ from bevel.compiler.ir.expression import (
     variable,
     walk,
 )
-from bevel.compiler.ir.graph import extent_of
+from bevel.compiler.ir.graph import Tensor, extent_of
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import Array
 
@@ -46,7 +46,12 @@ _REDUCERS = {
 _CHUNK_POINTS = 2**18  # Bounds the temporary arrays, and keeps them in cache.
 
 
-def evaluate(value: Expression, axes: Sequence[Expression], memory: Memory) -> Array:
+def _own_data(tensor: Tensor) -> Array:
+    assert tensor.data is not None
+    return tensor.data
+
+
+def evaluate(value: Expression, axes: Sequence[Expression], memory: Memory = _own_data) -> Array:
     """An array with one dimension for each axis. It may be a view of a source, or broadcast."""
     shape = _shape_of(axes)
     if _is_view(value) or math.prod(shape) <= _CHUNK_POINTS:

@@ -39,6 +39,10 @@ class Tensor:
     order: tuple[int, ...] | None = None  # The axes as stored, outermost first; None is row-major.
     encoding: Encoding | None = None
 
+    @classmethod
+    def constant(cls, name: str, data: Array) -> Tensor:
+        return cls(name, DataType(data.dtype.name), tuple(map(coerce, data.shape)), data)
+
     @property
     def stored(self) -> DataType:
         return self.encoding.stored if self.encoding else self.dtype

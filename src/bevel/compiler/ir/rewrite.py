@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from bevel.compiler.ir import arithmetic, index
 from bevel.compiler.ir.expression import (
     TRUE,
+    ZERO,
     Expression,
     Load,
     Opcode,
@@ -106,6 +107,20 @@ def guarded(condition: Expression, value: Expression) -> Expression:
     if condition is TRUE:
         return value
     return rewrite_loads(value, lambda load: rebuild(load, (condition & load.guard, *load.indices)))
+
+
+def inline(
+    source: object, axes: Sequence[Expression], value: Expression, root: Expression
+) -> Expression:
+    """`root` without its loads of `source`, whose element at `axes` is `value`."""
+
+    def replace(load: Load) -> Expression:
+        if load.source is not source:
+            return load
+        point = {axis: at for axis, at in zip(axes, load.indices, strict=True) if axis is not ZERO}
+        return arithmetic.select(load.guard, guarded(load.guard, bind(value, point)), 0)
+
+    return rewrite_loads(root, replace)
 
 
 def unroll(reduction: Reduce) -> Expression:

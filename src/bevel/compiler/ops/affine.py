@@ -53,7 +53,7 @@ def _table(exact: Binary, inputs: Sequence[Range], limits: Range) -> tuple[Array
     """Each x down the rows, each y along the columns, and the results."""
     axes = [variable(name, high - low + 1) for name, (low, high) in zip("xy", inputs, strict=True)]
     operands = (cast(axis, INT32) + low for axis, (low, _) in zip(axes, inputs, strict=True))
-    results = evaluate(clamp(exact(*operands), *limits), axes, lambda tensor: tensor.data)
+    results = evaluate(clamp(exact(*operands), *limits), axes)
     x, y = (np.arange(low, high + 1, dtype=np.int64) for low, high in inputs)
     return x[:, None], y, results.astype(np.int64)
 

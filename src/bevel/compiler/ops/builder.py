@@ -392,7 +392,7 @@ def _fold(output: Tensor, axes: Indices, value: Expression) -> Array:
     if output.size is ZERO:
         return np.empty([int(extent) for extent in output.shape], output.dtype.numpy)
     require_memory(int(output.size) * output.dtype.size, "folding a constant")
-    return evaluate(value, axes, lambda tensor: tensor.data)
+    return evaluate(value, axes)
 
 
 def _check_limits(tensor: Tensor) -> None:

@@ -119,10 +119,8 @@ def inverse_of_half(builder: Builder, half: Tensor, length: Expression) -> Tenso
 def _folded(x: Array, wanted: int, *, inverse: bool) -> Array:
     wide = np.ascontiguousarray(x, np.float64)
     signal = (wide if x.shape[-1] == 1 else wide.view(np.complex128))[..., 0]
-    spectrum = (np.fft.ifft(signal, norm="forward") if inverse else np.fft.fft(signal))[
-        ..., :wanted
-    ]
-    return np.asarray(np.stack([spectrum.real, spectrum.imag], -1) + 0, x.dtype)
+    spectrum = np.fft.ifft(signal, norm="forward") if inverse else np.fft.fft(signal)
+    return np.asarray(np.stack([spectrum.real, spectrum.imag], -1)[..., :wanted, :] + 0, x.dtype)
 
 
 class _Row:

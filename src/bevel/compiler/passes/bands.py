@@ -20,7 +20,7 @@ from bevel.compiler.ir.graph import (
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.compiler.ops.bands import Bands
-from bevel.support.types import FLOAT32, INDEX, INT32, Array, DataType
+from bevel.support.types import FLOAT32, INDEX, INT32, Array
 
 _WIDEST_BAND = 1 / 4  # Of a column.
 _FEWEST_COLUMNS = 16  # They share the search for infinities.
@@ -73,12 +73,8 @@ def _program(node: Compute, contraction: Contraction, bands: Bands) -> RowProgra
     """An infinity or a NaN times a skipped zero still has to give NaN. So each row is searched for
     the first and the last of those, and a column whose band does not hold both is NaN."""
     (column,), (depth,), dtype = contraction.columns, contraction.depth, contraction.left.dtype
-
-    def tensor(name: str, data: Array) -> Tensor:
-        shape = tuple(map(constant, data.shape))
-        return Tensor(f"{node.output.name}_{name}", DataType(data.dtype.name), shape, data)
-
-    start, weights = tensor("starts", bands.starts)[column], tensor("bands", bands.weights)
+    start = Tensor.constant(f"{node.output.name}_starts", bands.starts)[column]
+    weights = Tensor.constant(f"{node.output.name}_bands", bands.weights)
     reach = Tensor(f"{node.output.name}_reach", INT32, (constant(2),))
     place, length = cast(depth, INT32), int(depth.extent)
     places = (_unless_finite(contraction.left) & one for one in (length - place, place + 1))

@@ -28,7 +28,7 @@ from bevel.compiler.ir.expression import (
 from bevel.compiler.ir.graph import Compute, Graph, Indices, Tensor, extent_of, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.rewrite import substitute
-from bevel.support.types import Array, DataType
+from bevel.support.types import Array
 
 _MOST_CHANNELS = 2**16  # Bounds the masks, also along a flattened feature map.
 _SAMPLE = 4
@@ -105,7 +105,7 @@ class Layer:
         others = sorted(self.gemm.right.variables.difference(first), key=lambda axis: axis.rank)
         if self.gemm.right.dtype.is_float:  # A 0 still turns an infinity into NaN.
             return np.broadcast_to(True, [int(extent_of(axis)) for axis in first])
-        return evaluate(self.gemm.right, [*first, *others], data_of)
+        return evaluate(self.gemm.right, [*first, *others])
 
 
 def _reached(weights: Array, chosen: Array) -> Array:
@@ -114,15 +114,6 @@ def _reached(weights: Array, chosen: Array) -> Array:
     found = np.asarray(weights[:, columns[:_SAMPLE]].any(rest))
     found[~found] = weights[~found][:, columns].any(rest)
     return found
-
-
-def data_of(tensor: Tensor) -> Array:
-    assert tensor.data is not None
-    return tensor.data
-
-
-def table_of(name: str, data: Array) -> Tensor:
-    return Tensor(name, DataType(data.dtype.name), tuple(map(constant, data.shape)), data)
 
 
 class Channels:
@@ -228,13 +219,13 @@ def _values_written(layer: Layer, known: Mapping[Tensor, Values]) -> Values:
             one: constant(0, one.dtype) for one in _variable_loads(node)
         }
         for one, values in read.items():
-            stand_ins[one] = table_of("constants", values.constants)[layer.reads[one].variable]
+            table = Tensor.constant("constants", values.constants)
+            stand_ins[one] = table[layer.reads[one].variable]
         value = substitute(node.value, stand_ins)
         if value.variables <= {column} and not symbols_in(value):
-            with contextlib.suppress(
-                IndexError
-            ):  # A bad index into a table is the run's to report.
-                return Values(varies, np.where(varies, zeros, evaluate(value, [column], data_of)))
+            # A bad index into a table is the run's to report.
+            with contextlib.suppress(IndexError):
+                return Values(varies, np.where(varies, zeros, evaluate(value, [column])))
     return Values(np.ones_like(varies), zeros)
 
 

@@ -40,9 +40,7 @@ from bevel.compiler.passes.channels import (
     Span,
     Values,
     constant_channels,
-    data_of,
     span_of,
-    table_of,
     values_read,
 )
 from bevel.support.types import Array
@@ -153,11 +151,12 @@ def _fold_constants(layer: Layer, masks: Masks, known: Mapping[Tensor, Values]) 
     if not (gemm and span and span.variable in masks):
         return
     # Those that stay count as 0, and must not meet a weight that is infinite.
-    is_lost = table_of("lost", ~masks[span.variable])[span.variable]
-    left = table_of("constants", values_read(gemm.left, span, known).constants)[span.variable]
+    is_lost = Tensor.constant("lost", ~masks[span.variable])[span.variable]
+    constants = values_read(gemm.left, span, known).constants
+    left = Tensor.constant("constants", constants)[span.variable]
     bias = reduce(Reduction.SUM, select(is_lost, left * gemm.right, 0), gemm.depth)
     axes = [axis for axis in node.axes if axis in bias.variables]
-    if not evaluate(bias, axes, data_of).any():
+    if not evaluate(bias, axes).any():
         return
     whole: Expression = gemm.reduction
     for addition in () if bias.dtype.is_float else find(Opcode.ADD, node.value):
@@ -165,7 +164,7 @@ def _fold_constants(layer: Layer, masks: Masks, known: Mapping[Tensor, Values]) 
         if first is gemm.reduction and _is_table(second, axes):
             whole, bias = addition, bias + second
             break
-    folded = table_of(f"{node.output.name}_bias", evaluate(bias, axes, data_of))
+    folded = Tensor.constant(f"{node.output.name}_bias", evaluate(bias, axes))
     total = gemm.reduction + folded[axes]
     node.value = substitute(node.value, {gemm.reduction: total, whole: total})
 
@@ -218,6 +217,7 @@ class _Shrinker:
 
     def _taken(self, tensor: Tensor, axis: int, positions: Array) -> Tensor:
         if (key := (tensor, axis, positions.tobytes())) not in self._constants:
+            assert tensor.data is not None
             name = f"{tensor.name}_{len(self._constants)}"
-            self._constants[key] = table_of(name, data_of(tensor).take(positions, axis))
+            self._constants[key] = Tensor.constant(name, tensor.data.take(positions, axis))
         return self._constants[key]

@@ -166,7 +166,7 @@ def _narrow_twin(tensor: Tensor, suffix: str) -> Tensor:
 def _rounded(weights: Tensor) -> Tensor:
     twin, axes = _narrow_twin(weights, "_rounded"), axes_for(weights.shape)
     value = decode(encode(weights[axes], BFLOAT16), BFLOAT16, FLOAT32)
-    twin.data = evaluate(value, axes, lambda tensor: tensor.data)
+    twin.data = evaluate(value, axes)
     return twin
 
 

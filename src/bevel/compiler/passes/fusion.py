@@ -13,10 +13,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from bevel.compiler.ir.arithmetic import select
 from bevel.compiler.ir.expression import (
     TRUE,
-    ZERO,
     Expression,
     Load,
     Opcode,
@@ -27,7 +25,7 @@ from bevel.compiler.ir.expression import (
 from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Tensor, extent_of, tensor_of
 from bevel.compiler.ir.patterns import as_contraction, loads_in, lookup_in, reductions_in
 from bevel.compiler.ir.remarks import about, holds
-from bevel.compiler.ir.rewrite import bind, estimate, guarded, rewrite_loads
+from bevel.compiler.ir.rewrite import estimate, inline
 from bevel.compiler.ir.uses import Uses
 from bevel.compiler.passes.ranges import range_of
 from bevel.support.types import INDEX, INT32, INT64
@@ -70,14 +68,7 @@ class _Pair:
         return _points(around or self.consumer.axes) > _points(self.producer.axes)
 
     def inlined(self, root: Expression) -> Expression:
-        def replace(load: Load) -> Expression:
-            if load.source is not self.producer.output:
-                return load
-            axes = zip(self.producer.axes, load.indices, strict=True)
-            value = bind(self.producer.value, {axis: at for axis, at in axes if axis is not ZERO})
-            return select(load.guard, guarded(load.guard, value), 0)
-
-        return rewrite_loads(root, replace)
+        return inline(self.producer.output, self.producer.axes, self.producer.value, root)
 
 
 def fuse_elements(graph: Graph) -> None:

@@ -94,8 +94,7 @@ def _tabulated(
         return None
     try:
         arguments, results = (
-            evaluate(one, [_ENTRY], lambda tensor: tensor.data)
-            for one in (function.arguments, function.results)
+            evaluate(one, [_ENTRY]) for one in (function.arguments, function.results)
         )
     except IndexError:  # A Gather from a constant, whose check rules out some of the arguments.
         return None

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable
 
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import load, select
+from bevel.compiler.ir.arithmetic import load
 from bevel.compiler.ir.elementary import FUNCTIONS
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, find_all, walk
 from bevel.compiler.ir.graph import (
@@ -22,7 +22,7 @@ from bevel.compiler.ir.graph import (
     points_in,
 )
 from bevel.compiler.ir.patterns import as_contraction, loads_in, reductions_in
-from bevel.compiler.ir.rewrite import bind, estimate, guarded, rewrite_loads
+from bevel.compiler.ir.rewrite import bind, estimate, inline
 from bevel.compiler.ir.uses import Uses
 from bevel.compiler.passes.bands import as_banded
 from bevel.support.types import INDEX
@@ -34,15 +34,15 @@ _LONG_SIGNAL = 2**16  # Stands for a dynamic size, and holds many frames.
 
 def fuse_into_row_programs(graph: Graph) -> None:
     """Views and short maps. It comes before other fusion, which would join padding with frames."""
-    _sweep(graph, _with_producer)
+    _fuse_pairs(graph, _with_producer)
 
 
 def fuse_after_row_programs(graph: Graph) -> None:
     """Whatever takes the result row by row: maps, statistics, banded products and programs."""
-    _sweep(graph, _with_consumer)
+    _fuse_pairs(graph, _with_consumer)
 
 
-def _sweep(graph: Graph, fuse: Callable[[Elementwise, Node], RowProgram | None]) -> None:
+def _fuse_pairs(graph: Graph, fuse: Callable[[Elementwise, Node], RowProgram | None]) -> None:
     """`fuse` gives one node for a producer and its only consumer, or None."""
     blocks = [one for one in graph.blocks() if any(isinstance(node, RowProgram) for node in one)]
     for block in blocks:
@@ -68,7 +68,7 @@ def _with_producer(producer: Elementwise, program: Node) -> RowProgram | None:
         return None
     if not _is_light(producer) or (_is_irregular(producer) and _overlaps(producer, program)):
         return None
-    program.rewrite(functools.partial(_inlined, producer.output, producer.axes, producer.value))
+    program.rewrite(functools.partial(inline, producer.output, producer.axes, producer.value))
     return program
 
 
@@ -106,16 +106,6 @@ def _loads_of(tensor: Tensor, node: Node) -> list[Load]:
     return [one for one in find_all(Load, *node.expressions) if one.source is tensor]
 
 
-def _inlined(tensor: Tensor, axes: Indices, value: Expression, root: Expression) -> Expression:
-    def replace(one: Load) -> Expression:
-        if one.source is not tensor:
-            return one
-        point = {axis: at for axis, at in zip(axes, one.indices, strict=True) if axis is not ZERO}
-        return select(one.guard, guarded(one.guard, bind(value, point)), 0)
-
-    return rewrite_loads(root, replace)
-
-
 def _continued(program: RowProgram, consumer: Elementwise) -> RowProgram | None:
     """One program for both, if each of the consumer's rows reads a row of its own."""
     loads = _loads_of(program.output, consumer)
@@ -136,7 +126,7 @@ def _continued(program: RowProgram, consumer: Elementwise) -> RowProgram | None:
         sweep, value = _kept(program, places)
         sweeps.append(sweep)
     sweeps = [sweep.rewritten(lambda root: bind(root, point)) for sweep in sweeps]
-    consumer.rewrite(functools.partial(_inlined, program.output, program.axes, value))
+    consumer.rewrite(functools.partial(inline, program.output, program.axes, value))
     sweeps += consumer.sweeps if isinstance(consumer, RowProgram) else []
     return RowProgram(consumer.output, consumer.axes, consumer.value, rows, sweeps)
 

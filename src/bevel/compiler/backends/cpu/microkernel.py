@@ -184,7 +184,7 @@ class Microkernel:
         zero = broadcast(constant(0, instruction.dtype), instruction.lanes)
         spares = [
             [[emitter.mutable(zero, "spare") for _ in row] for row in accumulators]
-            for _ in range(1, sets if instruction.rows == 1 else 1)
+            for _ in range(sets - 1 if instruction.rows == 1 else 0)
         ]
         yield spares
         for spare in spares:

@@ -77,7 +77,7 @@ def _by_column(contraction: Contraction) -> Array:
     right = contraction.right
     offset = tensor_of(right).offset(right.indices)
     columns = sorted(contraction.columns, key=lambda axis: -index.terms_of(offset).get(axis, 0))
-    weights = evaluate(right, [*columns, *contraction.depth], lambda tensor: tensor.data)
+    weights = evaluate(right, [*columns, *contraction.depth])
     return weights.reshape(-1, weights.shape[-1])
 
 

@@ -122,7 +122,7 @@ def _dense_window(node: Node) -> Contraction | None:
 def _filters(contraction: Contraction) -> Array:
     """By filter, tap and channel."""
     axes = [*contraction.columns, *contraction.depth]
-    weights = evaluate(contraction.right, axes, lambda tensor: tensor.data)
+    weights = evaluate(contraction.right, axes)
     return weights.reshape(len(weights), -1, weights.shape[-1])
 
 

@@ -101,7 +101,7 @@ def _interpolated(call: TfliteCall, record: TensorRecord, function: Function) ->
     def on_arrays(points: Array) -> Array:
         source = call.builder.constant(points.astype(np.float32))
         axes = axes_for(source.shape)
-        return evaluate(function(source[axes]), axes, lambda tensor: tensor.data)
+        return evaluate(function(source[axes]), axes)
 
     span = record.scale * np.array(record.limits, np.float32)
     low, high = call.output.scale * np.array(call.output.limits, np.float32)
