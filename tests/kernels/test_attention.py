@@ -139,3 +139,15 @@ def test_huge_values_do_not_overflow_before_they_are_normalized():
     g.output(g.MatMul(g.Softmax(g.MatMul(q, g.Transpose(k, perm=[0, 2, 1])), axis=-1), v))
     assert "attention" in kernel_kinds(bevel.compile(g.model()))
     g.check()
+
+
+def test_tiny_values_keep_their_digits_where_the_keys_could_be_many():
+    g = Graph()
+    q, k = g.input((1, 40, 8)), g.input((1, 8, 20), [1, 8, "keys"])
+    v = g.input(g.normal(1, 20, 8) * np.float32(1e-36), [1, "keys", 8])
+    y = g.MatMul(g.Softmax(g.MatMul(q, k), axis=-1), v)
+    artifact = bevel.compile(g.output(y).model())
+    assert "attention" in kernel_kinds(artifact)
+    weights = np.exp(g.feed[q].astype(float) @ g.feed[k])
+    expected = weights / weights.sum(-1, keepdims=True) @ g.feed[v]
+    np.testing.assert_allclose(bevel.load(artifact).run(g.feed)[y], expected, 0, 1e-41)

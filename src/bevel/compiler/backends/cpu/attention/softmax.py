@@ -15,7 +15,16 @@ from bevel.compiler.backends.common.reduce import emit_reductions, runs_along
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
 from bevel.compiler.backends.cpu.tiling import TiledGemm
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import absolute, all_of, is_nan, reduce, select
+from bevel.compiler.ir.arithmetic import (
+    absolute,
+    all_of,
+    cast,
+    is_nan,
+    maximum,
+    reduce,
+    reinterpret,
+    select,
+)
 from bevel.compiler.ir.expression import (
     ZERO,
     Expression,
@@ -23,17 +32,17 @@ from bevel.compiler.ir.expression import (
     Opcode,
     Reduce,
     Reduction,
-    constant,
     variable,
 )
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.rewrite import bind, rewrite_loads, substitute
+from bevel.support.types import FLOAT32, INT32
 
 STATISTICS = 3  # Of a row, which lie after its weights.
 _FACTOR, _TOTAL, _PEAK = range(STATISTICS)
-_MOST_HEADROOM = 2**16
+_EXPONENT_BITS = 0x7F800000
 
 
 @dataclass(frozen=True)
@@ -52,16 +61,19 @@ class Softmax:
         return self.nest.axes[-1].extent
 
     @property
-    def headroom(self) -> float:
-        """Weights add up to as much as their number, so the values are made that much smaller."""
-        return 2.0 ** (min(index.bounds(self.keys)[1], _MOST_HEADROOM) - 1).bit_length()
+    def headroom(self) -> Expression:
+        """Weights add up to as much as their number, so the values are made that much smaller.
+
+        It is rounded up to a power of two, which scales them exactly.
+        """
+        bits = reinterpret(cast(maximum(2 * self.keys - 1, 1), FLOAT32), INT32)
+        return cast(reinterpret(bits & _EXPONENT_BITS, FLOAT32), self.factor.dtype)
 
     def finished_by(self, mixing: TiledGemm, held: Buffer, start: Expression) -> TiledGemm:
         """The second GEMM with the factor, where a row's weights begin at `start`."""
         whole = mixing.reduction * held.read(start + self.keys + _FACTOR)
         value = substitute(mixing.nest.value, {mixing.reduction: whole})
-        scale = constant(1 / self.headroom, whole.dtype)
-        return replace(mixing, nest=replace(mixing.nest, value=value), scale=scale)
+        return replace(mixing, nest=replace(mixing.nest, value=value), scale=1 / self.headroom)
 
 
 class SoftmaxLoops:
