@@ -19,6 +19,8 @@ from bevel.support.text import bytes_in
 from bevel.targets import Budget, Target, TargetName
 from bevel.targets.catalogue import EXTENSIONS
 
+_USUAL_THREADS = 4  # For a named target, whose artifact should be the same wherever it is built.
+
 
 class Keywords(TypedDict, total=False):
     """Those that every function takes that compiles, besides `target` and `records`."""
@@ -64,8 +66,9 @@ class CompileOptions:
     typical_shapes: Shapes = field(default_factory=dict)
     precision: str = "fp32"
     budget: Budget = field(default_factory=Budget)
+    expected_threads: int = _USUAL_THREADS  # Schedules are priced for so many.
     records: Records | None = field(default=None, repr=False)
-    threads: int | None = field(default=None, repr=False)  # It only chooses among records.
+    threads: int | None = field(default=None, repr=False)  # As given, to run or to tune with.
     dump: Path | None = field(default=None, repr=False)
 
     @classmethod
@@ -94,6 +97,7 @@ class CompileOptions:
             checked(typical_shapes),
             precision,
             budget_for(target, ram, flash),
+            _expected_threads(target, threads),
             None if records is None else read_records(as_path(records)),
             None if threads is None else thread_count(threads),
             None if dump is None else as_path(dump),
@@ -106,6 +110,7 @@ class CompileOptions:
             self.selection,
             self.shapes,
             self.typical_shapes,
+            expected_threads=thread_count(self.threads),
             threads=self.threads,
         )
 
@@ -141,6 +146,12 @@ def budget_for(target: str | Target, ram: object = None, flash: object = None) -
     if flash is not None:
         budget = replace(budget, flash=bytes_in(flash, "flash"), reserved_flash=0)
     return budget
+
+
+def _expected_threads(target: str | Target, threads: int | None) -> int:
+    if threads is not None or target == "host":
+        return thread_count(threads)
+    return target.threads if isinstance(target, TargetName) else _USUAL_THREADS
 
 
 def _require_precision(target: Target, precision: str) -> None:

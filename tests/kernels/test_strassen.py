@@ -53,9 +53,9 @@ def test_split_and_transposed_operands(insist):
 
 def test_a_dynamic_number_of_rows_chooses_as_it_runs():
     g = Graph()
-    x, weights = g.input((1, 5, 768), ["n", "tokens", 768]), g.normal(768, 512) / 20
+    x, weights = g.input((1, 5, 768), ["n", "tokens", 768]), g.normal(768, 768) / 20
     g.output(g.Relu(g.MatMul(x, weights)))
-    artifact = bevel.compile(g.model())
+    artifact = bevel.compile(g.model(), threads=1)
     assert kernel_kinds(artifact) == ["dispatch"]
     assert artifact.weights.nbytes < 1.01 * weights.nbytes
     sizes = [(1, 1), (1, 7), (2, 20), (1, 65), (3, 101), (7, 190)]
@@ -64,6 +64,15 @@ def test_a_dynamic_number_of_rows_chooses_as_it_runs():
     for feed in *feeds, {x: g.normal(0, 4, 768)}:
         one, three = (bevel.load(artifact, threads=count).run(feed) for count in (1, 3))
         assert_close(one, three, 0)
+
+
+def test_a_layer_that_many_threads_will_share_stays_direct(tmp_path):
+    """The hint is in the keys of both caches. A named target expects the same on any host."""
+    g = Graph()
+    g.output(g.MatMul(g.input((128, 768)), g.normal(768, 384)))
+    (path := tmp_path / "model.onnx").write_bytes(g.model().SerializeToString())
+    for threads, kind in (1, "strassen"), (8, "contract"), (None, "contract"):
+        assert kernel_kinds(bevel.compile(path, target="x86-64-v3", threads=threads)) == [kind]
 
 
 def rough_rows(g, depth):

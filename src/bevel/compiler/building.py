@@ -74,6 +74,7 @@ class KernelCache:
                 context.target,
                 [*context.typical_sizes.items()],
                 context.growing_axes,
+                context.threads,
             )
         )
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from bevel.errors import UnsupportedError
 from bevel.targets import host, instructions, microcontrollers
 from bevel.targets.instructions import dots_of_x86, multiply_adds, widening_multiply_add
+from bevel.targets.prices import Prices
 from bevel.targets.records import Budget, Core, Cpu, Instruction, InstructionSet, System, Target
 
 _X86_V2 = Target(
@@ -51,6 +52,8 @@ _X86_V4 = replace(_X86_V3, name="x86-64-v4", core=_SERVER_CORE).with_isa(
     registers=32,
     instructions=(*multiply_adds(64), *dots_of_x86(16)),
 )
+# From counted instructions, since additions take the multipliers' pipes here. None has been timed.
+_NEON_PRICES = Prices(summed_vector=2.5, screened_vector=4, strassen_margin=0.05)
 _AARCH64 = Target(
     "aarch64-linux",
     "aarch64",
@@ -69,6 +72,7 @@ _AARCH64 = Target(
     System(
         "linux", "aarch64-linux-gnu", link_flags=(*System.link_flags, "--fix-cortex-a53-843419")
     ),
+    Core(prices=_NEON_PRICES),
 )
 
 
@@ -103,7 +107,7 @@ _ARMV7 = Target(
         row_registers=4,
     ),
     System("linux", "armv7a-linux-gnueabihf", support_flags=_armv7_support("gnueabihf")),
-    Core(loads_per_cycle=1, level_2_bytes=256 * 1024),
+    Core(loads_per_cycle=1, level_2_bytes=256 * 1024, prices=_NEON_PRICES),
 )
 _RISCV64 = Target(
     "riscv64-linux",
@@ -239,15 +243,16 @@ EXTENSIONS: dict[str, dict[str, _Extension]] = {
 
 
 class TargetName(str):
-    """`Device.target`. Passed on as it is, it brings that CPU's caches, or that board's memory."""
+    """`Device.target`. Passed on as it is, it brings that device's caches, cores and memory."""
 
     record: Target
+    threads: int
     budget: Budget
 
     @classmethod
-    def of(cls, target: Target, budget: Budget = Budget()) -> TargetName:  # noqa: B008
+    def of(cls, target: Target, threads: int, budget: Budget = Budget()) -> TargetName:  # noqa: B008
         name = cls(target.name)
-        name.record, name.budget = target, budget
+        name.record, name.threads, name.budget = target, threads, budget
         return name
 
 

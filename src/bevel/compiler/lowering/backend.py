@@ -67,7 +67,7 @@ class Backend(ABC):
         growing = (
             sum(sizes.get(size, 1) > 1 for size in one.shape) for one in graph.inputs.values()
         )
-        return Context(self.target, sizes, growing_axes=max([1, *growing]))
+        return Context(self.target, sizes, max([1, *growing]), self.options.expected_threads)
 
     def context_to_retry(self, context: Context, manifest: Manifest) -> Context | None:
         """One with which a second attempt may keep a budget that the first has missed."""

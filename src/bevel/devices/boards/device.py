@@ -46,7 +46,7 @@ class BoardDevice(Device):
     ) -> None:
         super().__init__(url, timeout)
         self._board, self._connection = board, connection
-        self._target = TargetName.of(target, room_on(board))
+        self._target = TargetName.of(target, 1, room_on(board))
         self._info = _describe(target, self._connection.is_emulated)
         self._wire = Wire(self._connection)
         self._installed: bytes | None = None  # The identity that it had when last heard.

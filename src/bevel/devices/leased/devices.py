@@ -48,7 +48,7 @@ class LeasedAgent(LeasedDevice, AgentDevice):
                 f"the agent on {self.url} has {damage}. Use the same Bevel as its worker."
             ) from None
         target = with_caches(targets.resolve(facts.target), facts.info._cpu)
-        self._info, self._target = facts.info, targets.TargetName.of(target)
+        self._info, self._target = facts.info, targets.TargetName.of(target, facts.info.threads)
         self._is_remote = facts.is_remote
         return Agent(link, memory_at_start=facts.memory)
 

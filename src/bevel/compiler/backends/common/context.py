@@ -1,4 +1,4 @@
-"""What every kernel generator is given: the target, and the sizes to expect."""
+"""What every kernel generator is given: the target, and the sizes and threads to expect."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ _SPREAD = 16  # Of the number of elements in an input, either way from the typic
 
 @dataclass(frozen=True)
 class Context:
-    """Only the target binds. The sizes are hints, which choose among correct schedules."""
+    """Only the target binds. The rest are hints, which choose among correct schedules."""
 
     target: Target
     typical_sizes: Mapping[Expression, int]
     growing_axes: int = 1  # How many of an input's axes grow together: 2 for an image.
+    threads: int = 1
     # On a microcontroller: what a kernel's im2col may take, unless it is a single row,
     most_scratch_bytes: int = 1200
     cycles_for_flash: float = 8  # and the cycles of each run that a byte of flash is worth.

@@ -13,7 +13,7 @@ from bevel.compiler.backends.common.dispatch import DispatchGenerator
 from bevel.compiler.backends.common.generator import Generator
 from bevel.compiler.backends.common.nest import Plan
 from bevel.compiler.backends.cpu.gemm import GemmGenerator
-from bevel.compiler.backends.cpu.strassen.product_loops import ProductLoops
+from bevel.compiler.backends.cpu.strassen.product_loops import FEWEST_BLOCKS, ProductLoops
 from bevel.compiler.backends.cpu.strassen.quarters import (
     PRODUCTS,
     RUN,
@@ -26,6 +26,7 @@ from bevel.support.types import FLOAT32
 _TILES_IN_BLOCK = (8, 20)  # The least and the most.
 _LEFT_BYTES = 6 * 2**20  # Of a block, which each thread holds.
 _TUNED_TILES_IN_BLOCK = (10, 20, 40)
+_SHORTEST_SLICE, _MOST_SLICES = 128, 16
 _QUARTERS_IN_CACHE = 6  # Two slices, their difference, the next two, and room for the rows.
 
 
@@ -40,10 +41,8 @@ def strassen_generator(balanced: BalancedGemm, context: Context) -> Generator[An
 class StrassenGenerator:
     def __init__(self, balanced: BalancedGemm, context: Context) -> None:
         self._balanced, self._context, self._target = balanced, context, context.target
-        self._instruction, self._columns = (
-            balanced.gemm.instruction,
-            context.points(balanced.gemm.n),
-        )
+        self._instruction = balanced.gemm.instruction
+        self._columns = context.points(balanced.gemm.n)
 
     def schedules(self) -> Iterator[StrassenSchedule]:
         for rows, vectors in self._tile_shapes():
@@ -63,6 +62,25 @@ class StrassenGenerator:
     def cost(self, schedule: StrassenSchedule) -> float:
         return costs.over_likely_sizes(self._context, lambda sizes: self.cost_at(schedule, sizes))
 
+    def cost_at(self, schedule: StrassenSchedule, sizes: Context) -> float:
+        """The slowest thread's cycles, times the threads. Those of a direct GEMM are just its sum,
+        since its threads repeat nothing, and can take over single tiles from each other."""
+        target, half, threads = self._target, self._balanced.half, sizes.threads
+        prices, pairs = target.core.prices, sizes.typical(self._balanced.pairs)
+        rows, vectors, slices = schedule.rows, schedule.vectors, schedule.slices
+        panels = math.ceil(self._columns / (2 * vectors * self._instruction.lanes))
+        blocks = math.ceil(pairs / rows / schedule.tiles_in_block)
+        tiles = costs.of_tiles(target, self._instruction, pairs, rows, vectors, half // slices)
+        shared = panels * (slices * tiles + pairs * vectors * prices.summed_vector)
+        rights = _most_met(blocks * panels, threads) * half * vectors * prices.subtracted_vector
+        block = pairs / blocks * half / self._instruction.lanes * prices.screened_vector
+        lefts = _most_met(blocks, threads) * block
+        weights = min(blocks, threads) * 2 * half * self._columns * FLOAT32.size
+        arithmetic = len(PRODUCTS) * (shared + threads * rights)
+        cycles = costs.with_streaming(target, arithmetic, weights) + len(PRODUCTS) * threads * lefts
+        waiting = prices.uneven_finish * min(FEWEST_BLOCKS * (threads - 1) / blocks, 1)
+        return cycles * (1 + waiting + prices.strassen_margin)
+
     def packing(self, schedule: StrassenSchedule) -> int:
         return schedule.vectors
 
@@ -77,25 +95,12 @@ class StrassenGenerator:
         """The numbers of equal slices that half of K can be cut into."""
         half = self._balanced.half
         return [
-            count for count in range(1, 17) if half % (count * RUN) == 0 and half // count >= 128
+            count
+            for count in range(1, _MOST_SLICES + 1)
+            if half % (count * RUN) == 0 and half // count >= _SHORTEST_SLICE
         ]
 
-    def cost_at(self, schedule: StrassenSchedule, sizes: Context) -> float:
-        target, instruction, half = self._target, self._instruction, self._balanced.half
-        prices, pairs, vectors = (
-            target.core.prices,
-            sizes.typical(self._balanced.pairs),
-            schedule.vectors,
-        )
-        panels = math.ceil(self._columns / (2 * vectors * instruction.lanes))
-        blocks = math.ceil(pairs / schedule.rows / schedule.tiles_in_block)
-        depth = half // schedule.slices
-        each = schedule.slices * costs.of_tiles(
-            target, instruction, pairs, schedule.rows, vectors, depth
-        )
-        each += blocks * half * vectors * prices.subtracted_vector
-        each += pairs * vectors * prices.summed_vector
-        lefts = pairs * half / instruction.lanes * prices.screened_vector
-        weights = 2 * half * self._columns * FLOAT32.size
-        cycles = costs.with_streaming(target, len(PRODUCTS) * panels * each, weights)
-        return cycles + len(PRODUCTS) * lefts
+
+def _most_met(parts: int, threads: int) -> int:
+    """How many equal parts one thread's range of tasks can overlap. It has to start each."""
+    return math.ceil((parts - math.gcd(parts, threads)) / threads) + 1

@@ -42,7 +42,7 @@ from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import BOOL, FLOAT32
 
-_FEWEST_BLOCKS = 2  # That a thread takes at a time, since each start makes left operands.
+FEWEST_BLOCKS = 2  # That a thread takes at a time, since each start makes left operands.
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class ProductLoops:
         kernel = emitter.kernel(
             "strassen", schedule, tiles.blocks * in_block, work, self._scratch_bytes
         )
-        return Plan(replace(kernel, fewest_tasks=_FEWEST_BLOCKS * in_block), [self._packed])
+        return Plan(replace(kernel, fewest_tasks=FEWEST_BLOCKS * in_block), [self._packed])
 
     def _write_pass(
         self, pair: Expression, first_tile: Expression, span: Span, verdicts: Buffer
