@@ -65,5 +65,9 @@ def with_streaming(target: Target, arithmetic: float, cold: float, cached: float
 
 
 def over_likely_sizes(context: Context, cost: Callable[[Context], float]) -> float:
-    """With dynamic shapes, a schedule has to be good for small ones as well as for large."""
-    return statistics.geometric_mean(map(cost, context.likely))
+    """With dynamic shapes, a schedule has to be good for small ones as well as for large.
+
+    Images are seldom much smaller than the typical one, so there the larger two count twice.
+    """
+    costs = list(map(cost, context.likely))
+    return statistics.geometric_mean(costs + costs[1:] * (context.growing_axes > 1))
