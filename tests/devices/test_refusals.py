@@ -69,6 +69,18 @@ def test_memory_that_the_agent_itself_is_refused(local):
     assert_close(model.run(g.feed), g.expected())
 
 
+def test_memory_kept_from_a_large_run_makes_way(local):
+    """The second run's tensors are too small to reuse it, and the agent can get no more."""
+    g = Graph()
+    ones = g.Expand(np.ones(1, np.float32), g.input(np.int64([1])))
+    artifact = bevel.compile(g.output(g.ReduceMax(g.CumSum(ones, 0))).model())
+    model = bevel.load(artifact, device=local, threads=1)
+    model.run(np.int64([10 * MB]))
+    limit_address_space(local, 2 * MB)
+    (largest,) = model.run(np.int64([2 * MB])).values()
+    assert largest == 2 * MB
+
+
 def test_code_that_is_no_module_is_refused_by_the_agent(local):
     agent, sound, here = agent_of(local), acting(), targets.resolve("host")
     importing = """#pragma GCC visibility push(default)

@@ -20,6 +20,10 @@ static block *new_block(bevel_session *session, int64_t capacity, bool is_lastin
     char *start = options->allocate ? options->allocate(options->data, bytes)
                   : is_paged        ? os_allocate_pages((int64_t)bytes)
                                     : malloc(bytes);
+    if (!start && session->spares.next != &session->spares) {
+        release_spares(session);
+        return new_block(session, capacity, is_lasting);
+    }
     if (!start) return NULL;
     block *made = (block *)(start + -(uintptr_t)start % ALIGNMENT);
     *made = (block){made, made, capacity, start, is_paged};
