@@ -50,9 +50,10 @@ def probed_frames(code):
 
 
 def test_a_frame_of_several_pages():
-    """A kernel has one only if it is not optimized, as in a user's debug build of an export."""
+    """A long epilogue has one if it is not optimized, as in a user's debug build of an export."""
     target = targets.resolve("windows-x86-64").with_system(flags=("-O0",))
     graph = sweeps.small_network(Graph())
+    graph.output(graph.Erf(graph.MatMul(graph.input((12, 9)), graph.normal(9, 32))))
     assert max(probed_frames(compile_for(graph.model(), target).code)) > 2 * 4096
     check_guarded(graph, target)
 
