@@ -25,10 +25,8 @@ def layers():
     return g.model()
 
 
-@pytest.mark.parametrize(
-    ("target", "share", "in_stencils"), [("aarch64-linux", 0.8, 0.6), ("armv7-linux", 0.5, 0.5)]
-)
-def test_tiles_multiply_and_never_spill(target, share, in_stencils):
+@pytest.mark.parametrize(("target", "share"), [("aarch64-linux", 0.8), ("armv7-linux", 0.5)])
+def test_tiles_multiply_and_never_spill(target, share):
     require(OBJDUMPS[target], f"an objdump for {target}")
     artifact = bevel.compile(layers(), target=target)
     loops = inner_loops(artifact)
@@ -36,8 +34,7 @@ def test_tiles_multiply_and_never_spill(target, share, in_stencils):
     assert [loop for loop in loops if loop.vector_spills] == []
     usual = [loop for loop in loops if not loop.is_fallback]
     assert {loop.kernel for loop in usual} == products
-    for loop in usual:
-        assert loop.share >= (in_stencils if loop.kernel.startswith("stencil") else share), loop
+    assert [loop for loop in usual if loop.share < share] == []
 
 
 @pytest.mark.parametrize("target", INTEGER_TARGETS)

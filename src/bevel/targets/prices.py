@@ -35,6 +35,7 @@ class Prices:
     # Stencils.
     starting_stencil: float = 3  # For each tile and vector.
     starting_taps: float = 1  # For each row of taps there.
+    exposed_loads: float = 0.3  # The share of a multiplication's time that a load takes, on NEON.
 
     # Line buffers.
     ending_line: float = 3  # In pixels of that line.

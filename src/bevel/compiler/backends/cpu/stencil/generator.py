@@ -85,13 +85,22 @@ class StencilGenerator:
         rows_of_weights = 1 if stencil.shares_weights_along(row.axis) else block
         inputs = min(int(row.span(constant(block))), block * row.taps)
         loads = inputs + rows_of_weights * row.taps * (stencil.weights is not None)
-        limits = block * row.taps * prices.operation, loads / core.loads_per_cycle
+        limits = self._cost_of_steps(block * row.taps, loads), loads / core.loads_per_cycle
         each = max(limits) + prices.exposed_limits * sum(limits) + prices.starting_taps
         store = self._cost_of_access(stencil.nest.offset, self._axes[schedule.vector_axis])
         finishing = block * (self._operations * prices.operation + store) + prices.starting_stencil
         taps = int(points_in(stencil.taps))
         # While its last steps wait for each other, the tile before is being finished.
         return max(taps / row.taps * each + finishing, taps * prices.latency + block)
+
+    def _cost_of_steps(self, steps: int, loads: int) -> float:
+        """A GEMM that multiplies by lanes, as on NEON, has far fewer loads to issue among them."""
+        stencil = self._stencil
+        instruction = self._context.target.isa.instruction_for(stencil.reduction.dtype)
+        could_be_gemm = stencil.input_axes != self._axes
+        if not (could_be_gemm and instruction and instruction.left_lanes > 1):
+            return steps * self._prices.operation
+        return (steps + loads * self._prices.exposed_loads) / instruction.per_cycle
 
     def _cost_of_access(self, offset: Expression, vector: Expression) -> float:
         is_contiguous = index.stride_along(offset, vector) is ONE
