@@ -118,3 +118,26 @@ def test_an_activation_stays_with_its_convolution_and_not_with_the_pool():
     artifact = compile_for(g.model())
     assert not any({"Relu", "MaxPool"} <= set(one) for one in kernel_operators(artifact))
     assert_close(bevel.load(artifact).run(g.feed), g.expected())
+
+
+def test_phases_that_have_no_taps(only_stencils):
+    """Its padding depends on an axis, the phase, that the place of its input does not."""
+    g = Graph()
+    x = g.Transpose(g.input((1, 5, 32), [1, "length", 32]), perm=[0, 2, 1])
+    y = g.ConvTranspose(x, g.normal(32, 1, 2), group=16, strides=[4], output_padding=[2])
+    g.output(g.Transpose(y, perm=[0, 2, 1]))
+    assert "stencil" in kernel_kinds(compile_for(g.model()))
+    check_guarded(g, "host")
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_padding_times_a_weight_that_is_not_finite(is_constant):
+    g, window = Graph(), {"kernel_shape": [3, 3], "pads": [1] * 4}
+    for channels, outputs, groups in (8, 8, 8), (3, 16, 1), (64, 2, 1):
+        weights = g.normal(outputs, channels // groups, 3, 3)
+        weights[0, 0, 0, 0], weights[1, 0, 2, 1] = np.nan, np.inf
+        x = g.input(np.abs(g.normal(1, channels, 9, 20)))
+        g.output(g.Conv(x, weights if is_constant else g.input(weights), group=groups, **window))
+    for (result,) in g.run():
+        assert np.isnan(result[0]).all() and np.isnan(result[1, -1]).all()
+        assert np.isposinf(result[1, :-1]).all() and np.isfinite(result[2:]).all()

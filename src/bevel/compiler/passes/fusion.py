@@ -1,6 +1,6 @@
 """Fusion: a producer's expression takes the place of its consumer's loads.
 
-That is always right, so everything here is about when it pays. Nodes are visited from last to
+That is always right, so nearly all here is about when it pays. Nodes are visited from last to
 first. So by a producer's turn its consumers have fused as far as they can, and if they all ended
 in one kernel, it can follow them there.
 """
@@ -12,6 +12,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from bevel.compiler.ir.expression import (
     TRUE,
@@ -39,6 +42,14 @@ _MOST_STENCIL_WEIGHTS = 2048
 _SHORTEST_INTEGER_RUN = 33  # Their instructions take several elements in a step.
 
 
+class _Kinds(NamedTuple):
+    """What a block's tensors were before a sweep."""
+
+    reduced: set[Tensor]  # The results of reductions.
+    sums: set[Tensor]  # Integer GEMMs' accumulators, as long as nothing has narrowed them.
+    epilogues: set[Tensor]  # Convolutions' results, and the maps that alone read one of these.
+
+
 @dataclass
 class _Pair:
     """A producer and one of its consumers."""
@@ -46,9 +57,7 @@ class _Pair:
     producer: Compute
     consumer: Elementwise
     is_only_consumer: bool
-    reduced: set[Tensor]  # The tensors that are the result of a reduction.
-    sums: set[Tensor]  # Integer GEMMs' accumulators, as long as nothing has narrowed them.
-    epilogues: set[Tensor]  # Convolutions' results, and the maps that alone read one of these.
+    kinds: _Kinds
 
     def loads(self) -> list[tuple[Load, Reduce | None]]:
         """Each load of the producer's result, with the reduction that it is directly in."""
@@ -73,7 +82,11 @@ class _Pair:
 
 def fuse_elements(graph: Graph) -> None:
     """Views into everything, maps into each other, and a reduction into the map after it."""
-    _sweep(graph, lambda pair: not _burdens_a_pool(pair) and _pays_by_element(pair))
+
+    def pays(pair: _Pair) -> bool:
+        return not (_burdens_a_pool(pair) or _needs_its_zeros(pair)) and _pays_by_element(pair)
+
+    _sweep(graph, pays)
 
 
 def fuse_elements_and_padding(graph: Graph) -> None:
@@ -94,7 +107,7 @@ def _sweep(graph: Graph, pays: Callable[[_Pair], bool]) -> None:
         readers = Uses(block, is_flat=True).readers.items()
         consumers = defaultdict(dict, {one: dict.fromkeys(nodes) for one, nodes in readers})
         computes = [node for node in block if isinstance(node, Compute)]
-        kinds = (
+        kinds = _Kinds(
             {node.output for node in computes if reductions_in(node.value)},
             _integer_sums(block),
             _epilogues(computes, uses),
@@ -139,21 +152,22 @@ def _epilogues(nodes: list[Compute], uses: Uses) -> set[Tensor]:
             is_found = any(
                 uses.is_private(one) and one.shape == node.output.shape for one in sources
             )
-        found.update([node.output] * is_found)
+        if is_found:
+            found.add(node.output)
     return found
 
 
 def _fuse_into_consumers(
     producer: Compute,
     consumers: dict[Tensor, dict[Node, None]],
-    kinds: tuple[set[Tensor], set[Tensor], set[Tensor]],
+    kinds: _Kinds,
     pays: Callable[[_Pair], bool],
 ) -> bool:
     """Returns whether the producer is no longer needed."""
     users = consumers[producer.output]
     count = len(users)
     for consumer in [user for user in users if isinstance(user, Elementwise)]:
-        pair = _Pair(producer, consumer, count == 1, *kinds)
+        pair = _Pair(producer, consumer, count == 1, kinds)
         with about(producer.origins):
             is_worthwhile = _is_small(producer.value, *consumer.expressions) and pays(pair)
         if is_worthwhile:
@@ -184,10 +198,11 @@ def _pays_by_element(pair: _Pair, copies_short_runs: bool = True) -> bool:
     is_once = len(loads) == 1 and not in_gemm and not pair.repeats_work(loads[0][1])
     if not holds(is_once, "not fused: each element would be worked out more than once"):
         return False
+    sums = pair.kinds.sums
     is_taken = reductions_in(*pair.consumer.expressions) or any(
-        one in pair.sums and one is not pair.producer.output for one in pair.consumer.reads
+        one in sums and one is not pair.producer.output for one in pair.consumer.reads
     )
-    stores_bytes = not is_taken or pair.sums.isdisjoint(value.sources)
+    stores_bytes = not is_taken or sums.isdisjoint(value.sources)
     return holds(stores_bytes, "not fused: a GEMM would store accumulators, not bytes") and holds(
         not reductions_in(value) or _takes_reduction(pair, loads[0][0]),
         "not fused: the consumer cannot be the epilogue of this reduction",
@@ -196,10 +211,24 @@ def _pays_by_element(pair: _Pair, copies_short_runs: bool = True) -> bool:
 
 def _burdens_a_pool(pair: _Pair) -> bool:
     """A bias and an activation are nearly free as an epilogue, but double the work of a pool."""
-    if pair.producer.output not in pair.epilogues or _is_view(pair.producer.value):
+    if pair.producer.output not in pair.kinds.epilogues or _is_view(pair.producer.value):
         return False
     pools = (one for _, one in pair.loads() if one is not None and len(one.axes) > 1)
     return any(one.kind is Reduction.MAXIMUM for one in pools)
+
+
+def _needs_its_zeros(pair: _Pair) -> bool:
+    """Stencils and overlap-adds pass over padding, but zero times a NaN or an infinity is NaN."""
+    value = pair.producer.value
+    if not value.dtype.is_float or all(load.guard is TRUE for load in loads_in(value)):
+        return False
+    for load, reduction in pair.loads():
+        if reduction is not None and (contraction := as_contraction(reduction)):
+            factor = contraction.right if load is contraction.left else contraction.left
+            data = tensor_of(factor).data
+            if data is None or not np.isfinite(data).all():
+                return True
+    return False
 
 
 def _keeps_lookups(pair: _Pair) -> bool:
@@ -261,7 +290,7 @@ def _pays_by_row(pair: _Pair) -> bool:
     # Working out a map again in each pass over the row pays only to reach a statistic behind it.
     return (
         bool(ours)
-        and not pair.reduced.isdisjoint(_broadcast_sources(producer))
+        and not pair.kinds.reduced.isdisjoint(_broadcast_sources(producer))
         and not any(pair.repeats_work(reduction) for _, reduction in loads)
     )
 

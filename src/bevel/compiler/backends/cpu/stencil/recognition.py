@@ -91,8 +91,9 @@ class Stencil:
 
     @property
     def input_axes(self) -> Axes:
-        """All but the output channels of a group."""
-        return tuple(one for one in self.nest.axes if one in self.input.variables)
+        """Those that the input or its padding depends on: all but a group's output channels."""
+        used = self.input.variables.union(*(margin.variables for margin in self.margins))
+        return tuple(one for one in self.nest.axes if one in used)
 
     @property
     def still_taps(self) -> Axes:
