@@ -28,6 +28,7 @@ from bevel.support.types import Array, DataType, Encoding
 
 Shape = tuple[Expression, ...]
 Indices = tuple[Expression, ...]
+Point = dict[Expression, Expression]  # A value for each of some axes.
 
 
 @dataclass(eq=False)

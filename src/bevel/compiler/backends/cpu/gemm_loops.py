@@ -23,12 +23,10 @@ from bevel.compiler.backends.cpu.transposed_epilogue import transposed_epilogue
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
 from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, variable
-from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
 from bevel.targets import Target
-
-Point = dict[Expression, Expression]
 
 _MOST_SLICES = 128  # A sum is rounded after each.
 

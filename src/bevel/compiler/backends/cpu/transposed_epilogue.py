@@ -20,11 +20,9 @@ from bevel.compiler.backends.cpu.tiling import TiledGemm
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
 from bevel.compiler.ir.expression import ONE, ZERO, Expression
-from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.patterns import loads_in
-
-Point = dict[Expression, Expression]
 
 MOST_WAITING_SUMS = 8192
 

@@ -27,14 +27,13 @@ from bevel.compiler.ir.arithmetic import (
 )
 from bevel.compiler.ir.encodings import DotStep, decode, dot_add
 from bevel.compiler.ir.expression import ZERO, Expression, Opcode, constant, find, local, symbols_in
-from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import INT32
 from bevel.targets import Target
 
-Point = dict[Expression, Expression]
 Accumulators = list[list[Expression]]
 
 _LONGEST_DIRECT_EPILOGUE = 24

@@ -6,7 +6,7 @@ says, and those in which a last bit could matter stay as they are.
 
 from __future__ import annotations
 
-from bevel.compiler.backends.cpu.passes.winograd import tolerant_nodes
+from bevel.compiler.backends.cpu.passes.sensitivity import sensitive_parts_by_node
 from bevel.compiler.ir.arithmetic import multiply_add
 from bevel.compiler.ir.expression import Constant, Expression, Load, Opcode, Reduce
 from bevel.compiler.ir.graph import Graph, tensor_of
@@ -18,7 +18,7 @@ _ORDINARY = 2.0**20  # Constants within this factor of 1 have products far from 
 
 
 def shorten_affine_epilogues(graph: Graph) -> None:
-    for node, sensitive in tolerant_nodes(graph):
+    for node, sensitive in sensitive_parts_by_node(graph):
         contraction = contraction_in(node)
         if contraction and contraction.reduction.dtype is FLOAT32 and not sensitive:
             node.value = rewrite(node.value, _shortened, lambda part: type(part) is not Reduce)

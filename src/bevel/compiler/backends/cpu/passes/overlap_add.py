@@ -18,13 +18,21 @@ from bevel.compiler.backends.common.nest import axis, coordinates, normalize
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, conjuncts, load, reduce
 from bevel.compiler.ir.expression import ZERO, Expression, Load, Reduction, Variable
-from bevel.compiler.ir.graph import Compute, Graph, Node, Tensor, extent_of, points_in, tensor_of
+from bevel.compiler.ir.graph import (
+    Compute,
+    Graph,
+    Node,
+    Point,
+    Tensor,
+    extent_of,
+    points_in,
+    tensor_of,
+)
 from bevel.compiler.ir.patterns import Contraction, contraction_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.compiler.lowering.nests import buffer_for, nest_of
 from bevel.support.types import FLOAT32
 
-Point = dict[Expression, Expression]
 Variables = frozenset[Expression]
 
 

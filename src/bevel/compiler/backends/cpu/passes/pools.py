@@ -6,10 +6,19 @@ shows in the sign of a zero.
 
 from __future__ import annotations
 
-from bevel.compiler.backends.cpu.stencil.recognition import Point, unpadded
+from bevel.compiler.backends.cpu.stencil.recognition import unpadded
 from bevel.compiler.ir.arithmetic import all_of, identity, load, reduce, select
 from bevel.compiler.ir.expression import Expression, Reduction
-from bevel.compiler.ir.graph import Compute, Graph, Node, Tensor, axes_for, points_in, tensor_of
+from bevel.compiler.ir.graph import (
+    Compute,
+    Graph,
+    Node,
+    Point,
+    Tensor,
+    axes_for,
+    points_in,
+    tensor_of,
+)
 from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.rewrite import bind, estimate, substitute
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bevel.compiler.backends.cpu.passes.winograd import any_counts, tolerant_nodes
+from bevel.compiler.backends.cpu.passes.sensitivity import sensitive_parts_by_node
+from bevel.compiler.backends.cpu.passes.winograd import any_counts
 from bevel.compiler.backends.cpu.strassen.quarters import RUN
 from bevel.compiler.ir import index
 from bevel.compiler.ir.evaluate import evaluate
@@ -47,7 +48,7 @@ class _Weights(NamedTuple):
 
 
 def allow_strassen(graph: Graph) -> None:
-    for node, sensitive in tolerant_nodes(graph):
+    for node, sensitive in sensitive_parts_by_node(graph):
         contraction = contraction_in(node)
         if not (contraction and _is_large_and_plain(contraction)):
             continue

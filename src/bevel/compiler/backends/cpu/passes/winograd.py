@@ -7,36 +7,20 @@ depend on sums being exact or on equal windows giving equal results.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
+from bevel.compiler.backends.cpu.passes.sensitivity import sensitive_parts_by_node
 from bevel.compiler.backends.cpu.winograd.generator import FEWEST_CHANNELS
 from bevel.compiler.backends.cpu.winograd.matrices import TAPS
 from bevel.compiler.ir.evaluate import evaluate
 from bevel.compiler.ir.expression import (
-    Constant,
-    Expression,
-    Load,
-    Opcode,
-    Reduce,
-    Reduction,
-    find,
     symbols_in,
-    walk,
 )
-from bevel.compiler.ir.graph import Compute, Elementwise, Graph, Node, Selection, Tensor, tensor_of
+from bevel.compiler.ir.graph import Graph, Node
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.remarks import about, holds
-from bevel.support.types import BOOL, FLOAT32, Array
+from bevel.support.types import FLOAT32, Array
 
-_ROUNDED_OR_ROOTED = (
-    Opcode.FLOOR,
-    Opcode.ROUND_EVEN,
-    Opcode.ROUND_WITHIN,
-    Opcode.SQUARE_ROOT,
-    Opcode.POWER,
-)
 _LARGEST_FILTER = 2.0**40  # The sum of its absolute weights. Up to here no product can overflow.
 _MOST_LEVELS = 16  # A filter with so few magnitudes was written by hand.
 _MOST_ZEROS = 1 / 8  # Of a filter's weights.
@@ -46,7 +30,7 @@ _MOST_NEGLIGIBLE = 0.4  # Of the channels, at one tap. The trained ResNets reach
 
 
 def allow_winograd(graph: Graph) -> None:
-    for node, sensitive in tolerant_nodes(graph):
+    for node, sensitive in sensitive_parts_by_node(graph):
         if contraction := _dense_window(node):
             with about(node.origins):
                 node.allows_winograd = holds(
@@ -55,53 +39,6 @@ def allow_winograd(graph: Graph) -> None:
                 ) and holds(
                     _are_ordinary(_filters(contraction)), "not Winograd: a filter counts or selects"
                 )
-
-
-def tolerant_nodes(graph: Graph) -> Iterator[tuple[Compute, set[Expression]]]:
-    """Each `Compute`, with those of its parts in which a small error could become a large one."""
-    sensitive: set[Tensor] = set()
-    for node in reversed(list(graph.all_nodes())):
-        is_sensitive = not sensitive.isdisjoint(node.own_writes)
-        if not isinstance(node, Elementwise):
-            sensitive.update(node.own_reads if is_sensitive else ())
-            continue
-        parts = _sensitive_parts(node, is_sensitive)
-        sensitive.update(tensor_of(part) for part in parts if isinstance(part, Load))
-        if isinstance(node, Compute):
-            yield node, parts
-
-
-def _sensitive_parts(node: Elementwise, is_sensitive: bool) -> set[Expression]:
-    """All that is compared, rounded or rooted, as far back as a sum, which blurs what it takes."""
-    roots = [node.value] if is_sensitive or node.value.dtype is BOOL else []
-    roots += node.expressions if isinstance(node, Selection) else ()
-    roots += [operand for part in walk(node.expressions) for operand in _amplified_by(part)]
-    parts = set(walk(roots, lambda part: not _is_sum(part)))
-    return {part for part in parts if part.dtype.is_float}
-
-
-def _is_sum(part: Expression) -> bool:
-    return isinstance(part, Reduce) and part.kind is Reduction.SUM
-
-
-def _amplified_by(part: Expression) -> tuple[Expression, ...]:
-    match part.opcode, part.operands:
-        case Opcode.SELECT, (condition, *choices):
-            return (condition,) if _jumps(condition, choices) else ()
-        case Opcode.CAST, (value,):
-            return () if part.dtype.is_float else (value,)
-        case Opcode.LOG, (value,):
-            return () if find(Opcode.EXP, value) else (value,)  # As in Softplus.
-    return part.operands if part.opcode in _ROUNDED_OR_ROOTED else ()
-
-
-def _jumps(condition: Expression, choices: list[Expression]) -> bool:
-    """An activation compares too, but its pieces are functions of what it compares, and meet."""
-    if not any(condition.sources & choice.sources for choice in choices):
-        return True
-    limits = condition.operands if condition.opcode is Opcode.LESS else ()
-    ends = [one.value for one in (*limits, *choices) if isinstance(one, Constant)]
-    return bool(limits) and len(set(ends)) == 2 and 0 in ends  # As in Sign and ThresholdedRelu.
 
 
 def _dense_window(node: Node) -> Contraction | None:

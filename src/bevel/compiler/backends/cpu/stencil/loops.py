@@ -21,7 +21,7 @@ from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Nest, Plan
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
 from bevel.compiler.backends.cpu.stencil import operands
-from bevel.compiler.backends.cpu.stencil.recognition import Point, Slide, Stencil
+from bevel.compiler.backends.cpu.stencil.recognition import Slide, Stencil
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import (
     accumulate,
@@ -31,7 +31,7 @@ from bevel.compiler.ir.arithmetic import (
     select,
 )
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant, local, variable
-from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import BOOL, INT32

@@ -7,11 +7,11 @@ from dataclasses import replace
 from bevel.compiler.backends.common.epilogue import without_bias
 from bevel.compiler.backends.common.nest import Axes, Nest, axis
 from bevel.compiler.backends.common.vectors import Lanes
-from bevel.compiler.backends.cpu.stencil.recognition import Point, Stencil
+from bevel.compiler.backends.cpu.stencil.recognition import Stencil
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, cast, identity, minimum, select
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Reduction, constant
-from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.rewrite import bind, guarded
 from bevel.support.types import FLOAT32, INT16, INT32, DataType, Encoding

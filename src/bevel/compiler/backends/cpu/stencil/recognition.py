@@ -27,11 +27,9 @@ from bevel.compiler.ir.expression import (
     constant,
     variable,
 )
-from bevel.compiler.ir.graph import extent_of, points_in
+from bevel.compiler.ir.graph import Point, extent_of, points_in
 from bevel.compiler.ir.patterns import Contraction, as_contraction, is_long_sum, reductions_in
 from bevel.compiler.ir.rewrite import bind, substitute
-
-Point = dict[Expression, Expression]
 
 _MANY_CHANNELS = 16
 _DEEPEST = 256  # Taps times channels.

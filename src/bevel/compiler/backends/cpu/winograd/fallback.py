@@ -12,12 +12,13 @@ from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
 from bevel.compiler.backends.cpu.microkernel import Microkernel
 from bevel.compiler.backends.cpu.winograd.matrices import TAPS
-from bevel.compiler.backends.cpu.winograd.patches import Patches, Point
+from bevel.compiler.backends.cpu.winograd.patches import Patches
 from bevel.compiler.backends.cpu.winograd.screening import DIRECT, bit_of
 from bevel.compiler.backends.cpu.winograd.weights import ALL_TAPS, WinogradWeights
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import broadcast, minimum
 from bevel.compiler.ir.expression import ZERO, Expression, constant, variable
+from bevel.compiler.ir.graph import Point
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import FLOAT32, INT32

@@ -20,7 +20,7 @@ from bevel.compiler.backends.common.vectors import Lanes, vector_steps
 from bevel.compiler.backends.cpu.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.winograd.fallback import DirectFallback
 from bevel.compiler.backends.cpu.winograd.matrices import applied, whole_factor
-from bevel.compiler.backends.cpu.winograd.patches import Patches, Planes, Point, WinogradSchedule
+from bevel.compiler.backends.cpu.winograd.patches import Patches, Planes, WinogradSchedule
 from bevel.compiler.backends.cpu.winograd.products import ProductLoops, products_of
 from bevel.compiler.backends.cpu.winograd.screening import Observer, Screening, channel_scales
 from bevel.compiler.backends.cpu.winograd.weights import WinogradWeights
@@ -28,6 +28,7 @@ from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
+from bevel.compiler.ir.graph import Point
 from bevel.compiler.ir.loops import ALIGNMENT, Buffer
 from bevel.support.types import INT32, DataType
 

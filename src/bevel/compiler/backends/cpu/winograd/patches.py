@@ -12,10 +12,9 @@ from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import minimum
 from bevel.compiler.ir.expression import ZERO, Expression, constant
+from bevel.compiler.ir.graph import Point
 from bevel.compiler.ir.loops import ALIGNMENT, Buffer
 from bevel.support.types import DataType
-
-Point = dict[Expression, Expression]
 
 
 @dataclass(frozen=True)

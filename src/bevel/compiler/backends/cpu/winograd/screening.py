@@ -16,7 +16,7 @@ from bevel.compiler.backends.common.nest import Axes, Nest
 from bevel.compiler.backends.common.reduce import emit_reductions
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.winograd.matrices import TAPS
-from bevel.compiler.backends.cpu.winograd.patches import Patches, Point
+from bevel.compiler.backends.cpu.winograd.patches import Patches
 from bevel.compiler.ir.arithmetic import (
     absolute,
     broadcast,
@@ -30,6 +30,7 @@ from bevel.compiler.ir.arithmetic import (
     vector_of,
 )
 from bevel.compiler.ir.expression import Expression, Index, Reduction, constant, variable
+from bevel.compiler.ir.graph import Point
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import FLOAT32, INT32

@@ -20,13 +20,13 @@ from bevel.compiler.backends.cpu.microkernel import Microkernel
 from bevel.compiler.backends.cpu.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.winograd.matrices import applied
 from bevel.compiler.backends.cpu.winograd.one_axis.window import OneAxisPatches
-from bevel.compiler.backends.cpu.winograd.patches import Planes, Point, WinogradSchedule
+from bevel.compiler.backends.cpu.winograd.patches import Planes, WinogradSchedule
 from bevel.compiler.backends.cpu.winograd.products import ProductLoops
 from bevel.compiler.backends.cpu.winograd.screening import channel_scales, windows_suffice
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.arithmetic import absolute, broadcast, cast, minimum, multiply_add
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
-from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.support.types import FLOAT32
 
