@@ -118,11 +118,16 @@ def _any_selects(weights: _Weights, peaks: Array) -> bool:
     """Whether a column passes over many channels, which then say little about its results."""
     negligible, zeros = np.zeros((2, len(weights.scales)))
     for columns, channels, part in weights.shares():
-        negligible[columns] += np.count_nonzero(part < peaks[channels] * _NEGLIGIBLE, 1)
-        if not part.all():
-            zeros[columns] += np.count_nonzero((part == 0) & (peaks[channels] > 0), 1)
+        negligible[columns] += _by_row(part < peaks[channels] * _NEGLIGIBLE)
+        if part.min() == 0:
+            zeros[columns] += _by_row((part == 0) & (peaks[channels] > 0))
     limit = np.where(weights.scales > 0, np.count_nonzero(peaks), np.inf)
     return bool(np.any(negligible > limit * _MOST_NEGLIGIBLE) | np.any(zeros > limit * _MOST_ZEROS))
+
+
+def _by_row(flags: Array) -> Array:
+    """How many are set. Counts of 16 bits are enough, and far faster than `count_nonzero`."""
+    return np.asarray(flags.view(np.uint8).sum(1, np.uint16))
 
 
 def _absolute_parts(weights: Array) -> Iterator[tuple[slice, slice, Array]]:

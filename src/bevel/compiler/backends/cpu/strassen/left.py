@@ -23,7 +23,7 @@ from bevel.compiler.ir.arithmetic import (
     multiply_add,
     select,
 )
-from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Index, Reduction, constant
+from bevel.compiler.ir.expression import TRUE, Expression, Index, Reduction, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Prefetch, buffer_of
 from bevel.compiler.ir.rewrite import bind
@@ -80,8 +80,7 @@ class LeftOperands:
         factors = [emitter.let(1 / one, "factor") for one in magnitudes]
         own = self._accumulators("own")
         for step, values, scales in self._steps(rows):
-            if step % RUN is ZERO:
-                self._prefetch(first + 2, step)
+            self._prefetch(first + 2, step)
             quarters = [emitter.let(one * factors[at // 2]) for at, one in enumerate(values)]
             for number, product in enumerate(PRODUCTS):
                 place = self.place(number, tile, row, step)
@@ -120,13 +119,13 @@ class LeftOperands:
         """Along half of K. Yields a vector of each quarter, and the scales of both halves."""
         emitter, gemm, lanes = self._emitter, self._gemm, Lanes.full(self._gemm.instruction.lanes)
         lines = [bind(gemm.left, coordinates(row, gemm.m)) for row in rows]
-        for run in emitter.loop("run", self._half // RUN):
-            for start in range(0, RUN, lanes.width):
-                channels = [run * RUN + start + lanes.position + at for at in (0, self._half)]
-                loads = [bind(line, coordinates(one, gemm.k)) for line in lines for one in channels]
-                loads += map(self._balanced.shares.read, channels)
-                vectors = [emitter.let(lanes.vectorize(one)) for one in loads]
-                yield run * RUN + start, vectors[:4], vectors[4:]
+        for number in emitter.loop("vector", self._half // lanes.width):
+            step = number * lanes.width
+            channels = [step + lanes.position + at for at in (0, self._half)]
+            loads = [bind(line, coordinates(one, gemm.k)) for line in lines for one in channels]
+            loads += map(self._balanced.shares.read, channels)
+            vectors = [emitter.let(lanes.vectorize(one)) for one in loads]
+            yield step, vectors[:4], vectors[4:]
 
 
 def _by_row(emitter: Emitter, quarters: list[Expression]) -> list[Expression]:

@@ -260,7 +260,8 @@ class ProductLoops:
         emitter, lanes, products = self._emitter, self._lanes, self._product_of(tile, 0)
         for row in emitter.loop("row", self._schedule.rows, 0, tile.height):
             sizes = [self._lefts.magnitude(tile.number, row, at) for at in (0, 1)]
-            for column in range(0, self._width, lanes.width):
+            for vector in emitter.loop("vector", self._schedule.vectors):
+                column = vector * lanes.width
                 start = row * self._width + column + lanes.position
                 places = (start + at * self._tile_size for at in range(len(PRODUCTS)))
                 terms = [emitter.let(lanes.vectorize(products.read(one))) for one in places]
