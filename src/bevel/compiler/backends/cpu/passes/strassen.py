@@ -26,9 +26,9 @@ from bevel.support.types import FLOAT32, Array
 _LEAST_ROWS, _LEAST_COLUMNS, _DEPTHS = 64, 128, range(256, 2**14 + 1, 2 * RUN)
 _WIDEST_RATIO = 2.0**12  # Of two columns' sizes.
 _SIZES = 2.0**-30, 2.0**30  # Of a column: the sum of its absolute weights.
-_NEGLIGIBLE = 1 / 512  # Of the largest in a weight's channel, once the columns are alike.
-_MOST_NEGLIGIBLE = 1 / 4  # Of a column's weights,
-_MOST_ZEROS = 1 / 32  # and those that are 0.
+# Of the largest in a weight's channel, once the columns are alike,
+_NEGLIGIBLE, _VANISHING = 2.0**-9, 2.0**-16
+_MOST_NEGLIGIBLE, _MOST_VANISHING = 1 / 4, 1 / 32  # and how many of a column's weights may be so.
 _FIRST_FEW = 64  # Of a column's weights, which show whether it was written by hand.
 _CHUNK = 2**16  # Weights that stay in the cache.
 
@@ -45,6 +45,16 @@ class _Weights(NamedTuple):
         )
         for columns, channels, part in _absolute_parts(self.values):
             yield columns, channels, np.multiply(part, inverses[columns, None], part)
+
+    def count_under(self, limits: Array) -> Array:
+        """How many of each column's shares are under their channel's limit."""
+        counts = np.zeros(len(self.scales), np.uint16)  # Far faster than `count_nonzero`.
+        for columns, channels, part in self.shares():
+            counts[columns] += (part < limits[channels]).view(np.uint8).sum(1, np.uint16)
+        return counts
+
+    def of_columns(self, chosen: Array) -> _Weights:
+        return _Weights(self.values[chosen], self.scales[chosen], self.unit)
 
 
 def allow_strassen(graph: Graph) -> None:
@@ -116,24 +126,18 @@ def _balanced(weights: Array) -> _Weights | None:
 
 def _any_selects(weights: _Weights, peaks: Array) -> bool:
     """Whether a column passes over many channels, which then say little about its results."""
-    negligible, zeros = np.zeros((2, len(weights.scales)))
-    for columns, channels, part in weights.shares():
-        negligible[columns] += _by_row(part < peaks[channels] * _NEGLIGIBLE)
-        if part.min() == 0:
-            zeros[columns] += _by_row((part == 0) & (peaks[channels] > 0))
-    limit = np.where(weights.scales > 0, np.count_nonzero(peaks), np.inf)
-    return bool(np.any(negligible > limit * _MOST_NEGLIGIBLE) | np.any(zeros > limit * _MOST_ZEROS))
-
-
-def _by_row(flags: Array) -> Array:
-    """How many are set. Counts of 16 bits are enough, and far faster than `count_nonzero`."""
-    return np.asarray(flags.view(np.uint8).sum(1, np.uint16))
+    channels = np.count_nonzero(peaks)
+    negligible = weights.count_under(peaks * _NEGLIGIBLE) * (weights.scales > 0)
+    if negligible.max() > channels * _MOST_NEGLIGIBLE:
+        return True
+    suspects = weights.of_columns(negligible > channels * _MOST_VANISHING)
+    return bool(np.any(suspects.count_under(peaks * _VANISHING) > channels * _MOST_VANISHING))
 
 
 def _absolute_parts(weights: Array) -> Iterator[tuple[slice, slice, Array]]:
     """In the order that they are stored, with the columns and the channels of each."""
     outer = int(weights.strides[1] > weights.strides[0])
-    step = max(_CHUNK // weights.shape[1 - outer], 1)
+    step = max(_CHUNK // max(weights.shape[1 - outer], 1), 1)
     for start in range(0, weights.shape[outer], step):
         part, whole = slice(start, start + step), slice(None)
         columns, channels = (whole, part) if outer else (part, whole)

@@ -13,9 +13,7 @@ from bevel.compiler.backends.cpu.passes.sensitivity import sensitive_parts_by_no
 from bevel.compiler.backends.cpu.winograd.generator import FEWEST_CHANNELS
 from bevel.compiler.backends.cpu.winograd.matrices import TAPS
 from bevel.compiler.ir.evaluate import evaluate
-from bevel.compiler.ir.expression import (
-    symbols_in,
-)
+from bevel.compiler.ir.expression import symbols_in
 from bevel.compiler.ir.graph import Graph, Node
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.remarks import about, holds
@@ -23,6 +21,7 @@ from bevel.support.types import FLOAT32, Array
 
 _LARGEST_FILTER = 2.0**40  # The sum of its absolute weights. Up to here no product can overflow.
 _MOST_LEVELS = 16  # A filter with so few magnitudes was written by hand.
+_FINEST_FRACTION = 2.0**-8  # With multiples of it, a direct sum of whole numbers is exact.
 _MOST_ZEROS = 1 / 8  # Of a filter's weights.
 _MOST_IGNORED_CHANNELS = 3  # With more, they alone could make a window pass for well filled.
 _NEGLIGIBLE = 1 / 256  # Of what the scales of a weight's filter and channel would suggest.
@@ -77,13 +76,17 @@ def _are_ordinary(filters: Array) -> bool:
 
 
 def any_counts(sizes: Array) -> bool:
-    """The first few weights clear nearly every trained filter, and sorting all would take long."""
+    """Whether a row of absolute weights has few levels, or only whole numbers and short fractions.
+
+    The first few weights clear nearly every trained row, and sorting all would take long.
+    """
     return bool(_counting(sizes[_counting(sizes[:, : 4 * _MOST_LEVELS])]).any())
 
 
 def _counting(sizes: Array) -> Array:
     levels = np.count_nonzero(np.diff(np.sort(sizes)), axis=1) + 1
-    return np.asarray((levels <= _MOST_LEVELS) | np.all(sizes == np.rint(sizes), axis=1))
+    steps = sizes / _FINEST_FRACTION
+    return np.asarray((levels <= _MOST_LEVELS) | np.all(steps == np.rint(steps), axis=1))
 
 
 def _any_selects(sizes: Array) -> bool:
