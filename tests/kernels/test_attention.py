@@ -151,3 +151,11 @@ def test_tiny_values_keep_their_digits_where_the_keys_could_be_many():
     weights = np.exp(g.feed[q].astype(float) @ g.feed[k])
     expected = weights / weights.sum(-1, keepdims=True) @ g.feed[v]
     np.testing.assert_allclose(bevel.load(artifact).run(g.feed)[y], expected, 0, 1e-41)
+
+
+def test_a_number_of_queries_that_depends_on_data():
+    g = Graph()
+    q = g.Compress(g.input((2, 100, 8)), g.input(g.normal(100) > -0.5), axis=1)
+    g.output(g.MatMul(g.Softmax(g.MatMul(q, g.input((2, 8, 40))), axis=-1), g.input((2, 40, 8))))
+    assert "attention" in kernel_kinds(bevel.compile(g.model()))
+    g.check()

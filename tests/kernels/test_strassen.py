@@ -75,6 +75,14 @@ def test_a_layer_that_many_threads_will_share_stays_direct(tmp_path):
         assert kernel_kinds(bevel.compile(path, target="x86-64-v3", threads=threads)) == [kind]
 
 
+def test_a_number_of_rows_that_depends_on_data(insist):
+    insist()
+    g = Graph()
+    kept = g.Compress(g.input((100, 256)), g.input(g.normal(100) > -0.5), axis=0)
+    g.output(g.MatMul(kept, g.normal(256, 128)))
+    g.check()
+
+
 def rough_rows(g, depth):
     """Each kind beside ordinary rows, in tiles of its own."""
 
@@ -126,10 +134,12 @@ def with_one(weights, place, value):
         np.triu,
         np.sign,
         lambda w: np.rint(w * 50),
+        lambda w: np.rint(w * 64) / 64,
         lambda w: with_one(w, (3, 4), np.inf),
         lambda w: with_one(w, (3, 4), np.nan),
         lambda w: with_one(w, np.s_[:, 4], w[:, 4] * 1e-6),
         lambda w: with_one(w, np.s_[:100, 4], w[:100, 4] * 1e-6),
+        lambda w: with_one(w, np.s_[:40, 4], w[:40, 4] * 1e-9),
     ],
 )
 def test_weights_that_count_or_select_stay_direct(insist, change):

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from bevel.compiler.ir.expression import Expression
+from bevel.compiler.ir.expression import Expression, symbols_in
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.rewrite import estimate
 from bevel.targets import Target
@@ -46,6 +46,10 @@ class Context:
 
     def likely_values(self, size: Expression) -> list[int]:
         return sorted({context.typical(size) for context in self.likely})
+
+    def is_planned(self, size: Expression) -> bool:
+        """Whether it is known before a run, as any size of scratch memory has to be."""
+        return all(one in self.typical_sizes for one in symbols_in(size))
 
     def points(self, axes: Iterable[Expression]) -> int:
         return self.typical(points_in(axes))

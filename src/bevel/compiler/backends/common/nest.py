@@ -300,6 +300,11 @@ def _distance(offset: Expression, along: Expression, context: Context) -> float:
     return max(context.typical(stride), context.typical(-stride)) + (stride is not ONE)
 
 
+def flat_position(axes: Sequence[Expression]) -> Expression:
+    """The row-major position of a point."""
+    return index.flatten(axes, list(map(extent_of, axes)))
+
+
 def coordinates(position: Expression, axes: Sequence[Expression]) -> dict[Expression, Expression]:
     """The value of each axis at a row-major position."""
     return dict(zip(axes, index.unflatten(position, list(map(extent_of, axes))), strict=True))

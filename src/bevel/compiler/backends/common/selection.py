@@ -23,7 +23,6 @@ from bevel.compiler.ir.expression import (
     TRUE,
     ZERO,
     Expression,
-    symbols_in,
     variable,
     walk,
 )
@@ -59,8 +58,7 @@ def build_selection(nest: SelectionNest, context: Context) -> Plan:
 
 def _needs_workspace(nest: SelectionNest, context: Context) -> bool:
     """Scratch memory is planned before a run, and for every thread even where there is one row."""
-    sizes = symbols_in(*(axis.extent for axis in nest.axes[-3:]))
-    is_planned = all(size in context.typical_sizes for size in sizes)
+    is_planned = all(context.is_planned(axis.extent) for axis in nest.axes[-3:])
     return not context.target.is_bare_metal and (not is_planned or len(nest.axes) == 3)
 
 

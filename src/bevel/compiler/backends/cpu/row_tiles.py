@@ -11,9 +11,8 @@ from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
 from bevel.compiler.ir.expression import Expression, constant
 
-_MARGIN = (
-    8  # How many times smaller than typical a dynamic size can be, and still be at its fastest.
-)
+# How many times smaller than typical a dynamic size can be, and still be at its fastest.
+_MARGIN = 8
 
 
 class RowTiles:

@@ -9,32 +9,22 @@ from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.maps import MapGenerator, MapSchedule
-from bevel.compiler.backends.common.nest import (
-    Axes,
-    Plan,
-    parts_together,
-)
+from bevel.compiler.backends.common.nest import Axes, Plan, flat_position, parts_together
 from bevel.compiler.backends.cpu.attention.masks import Mask, as_mask
-from bevel.compiler.backends.cpu.attention.recognition import Attention, flat_position
+from bevel.compiler.backends.cpu.attention.recognition import Attention
 from bevel.compiler.backends.cpu.attention.softmax import SoftmaxLoops
 from bevel.compiler.backends.cpu.gemm_loops import GemmLoops, GemmSchedule
 from bevel.compiler.backends.cpu.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.tiling import TiledGemm
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
-from bevel.compiler.ir.expression import (
-    FALSE,
-    TRUE,
-    ZERO,
-    Expression,
-    Load,
-    symbol,
-)
+from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, Load, constant, symbol
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import rewrite_loads
 from bevel.support import limits
 
+_SCORING, _MIXING, _WEIGHING = range(3)  # The parts. A softmax does without the last.
 _FIRST_LINE = symbol("first_line", "the block's first row", limits.TENSOR_BYTES)
 _VISIBLE = symbol("visible", "the keys that the block can see", limits.TENSOR_BYTES)
 
@@ -57,7 +47,9 @@ class BlockLoops:
         self._mask = as_mask(attention)
         plans = [self._scores(), self._mixing(), *([] if self._softmax else [self._weights()])]
         names, self._preparations = parts_together(plans)
-        height = minimum(attention.rows, schedule.rows * schedule.tiles_in_block)
+        height = constant(schedule.rows * schedule.tiles_in_block)
+        if context.is_planned(attention.rows):
+            height = minimum(attention.rows, height)
         self._size, self._dtype = height * attention.pitch, attention.weights.output.dtype
         first = self._emitter.temporary("scores", self._dtype, 0, ZERO)
         second = (
@@ -85,7 +77,7 @@ class BlockLoops:
             else:
                 self._weigh(number, lines, self._attention.keys)
             mixing = self._attention.mixing
-            self._multiply(1, mixing, schedule.mixing_vectors, number, points_in(mixing.n))
+            self._multiply(_MIXING, mixing, schedule.mixing_vectors, number, points_in(mixing.n))
         scratch = len(set(self._held.values())) * self._size * self._dtype.size
         tasks, work = index.product(extents), maximum(self._size * 4, 1)
         return Plan(emitter.kernel("attention", schedule, tasks, work, scratch), self._preparations)
@@ -107,11 +99,12 @@ class BlockLoops:
 
     def _weigh(self, block: Expression, lines: Span, keys: Expression) -> None:
         """The scores for the first `keys`, and their weights."""
-        self._multiply(0, self._attention.scores, self._schedule.score_vectors, block, keys)
+        vectors = self._schedule.score_vectors
+        self._multiply(_SCORING, self._attention.scores, vectors, block, keys)
         if self._softmax:
             self._softmax_loops(lines).write(keys)
         else:
-            self._emitter.invoke(*self._parts[2], *lines)
+            self._emitter.invoke(*self._parts[_WEIGHING], *lines)
 
     def _softmax_loops(self, lines: Span) -> SoftmaxLoops:
         assert self._softmax

@@ -7,9 +7,7 @@ from collections.abc import Iterator
 
 from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
-from bevel.compiler.backends.common.nest import (
-    Plan,
-)
+from bevel.compiler.backends.common.nest import Plan
 from bevel.compiler.backends.cpu.attention.block_loops import AttentionSchedule, BlockLoops
 from bevel.compiler.backends.cpu.attention.recognition import Attention
 
@@ -46,10 +44,8 @@ class AttentionGenerator:
             each = costs.of_tiles(target, part.instruction, rows, schedule.rows, vectors, depth)
             cycles += each * math.ceil(columns / (vectors * part.instruction.lanes))
             operands += size * depth * columns
-        height, line = (
-            min(schedule.rows * schedule.tiles_in_block, rows),
-            sizes.typical(attention.keys) * size,
-        )
+        height = min(schedule.rows * schedule.tiles_in_block, rows)
+        line = sizes.typical(attention.keys) * size
         copies = 1 if attention.softmax else 2
         spilled = min(max(copies * height * line / target.core.level_2_bytes - 0.6, 0), 1)
         fetched = operands * math.ceil(rows / height) + spilled * 6 * rows * line

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.long_sums import Span
-from bevel.compiler.backends.common.nest import coordinates
+from bevel.compiler.backends.common.nest import coordinates, flat_position
 from bevel.compiler.backends.common.reduce import emit_reductions, joined_lanes
 from bevel.compiler.backends.common.vectors import vector_steps
-from bevel.compiler.backends.cpu.attention.recognition import Attention, flat_position
+from bevel.compiler.backends.cpu.attention.recognition import Attention
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import absolute, broadcast, reduce, select
 from bevel.compiler.ir.expression import (

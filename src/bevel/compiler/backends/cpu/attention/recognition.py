@@ -6,23 +6,11 @@ from dataclasses import dataclass
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.map_loops import outer_axes
-from bevel.compiler.backends.common.nest import (
-    Axes,
-    GroupNest,
-    Nest,
-    normalize,
-)
+from bevel.compiler.backends.common.nest import GroupNest, Nest, flat_position, normalize
 from bevel.compiler.backends.cpu.attention.softmax import STATISTICS, Softmax, as_softmax
 from bevel.compiler.backends.cpu.tiling import TiledGemm, as_tiled_gemm
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import (
-    TRUE,
-    Expression,
-    Load,
-    Variable,
-    find_all,
-    symbols_in,
-)
+from bevel.compiler.ir.expression import TRUE, Expression, Load, Variable, find_all
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import ALIGNMENT, Buffer
 from bevel.compiler.ir.remarks import holds, remark
@@ -72,7 +60,7 @@ def as_attention(chain: GroupNest, context: Context) -> Attention | None:
         and weights.axes[-1].extent is attention.keys is mixing.k[0].extent
     )
     is_plain = not (first.output.encoding or weights.output.encoding)
-    is_planned = all(one in context.typical_sizes for one in symbols_in(attention.keys))
+    is_planned = context.is_planned(attention.keys)
     suits = (
         holds(is_in_step, "no attention kernel: its nodes do not take the same rows in turn")
         and holds(is_planned, "no attention kernel: the number of keys depends on data")
@@ -82,10 +70,6 @@ def as_attention(chain: GroupNest, context: Context) -> Attention | None:
         )
     )
     return attention if suits else None
-
-
-def flat_position(axes: Axes) -> Expression:
-    return index.flatten(axes, [axis.extent for axis in axes])
 
 
 def _reads_own_lines(nest: Nest, buffer: Buffer, length: Expression) -> bool:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from bevel.compiler.backends.common.context import Context
-from bevel.compiler.backends.common.nest import Axes, Nest
+from bevel.compiler.backends.common.nest import Nest, flat_position
 from bevel.compiler.backends.cpu.tiling import TiledGemm, as_tiled_gemm
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import multiply_add, select
 from bevel.compiler.ir.expression import TRUE, Expression, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import ALIGNMENT, Buffer, buffer_of
-from bevel.compiler.ir.remarks import remark
+from bevel.compiler.ir.remarks import holds, remark
 from bevel.compiler.ir.rewrite import substitute
 from bevel.support.types import FLOAT32
 
@@ -90,19 +90,17 @@ class BalancedGemm:
 def as_balanced_gemm(nest: Nest, context: Context) -> BalancedGemm | None:
     if not (nest.scales and (gemm := as_tiled_gemm(nest, context))):
         return None
-    orders = _flat((*gemm.k, *gemm.n)), _flat((*gemm.n, *gemm.k))
+    orders = flat_position((*gemm.k, *gemm.n)), flat_position((*gemm.n, *gemm.k))
     is_plain = not (gemm.batch or gemm.preparations or buffer_of(gemm.left).encoding)
     if not (is_plain and gemm.left.guard is TRUE and gemm.right.offset in orders):
         remark("not Strassen: an operand is padded, permuted or narrow")
         return None
+    if not holds(context.is_planned(points_in(gemm.m)), "not Strassen: M depends on data"):
+        return None
     shares, scales = nest.scales
-    scale = scales.read(_flat(gemm.n))
+    scale = scales.read(flat_position(gemm.n))
     # Adding 0 gives a column of zeros the sign that a direct sum would.
     value = substitute(nest.value, {gemm.reduction: multiply_add(gemm.reduction, scale, 0)})
     inverse = select(scale > 0, 1 / scale, constant(0, FLOAT32))
     scaled = replace(gemm, nest=replace(nest, value=value), scale=inverse)
     return BalancedGemm(scaled, shares)
-
-
-def _flat(axes: Axes) -> Expression:
-    return index.flatten(axes, [axis.extent for axis in axes])
