@@ -5,11 +5,12 @@ import signal
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 import bevel
 from tests.support import Graph, assert_close, floats
-from tests.support.needs import needs_posix
+from tests.support.needs import needs_posix, require_linux
 
 
 @pytest.mark.parametrize("shape", [(70,), (4, 9), (2, 3, 5)])
@@ -252,3 +253,19 @@ def test_large_tensors_from_data_that_grow_and_shrink_between_runs():
         least, negated = results.values()
         np.testing.assert_array_equal(least[:-1], values[values > 0][:-1])
         np.testing.assert_array_equal(negated, -values[values > 0])
+
+
+def test_memory_kept_from_a_large_run_makes_way():
+    """The second run's tensors are too small to reuse it, and the process can get no more."""
+    require_linux("a limit on the address space")
+    g, process = Graph(), psutil.Process()
+    ones = g.Expand(floats(1), g.input(np.int64([1])))
+    model = g.output(g.ReduceMax(g.CumSum(ones, 0))).load(threads=1)
+    model.run(np.int64([20_000_000]))
+    limits = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**23, limits[1]))
+    try:
+        (largest,) = model.run(np.int64([4_500_000])).values()
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, limits)
+    assert largest == 4_500_000

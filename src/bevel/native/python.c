@@ -89,12 +89,16 @@ static void *block_in(object *array) {
     return start;
 }
 
+/* While there are spares to give up, Python refuses with None, and is then asked again. */
 static void *allocate(void *data, size_t bytes) {
     runner *self = data;
     if (bytes < LEAST_PYTHON_BYTES) return malloc(bytes);
     int lock = PyGILState_Ensure();
-    object *array = PyObject_CallMethod(self->host, "allocate", "Li", (long long)bytes + ALIGNMENT,
-                                        self->is_running);
+    object *array = NULL;
+    if (!PyErr_Occurred())
+        array = PyObject_CallMethod(self->host, "allocate", "Lii", (long long)bytes + ALIGNMENT,
+                                    self->is_running, self->session && has_spares(self->session));
+    if (array == none) Py_DecRef(array), array = NULL;
     PyGILState_Release(lock);
     return array ? block_in(array) : NULL;
 }
@@ -210,11 +214,12 @@ static bool place_outputs(runner *self, object *results, object *place) {
     return true;
 }
 
-/* A large one lies in an array already, and is not copied. */
+/* A large one lies in an array already. It is copied only out of a spare that is far too large. */
 static object *late_output(runner *self, int64_t number) {
     const session_output *output = &self->session->outputs[number];
     const bevel_tensor *value = &output->value;
-    if (!output->last || ALLOCATION_BYTES(output->last->capacity) < LEAST_PYTHON_BYTES) {
+    int64_t capacity = output->last ? output->last->capacity : 0;
+    if (ALLOCATION_BYTES(capacity) < LEAST_PYTHON_BYTES || capacity / 2 > value->bytes) {
         object *array = new_output(self, number, value, none);
         if (array && value->bytes)
             memcpy(fields_of(array)->data, value->data, (size_t)value->bytes);
@@ -313,7 +318,9 @@ EXPORTED bevel_status bevel_python_create(const bevel_model *model, bevel_pool *
     for (intptr_t at = 0; at < COUNT(places); ++at) *places[at] = PyTuple_GetItem(tensors, at);
     self->host = host;
     bevel_options options = {sizeof options, 0, pool, self, allocate, release, NULL, has_raised};
-    return bevel_session_create(model, &options, &self->session, error);
+    bevel_status status = bevel_session_create(model, &options, &self->session, error);
+    if (!status) self->session->keeps_spares = true;
+    return status;
 }
 
 EXPORTED bevel_session *bevel_python_session(runner *self) { return self->session; }

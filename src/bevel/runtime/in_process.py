@@ -9,6 +9,7 @@ import numpy as np
 
 from bevel.artifact.interface import Interface
 from bevel.artifact.memory import allocate, empty
+from bevel.errors import OutOfMemoryError
 from bevel.runtime import arrays
 from bevel.runtime.binding import Binding
 from bevel.runtime.native import NativeModel, NativePool, NativeSession, error_for
@@ -127,11 +128,16 @@ class InProcessSession(Session):
 
     # C calls the rest.
 
-    def allocate(self, size: int, is_running: bool) -> Array:
-        if is_running:
-            return empty((size,), "uint8", "a tensor whose size grows or depends on data")
-        self._idle.clear()  # Their memory may be needed.
-        return allocate(size, "running the model on these inputs")
+    def allocate(self, size: int, is_running: bool, has_spares: bool) -> Array | None:
+        try:
+            if is_running:
+                return empty((size,), "uint8", "a tensor whose size grows or depends on data")
+            self._idle.clear()  # Their memory may be needed.
+            return allocate(size, "running the model on these inputs")
+        except OutOfMemoryError:
+            if has_spares:
+                return None
+            raise
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return empty(shape, dtype, "an output")

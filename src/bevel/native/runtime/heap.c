@@ -20,7 +20,7 @@ static block *new_block(bevel_session *session, int64_t capacity, bool is_lastin
     char *start = options->allocate ? options->allocate(options->data, bytes)
                   : is_paged        ? os_allocate_pages((int64_t)bytes)
                                     : malloc(bytes);
-    if (!start && session->spares.next != &session->spares) {
+    if (!start && has_spares(session)) {
         release_spares(session);
         return new_block(session, capacity, is_lasting);
     }
@@ -77,9 +77,8 @@ static block *take_spare(bevel_session *session, int64_t bytes) {
     return NULL;
 }
 
-/* A caller's allocator gets everything back at once. */
 static void give_back(bevel_session *session, block *old) {
-    if (old && old->capacity >= LEAST_SPARE_BYTES && !session->options.allocate)
+    if (old && old->capacity >= LEAST_SPARE_BYTES && session->keeps_spares)
         attach_block(&session->spares, detach_block(CONTENTS(old)));
     else
         release_block(session, &old);
@@ -106,5 +105,7 @@ static void release_all(bevel_session *session, block *ring) {
 }
 
 void release_ring(bevel_session *session) { release_all(session, &session->ring); }
+
+bool has_spares(const bevel_session *session) { return session->spares.next != &session->spares; }
 
 void release_spares(bevel_session *session) { release_all(session, &session->spares); }

@@ -143,6 +143,7 @@ BEVEL_PRIVATE void *resize_block(bevel_context *context, void *contents, int64_t
 BEVEL_PRIVATE block *detach_block(void *contents);
 BEVEL_PRIVATE void release_ring(bevel_session *session);
 /* The large blocks that runs have given back, which are kept for later ones. */
+BEVEL_PRIVATE bool has_spares(const bevel_session *session);
 BEVEL_PRIVATE void release_spares(bevel_session *session);
 
 /* session.c */
@@ -184,6 +185,7 @@ struct bevel_session {
     bevel_needs needs;
     bevel_error failure; /* The module's last. For want of memory, the first value is the size. */
     block *working, *state, ring, spares;
+    bool keeps_spares; /* A program's own allocator gets everything back at once. */
 
     bool is_timed;
     bevel_kernel_time *times;

@@ -89,6 +89,7 @@ static bevel_status set_up(bevel_session *session, const bevel_options *options,
     if (!status && !(session->pool = session->options.pool))
         status = bevel_pool_create(session->options.threads, &session->pool, error);
     if (status) return status;
+    session->keeps_spares = !session->options.allocate;
     int64_t state_bytes = session->model->state_bytes + SEED_BYTES;
     if (!allocate_tables(session) || !describe_tensors(session) ||
         !reserve_block(session, &session->state, state_bytes))
