@@ -39,6 +39,18 @@ def test_odd_rows_and_panels_with_an_epilogue(insist, target):
     check_guarded(g, target, tolerance=2e-5)
 
 
+def test_no_launch_takes_the_left_operands_of_the_one_before(insist):
+    insist()
+    g = Graph()
+    x, first, second = g.input((64, 256)), g.normal(256, 256), g.normal(256, 256)
+    y = g.MatMul(g.MatMul(x, first), second)
+    artifact = bevel.compile(g.output(y).model())
+    assert kernel_kinds(artifact) == ["strassen"] * 2
+    with bevel.load(artifact, threads=3) as model:
+        for rows in g.normal(20, 64, 256):
+            assert_close(model.run({x: rows}), {y: rows @ first @ second}, 2e-5)
+
+
 def test_split_and_transposed_operands(insist):
     insist()
     g = Graph()

@@ -49,5 +49,4 @@ class Prices:
     subtracted_vector: float = 1.5  # Of weights, while a tile multiplies them.
     summed_vector: float = 2  # Of a product, into the results.
     screened_vector: float = 3.3  # Of a left operand, from its rows.
-    uneven_finish: float = 0.015  # The share of a thread's last piece for which the others wait.
     strassen_margin: float = 0  # The share by which it has to beat the direct GEMM.

@@ -168,6 +168,13 @@ class Break:
 
 
 @dataclass
+class ClearMarks:
+    """Of all threads, whose scratch memories are `stride` bytes apart. See `Kernel.has_mark`."""
+
+    stride: Expression
+
+
+@dataclass
 class Launch:
     """Runs all of a kernel's tasks. No thread takes fewer than `grain` of them at a time."""
 
@@ -240,6 +247,7 @@ Statement = (
     | Branch
     | Forever
     | Break
+    | ClearMarks
     | Launch
     | Invoke
     | Fail
@@ -261,6 +269,9 @@ class Kernel:
     work: Expression  # Roughly how many cycles one task takes.
     scratch_bytes: Expression = ZERO  # For each thread.
     fewest_tasks: Expression = ONE  # That a thread should take at a time, if each start has a cost.
+    # A *mark* is the first int32 of a thread's scratch memory, and is 0 as each launch begins.
+    # With it, a thread can tell what it has left there in its earlier tasks.
+    has_mark: bool = False
 
     @property
     def parts(self) -> list[Kernel]:

@@ -65,6 +65,8 @@ def _header(statement: Statement) -> str:
             return "forever:"
         case loops.Break():
             return "break"
+        case loops.ClearMarks():
+            return "clear the threads' marks"
         case loops.Launch(_, kernel, buffers, _, tasks):
             return f"launch {kernel.name}({', '.join(map(_place, buffers))}) for {tasks} tasks"
         case loops.Invoke(kernel, buffers, _, first, end):

@@ -48,15 +48,7 @@ class EntryWriter:
             if firsts.setdefault(condition, check) is check:
                 self._check(emitter, check, condition)
         emitter.add(loops.Report(Result.ARENA_BYTES, storage.lay_out_arena(emitter)))
-        sizes = dict.fromkeys(
-            select(_reached(path), step.kernel.scratch_bytes, 0)
-            for step, path in self._paths
-            if isinstance(step, LoweredCall)
-        )
-        each = (
-            index.ceiling_divide(functools.reduce(maximum, sizes, ZERO), loops.ALIGNMENT)
-            * loops.ALIGNMENT
-        )
+        each = self._scratch_stride
         emitter.add(loops.Report(Result.SCRATCH_BYTES, emitter.lower(loops.THREADS * each)))
         for position, size in enumerate(self._output_dimensions()):
             known = emitter.lower(size) if storage.is_planned(size) else constant(-1)
@@ -66,6 +58,8 @@ class EntryWriter:
     def run(self) -> list[Statement]:
         emitter = Emitter(self._target)
         self._storage.lay_out_arena(emitter)
+        if any(isinstance(step, LoweredCall) and step.kernel.has_mark for step in self._steps):
+            emitter.let(self._scratch_stride, "scratch_stride")  # Once, for all launches.
         measured = [step.symbol for step in self._steps if isinstance(step, Measure)]
         counters = [step.counter for step in self._steps if isinstance(step, Loop)]
         for symbol in dict.fromkeys([*measured, *counters]):
@@ -74,6 +68,17 @@ class EntryWriter:
         for position, size in enumerate(self._output_dimensions()):
             emitter.add(loops.Report(Result.OUTPUT_DIMENSION, emitter.lower(size), position))
         return self._with_derived_sizes(emitter.statements)
+
+    @functools.cached_property
+    def _scratch_stride(self) -> Expression:
+        """The bytes that each thread has."""
+        sizes = dict.fromkeys(
+            select(_reached(path), step.kernel.scratch_bytes, 0)
+            for step, path in self._paths
+            if isinstance(step, LoweredCall)
+        )
+        most = functools.reduce(maximum, sizes, ZERO)
+        return index.ceiling_divide(most, loops.ALIGNMENT) * loops.ALIGNMENT
 
     def _with_derived_sizes(self, body: list[Statement]) -> list[Statement]:
         """Defines those that `body` needs. Each depends only on earlier dimensions."""
@@ -157,6 +162,8 @@ class EntryWriter:
             traffic,
         )
         order = storage.backwards(call), emitter.lower(self._prefers_reverse(call))
+        if kernel.has_mark:
+            emitter.add(loops.ClearMarks(emitter.lower(self._scratch_stride)))
         emitter.add(loops.Launch(*launch, storage.scratch_of(call), *order))
         self.calls.append(call)
 

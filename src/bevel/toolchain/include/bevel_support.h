@@ -169,6 +169,12 @@ launch_backwards(bevel_context *context, int64_t number, bevel_kernel *kernel,
     return launch(context, number, take_backwards, &argument, tasks, grain, operations, bytes);
 }
 
+/* Each thread has `stride` bytes of scratch memory, which begin with its mark. */
+static inline __attribute__((unused)) void clear_marks(bevel_context *context, int64_t stride) {
+    for (int64_t at = 0; at < context->scratch_bytes; at += stride)
+        *(int32_t *)((char *)context->scratch + at) = 0;
+}
+
 /* Returns whether it succeeded. */
 static inline __attribute__((unused)) int resize(bevel_context *context, void **block, int64_t bytes) {
     if (!*block && !bytes) return 1;

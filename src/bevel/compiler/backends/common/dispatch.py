@@ -66,14 +66,15 @@ class DispatchGenerator:
         is_small = self._size < schedule.threshold
         for side in emitter.branch(is_small):
             emitter.statements += (small if side else large).kernel.body
-        tasks, work, scratch_bytes, fewest = (
+        tasks, work, scratch_bytes = (
             select(is_small, getattr(small.kernel, name), getattr(large.kernel, name))
-            for name in ("tasks", "work", "scratch_bytes", "fewest_tasks")
+            for name in ("tasks", "work", "scratch_bytes")
         )
         preparations = list(dict.fromkeys([*small.preparations, *large.preparations]))
         assert len({one.output for one in preparations}) == len(preparations)
         kernel = emitter.kernel("dispatch", schedule, tasks, work, scratch_bytes)
-        return Plan(replace(kernel, fewest_tasks=fewest), preparations)
+        has_mark = small.kernel.has_mark or large.kernel.has_mark
+        return Plan(replace(kernel, has_mark=has_mark), preparations)
 
     def _paired(self, schedules: Iterable[Any]) -> Iterator[DispatchSchedule]:
         for large in schedules:

@@ -81,6 +81,8 @@ class StatementPrinter:
             case loops.Invoke(kernel, buffers, sizes, first, end):
                 arguments = [*(one.name for one in buffers), *map(text, (*sizes, first, end))]
                 return f"{self._scope}{kernel.name}({', '.join(arguments)}, 0)"
+            case loops.ClearMarks(stride):
+                return f"clear_marks(context, {text(stride)})"
             case loops.Break():
                 return "break"
             case loops.Resize(block, size):

@@ -13,7 +13,7 @@ from bevel.compiler.backends.common.dispatch import DispatchGenerator
 from bevel.compiler.backends.common.generator import Generator
 from bevel.compiler.backends.common.nest import Plan
 from bevel.compiler.backends.cpu.gemm import GemmGenerator
-from bevel.compiler.backends.cpu.strassen.product_loops import FEWEST_BLOCKS, ProductLoops
+from bevel.compiler.backends.cpu.strassen.product_loops import ProductLoops
 from bevel.compiler.backends.cpu.strassen.quarters import (
     PRODUCTS,
     RUN,
@@ -41,7 +41,7 @@ def strassen_generator(balanced: BalancedGemm, context: Context) -> Generator[An
 class StrassenGenerator:
     def __init__(self, balanced: BalancedGemm, context: Context) -> None:
         self._balanced, self._context, self._target = balanced, context, context.target
-        self._instruction = balanced.gemm.instruction
+        self._instruction, self._prices = balanced.gemm.instruction, context.target.core.prices
         self._columns = context.points(balanced.gemm.n)
 
     def schedules(self) -> Iterator[StrassenSchedule]:
@@ -63,29 +63,37 @@ class StrassenGenerator:
         return costs.over_likely_sizes(self._context, lambda sizes: self.cost_at(schedule, sizes))
 
     def cost_at(self, schedule: StrassenSchedule, sizes: Context) -> float:
-        """The slowest thread's cycles, times the threads. Those of a direct GEMM are just its sum,
-        since its threads repeat nothing, and can take over single tiles from each other."""
-        target, half, threads = self._target, self._balanced.half, sizes.threads
-        prices, pairs = target.core.prices, sizes.typical(self._balanced.pairs)
-        rows, vectors, slices = schedule.rows, schedule.vectors, schedule.slices
-        panels = math.ceil(self._columns / (2 * vectors * self._instruction.lanes))
-        blocks = math.ceil(pairs / rows / schedule.tiles_in_block)
-        tiles = costs.of_tiles(target, self._instruction, pairs, rows, vectors, half // slices)
-        shared = panels * (slices * tiles + pairs * vectors * prices.summed_vector)
-        rights = _most_met(blocks * panels, threads) * half * vectors * prices.subtracted_vector
-        block = pairs / blocks * half / self._instruction.lanes * prices.screened_vector
-        lefts = _most_met(blocks, threads) * block
-        weights = min(blocks, threads) * 2 * half * self._columns * FLOAT32.size
-        arithmetic = len(PRODUCTS) * (shared + threads * rights)
-        cycles = costs.with_streaming(target, arithmetic, weights) + len(PRODUCTS) * threads * lefts
-        waiting = prices.uneven_finish * min(FEWEST_BLOCKS * (threads - 1) / blocks, 1)
-        return cycles * (1 + waiting + prices.strassen_margin)
+        """The slowest thread's cycles, times the threads. For a direct GEMM, whose tasks are
+        single tiles with nothing to make first, that is just the sum of its work."""
+        pairs, threads = sizes.typical(self._balanced.pairs), sizes.threads
+        blocks = math.ceil(pairs / schedule.rows / schedule.tiles_in_block)
+        tasks = blocks * math.ceil(self._columns / (2 * schedule.vectors * self._instruction.lanes))
+        multiplying = math.ceil(tasks / threads) * self._of_task(schedule, pairs, blocks)
+        lefts = _blocks_met(blocks, threads) * self._of_left_operands(pairs / blocks)
+        weights = min(blocks, threads) * 2 * self._balanced.half * self._columns * FLOAT32.size
+        cycles = costs.with_streaming(self._target, threads * multiplying, weights)
+        return (cycles + threads * lefts) * (1 + self._prices.strassen_margin)
 
     def packing(self, schedule: StrassenSchedule) -> int:
         return schedule.vectors
 
     def build(self, schedule: StrassenSchedule) -> Plan:
         return ProductLoops(self._balanced, schedule, self._context).write()
+
+    def _of_task(self, schedule: StrassenSchedule, pairs: int, blocks: int) -> float:
+        half, vectors, slices = self._balanced.half, schedule.vectors, schedule.slices
+        tiles = slices * costs.of_tiles(
+            self._target, self._instruction, pairs, schedule.rows, vectors, half // slices
+        )
+        sums = pairs * vectors * self._prices.summed_vector
+        differences = half * vectors * self._prices.subtracted_vector
+        return len(PRODUCTS) * ((tiles + sums) / blocks + differences)
+
+    def _of_left_operands(self, pairs: float) -> float:
+        """No multiplying hides the wait for rows that another core has written."""
+        steps, prices = pairs * self._balanced.half, self._prices
+        waiting = 4 * steps / RUN * prices.shared_line if self._context.threads > 1 else 0
+        return len(PRODUCTS) * steps / self._instruction.lanes * prices.screened_vector + waiting
 
     def _tile_shapes(self) -> Iterator[tuple[int, int]]:
         pairs = max(self._context.likely_values(self._balanced.pairs))
@@ -101,6 +109,6 @@ class StrassenGenerator:
         ]
 
 
-def _most_met(parts: int, threads: int) -> int:
-    """How many equal parts one thread's range of tasks can overlap. It has to start each."""
-    return math.ceil((parts - math.gcd(parts, threads)) / threads) + 1
+def _blocks_met(blocks: int, threads: int) -> int:
+    """The most that one thread's range of tasks overlaps. It makes the left operands of each."""
+    return math.ceil((blocks - math.gcd(blocks, threads)) / threads) + 1

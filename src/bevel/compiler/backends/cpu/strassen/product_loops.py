@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Plan, coordinates
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.microkernel import (
@@ -35,14 +34,12 @@ from bevel.compiler.backends.cpu.strassen.quarters import (
 )
 from bevel.compiler.backends.cpu.tile_epilogue import TileEpilogue
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import broadcast, maximum, minimum, select
+from bevel.compiler.ir.arithmetic import broadcast, cast, maximum, minimum, select
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Index, constant, variable
 from bevel.compiler.ir.graph import points_in
-from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.loops import ALIGNMENT, Buffer
 from bevel.compiler.ir.rewrite import bind
-from bevel.support.types import BOOL, FLOAT32
-
-FEWEST_BLOCKS = 2  # That a thread takes at a time, since each start makes left operands.
+from bevel.support.types import BOOL, FLOAT32, INT32
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,11 @@ class _Right(NamedTuple):
 
 
 class ProductLoops:
-    """A task is one tile, with a pair of panels."""
+    """A task is one block, with a pair of panels.
+
+    A thread's mark says which block's left operands it holds, so it makes them only once, however
+    few tasks it takes at a time.
+    """
 
     def __init__(
         self, balanced: BalancedGemm, schedule: StrassenSchedule, context: Context
@@ -112,8 +113,11 @@ class ProductLoops:
         self._k = variable("run", self._depth // RUN), variable("within", RUN)
         self._kept_size = self._depth * self._width
         self._tile_size = schedule.rows * self._width
-        # Scratch memory has the kept right operand, the block's products, and its left operands.
-        start = self._kept_size + schedule.tiles_in_block * len(PRODUCTS) * self._tile_size
+        # Scratch memory has the mark and the verdicts, the kept right operand, the block's
+        # products, and its left operands.
+        self._kept_start = math.ceil((INT32.size + schedule.tiles_in_block) / ALIGNMENT) * RUN
+        self._products_start = self._kept_start + self._kept_size
+        start = self._products_start + schedule.tiles_in_block * len(PRODUCTS) * self._tile_size
         self._lefts = LeftOperands(
             self._emitter, balanced, self._tiles.in_block, schedule.rows, start
         )
@@ -121,33 +125,30 @@ class ProductLoops:
 
     def write(self) -> Plan:
         emitter, schedule, tiles = self._emitter, self._schedule, self._tiles
-        pairs = index.ceiling_divide(self._panels, 2)
-        verdicts = emitter.temporary("verdicts", BOOL, schedule.tiles_in_block, None)
-        made = emitter.mutable(constant(-1), "made")
-        for _, pair, first_tile, span in tiles.passes(emitter, [], pairs):
-            for _ in emitter.when(~made.equals(first_tile)):
-                emitter.assign(made, first_tile)
-                count = minimum(tiles.in_block, tiles.count - first_tile)
-                for tile in self._each_tile(first_tile, (ZERO, count)):
+        extents = [tiles.blocks, index.ceiling_divide(self._panels, 2)]
+        mark = emitter.temporary("mark", INT32, 1, ZERO)
+        verdicts = emitter.temporary("verdicts", BOOL, 0, constant(INT32.size))
+        for block, pair in emitter.tasks(extents):
+            own_mark = cast(block + 1, INT32)
+            for _ in emitter.when(~mark.read(ZERO).equals(own_mark)):
+                emitter.store(mark, 0, own_mark)
+                for tile in self._each_tile(block):
                     verdict = self._lefts.write_tile(tile.number, tile.top, tile.height)
                     emitter.store(verdicts, tile.number, verdict)
-            self._write_pass(pair, first_tile, span, verdicts)
+            self._write_task(block, pair, verdicts)
         steps = len(PRODUCTS) * schedule.rows * schedule.vectors * self._balanced.half
-        work, in_block = math.ceil(steps / self._instruction.per_cycle), pairs * tiles.in_block
-        kernel = emitter.kernel(
-            "strassen", schedule, tiles.blocks * in_block, work, self._scratch_bytes
-        )
-        return Plan(replace(kernel, fewest_tasks=FEWEST_BLOCKS * in_block), [self._packed])
+        work = tiles.in_block * math.ceil(steps / self._instruction.per_cycle)
+        tasks = index.product(extents)
+        kernel = emitter.kernel("strassen", schedule, tasks, work, self._scratch_bytes)
+        return Plan(replace(kernel, has_mark=True), [self._packed])
 
-    def _write_pass(
-        self, pair: Expression, first_tile: Expression, span: Span, verdicts: Buffer
-    ) -> None:
+    def _write_task(self, block: Expression, pair: Expression, verdicts: Buffer) -> None:
         emitter, schedule = self._emitter, self._schedule
         turns = schedule.slices * len(PRODUCTS)
         for number in emitter.loop("turn", turns):
             turn, following = (self._turn(pair, number + at) for at in (0, 1))
             right, quarters = self._right_operand(turn), self._quarters(following)
-            for tile in self._each_tile(first_tile, span):
+            for tile in self._each_tile(block):
                 verdict = emitter.let(verdicts.read(tile.number), "verdict")
                 for _ in emitter.when(number >= turns - 1):
                     both = TileEpilogue(
@@ -160,9 +161,11 @@ class ProductLoops:
                 for _ in emitter.when(number >= turns - 1):
                     self._finish(tile, pair, verdict)
 
-    def _each_tile(self, first: Expression, span: Span) -> Iterator[_Tile]:
+    def _each_tile(self, block: Expression) -> Iterator[_Tile]:
         emitter, tiles = self._emitter, self._tiles
-        for number in emitter.loop("tile", tiles.in_block, *span):
+        first = block * tiles.in_block
+        count = minimum(tiles.in_block, tiles.count - first)
+        for number in emitter.loop("tile", tiles.in_block, 0, count):
             top, height = tiles.top(first + number), tiles.height(first + number)
             yield _Tile(
                 number, first + number, emitter.let(top, "top"), emitter.let(height, "height")
@@ -242,7 +245,7 @@ class ProductLoops:
         return _Right(first, second, whole, emitter.mutable(is_single, "is_ready"))
 
     def _kept(self) -> Buffer:
-        return self._emitter.temporary("kept", FLOAT32, self._kept_size, ZERO)
+        return self._emitter.temporary("kept", FLOAT32, self._kept_size, constant(self._kept_start))
 
     def _panel(self, number: Expression, step: Expression = ZERO) -> Buffer:
         """From a step of K on. An odd one out goes with itself."""
@@ -252,7 +255,7 @@ class ProductLoops:
         )
 
     def _product_of(self, tile: _Tile, product: Index) -> Buffer:
-        place = self._kept_size + (tile.number * len(PRODUCTS) + product) * self._tile_size
+        place = self._products_start + (tile.number * len(PRODUCTS) + product) * self._tile_size
         return self._emitter.temporary("product", FLOAT32, self._tile_size, place)
 
     def _sum_products(self, tile: _Tile, sums: Buffer) -> None:
