@@ -130,6 +130,18 @@ def test_weights_that_are_summed_along_two_axes_are_not_paired():
         np.testing.assert_array_equal(actual, np.int32(x) @ right)
 
 
+@pytest.mark.parametrize(("channels", "side"), [(64, 7), (8, 17)])
+def test_a_transposed_convolution_with_small_pairs_is_still_a_gemm(channels, side):
+    """The first is followed by an overlap-add, and the second has phases with fewer taps."""
+    g = Graph()
+    x = g.DequantizeLinear(g.input(numbers(g, np.uint8, 1, channels, side, side)), 2.0**-4)
+    kernel = g.DequantizeLinear(g.random.integers(-64, 65, (channels, 64, 3, 3), np.int8), 2.0**-8)
+    g.output(g.QuantizeLinear(g.ConvTranspose(x, kernel, strides=[2, 2]), 0.5, np.uint8(128)))
+    artifact, expected = compile_for(g.model(), runnable("x86-64-v3")), g.expected()
+    assert "contract" in kernel_kinds(artifact)
+    assert_close(run_guarded(artifact, g.feed, expected), expected)
+
+
 def network(kind="int8", side=12):
     f, unit = Flat(kind), {"strideH": 1, "strideW": 1}
 

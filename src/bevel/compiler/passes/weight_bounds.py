@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from bevel.compiler.ir import index
-from bevel.compiler.ir.expression import ONE, Expression
+from bevel.compiler.ir.expression import ONE, TRUE, Expression
 from bevel.compiler.ir.graph import tensor_of
 from bevel.compiler.ir.patterns import Contraction
 from bevel.support.types import INT8, LARGEST_PAIR, SMALL_SUM, SMALL_VALUE, Array
@@ -20,9 +20,12 @@ _SHORTEST_FLIPPED_RUN = 64
 
 
 def pair_stride(contraction: Contraction) -> int:
-    """See `Encoding.pair_stride`. The pairs lie along the left operand's contiguous axis of K."""
+    """See `Encoding.pair_stride`. The pairs lie along the left operand's contiguous axis of K.
+
+    Where a load may pass the weights' ends, a kernel cannot tell from its offset which pair it has.
+    """
     weights, along = tensor_of(contraction.right), _axis_of_pairs(contraction)
-    if weights.data is None or along is None:
+    if weights.data is None or along is None or contraction.right.guard is not TRUE:
         return 0
     data = np.atleast_2d(np.moveaxis(weights.data, along, -1))
     if _large_pairs(data[:_SAMPLE]).any() or _large_pairs(data).any():

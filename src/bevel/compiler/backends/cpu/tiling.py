@@ -87,13 +87,12 @@ def as_tiled_gemm(nest: Nest, context: Context, *, may_mirror: bool = False) -> 
     if not (is_wide and holds(instruction, "not a GEMM: no instruction multiplies these types")):
         return None
     assert instruction
-    gemm = gemm.with_flat_n()
-    tiled = TiledGemm(**vars(gemm), instruction=instruction)
     innermost = _innermost_k(gemm, instruction, context)
-    if not _is_exact(gemm, instruction, innermost):
-        if not holds(_can_flip(gemm, innermost), "not a GEMM: its pairs could saturate"):
-            return None
-        tiled = replace(tiled, flips=True)
+    flips = not _is_exact(gemm, instruction, innermost)  # A flat N would hide the offset's bounds.
+    if flips and not holds(_can_flip(gemm, innermost), "not a GEMM: its pairs could saturate"):
+        return None
+    gemm = gemm.with_flat_n()
+    tiled = TiledGemm(**vars(gemm), instruction=instruction, flips=flips)
     if innermost is not None:
         return replace(tiled, k=(*(axis for axis in gemm.k if axis is not innermost), innermost))
     axes, encoding = [*gemm.batch, *gemm.m, *gemm.k], buffer_of(gemm.left).encoding
