@@ -58,7 +58,7 @@ class DataType(Enum):
 
 
 SMALL_VALUE = 255
-SMALL_SUM = 2**25
+SMALL_SUM = 2**25  # Times the 64 that Winograd's largest patch leaves in it, it fits in 32 bits.
 LARGEST_PAIR = 128  # Times any unsigned byte, it fits in 16 bits.
 
 
@@ -76,7 +76,12 @@ class Encoding(NamedTuple):
     may_flip: bool = False  # Of weights: whether few pairs are larger, and each can be negated.
 
     def __str__(self) -> str:
-        words = {"small": self.is_small, "paired": self.pair_stride, "flipped": self.may_flip}
+        words = {
+            "small": self.is_small,
+            "bounded": self.has_small_sums,
+            "paired": self.pair_stride,
+            "flipped": self.may_flip,
+        }
         kind = " ".join([*filter(words.get, words), str(self.stored)])
         return f"{kind}{self.offset:+}" if self.offset else kind
 

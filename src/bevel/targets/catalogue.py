@@ -275,7 +275,7 @@ def resolve(target: str | Target) -> Target:
     record = TARGETS[base]
     if record.is_bare_metal and len(set(extensions)) > 1:
         raise UnsupportedError(f"{target} names two ways to pass floats. Choose one.")
-    # AVX-512 has all that AVX2 and its extension have, so the same code has one name.
+    # The others build on AVX-512, which replaces AVX2 and AVX-VNNI. So the same code has one name.
     if "avx512" in offered and set(extensions) - set(_AVX2_EXTENSIONS):
         extensions = ["avx512", *(name for name in extensions if name not in _AVX2_EXTENSIONS)]
     elif "avx2" in offered and extensions:

@@ -49,7 +49,7 @@ def look_up_bytes(graph: Graph) -> None:
         for node in block:
             if not isinstance(node, Compute):
                 known = {} if node.writes else known  # It may overwrite an argument.
-            elif (function := _as_function(node, known, ranges)) and writers[node.output] == [node]:
+            elif writers[node.output] == [node] and (function := _as_function(node, known, ranges)):
                 before = (known[one].origins for one in node.value.sources if one in known)
                 value, origins = function.value, node.origins.union(*before)
                 if (shorter := _tabulated(node, function, ranges)) is not None:
@@ -78,7 +78,8 @@ def _as_function(
     if argument is None or not _holds_bytes(tensor_of(argument), ranges):
         return None
     low, high = range_of(argument, ranges)
-    entries = minimum((cast(_ENTRY, INT32) - low & LOOKUP_ENTRIES - 1) + low, high)
+    # An argument's entry is its lowest 8 bits. Those that no argument has repeat the highest's.
+    entries = minimum(((cast(_ENTRY, INT32) - low) & (LOOKUP_ENTRIES - 1)) + low, high)
     results = substitute(value, {argument: cast(entries, argument.dtype)})
     is_pure = results.variables <= {_ENTRY} and not symbols_in(results)
     return _Function(value, argument, entries, results) if is_pure else None

@@ -26,6 +26,7 @@ from bevel.support.types import FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, E
 from bevel.targets import Target
 
 _LARGEST_INDEX = 2**30
+_PAYLOAD = 2**22 - 1  # The bits of a float32's NaN, but for the one that makes it quiet.
 
 
 def legalize(target: Target, node: Expression) -> Expression:
@@ -148,16 +149,13 @@ def _half(target: Target, opcode: Opcode, x: Expression) -> Expression:
     """The instructions keep a NaN's payload, which the operations do not."""
     if not target.isa.half_conversions or x.lanes != target.isa.lanes:
         return narrow.HALF_IN_SOFTWARE[opcode](x)
-    narrowed, widened = (
-        functools.partial(spelled, *pair)
-        for pair in zip(
-            (Opcode.TO_HALF, Opcode.FROM_HALF), target.isa.half_conversions, strict=True
-        )
-    )
+    to_half, from_half = target.isa.half_conversions
+    narrowed = functools.partial(spelled, Opcode.TO_HALF, to_half)
+    widened = functools.partial(spelled, Opcode.FROM_HALF, from_half)
     if opcode is Opcode.ROUND_TO_HALF:
         return widened(narrowed(x))
     if opcode is Opcode.FROM_HALF:
-        mask = select(is_nan(widened(x)), constant(-(2**22), INT32), -1)
+        mask = select(is_nan(widened(x)), constant(~_PAYLOAD, INT32), -1)
         return reinterpret(reinterpret(widened(x), INT32) & mask, FLOAT32)
     match _parts(x, Opcode.FROM_HALF, Opcode.TO_HALF):
         case [_, (unrounded,)]:

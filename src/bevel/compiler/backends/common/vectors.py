@@ -243,9 +243,8 @@ def _quotient(left: Expression, right: Expression, lane_by_lane: Expression) -> 
     dividend, divisor = cast(left, INT32), cast(right, INT32)
     is_plain = divisor > 0
     if left.dtype.size >= INT32.size:
-        is_plain &= cast(dividend, left.dtype).equals(left) & cast(divisor, left.dtype).equals(
-            right
-        )
+        is_plain &= cast(dividend, left.dtype).equals(left)
+        is_plain &= cast(divisor, left.dtype).equals(right)
         is_plain &= TRUE if left.dtype.is_signed else dividend >= 0
     ratio = cast(dividend, FLOAT64) / cast(maximum(divisor, 1), FLOAT64)
     return shortcut(is_plain, cast(cast(ratio, INT32), left.dtype), lane_by_lane)

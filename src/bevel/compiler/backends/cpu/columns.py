@@ -129,10 +129,8 @@ class _ColumnLoops:
     def _strips(self, extents: list[Expression]) -> Iterator[list[Expression]]:
         """Loops over the tasks. A thread that has both halves of a strip does them as one."""
         emitter, width = self._emitter, self._full.width
-        half, vectors = (
-            self._schedule.strip // 2 // width,
-            index.ceiling_divide(self._vector.extent, width),
-        )
+        half = self._schedule.strip // 2 // width  # In vectors.
+        vectors = index.ceiling_divide(self._vector.extent, width)
         for *places, part in emitter.tasks(extents):
             task, is_second = index.flatten([*places, part], extents), part % 2 > 0
             for _ in emitter.when(~is_second | task.equals(FIRST_TASK)):

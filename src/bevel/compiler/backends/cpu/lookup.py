@@ -37,7 +37,10 @@ class LookupSchedule:
 
 def as_lookup(nest: Nest, context: Context) -> tuple[Nest, Lookup] | None:
     """With the nest normalized, if both sides are contiguous along its last axis."""
-    found = lookup_in(nest.value) and lookup_in((nest := normalize(nest, context)).value)
+    if not lookup_in(nest.value):
+        return None
+    nest = normalize(nest, context)
+    found = lookup_in(nest.value)
     if not (found and nest.axes) or found.argument.guard is not TRUE:
         return None
     offsets = nest.offset, found.argument.offset
@@ -80,7 +83,7 @@ class LookupGenerator:
         tasks = index.product(extents)
         work = math.ceil(self.cost(schedule) / self._context.typical(tasks))
         kernel = emitter.kernel("lookup", schedule, tasks, work)
-        return Plan(kernel, [rows] * (schedule.lanes > 1))
+        return Plan(kernel, [rows] if schedule.lanes > 1 else [])
 
     def _rows(self, lanes: int) -> Nest:
         """Each row fills a register. It has what its entries differ by from the row before, and in
