@@ -112,7 +112,7 @@ def test_the_few_pairs_that_could_saturate_are_flipped(target, tmp_path):
     for shape, least in ((126, 68, 1, 1), -127), ((64, 64, 2, 2), -127), ((64, 64, 1, 1), -128):
         kernel = np.maximum(with_small_pairs(g, shape, 1), -127)
         kernel[0, :4], kernel[1, 8:10, 0], kernel[-1, -2:, -1, -1] = 127, least, (100, 29)
-        x = g.random.choice(np.uint8([0, 200, 255, 255]), (1, shape[1], 3, 4))
+        x = g.random.choice(np.uint8([0, 200, 255, 255]), (1, shape[1], 9, 10))
         add_convolution(g, expected, x, kernel)
     artifact = compile_for(g.model(), runnable(target), dump=tmp_path)
     assert kernel_kinds(artifact).count("contract") == 3
