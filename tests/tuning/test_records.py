@@ -164,3 +164,5 @@ def test_a_schedule_made_of_two_is_recorded_and_found_again(tmp_path):
     machine, path = Machine.of(builder.backend.target, 1), tmp_path / "records"
     History(builder, path, machine, []).add("chosen", {key: offer}, {key: 0.9})
     assert History(builder, path, machine, read_records(path).entries).incumbent == {key: offer}
+    for threads in 1, 16:
+        assert bevel.compile(g.model(), records=path, threads=threads).manifest.records.used == 1

@@ -268,7 +268,7 @@ class Kernel:
     tasks: Expression
     work: Expression  # Roughly how many cycles one task takes.
     scratch_bytes: Expression = ZERO  # For each thread.
-    fewest_tasks: Expression = ONE  # That a thread should take at a time, if each start has a cost.
+    fewest_tasks: int = 1  # That a thread should take at a time, if each start has a cost.
     # A *mark* is the first int32 of a thread's scratch memory, and is 0 as each launch begins.
     # With it, a thread can tell what it has left there in its earlier tasks.
     has_mark: bool = False

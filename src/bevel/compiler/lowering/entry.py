@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import all_of, maximum, select
-from bevel.compiler.ir.expression import FALSE, ONE, ZERO, Expression, constant, symbols_in
+from bevel.compiler.ir.expression import FALSE, ZERO, Expression, constant, symbols_in
 from bevel.compiler.ir.graph import Control, Graph, If, Loop, Measure, Require, Shape, Tensor
 from bevel.compiler.ir.loops import Buffer, Result, Statement
 from bevel.compiler.lowering.nests import flatten_loads
@@ -177,7 +177,7 @@ class EntryWriter:
 
         A cache that is too small for them keeps the last ones read, so the next round starts there.
         """
-        if self._is_static or not self._counters or call.kernel.fewest_tasks is not ONE:
+        if self._is_static or not self._counters or call.kernel.fewest_tasks > 1:
             return FALSE
         weights = sum(one.size_in_bytes for one in call.operands if isinstance(one, Packed))
         if weights <= self._target.core.level_2_bytes // 2:

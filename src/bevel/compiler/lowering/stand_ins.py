@@ -53,7 +53,7 @@ def with_own_sizes(kernel: Kernel, back: Renaming) -> Kernel:
     """As one call sees a shared kernel: the same function, with other arguments."""
     if not back:
         return kernel
-    figures = ("sizes", "tasks", "work", "scratch_bytes", "fewest_tasks")
+    figures = ("sizes", "tasks", "work", "scratch_bytes")
     return replace(kernel, **{name: _renamed(getattr(kernel, name), back) for name in figures})
 
 

@@ -47,10 +47,11 @@ class DispatchGenerator:
         """The best of each for large sizes, where `large` gains anything."""
         largest = self._context.likely[-1]
         cost = functools.partial(self._large.cost_at, sizes=largest)
-        return self._paired(sorted(self._large.schedules(), key=cost)[:1])
+        return self._paired(sorted(self._large.schedules(), key=cost)[:1], self._context)
 
     def all_schedules(self) -> Iterator[DispatchSchedule]:
-        return self._paired(self._large.all_schedules())
+        """With the thresholds for one thread, so that a record applies with any number."""
+        return self._paired(self._large.all_schedules(), replace(self._context, threads=1))
 
     def cost(self, schedule: DispatchSchedule) -> float:
         def cost_at(sizes: Context) -> float:
@@ -76,18 +77,18 @@ class DispatchGenerator:
         has_mark = small.kernel.has_mark or large.kernel.has_mark
         return Plan(replace(kernel, has_mark=has_mark), preparations)
 
-    def _paired(self, schedules: Iterable[Any]) -> Iterator[DispatchSchedule]:
+    def _paired(self, schedules: Iterable[Any], context: Context) -> Iterator[DispatchSchedule]:
         for large in schedules:
             packing = self._large.packing(large)
             alike = (one for one in self._small.schedules() if self._small.packing(one) == packing)
             if (small := min(alike, key=self._small.cost, default=None)) and (
-                threshold := self._threshold(small, large)
+                threshold := self._threshold(small, large, context)
             ):
                 yield DispatchSchedule(small, large, threshold)
 
-    def _threshold(self, small: Any, large: Any) -> int | None:
+    def _threshold(self, small: Any, large: Any, context: Context) -> int | None:
         def gains(sizes: Context) -> bool:
             return self._large.cost_at(large, sizes) < self._small.cost_at(small, sizes)
 
-        gaining = itertools.takewhile(gains, map(self._context.scaled, _SCALES))
+        gaining = itertools.takewhile(gains, map(context.scaled, _SCALES))
         return min((sizes.typical(self._size) for sizes in gaining), default=None)

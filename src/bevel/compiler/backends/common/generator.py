@@ -16,7 +16,7 @@ class Generator(Protocol[Schedule]):
 
     def all_schedules(self) -> Iterable[Schedule]:
         """For the tuner, with those that the estimate cannot tell apart. They do not depend on the
-        sizes of caches, so a record still applies where those are not known."""
+        threads or the sizes of caches, so a record still applies where those differ."""
 
     def cost(self, schedule: Schedule) -> float:
         """An estimate, in cycles."""

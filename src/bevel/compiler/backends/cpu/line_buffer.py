@@ -25,7 +25,7 @@ from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
 from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
-from bevel.compiler.ir.expression import ZERO, Expression, constant, symbol, symbols_in
+from bevel.compiler.ir.expression import ZERO, Expression, symbol, symbols_in
 from bevel.compiler.ir.graph import Group, Tensor
 from bevel.compiler.ir.loops import Buffer, Kernel
 from bevel.compiler.ir.remarks import holds
@@ -129,9 +129,7 @@ class LineBufferGenerator:
         tasks = nest.items * nest.lines[-1]
         work = math.ceil(self.cost(schedule) / self._context.typical(tasks))
         kernel = emitter.kernel("lines", schedule, tasks, work, scratch_bytes)
-        return Plan(
-            replace(kernel, fewest_tasks=constant(_fewest_lines(nest.windows))), preparations
-        )
+        return Plan(replace(kernel, fewest_tasks=_fewest_lines(nest.windows)), preparations)
 
     def _chosen(self, schedule: LineBufferSchedule) -> list[Offer]:
         wanted = vars(schedule).items()

@@ -69,7 +69,7 @@ class StrassenGenerator:
         blocks = math.ceil(pairs / schedule.rows / schedule.tiles_in_block)
         tasks = blocks * math.ceil(self._columns / (2 * schedule.vectors * self._instruction.lanes))
         multiplying = math.ceil(tasks / threads) * self._of_task(schedule, pairs, blocks)
-        lefts = _blocks_met(blocks, threads) * self._of_left_operands(pairs / blocks)
+        lefts = _blocks_met(blocks, threads) * self._of_left_operands(pairs / blocks, threads)
         weights = min(blocks, threads) * 2 * self._balanced.half * self._columns * FLOAT32.size
         cycles = costs.with_streaming(self._target, threads * multiplying, weights)
         return (cycles + threads * lefts) * (1 + self._prices.strassen_margin)
@@ -89,10 +89,10 @@ class StrassenGenerator:
         differences = half * vectors * self._prices.subtracted_vector
         return len(PRODUCTS) * ((tiles + sums) / blocks + differences)
 
-    def _of_left_operands(self, pairs: float) -> float:
+    def _of_left_operands(self, pairs: float, threads: int) -> float:
         """No multiplying hides the wait for rows that another core has written."""
         steps, prices = pairs * self._balanced.half, self._prices
-        waiting = 4 * steps / RUN * prices.shared_line if self._context.threads > 1 else 0
+        waiting = 4 * steps / RUN * prices.shared_line if threads > 1 else 0
         return len(PRODUCTS) * steps / self._instruction.lanes * prices.screened_vector + waiting
 
     def _tile_shapes(self) -> Iterator[tuple[int, int]]:
