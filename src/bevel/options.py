@@ -37,14 +37,14 @@ class Keywords(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Selection:
+class ModelPart:
     """Which part of a model file: one of its functions, and the tensors to end at."""
 
     signature: str | None = None
     outputs: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, signature: object, outputs: object) -> Selection:
+    def of(cls, signature: object, outputs: object) -> ModelPart:
         if not isinstance(signature, str | None):
             raise InputError(f"signature is the name of a function, not {signature!r}.")
         if outputs is None:
@@ -61,7 +61,7 @@ class CompileOptions:
     """Without records, its repr says all that decides the artifact, and so is the cache key."""
 
     target: Target
-    selection: Selection = Selection()
+    part: ModelPart = ModelPart()
     shapes: Shapes = field(default_factory=dict)
     typical_shapes: Shapes = field(default_factory=dict)
     precision: str = "fp32"
@@ -92,7 +92,7 @@ class CompileOptions:
         _require_precision(machine, precision)
         return cls(
             machine,
-            Selection.of(signature, outputs),
+            ModelPart.of(signature, outputs),
             checked(shapes),
             checked(typical_shapes),
             precision,
@@ -107,7 +107,7 @@ class CompileOptions:
         """For the same model at the same sizes, to look at its values here."""
         return CompileOptions(
             targets.resolve("host"),
-            self.selection,
+            self.part,
             self.shapes,
             self.typical_shapes,
             expected_threads=thread_count(self.threads),

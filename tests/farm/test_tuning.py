@@ -10,8 +10,8 @@ from distributed import LocalCluster
 
 import bevel
 from bevel.artifact.tuning_records import read_records
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
-from bevel.compiler.backends.cpu.gemm_loops import GemmSchedule
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.loops import GemmSchedule
 from bevel.tuning import device_pools, trials
 from bevel.tuning.cluster import cluster_at
 from tests.support import Graph

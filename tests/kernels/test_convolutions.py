@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
 from tests.support import Graph, compile_for, kernel_kinds
 from tests.support.machines import check_guarded
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import bevel
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
-from bevel.compiler.backends.cpu.gemm_loops import GemmSchedule
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.loops import GemmSchedule
 from tests.support import Graph, kernel_kinds
 from tests.support.machines import check_guarded
 from tests.support.static import OnHost

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bevel
-from bevel.compiler.backends.common.maps import MapGenerator
+from bevel.compiler.backends.common.maps.generator import MapGenerator
 from bevel.compiler.backends.cpu.columns import ColumnGenerator
 from tests.support import Graph, assert_close, kernel_kinds
 from tests.support.machines import check_guarded

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bevel
-from bevel.compiler.backends.common.maps import MapGenerator
+from bevel.compiler.backends.common.maps.generator import MapGenerator
 from bevel.compiler.backends.cpu.stencil import StencilGenerator
 from tests.support import Graph, assert_close, compile_for, kernel_kinds, kernel_operators
 from tests.support.machines import check_guarded, run_guarded, runnable

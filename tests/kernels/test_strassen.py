@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bevel
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
 from bevel.compiler.backends.cpu.strassen import StrassenGenerator
 from tests.support import Graph, assert_close, compile_for, kernel_kinds
 from tests.support.machines import check_guarded, every_target, run_guarded, runnable

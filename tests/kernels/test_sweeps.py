@@ -10,9 +10,9 @@ from elftools.elf.elffile import ELFFile
 
 import bevel
 from bevel import targets
-from bevel.compiler.backends.common.maps import MapGenerator
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
-from bevel.compiler.backends.cpu.gemm_loops import GemmSchedule
+from bevel.compiler.backends.common.maps.generator import MapGenerator
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.loops import GemmSchedule
 from tests.support import Graph, assert_close, compile_for
 from tests.support.machines import check_guarded, every_target, run_guarded
 from tests.support.needs import needs_linux, require

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bevel
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
 from bevel.compiler.backends.cpu.stencil import StencilGenerator
 from bevel.compiler.backends.cpu.winograd import WinogradGenerator
 from bevel.compiler.backends.cpu.winograd.matrices import POINTS, transforms

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
 from bevel.compiler.backends.cpu.winograd.one_axis import OneAxisGenerator
 from tests.kernels.test_winograd import rough_inputs
 from tests.support import Graph, compile_for, kernel_kinds

@@ -9,8 +9,8 @@ import pytest
 
 import bevel
 from bevel.artifact.tuning_records import read_records
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
-from bevel.compiler.backends.cpu.gemm_loops import GemmSchedule
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.loops import GemmSchedule
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.expression import TRUE, constant
 from bevel.tuning import search, trials

@@ -7,7 +7,7 @@ import pytest
 
 from bevel.artifact.tuning_records import Machine, read_records
 from bevel.compiler.backends.common.workloads import Offer, Workload
-from bevel.compiler.backends.cpu.gemm_loops import GemmSchedule
+from bevel.compiler.backends.cpu.gemm.loops import GemmSchedule
 from bevel.tuning import search
 from bevel.tuning.device_pools import DevicePool
 from bevel.tuning.history import History

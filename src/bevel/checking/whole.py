@@ -42,7 +42,7 @@ def check_model(
     def loaded(model: object, options: CompileOptions = options) -> Model:
         return load(compile_model(model, options, progress), threads=options.threads, device=device)
 
-    model = read_model(source, options.selection)
+    model = read_model(source, options.part)
     references: Any = onnx_reference if isinstance(model, OnnxModel) else tflite_reference
     rounded = onnx_reference.rounded_in(model) if isinstance(model, OnnxModel) else []
     judge = _Judge(references.producers_in(model), tolerance, frozenset())

@@ -20,9 +20,9 @@ from bevel.compiler.frontends.onnx.reader import data_files
 from bevel.compiler.frontends.onnx.types import element_type
 from bevel.compiler.frontends.signature import input_shapes
 from bevel.compiler.frontends.sources import is_tflite, locate
+from bevel.compiler.frontends.tflite.parts import first_graph
 from bevel.compiler.frontends.tflite.reader import parse
 from bevel.compiler.frontends.tflite.records import Port, TensorRecord, TfliteModel
-from bevel.compiler.frontends.tflite.selection import first_graph
 from bevel.compiler.ops.builder import Builder
 from bevel.datafiles.images import Normalization
 from bevel.datafiles.samples import Feed, Samples

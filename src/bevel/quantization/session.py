@@ -71,7 +71,7 @@ class QuantizationRequest:
 def quantize_onnx(
     source: object, request: QuantizationRequest, options: CompileOptions, progress: Progress
 ) -> Quantization:
-    model = read_model(source, options.selection)
+    model = read_model(source, options.part)
     if not isinstance(model, OnnxModel):
         raise UnsupportedError(
             "quantize writes ONNX, from an ONNX model. For a TFLite model, use "
@@ -90,7 +90,7 @@ def quantize_model(
 ) -> tuple[Model, QuantizationErrors]:
     """What the target would refuse is refused before the long work."""
     progress("compiling the float model", 0, 1)
-    model = read_model(source, options.selection)
+    model = read_model(source, options.part)
     Pipeline(replace(options, dump=None)).optimize(model)
     load = functools.partial(loaded, options=options.on_host())
     rewriter: Rewriter = (

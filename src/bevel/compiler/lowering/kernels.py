@@ -9,8 +9,8 @@ from typing import Any
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.generator import Generator
 from bevel.compiler.backends.common.nest import BuiltNest, Nest, Plan, ScanNest, ScatterNest
-from bevel.compiler.backends.common.row_programs import RowProgramNest, build_row_program
-from bevel.compiler.backends.common.selection import SelectionNest, build_selection
+from bevel.compiler.backends.common.row_programs.kernel import RowProgramNest, build_row_program
+from bevel.compiler.backends.common.selection.kernel import SelectionNest, build_selection
 from bevel.compiler.backends.common.sequential import build_scan, build_scatter
 from bevel.compiler.backends.common.traversal import TraversalNest, build_traversal
 from bevel.compiler.backends.common.workloads import Offer, Workload

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from bevel.compiler.backends.common.nest import Nest, ScanNest, ScatterNest
-from bevel.compiler.backends.common.row_programs import RowProgramNest
-from bevel.compiler.backends.common.selection import SelectionNest
+from bevel.compiler.backends.common.row_programs.kernel import RowProgramNest
+from bevel.compiler.backends.common.selection.kernel import SelectionNest
 from bevel.compiler.backends.common.traversal import TraversalNest
 from bevel.compiler.ir.expression import ZERO, Expression, Load, find_all, variable
 from bevel.compiler.ir.graph import (

@@ -8,12 +8,13 @@ from typing import Any
 from bevel.compiler.backends.common.c.files import KernelSource
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.generator import Generator
-from bevel.compiler.backends.common.maps import MapGenerator
+from bevel.compiler.backends.common.maps.generator import MapGenerator
 from bevel.compiler.backends.common.nest import GroupNest, Nest, normalize
 from bevel.compiler.backends.cpu import source
 from bevel.compiler.backends.cpu.attention import AttentionGenerator, as_attention
 from bevel.compiler.backends.cpu.columns import ColumnGenerator
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.tiling import as_tiled_gemm
 from bevel.compiler.backends.cpu.line_buffer import (
     LineBufferGenerator,
     LineBufferNest,
@@ -31,7 +32,6 @@ from bevel.compiler.backends.cpu.passes.strassen import allow_strassen
 from bevel.compiler.backends.cpu.passes.winograd import allow_winograd
 from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
 from bevel.compiler.backends.cpu.strassen import as_balanced_gemm, strassen_generator
-from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
 from bevel.compiler.backends.cpu.winograd import WinogradGenerator, as_window
 from bevel.compiler.backends.cpu.winograd.one_axis import OneAxisGenerator, as_one_axis_window
 from bevel.compiler.ir.graph import Graph, Group, Tensor

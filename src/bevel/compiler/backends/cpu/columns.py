@@ -15,8 +15,8 @@ from typing import ClassVar
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.long_sums import compensated_sum
-from bevel.compiler.backends.common.map_costs import MapCosts, Step, is_along
-from bevel.compiler.backends.common.map_loops import outer_axes
+from bevel.compiler.backends.common.maps.costs import MapCosts, Step, is_along
+from bevel.compiler.backends.common.maps.loops import outer_axes
 from bevel.compiler.backends.common.nest import Nest, Plan
 from bevel.compiler.backends.common.reduce import reused_term
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps

@@ -15,14 +15,14 @@ from typing import Any, ClassVar
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
-from bevel.compiler.backends.common.maps import MapGenerator
+from bevel.compiler.backends.common.maps.generator import MapGenerator
 from bevel.compiler.backends.common.nest import GroupNest, Nest, Plan, normalize, parts_together
 from bevel.compiler.backends.common.workloads import Offer
 from bevel.compiler.backends.cpu.chains import Chain
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.tiling import as_tiled_gemm
 from bevel.compiler.backends.cpu.lookup import LookupGenerator, as_lookup
 from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
-from bevel.compiler.backends.cpu.tiling import as_tiled_gemm
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
 from bevel.compiler.ir.expression import ZERO, Expression, symbol, symbols_in

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.costs import CYCLES_FOR_RAM
-from bevel.compiler.backends.common.maps import MapGenerator, MapSchedule
+from bevel.compiler.backends.common.maps.generator import MapGenerator, MapSchedule
 from bevel.compiler.backends.common.nest import Nest
 from bevel.compiler.ir.expression import walk
 

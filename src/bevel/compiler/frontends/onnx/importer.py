@@ -16,8 +16,8 @@ from bevel.compiler.frontends.onnx.call import CONVERTERS, OnnxCall
 from bevel.compiler.frontends.onnx.integers import Integers
 from bevel.compiler.frontends.onnx.labels import without_labels
 from bevel.compiler.frontends.onnx.operators import ml as ml
+from bevel.compiler.frontends.onnx.parts import dataflow_of
 from bevel.compiler.frontends.onnx.reader import OnnxModel
-from bevel.compiler.frontends.onnx.selection import dataflow_of
 from bevel.compiler.frontends.onnx.types import Types
 from bevel.compiler.frontends.refusals import blaming, suggesting_a_cut
 from bevel.compiler.frontends.signature import Observer, with_needed_ties

@@ -16,6 +16,7 @@ from bevel.compiler.frontends.signature import Observer, input_shapes
 from bevel.compiler.frontends.tflite import complex_numbers
 from bevel.compiler.frontends.tflite import operators as operators  # Importing them registers them.
 from bevel.compiler.frontends.tflite.call import CONVERTERS, TfliteCall, Value, results_of
+from bevel.compiler.frontends.tflite.parts import dataflow_of
 from bevel.compiler.frontends.tflite.records import (
     HALVES,
     OperatorRecord,
@@ -24,7 +25,6 @@ from bevel.compiler.frontends.tflite.records import (
     TensorRecord,
     TfliteModel,
 )
-from bevel.compiler.frontends.tflite.selection import dataflow_of
 from bevel.compiler.ir.expression import constant
 from bevel.compiler.ir.graph import Graph, Origin, Shape, Tensor
 from bevel.compiler.ir.printer import show_shape

@@ -8,14 +8,14 @@ from typing import ClassVar
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.long_sums import Span
-from bevel.compiler.backends.common.maps import MapGenerator, MapSchedule
+from bevel.compiler.backends.common.maps.generator import MapGenerator, MapSchedule
 from bevel.compiler.backends.common.nest import Axes, Plan, flat_position, parts_together
 from bevel.compiler.backends.cpu.attention.masks import Mask, as_mask
 from bevel.compiler.backends.cpu.attention.recognition import Attention
 from bevel.compiler.backends.cpu.attention.softmax import SoftmaxLoops
-from bevel.compiler.backends.cpu.gemm_loops import GemmLoops, GemmSchedule
-from bevel.compiler.backends.cpu.row_tiles import RowTiles
-from bevel.compiler.backends.cpu.tiling import TiledGemm
+from bevel.compiler.backends.cpu.gemm.loops import GemmLoops, GemmSchedule
+from bevel.compiler.backends.cpu.gemm.row_tiles import RowTiles
+from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
 from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, Load, constant, symbol

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from bevel.compiler.backends.common.context import Context
-from bevel.compiler.backends.common.map_loops import outer_axes
+from bevel.compiler.backends.common.maps.loops import outer_axes
 from bevel.compiler.backends.common.nest import GroupNest, Nest, flat_position, normalize
 from bevel.compiler.backends.cpu.attention.softmax import STATISTICS, Softmax, as_softmax
-from bevel.compiler.backends.cpu.tiling import TiledGemm, as_tiled_gemm
+from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm, as_tiled_gemm
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import TRUE, Expression, Load, Variable, find_all
 from bevel.compiler.ir.graph import points_in

@@ -13,7 +13,7 @@ from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Nest, coordinates
 from bevel.compiler.backends.common.reduce import emit_reductions, runs_along
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
-from bevel.compiler.backends.cpu.tiling import TiledGemm
+from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import (
     absolute,

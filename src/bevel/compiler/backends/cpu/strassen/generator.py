@@ -12,7 +12,7 @@ from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.dispatch import DispatchGenerator
 from bevel.compiler.backends.common.generator import Generator
 from bevel.compiler.backends.common.nest import Plan
-from bevel.compiler.backends.cpu.gemm import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
 from bevel.compiler.backends.cpu.strassen.product_loops import ProductLoops
 from bevel.compiler.backends.cpu.strassen.quarters import (
     PRODUCTS,

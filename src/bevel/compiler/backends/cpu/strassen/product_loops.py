@@ -16,13 +16,14 @@ from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.nest import Plan, coordinates
 from bevel.compiler.backends.common.vectors import Lanes
-from bevel.compiler.backends.cpu.microkernel import (
+from bevel.compiler.backends.cpu.gemm.microkernel import (
     Accumulators,
     Lookahead,
     Microkernel,
     lines_ahead,
 )
-from bevel.compiler.backends.cpu.row_tiles import RowTiles
+from bevel.compiler.backends.cpu.gemm.row_tiles import RowTiles
+from bevel.compiler.backends.cpu.gemm.tile_epilogue import TileEpilogue
 from bevel.compiler.backends.cpu.strassen.left import LeftOperands
 from bevel.compiler.backends.cpu.strassen.quarters import (
     PRODUCTS,
@@ -32,7 +33,6 @@ from bevel.compiler.backends.cpu.strassen.quarters import (
     StrassenSchedule,
     combined,
 )
-from bevel.compiler.backends.cpu.tile_epilogue import TileEpilogue
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import broadcast, cast, maximum, minimum, select
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Index, constant, variable

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.nest import Nest, flat_position
-from bevel.compiler.backends.cpu.tiling import TiledGemm, as_tiled_gemm
+from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm, as_tiled_gemm
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import multiply_add, select
 from bevel.compiler.ir.expression import TRUE, Expression, constant

@@ -17,7 +17,7 @@ from bevel.compiler.backends.common.epilogue import write_results
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import BuiltNest, Nest, Plan
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
-from bevel.compiler.backends.cpu.row_tiles import RowTiles
+from bevel.compiler.backends.cpu.gemm.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.winograd.fallback import DirectFallback
 from bevel.compiler.backends.cpu.winograd.matrices import applied, whole_factor
 from bevel.compiler.backends.cpu.winograd.patches import Patches, Planes, WinogradSchedule

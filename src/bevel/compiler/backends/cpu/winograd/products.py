@@ -11,8 +11,13 @@ from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Axes
 from bevel.compiler.backends.common.vectors import Lanes
-from bevel.compiler.backends.cpu.microkernel import Lookahead, Microkernel, lines_ahead, steps_in
-from bevel.compiler.backends.cpu.row_tiles import RowTiles
+from bevel.compiler.backends.cpu.gemm.microkernel import (
+    Lookahead,
+    Microkernel,
+    lines_ahead,
+    steps_in,
+)
+from bevel.compiler.backends.cpu.gemm.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.winograd.patches import Planes, WinogradSchedule
 from bevel.compiler.backends.cpu.winograd.window import DenseWindow
 from bevel.compiler.ir import index

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from bevel.compiler.backends.common.nest import Nest, axis
 from bevel.compiler.backends.common.packing import element_of
-from bevel.compiler.backends.cpu.microkernel import overlap_of
+from bevel.compiler.backends.cpu.gemm.microkernel import overlap_of
 from bevel.compiler.backends.cpu.winograd.matrices import (
     TAPS,
     chosen,

@@ -16,8 +16,8 @@ from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Plan, coordinates
 from bevel.compiler.backends.common.packing import Panels
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
-from bevel.compiler.backends.cpu.microkernel import Microkernel
-from bevel.compiler.backends.cpu.row_tiles import RowTiles
+from bevel.compiler.backends.cpu.gemm.microkernel import Microkernel
+from bevel.compiler.backends.cpu.gemm.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.winograd.matrices import applied
 from bevel.compiler.backends.cpu.winograd.one_axis.window import OneAxisPatches
 from bevel.compiler.backends.cpu.winograd.patches import Planes, WinogradSchedule

@@ -13,13 +13,17 @@ from bevel.compiler.backends.common.epilogue import is_short_epilogue
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Plan, coordinates
 from bevel.compiler.backends.common.vectors import Lanes
-from bevel.compiler.backends.cpu.flipping import FlippingMicrokernel, flipped_panels, guide_size
-from bevel.compiler.backends.cpu.microkernel import Lookahead, Microkernel
-from bevel.compiler.backends.cpu.paired_microkernel import microkernel_for
-from bevel.compiler.backends.cpu.row_tiles import RowTiles
-from bevel.compiler.backends.cpu.tile_epilogue import TileEpilogue
-from bevel.compiler.backends.cpu.tiling import TiledGemm
-from bevel.compiler.backends.cpu.transposed_epilogue import transposed_epilogue
+from bevel.compiler.backends.cpu.gemm.flipping import (
+    FlippingMicrokernel,
+    flipped_panels,
+    guide_size,
+)
+from bevel.compiler.backends.cpu.gemm.microkernel import Lookahead, Microkernel
+from bevel.compiler.backends.cpu.gemm.paired_microkernel import microkernel_for
+from bevel.compiler.backends.cpu.gemm.row_tiles import RowTiles
+from bevel.compiler.backends.cpu.gemm.tile_epilogue import TileEpilogue
+from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm
+from bevel.compiler.backends.cpu.gemm.transposed_epilogue import transposed_epilogue
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
 from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, variable

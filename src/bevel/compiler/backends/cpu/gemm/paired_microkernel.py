@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.vectors import Lanes
-from bevel.compiler.backends.cpu.microkernel import Accumulators, Microkernel, Operands
+from bevel.compiler.backends.cpu.gemm.microkernel import Accumulators, Microkernel, Operands
 from bevel.compiler.ir.arithmetic import lane, reinterpret, vector_of
 from bevel.compiler.ir.encodings import DotStep, dot_add
 from bevel.compiler.ir.expression import ZERO, Expression, constant

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bevel.compiler.backends.common.candidates import Allocate, Candidates
 from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.selection.candidates import Allocate, Candidates
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import absolute, broadcast, minimum, select

@@ -14,10 +14,10 @@ from typing import NamedTuple
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.epilogue import CHAINS, has_long_chain, write_points
-from bevel.compiler.backends.common.map_costs import Step, is_along
+from bevel.compiler.backends.common.maps.costs import Step, is_along
+from bevel.compiler.backends.common.maps.transposing import store_block, vectorize_block
 from bevel.compiler.backends.common.nest import Axes, Nest
 from bevel.compiler.backends.common.reduce import emit_reductions, reused_term, runs_along
-from bevel.compiler.backends.common.transposing import store_block, vectorize_block
 from bevel.compiler.backends.common.vectors import Lanes, split_at_borders, vector_steps
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum

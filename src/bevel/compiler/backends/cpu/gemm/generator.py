@@ -15,10 +15,13 @@ from dataclasses import replace
 from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.nest import Plan
-from bevel.compiler.backends.cpu.gemm_loops import GemmLoops, GemmSchedule
-from bevel.compiler.backends.cpu.microkernel import lines_ahead, steps_in_round
-from bevel.compiler.backends.cpu.tiling import TiledGemm
-from bevel.compiler.backends.cpu.transposed_epilogue import MOST_WAITING_SUMS, suits_transposing
+from bevel.compiler.backends.cpu.gemm.loops import GemmLoops, GemmSchedule
+from bevel.compiler.backends.cpu.gemm.microkernel import lines_ahead, steps_in_round
+from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm
+from bevel.compiler.backends.cpu.gemm.transposed_epilogue import (
+    MOST_WAITING_SUMS,
+    suits_transposing,
+)
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import TRUE
 from bevel.compiler.ir.graph import points_in

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.nest import Axes, Nest, Plan
+from bevel.compiler.backends.common.row_programs.sweeps import SweepLoops
 from bevel.compiler.backends.common.row_shares import RowShares
-from bevel.compiler.backends.common.sweeps import SweepLoops
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum

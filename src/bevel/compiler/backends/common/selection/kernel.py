@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bevel.compiler.backends.common.bitmasks import group_size, tested_groups
-from bevel.compiler.backends.common.candidates import Candidates
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.nest import Nest, Plan, coordinates
 from bevel.compiler.backends.common.row_shares import RowShares
-from bevel.compiler.backends.common.thresholds import Threshold
+from bevel.compiler.backends.common.selection.bitmasks import group_size, tested_groups
+from bevel.compiler.backends.common.selection.candidates import Candidates
+from bevel.compiler.backends.common.selection.thresholds import Threshold
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import cast, minimum
 from bevel.compiler.ir.expression import (

@@ -16,7 +16,7 @@ from bevel.compiler.backends.common.gemm import is_contiguous
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import coordinates
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
-from bevel.compiler.backends.cpu.tiling import TiledGemm
+from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
 from bevel.compiler.ir.expression import ONE, ZERO, Expression

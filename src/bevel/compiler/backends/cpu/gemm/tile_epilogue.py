@@ -10,7 +10,7 @@ from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.epilogue import CHAINS, has_long_chain, write_results
 from bevel.compiler.backends.common.nest import coordinates
 from bevel.compiler.backends.common.vectors import Lanes, vector_steps
-from bevel.compiler.backends.cpu.tiling import TiledGemm
+from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import minimum
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant

@@ -11,13 +11,13 @@ from bevel.compiler.frontends.dataflow import Dataflow, DataflowStep
 from bevel.compiler.frontends.onnx import structure
 from bevel.compiler.frontends.onnx.reader import OnnxModel
 from bevel.errors import InputError
-from bevel.options import Selection
+from bevel.options import ModelPart
 
 
-def select(model: OnnxModel, selection: Selection) -> OnnxModel:
-    if selection.signature is not None:
+def select(model: OnnxModel, part: ModelPart) -> OnnxModel:
+    if part.signature is not None:
         raise InputError("an ONNX model has one function. A signature is for a TFLite model.")
-    return _cut(model, selection.outputs) if selection.outputs else model
+    return _cut(model, part.outputs) if part.outputs else model
 
 
 def dataflow_of(graph: onnx.GraphProto) -> Dataflow:

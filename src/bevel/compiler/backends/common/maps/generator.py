@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from bevel.compiler.backends.common.context import Context
-from bevel.compiler.backends.common.map_costs import MapCosts, Step, is_along
-from bevel.compiler.backends.common.map_loops import MapLoops, outer_axes
+from bevel.compiler.backends.common.maps.costs import MapCosts, Step, is_along
+from bevel.compiler.backends.common.maps.loops import MapLoops, outer_axes
 from bevel.compiler.backends.common.nest import Axes, Nest, Plan
 from bevel.compiler.backends.common.reduce import runs_along
 from bevel.compiler.backends.common.vectors import computed_places

@@ -11,8 +11,8 @@ from bevel.compiler.backends.common.epilogue import without_bias
 from bevel.compiler.backends.common.gemm import Gemm, as_gemm
 from bevel.compiler.backends.common.nest import Nest
 from bevel.compiler.backends.common.packing import Panels, offset_correction
-from bevel.compiler.backends.cpu.flipping import flipped_sum
-from bevel.compiler.backends.cpu.microkernel import overlap_of, steps_in
+from bevel.compiler.backends.cpu.gemm.flipping import flipped_sum
+from bevel.compiler.backends.cpu.gemm.microkernel import overlap_of, steps_in
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import (
     ONE,

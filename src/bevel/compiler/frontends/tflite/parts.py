@@ -8,19 +8,19 @@ from dataclasses import replace
 from bevel.compiler.frontends.dataflow import Dataflow, DataflowStep
 from bevel.compiler.frontends.tflite.records import OperatorRecord, Signature, Subgraph, TfliteModel
 from bevel.errors import InputError
-from bevel.options import Selection
+from bevel.options import ModelPart
 
 _DEFAULT = "serving_default"
 
 
-def select(model: TfliteModel, selection: Selection) -> TfliteModel:
-    model = _with_signature(model, _chosen(model.signatures, selection.signature))
-    if not selection.outputs:
+def select(model: TfliteModel, part: ModelPart) -> TfliteModel:
+    model = _with_signature(model, _chosen(model.signatures, part.signature))
+    if not part.outputs:
         return model
     named = model.signature.outputs
-    kept = {name: named[name] for name in selection.outputs if name in named}
+    kept = {name: named[name] for name in part.outputs if name in named}
     model = replace(model, signature=replace(model.signature, outputs=kept))
-    return _cut(model, [named.get(name, name) for name in selection.outputs])
+    return _cut(model, [named.get(name, name) for name in part.outputs])
 
 
 def first_graph(model: TfliteModel) -> TfliteModel:

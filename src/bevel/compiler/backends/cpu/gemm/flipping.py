@@ -18,7 +18,7 @@ from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Axes, DerivedNest, Nest, axis
 from bevel.compiler.backends.common.vectors import Lanes
-from bevel.compiler.backends.cpu.microkernel import Accumulators, Microkernel, steps_in
+from bevel.compiler.backends.cpu.gemm.microkernel import Accumulators, Microkernel, steps_in
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.arithmetic import absolute, cast, reduce, select
 from bevel.compiler.ir.encodings import DotStep

@@ -1,0 +1,1 @@
+"""The generator that can build any nest: maps, reductions and statistics of rows."""

@@ -1,0 +1,1 @@
+"""Kernels that sweep one row several times, as an FFT does."""

@@ -1,0 +1,1 @@
+"""TopK, Unique, NonZero and non-maximum suppression, as one kind of kernel."""
