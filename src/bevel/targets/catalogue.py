@@ -115,6 +115,7 @@ _RISCV64 = Target(
     InstructionSet(
         flags=("-march=rv64gc",),
         features=(),  # The system's C library needs all the same ones.
+        divides_integers=True,
         vector_bytes=16,
         registers=8,  # Without vector instructions, each is four of the 32 scalar ones.
         instructions=(*multiply_adds(16, per_cycle=1), widening_multiply_add(1, 1)),

@@ -101,6 +101,7 @@ class InstructionSet:
     pack: str = ""
     saturate_to_byte: str = ""  # Likewise for scalars: their sum, clamped to int8.
     half_conversions: tuple[str, ...] = ()  # Likewise from a vector `left`: to float16, and back.
+    divides_integers: bool = False  # As fast as it does float64.
     converts_to_int64: bool = True  # From float32, as fast as by integer steps.
     loads_move_pointers: bool = False  # At no cost, as with post-indexed addressing.
     row_registers: int = 8  # General registers that a microkernel can spare, one for each row.

@@ -6,6 +6,7 @@ import functools
 
 from bevel.compiler.ir import elementary, encodings
 from bevel.compiler.ir.arithmetic import (
+    broadcast,
     cast,
     clamp,
     is_nan,
@@ -14,6 +15,7 @@ from bevel.compiler.ir.arithmetic import (
     minimum,
     reinterpret,
     select,
+    shortcut,
     spelled,
     vector_of,
 )
@@ -70,6 +72,8 @@ def _written_out(target: Target, node: Expression) -> Expression:
         return _half(target, opcode, operands[0])
     if opcode is Opcode.CAST and (operands[0].dtype, node.dtype) == (FLOAT32, INT64):
         return node if target.isa.converts_to_int64 or node.lanes == 1 else _to_int64(*operands)
+    if opcode is Opcode.DIVIDE and node.dtype.is_integer and node.lanes > 1:
+        return _quotient(target, *(broadcast(one, node.lanes) for one in operands))
     is_in_software = node.dtype is FLOAT64 and not target.isa.has_float64
     if opcode is Opcode.MULTIPLY_ADD and (is_in_software or not target.isa.has_fused_multiply_add):
         return operands[0] * operands[1] + operands[2]
@@ -89,6 +93,21 @@ def _written_out(target: Target, node: Expression) -> Expression:
     if opcode is Opcode.DOT_ADD and not encodings.step_of(node).dot.spelling:
         return encodings.written_out(node)
     return node
+
+
+def _quotient(target: Target, left: Expression, right: Expression) -> Expression:
+    """Few CPUs divide vectors of integers, but float64 does so exactly for those of an int32."""
+    lane_by_lane = vector_of([lane(left, at) / lane(right, at) for at in range(left.lanes)])
+    if target.is_bare_metal or target.isa.divides_integers:
+        return lane_by_lane
+    dividend, divisor = cast(left, INT32), cast(right, INT32)
+    is_plain = divisor > 0
+    if left.dtype.size >= INT32.size:
+        is_plain &= cast(dividend, left.dtype).equals(left)
+        is_plain &= cast(divisor, left.dtype).equals(right)
+        is_plain &= TRUE if left.dtype.is_signed else dividend >= 0
+    ratio = cast(dividend, FLOAT64) / cast(maximum(divisor, 1), FLOAT64)
+    return shortcut(is_plain, cast(cast(ratio, INT32), left.dtype), lane_by_lane)
 
 
 def _extreme_without_blend(choice: Expression) -> Expression:

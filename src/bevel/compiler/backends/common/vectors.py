@@ -18,10 +18,8 @@ from bevel.compiler.ir.arithmetic import (
     clamp,
     conjuncts,
     lane,
-    maximum,
     minimum,
     select,
-    shortcut,
     vector_of,
 )
 from bevel.compiler.ir.expression import (
@@ -42,7 +40,7 @@ from bevel.compiler.ir.expression import (
 )
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind, rebuild, substitute
-from bevel.support.types import FLOAT64, INDEX, INT32, INT64, DataType
+from bevel.support.types import INDEX, INT32, INT64, DataType
 
 
 class Cover(NamedTuple):
@@ -116,7 +114,7 @@ class Lanes:
             elif _is_by_position(node):
                 done[node] = self._from_indices(node)
             else:
-                done[node] = self._operation(node, [done[operand] for operand in node.operands])
+                done[node] = rebuild(node, [done[operand] for operand in node.operands])
         return broadcast(done[root], self.width)
 
     def or_else(self, vector: Expression, fill: Expression) -> Expression:
@@ -223,31 +221,12 @@ class Lanes:
     def _numbers(self, dtype: DataType) -> Expression:
         return vector_of([constant(number, dtype) for number in range(self.width)])
 
-    def _operation(self, node: Expression, operands: list[Expression]) -> Expression:
-        if node.opcode is not Opcode.DIVIDE or node.dtype.is_float:
-            return rebuild(node, operands)
-        left, right = (broadcast(operand, self.width) for operand in operands)
-        each = vector_of([lane(left, number) / lane(right, number) for number in range(self.width)])
-        return _quotient(left, right, each) if self.has_shuffles else each
-
 
 def computed_places(*offsets: Expression) -> list[Expression]:
     """The integers in them that come from float coordinates, as in sampling."""
     nodes = walk(offsets, lambda node: node.opcode is not Opcode.CAST)
     integers = (node.operands[0] for node in nodes if node.opcode is Opcode.CAST)
     return [one for one in integers if any(part.dtype.is_float for part in walk([one]))]
-
-
-def _quotient(left: Expression, right: Expression, lane_by_lane: Expression) -> Expression:
-    """No vector instruction divides integers, but float64 does so exactly for those of an int32."""
-    dividend, divisor = cast(left, INT32), cast(right, INT32)
-    is_plain = divisor > 0
-    if left.dtype.size >= INT32.size:
-        is_plain &= cast(dividend, left.dtype).equals(left)
-        is_plain &= cast(divisor, left.dtype).equals(right)
-        is_plain &= TRUE if left.dtype.is_signed else dividend >= 0
-    ratio = cast(dividend, FLOAT64) / cast(maximum(divisor, 1), FLOAT64)
-    return shortcut(is_plain, cast(cast(ratio, INT32), left.dtype), lane_by_lane)
 
 
 def _is_by_position(node: Expression) -> bool:
