@@ -24,7 +24,10 @@ from bevel.targets.prices import Prices
 from bevel.tuning.builds import Choices, TrialBuilder
 from bevel.tuning.trials import Trials
 
-FITTED = ("resnet18", "mobilenetv2", "minilm", "dnsmos_p808", "mp_selfie_segmentation")
+FITTED = (
+    *("resnet18", "mobilenetv2", "mobilenetv2_qdq", "minilm"),
+    *("dnsmos_p808", "mp_selfie_segmentation"),
+)
 HELD_OUT = ("resnet50", "ultraface_RFB_320", "mp_hand_landmark_lite")
 
 _SMALLEST_SHARE = 0.005  # Of a model's time, for a workload to be measured.
