@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from bevel.artifact import Artifact
 from bevel.compiler.backends.common.workloads import Offer, Workload
-from bevel.compiler.ir.expression import symbols_in
 from bevel.compiler.ir.graph import Graph, Tensor
 from bevel.compiler.lowering.module import Lowered
 from bevel.compiler.lowering.record_migration import about
@@ -71,8 +70,7 @@ class TrialBuilder:
         return replace(graph, outputs={name: tensor for tensor, name in names.items()})
 
     def _can_expose(self, tensor: Tensor) -> bool:
-        is_planned = all(size in self._graph.dimensions for size in symbols_in(*tensor.shape))
-        return is_planned and tensor not in self._graph.state
+        return self._graph.is_planned(*tensor.shape) and tensor not in self._graph.state
 
     def _finish(self, lowered: Lowered) -> TrialBuild:
         """The checked build has the same kernels, and the same places for the weights."""

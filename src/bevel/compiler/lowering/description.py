@@ -8,7 +8,7 @@ from typing import cast
 
 from bevel.artifact import manifest
 from bevel.artifact.interface import Dimension, TensorInfo, TypeName
-from bevel.compiler.ir.expression import Expression, symbols_in
+from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Graph, Origin, Shape, Tensor
 from bevel.compiler.ir.rewrite import estimate, substitute
 from bevel.compiler.lowering.module import Lowered
@@ -109,7 +109,7 @@ def _shape(graph: Graph, shape: Shape) -> tuple[int | str, ...]:
     def dimension(size: Expression) -> int | str:
         if size.known is not None:
             return size.known
-        if not all(one in graph.dimensions for one in symbols_in(size)):
+        if not graph.is_planned(size):
             return "?"
         by_name = substitute(size, graph.namesakes)
         return str(size if by_name.is_constant else by_name)

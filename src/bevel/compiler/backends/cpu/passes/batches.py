@@ -13,7 +13,6 @@ from bevel.compiler.ir.expression import (
     ZERO,
     Expression,
     Load,
-    Symbol,
     find_all,
     symbol,
 )
@@ -80,7 +79,7 @@ def _batch_of(node: Compute, graph: Graph) -> Expression | None:
     if not node.axes or node.axes[0] is ZERO:
         return None
     item, *rest = node.axes
-    is_planned = all(one in graph.dimensions for one in find_all(Symbol, *node.output.shape))
+    is_planned = graph.is_planned(*node.output.shape)
     if not is_planned or node.destination[0] is not item or item.extent is not node.output.shape[0]:
         return None
     for contraction in filter(None, map(as_contraction, reductions_in(node.value))):

@@ -16,7 +16,7 @@ from bevel.compiler.backends.cpu.passes.winograd import any_counts
 from bevel.compiler.backends.cpu.strassen.quarters import RUN
 from bevel.compiler.ir import index
 from bevel.compiler.ir.evaluate import evaluate
-from bevel.compiler.ir.expression import constant, symbols_in
+from bevel.compiler.ir.expression import symbols_in
 from bevel.compiler.ir.graph import Graph, Tensor, points_in, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.remarks import about, holds
@@ -76,11 +76,11 @@ def _scales(values: Array) -> tuple[Tensor, ...]:
     for _, channels, part in weights.shares():
         peaks[channels] = np.maximum(peaks[channels], part.max(0))
     is_dense = holds(not _any_selects(weights, peaks), "not Strassen: a column selects")
-    return (_constant(peaks), _constant(weights.scales)) if is_dense else ()
-
-
-def _constant(values: Array) -> Tensor:
-    return Tensor("scales", FLOAT32, (constant(len(values)),), values)
+    return (
+        (Tensor.constant("scales", peaks), Tensor.constant("scales", weights.scales))
+        if is_dense
+        else ()
+    )
 
 
 def _by_column(contraction: Contraction) -> Array:
