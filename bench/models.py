@@ -67,6 +67,8 @@ def path_of(name: str) -> Path:
             onnx.save(_with_sizes(_published(name), batch_size=1, sequence_length=128), partial)
         elif name.endswith("_qdq"):
             quantize_with_onnx_runtime(path_of(name.removesuffix("_qdq")), partial)
+        elif name.endswith("_fp16"):
+            onnx.save(_in_float16(path_of(name.removesuffix("_fp16"))), partial)
         elif name in LIGHT:
             onnx.save(light_model(name), partial)
         else:
@@ -94,6 +96,16 @@ def quantize_with_onnx_runtime(source: Path, path: Path, views: int = 1, **optio
 
     options |= {"activation_type": quantization.QuantType.QUInt8, "per_channel": True}
     quantization.quantize_static(source, path, Reader(), **options)
+
+
+def _in_float16(path: Path) -> onnx.ModelProto:
+    """By the converter that made the Hub's `model_fp16.onnx` files."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(convert_float_to_float16(onnx.load(path), keep_io_types=True))
+    model.topological_sort()
+    return model.model
 
 
 def _with_sizes(path: Path, **sizes: int) -> onnx.ModelProto:

@@ -24,7 +24,7 @@ typedef struct {
     int flags;
 } array_fields;
 
-enum { DENSE_AND_ALIGNED = 0x101, FAST_CALL = 0x80 };
+enum { DENSE_AND_ALIGNED = 0x101, FAST_CALL = 0x80, IS_EQUAL = 2 };
 
 typedef struct {
     const char *name;
@@ -44,6 +44,7 @@ typedef struct {
     X(object *, PyCFunction_NewEx, const method *, object *, object *)     \
     X(object *, PyObject_CallFunctionObjArgs, object *, ...)               \
     X(object *, PyObject_CallMethod, object *, const char *, const char *, ...) \
+    X(int, PyObject_RichCompareBool, object *, object *, int)              \
     X(void *, PyLong_AsVoidPtr, object *)                                  \
     X(object *, PyLong_FromLongLong, long long)                            \
     X(object *, PyTuple_New, intptr_t)                                     \
@@ -127,12 +128,16 @@ static object *raise_error(runner *self, bevel_status status) {
     return PyObject_CallMethod(self->host, "fail", "iy", (int)status, self->error.text);
 }
 
-/* Unless Python has checked it, an array's type must be the very object that is expected. */
+/* An array that came through pickle has a type that is equal to the expected one, not the same. */
+static bool has_type(const array_fields *fields, object *expected) {
+    return PyObject_RichCompareBool(fields->dtype, expected, IS_EQUAL) == 1;
+}
+
 static bool take_array(runner *self, int64_t number, object *array, bool is_checked) {
     if (type_of(array) != array_type) return false;
     const array_fields *fields = fields_of(array);
     const bevel_tensor_info *info = &self->session->model->inputs[number];
-    if ((!is_checked && fields->dtype != PyTuple_GetItem(self->input_types, (intptr_t)number)) ||
+    if ((!is_checked && !has_type(fields, PyTuple_GetItem(self->input_types, (intptr_t)number))) ||
         (fields->flags & DENSE_AND_ALIGNED) != DENSE_AND_ALIGNED || fields->rank != info->rank)
         return false;
     int64_t shape[MOST_AXES];
