@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,35 +55,6 @@ class DataType(Enum):
     def as_integer(self, *, signed: bool) -> DataType:
         """The integer type of the same width."""
         return DataType(f"{'' if signed else 'u'}int{8 * self.size}")
-
-
-SMALL_VALUE = 255
-SMALL_SUM = 2**25  # Times the 64 that Winograd's largest patch leaves in it, it fits in 32 bits.
-LARGEST_PAIR = 128  # Times any unsigned byte, it fits in 16 bits.
-
-
-class Encoding(NamedTuple):
-    """How elements are stored, where that is narrower than their type; see `encodings`."""
-
-    stored: DataType
-    offset: int = 0  # Added before an integer is stored.
-    is_small: bool = False  # Whether it is known to lie within SMALL_VALUE of 0.
-    # Of weights: whether their products with small values always sum to less than SMALL_SUM.
-    has_small_sums: bool = False
-    # Of weights, unless it is 0: cut into runs of this length, each even run plus the one after it
-    # lies within LARGEST_PAIR of 0.
-    pair_stride: int = 0
-    may_flip: bool = False  # Of weights: whether few pairs are larger, and each can be negated.
-
-    def __str__(self) -> str:
-        words = {
-            "small": self.is_small,
-            "bounded": self.has_small_sums,
-            "paired": self.pair_stride,
-            "flipped": self.may_flip,
-        }
-        kind = " ".join([*filter(words.get, words), str(self.stored)])
-        return f"{kind}{self.offset:+}" if self.offset else kind
 
 
 BOOL = DataType.BOOL

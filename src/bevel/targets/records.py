@@ -28,7 +28,7 @@ class Dot(NamedTuple):
     rows: int = 1
     right_order: tuple[int, ...] = ()  # Which element of the group each stored one is, if shuffled.
     # Whether it first adds pairs of products in 16 bits. Those saturate unless the weights are
-    # small enough; see `Encoding.pair_stride`.
+    # small enough; see `IntegerEncoding.pair_stride`.
     adds_pairs: bool = False
 
 

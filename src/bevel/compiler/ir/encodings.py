@@ -7,6 +7,8 @@ the GEMM generators look beneath, to feed a `Dot`.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from bevel.compiler.ir.arithmetic import (
@@ -19,26 +21,99 @@ from bevel.compiler.ir.arithmetic import (
     select,
 )
 from bevel.compiler.ir.expression import Expression, Opcode, make
-from bevel.support.types import FLOAT32, INT32, UINT16, UINT32, DataType, Encoding
+from bevel.support.types import FLOAT32, INT32, UINT16, UINT32, DataType
 from bevel.targets.records import Dot
 
-BFLOAT16 = Encoding(UINT16)  # Of float32: its upper half.
+SMALL_VALUE = 255
+SMALL_SUM = 2**25  # Times the 64 that Winograd's largest patch leaves in it, it fits in 32 bits.
+LARGEST_PAIR = 128  # Times any unsigned byte, it fits in 16 bits.
+
+
+@dataclass(frozen=True)
+class Encoding(ABC):
+    """How elements are stored, where that is narrower than their type. Each kind is a subclass."""
+
+    stored: DataType  # What the memory is an array of.
+
+    @property
+    def bits(self) -> int:
+        """Of one element."""
+        return 8 * self.stored.size
+
+    def size_in_bytes(self, count: int) -> int:
+        return -(-count * self.bits // 8)
+
+    @abstractmethod
+    def encode(self, value: Expression) -> Expression: ...
+
+    @abstractmethod
+    def decode(self, stored: Expression, dtype: DataType) -> Expression: ...
+
+
+@dataclass(frozen=True)
+class IntegerEncoding(Encoding):
+    """An integer in a narrower type that holds its range."""
+
+    offset: int = 0  # Added before it is stored.
+    is_small: bool = False  # Whether it is known to lie within SMALL_VALUE of 0.
+    # Of weights: whether their products with small values always sum to less than SMALL_SUM.
+    has_small_sums: bool = False
+    # Of weights, unless it is 0: cut into runs of this length, each even run plus the one after it
+    # lies within LARGEST_PAIR of 0.
+    pair_stride: int = 0
+    may_flip: bool = False  # Of weights: whether few pairs are larger, and each can be negated.
+
+    def __str__(self) -> str:
+        words = {
+            "small": self.is_small,
+            "bounded": self.has_small_sums,
+            "paired": self.pair_stride,
+            "flipped": self.may_flip,
+        }
+        kind = " ".join([*filter(words.get, words), str(self.stored)])
+        return f"{kind}{self.offset:+}" if self.offset else kind
+
+    def encode(self, value: Expression) -> Expression:
+        return cast(value + self.offset if self.offset else value, self.stored)
+
+    def decode(self, stored: Expression, dtype: DataType) -> Expression:
+        return cast(stored, dtype) - self.offset if self.offset else cast(stored, dtype)
+
+
+@dataclass(frozen=True)
+class FloatEncoding(Encoding):
+    """A float32, rounded to a float of 16 bits."""
+
+    def __str__(self) -> str:
+        return str(self.stored)
+
+    def encode(self, value: Expression) -> Expression:
+        bits = reinterpret(value, UINT32)
+        to_nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        return cast(select(is_nan(value), 0x7FC0, to_nearest_even), UINT16)
+
+    def decode(self, stored: Expression, dtype: DataType) -> Expression:
+        return reinterpret(cast(stored, UINT32) << 16, dtype)
+
+
+AS_BFLOAT16 = FloatEncoding(UINT16)
 
 
 def encode(value: Expression, encoding: Encoding | None) -> Expression:
-    if encoding is None:
-        return value
-    if value.dtype is not FLOAT32:
-        return cast(value + encoding.offset if encoding.offset else value, encoding.stored)
-    bits = reinterpret(value, UINT32)
-    to_nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-    return cast(select(is_nan(value), 0x7FC0, to_nearest_even), UINT16)
+    return encoding.encode(value) if encoding else value
 
 
-def decode(stored: Expression, encoding: Encoding, dtype: DataType) -> Expression:
-    if dtype is FLOAT32:
-        return reinterpret(cast(stored, UINT32) << 16, FLOAT32)
-    return cast(stored, dtype) - encoding.offset if encoding.offset else cast(stored, dtype)
+def of_integers(encoding: Encoding | None) -> IntegerEncoding | None:
+    return encoding if isinstance(encoding, IntegerEncoding) else None
+
+
+def offset_of(encoding: Encoding | None) -> int:
+    return encoding.offset if isinstance(encoding, IntegerEncoding) else 0
+
+
+def for_dot(dtype: DataType, stored: DataType) -> Encoding:
+    """That of an operand which a `Dot` takes as `stored`, and sums in `dtype`."""
+    return FloatEncoding(stored) if dtype.is_float else IntegerEncoding(stored)
 
 
 class DotStep(NamedTuple):

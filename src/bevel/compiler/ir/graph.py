@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from bevel.artifact.forms import Form
 from bevel.compiler.ir import arithmetic, index
+from bevel.compiler.ir.encodings import Encoding
 from bevel.compiler.ir.expression import (
     ONE,
     ZERO,
@@ -24,7 +25,7 @@ from bevel.compiler.ir.expression import (
     symbols_in,
     variable,
 )
-from bevel.support.types import Array, DataType, Encoding
+from bevel.support.types import Array, DataType
 
 Shape = tuple[Expression, ...]
 Indices = tuple[Expression, ...]

@@ -12,6 +12,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from bevel.compiler.ir import arithmetic
+from bevel.compiler.ir.encodings import Encoding
 from bevel.compiler.ir.expression import (
     FALSE,
     ONE,
@@ -25,7 +26,7 @@ from bevel.compiler.ir.expression import (
     find_all,
     local,
 )
-from bevel.support.types import INDEX, UINT8, DataType, Encoding
+from bevel.support.types import INDEX, UINT8, DataType
 
 ALIGNMENT = 64  # Of everything in the weights, the arena and scratch memory: one cache line.
 

@@ -39,7 +39,7 @@ class Packed:
 
     @property
     def size_in_bytes(self) -> int:
-        return int(points_in(self.nest.axes)) * self.nest.output.raw.dtype.size
+        return _bytes_for(int(points_in(self.nest.axes)), self.nest.output)
 
     def write(self, destination: Array) -> None:
         nest, sources = self.nest, dict(self.sources)
@@ -109,7 +109,11 @@ def _write_plain(constant: Tensor, destination: Array) -> None:
 def _size_in_bytes(constant: Tensor | Packed) -> int:
     if isinstance(constant, Packed):
         return constant.size_in_bytes
-    return int(constant.size) * constant.stored.size
+    return _bytes_for(int(constant.size), constant)
+
+
+def _bytes_for(count: int, like: Tensor | Buffer) -> int:
+    return like.encoding.size_in_bytes(count) if like.encoding else count * like.dtype.size
 
 
 def _type_of(constant: Tensor | Packed) -> DataType:

@@ -179,10 +179,10 @@ class _BrainFloat(NarrowFloat):
         return self.decode(self.encode(x)) if x.dtype is FLOAT32 else super().rounded(x)
 
     def encode(self, x: Expression) -> Expression:
-        return encodings.encode(x, encodings.BFLOAT16)
+        return encodings.AS_BFLOAT16.encode(x)
 
     def decode(self, bits: Expression) -> Expression:
-        return encodings.decode(bits, encodings.BFLOAT16, FLOAT32)
+        return encodings.AS_BFLOAT16.decode(bits, FLOAT32)
 
 
 class PowerOfTwo(Narrow):

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from bevel.compiler.ir.arithmetic import load
-from bevel.compiler.ir.encodings import BFLOAT16, decode, encode
+from bevel.compiler.ir.encodings import (
+    AS_BFLOAT16,
+    SMALL_VALUE,
+    Encoding,
+    IntegerEncoding,
+    of_integers,
+)
 from bevel.compiler.ir.evaluate import evaluate
 from bevel.compiler.ir.expression import Expression, Load, find_all
 from bevel.compiler.ir.graph import (
@@ -23,7 +30,7 @@ from bevel.compiler.ir.patterns import Contraction, contraction_in, lookup_in
 from bevel.compiler.ir.rewrite import substitute
 from bevel.compiler.passes.ranges import Range, ranges_in
 from bevel.compiler.passes.weight_bounds import has_small_sums, may_flip, pair_stride
-from bevel.support.types import FLOAT32, INT8, INT16, INT32, SMALL_VALUE, UINT8, DataType, Encoding
+from bevel.support.types import FLOAT32, INT8, INT16, INT32, UINT8, DataType
 from bevel.targets import Target
 
 
@@ -34,14 +41,14 @@ def narrow_integers(graph: Graph, target: Target) -> None:
     for tensor, span in ranges.items():
         # An offset would cost an operation at each load, so only a GEMM is worth one.
         stored = (INT8, UINT8, INT16) if tensor.data is not None else (INT16,)
-        plain = (Encoding(one) for one in stored if _offset_to_fit(span, one) == 0)
+        plain = (IntegerEncoding(one) for one in stored if _offset_to_fit(span, one) == 0)
         tensor.encoding = next(plain, None)
     found = filter(None, map(contraction_in, graph.all_nodes()))
     gemms = [one for one in found if one.columns and one.reduction.dtype is INT32]
     _note_bounds_of_weights(gemms, target)
     for tensor in _lookup_arguments(graph) & ranges.keys():
         if (offset := _offset_to_fit(ranges[tensor], UINT8)) is not None:
-            tensor.encoding = Encoding(UINT8, offset)
+            tensor.encoding = IntegerEncoding(UINT8, offset)
     wishes: dict[Tensor, list[Encoding]] = defaultdict(list)
     for contraction in gemms:
         for tensor, encoding in _wishes(contraction, ranges, target):
@@ -49,8 +56,8 @@ def narrow_integers(graph: Graph, target: Target) -> None:
     for tensor, encodings in wishes.items():
         tensor.encoding = max(encodings, key=lambda encoding: encoding.stored.size)
     for tensor, (low, high) in ranges.items():
-        if tensor.encoding:
-            tensor.encoding = tensor.encoding._replace(is_small=max(-low, high) <= SMALL_VALUE)
+        if narrow := of_integers(tensor.encoding):
+            tensor.encoding = replace(narrow, is_small=max(-low, high) <= SMALL_VALUE)
 
 
 def _lookup_arguments(graph: Graph) -> set[Tensor]:
@@ -67,13 +74,13 @@ def _note_bounds_of_weights(gemms: Iterable[Contraction], target: Target) -> Non
     for weights, each in users.items():
         if weights.data is None or weights.stored is not INT8:
             continue
-        weights.encoding = Encoding(INT8, has_small_sums=all(map(has_small_sums, each)))
+        weights.encoding = IntegerEncoding(INT8, has_small_sums=all(map(has_small_sums, each)))
         if best and best.dot and best.dot.adds_pairs:
             stride, *others = set(map(pair_stride, each))
             if stride and not others:
-                weights.encoding = weights.encoding._replace(pair_stride=stride)
+                weights.encoding = replace(weights.encoding, pair_stride=stride)
             elif all(may_flip(one, best.lanes) for one in each):
-                weights.encoding = weights.encoding._replace(may_flip=True)
+                weights.encoding = replace(weights.encoding, may_flip=True)
 
 
 def narrow_to_bytes(graph: Graph) -> None:
@@ -82,7 +89,7 @@ def narrow_to_bytes(graph: Graph) -> None:
     for tensor, span in ranges_in(graph).items():
         offsets = ((one, _offset_to_fit(span, one)) for one in (INT8, INT16))
         usable = (
-            Encoding(stored, offset)
+            IntegerEncoding(stored, offset)
             for stored, offset in offsets
             if offset == 0 or (offset is not None and tensor.data is None)
         )
@@ -103,14 +110,14 @@ def _wishes(
     left, right = (ranges.get(tensor_of(one)) for one in (contraction.left, contraction.right))
     if not (left and right):
         return
-    weights = tensor_of(contraction.right).encoding
+    weights = of_integers(tensor_of(contraction.right).encoding)
     for dot in (one.dot for one in target.isa.instructions if one.dot and one.dtype is INT32):
         offset = _offset_to_fit(left, dot.left)
         is_exact = not dot.adds_pairs or bool(weights and (weights.pair_stride or weights.may_flip))
         if is_exact and offset is not None and _offset_to_fit(right, dot.right) == 0:
-            yield tensor_of(contraction.left), Encoding(dot.left, offset)
+            yield tensor_of(contraction.left), IntegerEncoding(dot.left, offset)
             if tensor_of(contraction.right).data is None:
-                yield tensor_of(contraction.right), Encoding(dot.right)
+                yield tensor_of(contraction.right), IntegerEncoding(dot.right)
             return
 
 
@@ -138,7 +145,7 @@ def multiply_in_bfloat16(graph: Graph) -> None:
             if isinstance(node, Compute) and (contraction := gemms.get(node)):
                 left, right = tensor_of(contraction.left), tensor_of(contraction.right)
                 if left not in precise:
-                    left.encoding = BFLOAT16
+                    left.encoding = AS_BFLOAT16
                 elif left not in copies:
                     copies[left] = _narrow_twin(left, f"_for_{node.output.name}")
                     result.append(copy_of(left, copies[left], node.origins))
@@ -160,12 +167,12 @@ def _gemm_with_weights(node: Node) -> Contraction | None:
 
 
 def _narrow_twin(tensor: Tensor, suffix: str) -> Tensor:
-    return Tensor(tensor.name + suffix, FLOAT32, tensor.shape, None, tensor.order, BFLOAT16)
+    return Tensor(tensor.name + suffix, FLOAT32, tensor.shape, None, tensor.order, AS_BFLOAT16)
 
 
 def _rounded(weights: Tensor) -> Tensor:
     twin, axes = _narrow_twin(weights, "_rounded"), axes_for(weights.shape)
-    value = decode(encode(weights[axes], BFLOAT16), BFLOAT16, FLOAT32)
+    value = AS_BFLOAT16.decode(AS_BFLOAT16.encode(weights[axes]), FLOAT32)
     twin.data = evaluate(value, axes)
     return twin
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping
 
+from bevel.compiler.ir.encodings import of_integers
 from bevel.compiler.ir.expression import (
     TRUE,
     Constant,
@@ -35,7 +36,7 @@ def ranges_in(graph: Graph) -> dict[Tensor, Range]:
         if one.data is not None
     }
     for tensor in graph.inputs.values():
-        if encoding := tensor.encoding:
+        if encoding := of_integers(tensor.encoding):
             low, high = _whole(encoding.stored)
             ranges[tensor] = low - encoding.offset, high - encoding.offset
     changing = {one for node in nodes if not isinstance(node, Compute) for one in node.own_writes}

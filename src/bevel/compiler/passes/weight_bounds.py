@@ -7,10 +7,11 @@ import math
 import numpy as np
 
 from bevel.compiler.ir import index
+from bevel.compiler.ir.encodings import LARGEST_PAIR, SMALL_SUM, SMALL_VALUE
 from bevel.compiler.ir.expression import ONE, TRUE, Expression
 from bevel.compiler.ir.graph import tensor_of
 from bevel.compiler.ir.patterns import Contraction
-from bevel.support.types import INT8, LARGEST_PAIR, SMALL_SUM, SMALL_VALUE, Array
+from bevel.support.types import INT8, Array
 
 FLIPPED_VECTORS = 2  # In a panel, at most.
 
@@ -20,7 +21,7 @@ _SHORTEST_FLIPPED_RUN = 64
 
 
 def pair_stride(contraction: Contraction) -> int:
-    """See `Encoding.pair_stride`. The pairs lie along the left operand's contiguous axis of K.
+    """See `IntegerEncoding`. The pairs lie along the left operand's contiguous axis of K.
 
     Where a load may pass the weights' ends, a kernel cannot tell from its offset which pair it has.
     """
@@ -35,7 +36,7 @@ def pair_stride(contraction: Contraction) -> int:
 
 
 def may_flip(contraction: Contraction, lanes: int) -> bool:
-    """See `Encoding.may_flip`, and the CPU's `flipping.py`."""
+    """See `IntegerEncoding.may_flip`, and the CPU's `flipping.py`."""
     weights, along = tensor_of(contraction.right), _axis_of_pairs(contraction)
     across = [at for at, one in enumerate(contraction.right.indices) if one in contraction.columns]
     if weights.data is None or along is None or len(across) != 1:
@@ -70,7 +71,7 @@ def _contiguous_run(contraction: Contraction) -> Expression | None:
 
 
 def has_small_sums(contraction: Contraction) -> bool:
-    """See `Encoding.has_small_sums`. Only windows of weights, as a convolution has, are tried."""
+    """See `IntegerEncoding`. Only windows of weights, as a convolution has, are tried."""
     weights, indices = tensor_of(contraction.right), contraction.right.indices
     summed = tuple(at for at, one in enumerate(indices) if one in contraction.depth)
     if (

@@ -19,12 +19,13 @@ from bevel.compiler.ir.arithmetic import (
     spelled,
     vector_of,
 )
+from bevel.compiler.ir.encodings import Encoding
 from bevel.compiler.ir.expression import TRUE, Access, Expression, Opcode, Sum, constant, make
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.rewrite import rebuild, rewrite
 from bevel.compiler.ops import narrow
 from bevel.errors import UnsupportedError
-from bevel.support.types import FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, Encoding
+from bevel.support.types import FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64
 from bevel.targets import Target
 
 _LARGEST_INDEX = 2**30
@@ -206,5 +207,5 @@ def _multiply_high(target: Target, left: Expression, right: Expression) -> Expre
 def _decoded(load: Access, encoding: Encoding) -> Expression:
     raw = buffer_of(load).raw
     stored = make(load.opcode, raw.dtype, load.operands, raw, load.lanes)
-    value = encodings.decode(stored, encoding, load.dtype)
-    return select(load.guard if encoding.offset else TRUE, value, 0)
+    value = encoding.decode(stored, load.dtype)
+    return select(load.guard if encodings.offset_of(encoding) else TRUE, value, 0)

@@ -10,6 +10,7 @@ from typing import Any, Self
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import reduce
+from bevel.compiler.ir.encodings import Encoding
 from bevel.compiler.ir.expression import (
     ONE,
     ZERO,
@@ -26,7 +27,7 @@ from bevel.compiler.ir.graph import extent_of, points_in
 from bevel.compiler.ir.loops import Buffer, Kernel, buffer_of
 from bevel.compiler.ir.patterns import SHORTEST_RUN, as_contraction, loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, rewrite
-from bevel.support.types import Array, Encoding
+from bevel.support.types import Array
 
 Axes = tuple[Expression, ...]
 

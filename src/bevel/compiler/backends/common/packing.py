@@ -8,10 +8,10 @@ from bevel.compiler.backends.common.gemm import Gemm
 from bevel.compiler.backends.common.nest import Nest, axis, coordinates
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import minimum, reduce, select
+from bevel.compiler.ir.encodings import Encoding
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Reduction, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.rewrite import bind, guarded
-from bevel.support.types import Encoding
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from typing import Any
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.nest import Axes, GroupNest, Nest
+from bevel.compiler.ir.encodings import offset_of
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Reduce, constant
 from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.patterns import loads_in, reductions_in
@@ -44,7 +45,7 @@ def _unordered(descriptions: Iterable[Description]) -> list[Description]:
 
 def _element(buffer: Buffer) -> Description:
     """The value of a zero point is no matter, but an offset costs work."""
-    has_offset = bool(buffer.encoding and buffer.encoding.offset)
+    has_offset = bool(offset_of(buffer.encoding))
     return {"type": buffer.dtype.value, "stored": buffer.raw.dtype.value, "offset": has_offset}
 
 

@@ -17,6 +17,7 @@ from bevel.compiler.backends.common.nest import Nest, Plan, axis, normalize
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, minimum, reinterpret, spelled
+from bevel.compiler.ir.encodings import offset_of
 from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Opcode, constant
 from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.patterns import LOOKUP_ENTRIES, Lookup, lookup_in
@@ -104,13 +105,13 @@ class LookupGenerator:
         (entry, argument, least), output = self._lookup, self._nest.output
         source = buffer_of(argument)
         stored = lanes.vectorize(source.raw.read(bind(argument.offset, at)))
-        numbers = cast(stored, UINT8) - _offset_of(source) % LOOKUP_ENTRIES
+        numbers = cast(stored, UINT8) - offset_of(source.encoding) % LOOKUP_ENTRIES
         if lanes.width == 1:
             found = buffer_of(entry).read(cast(numbers, INDEX))
         else:
             found = self._shuffled(emitter, rows, reinterpret(numbers, INT8))
         result = cast(found, output.raw.dtype)
-        result += cast(constant(least + _offset_of(output), INT32), result.dtype)
+        result += cast(constant(least + offset_of(output.encoding), INT32), result.dtype)
         lanes.store(emitter, output.raw, bind(self._nest.offset, at), result)
 
     def _shuffled(self, emitter: Emitter, rows: Buffer, numbers: Expression) -> Expression:
@@ -139,7 +140,3 @@ def _steps(emitter: Emitter, count: Expression, widest: int) -> Iterator[tuple[E
         for step in emitter.loop("step", steps):
             yield done + step * width, Lanes.full(width)
         done = count // width * width
-
-
-def _offset_of(buffer: Buffer) -> int:
-    return buffer.encoding.offset if buffer.encoding else 0

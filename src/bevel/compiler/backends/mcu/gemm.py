@@ -22,6 +22,7 @@ from bevel.compiler.backends.common.nest import Plan
 from bevel.compiler.backends.mcu.gemm_loops import Im2colLoops, Im2colSchedule, is_direct
 from bevel.compiler.backends.mcu.im2col import Im2col
 from bevel.compiler.ir import index
+from bevel.compiler.ir.encodings import of_integers
 from bevel.compiler.ir.expression import ONE, TRUE
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
@@ -73,7 +74,7 @@ class Im2colGenerator:
         gemm, dot = self._gemm, instruction.dot
         if instruction.dtype is not gemm.reduction.dtype or not dot:
             return instruction.dtype is gemm.reduction.dtype
-        right = buffer_of(gemm.right).encoding
+        right = of_integers(buffer_of(gemm.right).encoding)
         if not right or right.offset or not np.can_cast(right.stored.numpy, dot.right.numpy):
             return False
         return Im2col.of(gemm, instruction) is not None

@@ -25,7 +25,7 @@ from bevel.compiler.ir.arithmetic import (
     reinterpret,
     vector_of,
 )
-from bevel.compiler.ir.encodings import DotStep, decode, dot_add
+from bevel.compiler.ir.encodings import DotStep, dot_add
 from bevel.compiler.ir.expression import ZERO, Expression, Opcode, constant, find, local, symbols_in
 from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import Buffer, buffer_of
@@ -231,7 +231,7 @@ class Im2colLoops:
         stored = lanes.vectorize(columns.read(start + lanes.position))
         if dot and dot.depth > 1:
             return reinterpret(cast(stored, dot.right), INT32)
-        return decode(stored, encoding, self._instruction.dtype) if encoding else stored
+        return encoding.decode(stored, self._instruction.dtype) if encoding else stored
 
     def _added(self, left: Expression, right: Expression, total: Expression) -> Expression:
         dot = self._instruction.dot

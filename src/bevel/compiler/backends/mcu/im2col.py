@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.gemm import Gemm
@@ -12,7 +12,7 @@ from bevel.compiler.backends.common.nest import Axes, coordinates
 from bevel.compiler.backends.common.vectors import Lanes, least_margin
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, cast, conjuncts, reinterpret
-from bevel.compiler.ir.encodings import encode
+from bevel.compiler.ir.encodings import IntegerEncoding, encode, of_integers
 from bevel.compiler.ir.expression import (
     FALSE,
     ONE,
@@ -27,7 +27,7 @@ from bevel.compiler.ir.expression import (
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.rewrite import bind
-from bevel.support.types import INT8, INT16, INT32, UINT8, UINT32, DataType, Encoding
+from bevel.support.types import INT8, INT16, INT32, UINT8, UINT32, DataType
 from bevel.targets import Instruction, Target
 
 _MOST_UNROLLED = 32  # Pieces of a row.
@@ -40,7 +40,7 @@ class Im2col:
     source: Buffer
     k: Axes
     stored: DataType
-    encoding: Encoding | None
+    encoding: IntegerEncoding | None
     # Whether each word of bytes is split into its even and its odd ones, as two pairs of int16.
     is_shuffled: bool = False
 
@@ -48,17 +48,19 @@ class Im2col:
     def of(cls, gemm: Gemm, instruction: Instruction) -> Im2col | None:
         """None if the instruction cannot hold the elements. Offsets stay: first sums undo them."""
         source = buffer_of(gemm.left)
-        encoding, dot, known = source.encoding, instruction.dot, (source, gemm.k)
+        encoding, dot, known = of_integers(source.encoding), instruction.dot, (source, gemm.k)
         if not dot:
             return cls(*known, instruction.dtype, None)
         if not encoding or encoding.stored.size > dot.left.size:
             return None
         if dot.right_order and encoding.stored is INT8 and _is_in_words(gemm):
-            return cls(*known, INT16, Encoding(INT16, encoding.offset + 128), is_shuffled=True)
+            return cls(
+                *known, INT16, IntegerEncoding(INT16, encoding.offset + 128), is_shuffled=True
+            )
         if (encoding.stored, dot.left) == (UINT8, INT8):
-            return cls(*known, INT8, Encoding(INT8, encoding.offset - 128))
+            return cls(*known, INT8, IntegerEncoding(INT8, encoding.offset - 128))
         fits = encoding.stored is dot.left or encoding.stored.size < dot.left.size
-        return cls(*known, dot.left, encoding._replace(stored=dot.left)) if fits else None
+        return cls(*known, dot.left, replace(encoding, stored=dot.left)) if fits else None
 
     @property
     def is_copy(self) -> bool:
@@ -125,7 +127,7 @@ class Im2col:
         rows: Buffer,
         place: Expression,
     ) -> None:
-        (offset, guard), encoding = element, self.source.encoding
+        (offset, guard), encoding = element, of_integers(self.source.encoding)
         if guard is TRUE and self.is_shuffled:
             word = reinterpret(lanes.vectorize(self.source.raw.read(offset)), UINT32) ^ 0x80808080
             words = emitter.view(rows, INT32, place)

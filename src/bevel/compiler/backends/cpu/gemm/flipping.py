@@ -21,12 +21,12 @@ from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.gemm.microkernel import Accumulators, Microkernel, steps_in
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.arithmetic import absolute, cast, reduce, select
-from bevel.compiler.ir.encodings import DotStep
+from bevel.compiler.ir.encodings import LARGEST_PAIR, DotStep
 from bevel.compiler.ir.expression import Expression, Reduction
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
-from bevel.support.types import INDEX, INT32, LARGEST_PAIR, UINT8, Array
+from bevel.support.types import INDEX, INT32, UINT8, Array
 
 _LINE = loops.ALIGNMENT // INT32.size
 

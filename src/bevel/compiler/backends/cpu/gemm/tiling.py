@@ -14,6 +14,7 @@ from bevel.compiler.backends.common.packing import Panels, offset_correction
 from bevel.compiler.backends.cpu.gemm.flipping import flipped_sum
 from bevel.compiler.backends.cpu.gemm.microkernel import overlap_of, steps_in
 from bevel.compiler.ir import index
+from bevel.compiler.ir.encodings import for_dot, of_integers, offset_of
 from bevel.compiler.ir.expression import (
     ONE,
     TRUE,
@@ -27,7 +28,6 @@ from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.remarks import holds
 from bevel.compiler.ir.rewrite import bind
-from bevel.support.types import Encoding
 from bevel.targets import Instruction
 
 _LEAST_N = 3
@@ -54,7 +54,9 @@ class TiledGemm(Gemm):
         """With a small M, widening each element on loading costs less than fetching it wide."""
         dot, group = self.instruction.dot, self.instruction.depth
         is_small = index.bounds(points_in(self.m))[1] <= _SMALL_M
-        encoding = dot and (buffer_of(self.right).encoding if is_small else Encoding(dot.right))
+        encoding = dot and (
+            buffer_of(self.right).encoding if is_small else for_dot(self.right.dtype, dot.right)
+        )
         overlaps_k = bool(overlap_of(self.instruction, self.k[-1].extent))
         return Panels(self, width, group, overlaps_k=overlaps_k).packed(encoding)
 
@@ -64,10 +66,10 @@ class TiledGemm(Gemm):
 
     def corrections(self, width: int) -> Nest | None:
         """What the accumulators start from, by panel."""
-        panels, encoding = Panels(self, width), buffer_of(self.left).encoding
+        panels = Panels(self, width)
         (axes, right), terms = panels.columns(), []
-        if encoding and encoding.offset:
-            terms.append(offset_correction(self, right, encoding.offset))
+        if offset := offset_of(buffer_of(self.left).encoding):
+            terms.append(offset_correction(self, right, offset))
         if self.flips:
             terms.append(flipped_sum(right, self.k))
         if self.bias is not None:
@@ -120,7 +122,7 @@ def _instruction_for(gemm: Gemm, context: Context) -> Instruction | None:
     dtype = gemm.reduction.dtype
     if not left:
         return context.target.isa.instruction_for(dtype)
-    if not right or right.offset:
+    if not right or offset_of(right):
         return None
     suited = (
         one
@@ -135,7 +137,7 @@ def _is_exact(gemm: Gemm, instruction: Instruction, run: Expression | None) -> b
     """If the instruction adds pairs, whether they are those that the weights' encoding bounds."""
     if not (instruction.dot and instruction.dot.adds_pairs):
         return True
-    weights, offset = buffer_of(gemm.right).encoding, gemm.right.offset
+    weights, offset = of_integers(buffer_of(gemm.right).encoding), gemm.right.offset
     if run is None or not (weights and (stride := weights.pair_stride)):
         return False
     starts_even = index.bounds(bind(offset, {run: ZERO}) % (2 * stride))[1] < stride
@@ -147,7 +149,7 @@ def _is_exact(gemm: Gemm, instruction: Instruction, run: Expression | None) -> b
 
 
 def _can_flip(gemm: Gemm, run: Expression | None) -> bool:
-    weights, axes = buffer_of(gemm.right).encoding, (*gemm.batch, *gemm.n, *gemm.k)
+    weights, axes = of_integers(buffer_of(gemm.right).encoding), (*gemm.batch, *gemm.n, *gemm.k)
     is_whole = run is not None and run.extent % 4 is ZERO and not symbols_in(gemm.right, *axes)
     return bool(weights and weights.may_flip and is_whole)
 

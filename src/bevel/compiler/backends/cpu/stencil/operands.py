@@ -10,11 +10,12 @@ from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.stencil.recognition import Stencil
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, cast, identity, minimum, select
+from bevel.compiler.ir.encodings import IntegerEncoding, of_integers
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Reduction, constant
 from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.rewrite import bind, guarded
-from bevel.support.types import FLOAT32, INT16, INT32, DataType, Encoding
+from bevel.support.types import FLOAT32, INT16, INT32, DataType
 from bevel.targets import Target
 
 _MOST_EXACT_TAPS = (2**24 - 2**16) // 255**2  # With a bias of 16 bits.
@@ -80,7 +81,7 @@ def split_bias(stencil: Stencil, blocked: Expression) -> tuple[Nest, Expression]
 
 
 def _is_small(load: Load) -> bool:
-    encoding = buffer_of(load).encoding
+    encoding = of_integers(buffer_of(load).encoding)
     return bool(encoding and encoding.is_small)
 
 
@@ -110,7 +111,7 @@ class PackedWeights:
             self._lane = axis("within", constant(width))
             position = start_of(vector, self._step, width) + self._lane
             value = guarded(position < vector.extent, bind(value, {vector: position}))
-        encoding = Encoding(INT16) if dtype is INT32 and _is_small(weights) else None
+        encoding = IntegerEncoding(INT16) if dtype is INT32 and _is_small(weights) else None
         self.nest = nest.prepare(
             "packed", [*others, self._step, *taps, self._lane], value, encoding
         )

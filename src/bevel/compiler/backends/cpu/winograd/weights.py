@@ -16,10 +16,9 @@ from bevel.compiler.backends.cpu.winograd.matrices import (
 )
 from bevel.compiler.backends.cpu.winograd.patches import Patches
 from bevel.compiler.ir import index
-from bevel.compiler.ir.encodings import BFLOAT16
+from bevel.compiler.ir.encodings import AS_BFLOAT16, for_dot
 from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.rewrite import bind, guarded
-from bevel.support.types import Encoding
 
 Tap = tuple[int, int]
 
@@ -47,7 +46,7 @@ class WinogradWeights:
         overlaps = bool(overlap_of(instruction, run))
         channel, exists = element_of(run, instruction.depth, step, element, overlaps)
         value = self._transformed(guarded(exists, self._filter(column, channel)), down, across)
-        encoding = Encoding(window.operands) if window.instruction.dot else None
+        encoding = for_dot(value.dtype, window.operands) if window.instruction.dot else None
         return window.nest.prepare("packed", axes, value, encoding)
 
     @functools.cached_property
@@ -67,7 +66,7 @@ class WinogradWeights:
             )
 
         value = chosen(number, map(residual, _ROUNDED_TAPS))
-        return window.nest.prepare("residuals", axes, value, BFLOAT16)
+        return window.nest.prepare("residuals", axes, value, AS_BFLOAT16)
 
     def plain(
         self, tap: Tap, channel: Expression, vector: Expression, lane: Expression

@@ -10,12 +10,13 @@ from bevel.compiler.backends.common.gemm import contraction_of
 from bevel.compiler.backends.common.nest import Axes, Nest
 from bevel.compiler.backends.cpu.winograd.matrices import POINTS, TAPS
 from bevel.compiler.ir import index
+from bevel.compiler.ir.encodings import SMALL_VALUE, of_integers
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.patterns import Contraction
 from bevel.compiler.ir.rewrite import bind, guarded
-from bevel.support.types import FLOAT32, INT16, SMALL_VALUE, DataType
+from bevel.support.types import FLOAT32, INT16, DataType
 from bevel.targets import Instruction
 
 
@@ -43,7 +44,7 @@ class DenseWindow:
     @property
     def patch_sides(self) -> list[int]:
         """For integers, the largest patch's factor takes 6 of the sums' 32 bits."""
-        weights = buffer_of(self.contraction.right).encoding
+        weights = of_integers(buffer_of(self.contraction.right).encoding)
         has_room = self.operands.is_float or bool(weights and weights.has_small_sums)
         return [side for side in POINTS if side <= 3 or has_room]
 
@@ -92,7 +93,9 @@ def _instruction_for(contraction: Contraction, context: Context) -> Instruction 
     """Integers are exact, if their transforms fit in 16 bits and four times their sums in 32."""
     if contraction.reduction.dtype is FLOAT32:
         return context.target.isa.instruction_for(FLOAT32)
-    encodings = (buffer_of(load).encoding for load in (contraction.left, contraction.right))
+    encodings = (
+        of_integers(buffer_of(one).encoding) for one in (contraction.left, contraction.right)
+    )
     most = index.bounds(points_in(contraction.depth))[1] * SMALL_VALUE**2
     if not all(one and one.is_small for one in encodings) or most >= 2**29:
         return None

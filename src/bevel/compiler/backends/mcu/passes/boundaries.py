@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from bevel.compiler.ir.arithmetic import cast
+from bevel.compiler.ir.encodings import IntegerEncoding
 from bevel.compiler.ir.expression import Expression, Opcode
 from bevel.compiler.ir.graph import Compute, Graph, Node, Tensor
 from bevel.compiler.ir.uses import Uses
-from bevel.support.types import INT32, Encoding
+from bevel.support.types import INT32
 
 
 def absorb_centring(graph: Graph) -> None:
@@ -21,7 +22,7 @@ def absorb_centring(graph: Graph) -> None:
         is_plain = uses.writers[centred] == readers and centred.shape == stored.shape
         if is_plain and centred not in graph.boundary:
             graph.nodes.remove(readers[0])
-            graph.inputs[name], centred.encoding = centred, Encoding(stored.dtype, offset)
+            graph.inputs[name], centred.encoding = centred, IntegerEncoding(stored.dtype, offset)
             if stored in graph.quantization:
                 graph.quantization[centred] = graph.quantization.pop(stored)
             if stored in graph.index_limits:
