@@ -43,6 +43,18 @@ def test_transposed_convolutions(target):
     check_guarded(graph, target)
 
 
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_an_infinite_weight_reaches_only_the_results_under_its_tap(is_constant):
+    graph = Graph()
+    for channels, outputs, window, options in TRANSPOSED[::3] + TRANSPOSED[7:8]:
+        x = graph.input((1, channels, *[4] * len(window)))
+        weights = graph.normal(channels, outputs // options.get("group", 1), *window)
+        weights.flat[0] = np.inf
+        given = weights if is_constant else graph.input(weights)
+        graph.output(graph.ConvTranspose(x, given, **options))
+    check_guarded(graph, "host")
+
+
 def test_transposed_convolutions_of_dynamic_sizes():
     graph = transposed(Graph(), TRANSPOSED[::2], is_dynamic=True)
     feeds = [

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import (
     all_of,
@@ -180,7 +182,35 @@ def transposed_convolution(
         weight = load(weights, (source, at[1] % width, *covers.taps), covers.is_tap)
         return reduce(Reduction.SUM, value * weight, [*covers.axes, channel])
 
-    return builder.compute((x.shape[0], width * groups, *space), element)
+    shape = (x.shape[0], width * groups, *space)
+    if weights.dtype.is_float and (weights.data is None or not np.isfinite(weights.data).all()):
+        # A window that does not exist counts as zeros above, and zero times an infinity is NaN.
+        return _overlap_add(builder, _products_by_tap(builder, x, weights, groups), shape, windows)
+    return builder.compute(shape, element)
+
+
+def _products_by_tap(builder: Builder, x: Tensor, weights: Tensor, groups: int) -> Tensor:
+    """As (batch, output channel, *taps, *pixels)."""
+    depth, width = weights.shape[0] // groups, weights.shape[1]
+    channel, end = builder.axis(depth), weights.rank
+
+    def product(at: Indices) -> Expression:
+        source = at[1] // width * depth + channel
+        term = x[(at[0], source, *at[end:])] * weights[(source, at[1] % width, *at[2:end])]
+        return reduce(Reduction.SUM, term, [channel])
+
+    return builder.compute((x.shape[0], width * groups, *weights.shape[2:], *x.shape[2:]), product)
+
+
+def _overlap_add(builder: Builder, grid: Tensor, shape: Shape, windows: Sequence[Window]) -> Tensor:
+    """Of (batch, channel, *taps, *windows)."""
+
+    def element(at: Indices) -> Expression:
+        covers = _Covering(builder, windows, at[2:], grid.shape[len(shape) :])
+        term = load(grid, (*at[:2], *covers.taps, *covers.windows), covers.exists)
+        return reduce(Reduction.SUM, term, covers.axes)
+
+    return builder.compute(shape, element)
 
 
 def pool(builder: Builder, x: Tensor, windows: Sequence[Window], kind: Reduction) -> Tensor:
@@ -233,13 +263,7 @@ def folded(builder: Builder, columns: Tensor, space: Shape, windows: Sequence[Wi
     ]
     channels = columns.shape[1] // index.product(sizes)
     grid = reshape(builder, columns, (columns.shape[0], channels, *sizes, *numbers))
-
-    def element(at: Indices) -> Expression:
-        covers = _Covering(builder, windows, at[2:], tuple(numbers))
-        term = load(grid, (*at[:2], *covers.taps, *covers.windows), covers.exists)
-        return reduce(Reduction.SUM, term, covers.axes)
-
-    return builder.compute((columns.shape[0], channels, *space), element)
+    return _overlap_add(builder, grid, (columns.shape[0], channels, *space), windows)
 
 
 def average_pool(
