@@ -19,9 +19,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-TABLES = """latency published speech operators bf16 avx2 int8 tflite calibration layers tiny agent
-    open light batch families decoding building runtime devices arm nodes offload farm chaos
-    farm-tuning"""
+TABLES = """latency published speech operators bf16 fp16 avx2 int8 yolo tflite calibration layers
+    tiny agent open light batch families decoding decoder-sizes building runtime devices arm nodes
+    offload farm chaos farm-tuning"""
 
 
 def run(*command: str | Path, **variables: str) -> None:
@@ -107,9 +107,11 @@ def bench(*tables: str) -> None:
             # Of its dependencies, one sends telemetry and the others are here already.
             venv.pip("--no-deps", "openvino")
             venv.pip("scikit-image")  # For its photographs.
+            # llama.cpp is built for this CPU, which takes about ten minutes.
+            venv.pip("onnxruntime-genai", "llama-cpp-python", "gguf", "safetensors")
     if not exporter.has("torch"):
         with exporter.installing("torch"):
-            exporter.pip("torch==2.13.0", "transformers", "onnx", "onnxscript")
+            exporter.pip("torch==2.13.0", "transformers", "onnx", "onnxscript", "onnxruntime-genai")
     arguments = [*(tables or TABLES.split()), "--write"]
     run(venv.python, "-m", "bench", *arguments, BEVEL_EXPORT_PYTHON=str(exporter.python))
 

@@ -95,7 +95,7 @@ def narrower_vectors(options: argparse.Namespace) -> Rows:
         yield name, *(f"{one.milliseconds:.1f}" for one in (narrow, wide)), ratio
 
 
-def latency(names: Sequence[str], options: argparse.Namespace) -> Rows:
+def latency(names: Sequence[str], options: argparse.Namespace, tolerance: float = 1e-4) -> Rows:
     peer_times = (f"{peer}, ms" for peer in PEERS)
     yield "model", "threads", "Bevel, ms", *peer_times, "ratio", "of the limit", "error"
     for name, threads in itertools.product(options.models or names, options.threads):
@@ -105,7 +105,7 @@ def latency(names: Sequence[str], options: argparse.Namespace) -> Rows:
         ratio, ours, *peers = compare(contest, path, feed, threads, options.rounds)
         times = (f"{result.milliseconds:.1f}" for result in (ours, *peers))
         limit = f"{direct_at_peak(path, threads) / ours.milliseconds:.0%}"
-        yield name, threads, *times, ratio, limit, error_of(ours, peers[0])
+        yield name, threads, *times, ratio, limit, error_of(ours, peers[0], tolerance)
 
 
 def dynamic_shapes(options: argparse.Namespace) -> Rows:
@@ -208,7 +208,9 @@ TABLES = {
     "open": dynamic_shapes,
     "light": functools.partial(latency, models.LIGHT),
     "families": other_families,
-    "decoding": lambda options: decoding.of_smollm2(-(-options.rounds // 5)),
+    "decoding": lambda given: decoding.of_speed(given.models, given.threads),
+    "decoder-sizes": lambda given: decoding.of_sizes(given.models),
+    "fp16": functools.partial(latency, ["minilm_fp16"], tolerance=1e-2),
     "building": building,
     "runtime": lambda options: later("runtime").of_runtime(options.rounds),
     "devices": agents,

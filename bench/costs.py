@@ -40,7 +40,7 @@ print(time.perf_counter() - start)
 """
 
 
-def _python(cache: Path, *arguments: str | Path) -> list[float]:
+def run_python(cache: Path, *arguments: str | Path) -> list[float]:
     """The seconds that the process took, and the numbers that it printed if it was a script."""
     start = time.perf_counter()
     environment = os.environ | {"BEVEL_CACHE": str(cache)}
@@ -53,8 +53,8 @@ def of_resnet50() -> Iterator[tuple[str, str]]:
     with tempfile.TemporaryDirectory() as name:
         cache, artifact = Path(name, "cache"), Path(name, "model.bevel")
         command = ("-m", "bevel", "compile", source, "-o", artifact)
-        cold, *cached = (_python(cache, *command)[0] for _ in range(6))
-        first, *loads = (_python(cache, "-c", _LOAD_AND_RUN, artifact)[1:] for _ in range(6))
+        cold, *cached = (run_python(cache, *command)[0] for _ in range(6))
+        first, *loads = (run_python(cache, "-c", _LOAD_AND_RUN, artifact)[1:] for _ in range(6))
         size = artifact.stat().st_size
     seconds, growths = zip(*loads, strict=True)
     yield "`bevel compile`, empty cache", f"{cold:.1f} s"
@@ -71,7 +71,7 @@ def of_long_models() -> Iterator[tuple[str, str]]:
         for count in 1000, 10_000:
             with tempfile.TemporaryDirectory() as name:
                 onnx.save(_chain(kind, count), path := Path(name, "chain.onnx"))
-                seconds.append(_python(Path(name, "cache"), "-c", _COMPILE, path)[1])
+                seconds.append(run_python(Path(name, "cache"), "-c", _COMPILE, path)[1])
         few, many = seconds
         label = f"compiling 1,000 and 10,000 nodes, {kind}"
         yield label, f"{few:.1f} s and {many:.1f} s: {many / few:.1f} times"

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from yolo import Detector
 
 IMAGE = (1, 3, 224, 224)
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class FirstOutput(nn.Module):
@@ -166,7 +167,7 @@ def export(name: str, path: str) -> None:
 
 
 def export_decoding_step(_: str, path: str) -> None:
-    model = published("ForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct").float()
+    model = published("ForCausalLM", SMOLLM2).float()
     shape = (1, model.config.num_key_value_heads, 9, model.config.head_dim)
     past = [torch.zeros(shape) for _ in range(2 * model.config.num_hidden_layers)]
     length = torch.export.Dim("past", max=4096)
@@ -196,6 +197,24 @@ def export_detector(name: str, path: str) -> None:
     )
 
 
+def save_random_llama(_: str, folder: str) -> None:
+    """A checkpoint for other exporters, in the shape of Llama 3.2 1B."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=128_256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=8192,
+        tie_word_embeddings=True,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOLLM2).save_pretrained(folder)
+
+
 if __name__ == "__main__":
-    special = {"smollm2": export_decoding_step, "yolo": export_detector}
+    special = {"smollm2": export_decoding_step, "yolo": export_detector, "llama": save_random_llama}
     special.get(sys.argv[1].split("_")[0], export)(*sys.argv[1:])

@@ -12,9 +12,15 @@ from bevel.targets import host
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
 
-_PEERS = {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino", "LiteRT": "ai-edge-litert"}
+_PEERS = {
+    "ONNX Runtime": "onnxruntime",
+    "OpenVINO": "openvino",
+    "LiteRT": "ai-edge-litert",
+    "GenAI": "onnxruntime-genai",
+    "llama.cpp": "llama-cpp-python",
+}
 _EXTENSIONS = {"avx512f": "AVX-512", "avx2": "AVX2", "sse4_2": "SSE4.2", "asimd": "NEON"}
-_KEY_COLUMNS = ("sizes", "threads", "core")  # With the first column, these tell rows apart.
+_KEY_COLUMNS = ("sizes", "job", "threads", "core")  # With the first column, these tell rows apart.
 
 Rows = Iterator[Sequence[object]]  # The headings come first.
 

@@ -8,16 +8,18 @@ import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import psutil
 
-from bench.engines import Engine, Feed, Runner
+from bench.engines import Engine, Feed
 from bench.ratios import Ratio, steady
 from bevel.checking import relative_error
 
@@ -49,29 +51,58 @@ def cores() -> list[int]:
     return sorted(psutil.Process().cpu_affinity() if _CAN_PIN else range(os.cpu_count() or 1))
 
 
+class Lane:
+    """An object in a process of its own, which runs only while one of its methods is called."""
+
+    def __init__(self, make: Callable[[], object], threads: int) -> None:
+        spawner = multiprocessing.get_context("spawn")
+        self._pipe, theirs = spawner.Pipe()
+        self._child = spawner.Process(target=_serve, args=(make, threads, theirs))
+        self._child.start()
+        theirs.close()
+        self._process = psutil.Process(self._child.pid)
+        self._answer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._child.kill()
+        self._child.join()
+
+    def call(self, method: str, *arguments: object) -> Any:
+        self._process.resume()
+        self._pipe.send((method, arguments))
+        return self._answer()
+
+    def _answer(self) -> Any:
+        answer = self._pipe.recv()
+        self._process.suspend()
+        return answer
+
+
+def _serve(make: Callable[[], object], threads: int, pipe: Connection) -> None:
+    if _CAN_PIN:
+        psutil.Process().cpu_affinity(cores()[:threads])
+    served = make()
+    pipe.send(None)
+    while True:
+        method, arguments = pipe.recv()
+        pipe.send(getattr(served, method)(*arguments))
+
+
 def race(
     engines: Sequence[Engine], path: Path, feed: Feed, threads: int, rounds: int
 ) -> list[Result]:
-    spawner, lanes, results = multiprocessing.get_context("spawn"), [], []
     with ExitStack() as cleanup:
-        for engine in engines:
-            ours, theirs = spawner.Pipe()
-            process = spawner.Process(target=_compete, args=(engine, path, feed, threads, theirs))
-            process.start()
-            cleanup.callback(process.join)
-            cleanup.callback(process.kill)
-            theirs.close()
-            results.append(Result(ours.recv()))
-            runner = psutil.Process(process.pid)
-            runner.suspend()
-            lanes.append((runner, ours, results[-1]))
+        makers = (partial(_Competitor, engine, path, feed, threads) for engine in engines)
+        lanes = [cleanup.enter_context(Lane(make, threads)) for make in makers]
+        results = [Result(lane.call("outputs")) for lane in lanes]
+        order = list(zip(lanes, results, strict=True))
         for _ in range(rounds):
-            lanes.reverse()  # No engine always follows the same other.
-            for runner, pipe, result in lanes:
-                runner.resume()
-                pipe.send(None)
-                result.turns.append(statistics.median(pipe.recv()))
-                runner.suspend()
+            order.reverse()  # No engine always follows the same other.
+            for lane, result in order:
+                result.turns.append(lane.call("turn"))
     return results
 
 
@@ -99,20 +130,20 @@ def compare(
     return steady(measure)
 
 
-def _compete(engine: Engine, path: Path, feed: Feed, threads: int, pipe: Connection) -> None:
-    if _CAN_PIN:
-        psutil.Process().cpu_affinity(cores()[:threads])
-    run = engine(path, threads)
-    pipe.send([np.array(output) for output in run(feed)])
-    while True:
-        pipe.recv()
-        _time(run, feed, _WARM_UP_SECONDS)
-        pipe.send(_time(run, feed, _TURN_SECONDS))
+class _Competitor:
+    def __init__(self, engine: Engine, path: Path, feed: Feed, threads: int) -> None:
+        self._run, self._feed = engine(path, threads), feed
 
+    def outputs(self) -> list[np.ndarray]:
+        return [np.array(output) for output in self._run(self._feed)]
 
-def _time(run: Runner, feed: Feed, seconds: float) -> list[float]:
-    marks = [time.perf_counter()]
-    while marks[-1] - marks[0] < seconds:
-        run(feed)
-        marks.append(time.perf_counter())
-    return np.diff(marks).tolist()
+    def turn(self) -> float:
+        self._time(_WARM_UP_SECONDS)
+        return self._time(_TURN_SECONDS)
+
+    def _time(self, seconds: float) -> float:
+        marks = [time.perf_counter()]
+        while marks[-1] - marks[0] < seconds:
+            self._run(self._feed)
+            marks.append(time.perf_counter())
+        return statistics.median(np.diff(marks))
