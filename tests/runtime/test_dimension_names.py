@@ -77,3 +77,27 @@ def test_equal_layers_on_axes_of_one_name_share_a_kernel():
     artifact = bevel.compile(g.model())
     assert len({call.function for call in artifact.manifest.kernels}) == 1
     agrees_at(g, [(1, 8), (5, 8), (2, 8)])
+
+
+def test_a_dimension_that_can_have_only_one_size_takes_it():
+    g = Graph()
+    x, past = g.input((2, 6), ["rows", "features"], "x"), g.input((3, 4), ["past", "width"], "past")
+    g.output(g.Concat(past, g.MatMul(x, g.normal(6, 4)), axis=0))
+    model = g.load()
+    assert [one.shape for one in model.inputs] == [("rows", 6), ("past", 4)]
+    assert_close(model.run(g.feed), g.expected())
+    with pytest.raises(bevel.InputError, match=r"'x' must have the shape \[rows, 6\]"):
+        model.run(g.feed | {"x": g.normal(2, 5)})
+
+
+def test_a_size_that_only_a_branch_needs_stays_dynamic():
+    g, wide, narrow = Graph(), Graph(prefix="a"), Graph(prefix="b")
+    x = g.input((2, 6), [2, "features"], "x")
+    sides = (
+        one.output(one.MatMul(x, g.normal(n, 4))).graph() for one, n in [(wide, 6), (narrow, 3)]
+    )
+    is_wide = g.input(np.array(True), name="is_wide")
+    g.output(g.If(is_wide, then_branch=next(sides), else_branch=next(sides)))
+    model = g.load()
+    for feed in g.feed, {"x": g.normal(2, 3), "is_wide": np.array(False)}:
+        assert_close(model.run(feed), g.expected(feed))

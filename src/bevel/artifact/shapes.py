@@ -49,6 +49,15 @@ def open_axes(inputs: Labelled) -> dict[Place, str]:
     }
 
 
+def fixed_axes(inputs: Labelled) -> dict[Place, int]:
+    return {
+        (name, axis): size
+        for name, shape in inputs.items()
+        for axis, size in enumerate(shape)
+        if not isinstance(size, str)
+    }
+
+
 def sizes_by_dimension(inputs: Labelled, given: Shapes) -> dict[str, int]:
     """For a model in which each name stands for one size."""
     axes, sizes = open_axes(inputs), dict[str, int]()

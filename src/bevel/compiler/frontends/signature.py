@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from bevel.artifact.shapes import Shapes, as_sizes, sizes_by_axis, with_names
+from bevel.artifact.decoder_inputs import DecoderInputs
+from bevel.artifact.shapes import Shapes, as_sizes, fixed_axes, sizes_by_axis, with_names
 from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.graph import Graph, Shape, Tensor
 from bevel.compiler.ops.builder import Builder
@@ -28,10 +29,11 @@ def with_needed_ties(attempt: Callable[[Dimensions, Observer], Graph], observer:
         try:
             graph = attempt(dimensions, unobserved)
         except UnsupportedError:  # Such as an operand whose length is fixed only between equals.
+            if len(dimensions.ties) > known:
+                continue
             if all(size is first for size, first in dimensions.namesakes.items()):
                 raise
-            if len(dimensions.ties) == known:
-                return attempt(Dimensions(), observer)
+            return attempt(Dimensions(), observer)
         if len(dimensions.ties) == known:
             return graph if observer is unobserved else attempt(dimensions, observer)
 
@@ -43,6 +45,8 @@ def input_shapes(
     fixed = with_names(fixed, declared)
     named = {name: _labelled(name, shape, fixed) for name, shape in declared.items()}
     sizes, hints = sizes_by_axis(named, fixed), sizes_by_axis(named, typical)
+    if decoder := DecoderInputs.among(named):
+        hints = decoder.sizes(*decoder.counts(hints | sizes | fixed_axes(named))) | hints
     guesses: dict[str, int] = {}
 
     def dimension(name: str, axis: int) -> Expression:

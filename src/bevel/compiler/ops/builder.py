@@ -260,14 +260,12 @@ class Builder:
         # A loop may have no rounds, or other sizes in them. A branch answers for itself.
         if condition is FALSE and not self._is_in_loop and all(one.is_constant for one in details):
             raise ModelError(message.format(*details))
-        if condition.opcode is Opcode.EQUAL and self._block is self.graph.nodes:
-            for size, only in itertools.permutations(condition.operands):
-                if size in self.graph.dimensions and only.is_constant:  # Such as the channels.
-                    self.graph.dimensions[size] = int(only)
         if condition is not TRUE:
             self.add(check := Require(condition, message, details))
             if self._block is self._tying and self.graph.is_planned(*check.expressions):
                 self.dimensions.learn(check)
+                if self._block is self.graph.nodes:
+                    self.dimensions.learn_size(check)
 
     def require_same_shape(self, actual: Shape, expected: Shape) -> None:
         if len(actual) != len(expected):

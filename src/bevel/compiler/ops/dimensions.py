@@ -3,7 +3,7 @@
 Axes of one name are *namesakes*. They are nearly always equal, and code is best where the graph
 knows that. So namesakes that some node needs equal are *tied*, and their block is built again with
 one symbol for both. What namesakes broadcast to is a *derived* symbol, which keeps sizes as simple
-as if all were tied.
+as if all were tied. An axis that every run needs to be of one size is tied to that constant.
 """
 
 from __future__ import annotations
@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import select
-from bevel.compiler.ir.expression import Expression, Opcode, symbol
+from bevel.compiler.ir.expression import ONE, Expression, Opcode, constant, symbol
 from bevel.compiler.ir.graph import Require
 from bevel.compiler.ir.rewrite import estimate, rewrite, substitute
 from bevel.support import limits
 
 
 class Tie(NamedTuple):
-    other: Expression  # The symbol to use instead.
+    other: Expression  # The symbol or the constant to use instead.
     check: Require  # The node that needs them equal.
 
 
@@ -93,6 +93,20 @@ class Dimensions:
         ):
             kept, dropped = sorted(terms, key=self._order)
             self.ties[dropped] = Tie(kept, check)
+
+    def learn_size(self, check: Require) -> None:
+        """From a check that every run of the model makes, such as that of a head's size."""
+        if check.condition.opcode is not Opcode.EQUAL:
+            return
+        left, right = map(self.settled, check.condition.operands)
+        terms = index.terms_of(left - right)
+        offset = terms.pop(ONE, 0)
+        for size, factor in terms.items() if len(terms) == 1 else ():
+            only, misfit = divmod(-offset, factor)
+            if size in self.typical and not misfit and only >= 0:
+                self.typical[size] = only
+                if size in self._axes.values():
+                    self.ties[size] = Tie(constant(only), check)
 
     def _order(self, size: Expression) -> tuple[int, int]:
         """The simplest and earliest comes first."""
