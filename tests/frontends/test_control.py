@@ -257,3 +257,11 @@ def test_a_scanned_output_whose_size_comes_from_data():
     g.output(g.Scan(g.input(np.float32([[0, 1, 2], [3, 0, 4]])), body=body, num_scan_inputs=1))
     (result,) = g.run()
     np.testing.assert_array_equal(result, [[[1, 2]], [[0, 2]]])
+
+
+def test_branches_store_straight_into_an_output_whose_size_they_decide():
+    g = Graph()
+    x, y, flag = g.input((3, 8), ["n", 8]), g.input((5, 8), ["m", 8]), g.input(np.array(True))
+    g.output(branch(g, flag, lambda b: b.Neg(x), lambda b: b.Abs(y)))
+    agrees_at(g, [(3, 8), (5, 8), True], [(3, 8), (5, 8), False], [(2, 8), (0, 8), False])
+    assert kernel_kinds(bevel.compile(g.model())) == ["map", "map"]

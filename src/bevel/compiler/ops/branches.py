@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from bevel.compiler.ir.arithmetic import select
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression
-from bevel.compiler.ir.graph import Compute, Measure, Node, Tensor, axes_for
+from bevel.compiler.ir.graph import Compute, If, Measure, Node, Tensor, axes_for
+from bevel.compiler.ir.uses import Uses
 from bevel.compiler.ops.builder import Builder, Result
 from bevel.compiler.ops.sizes import as_condition
 from bevel.errors import ModelError, UnsupportedError
@@ -82,3 +83,14 @@ def merge(builder: Builder, condition: Expression, first: Tensor, second: Tensor
             builder.add(Compute(result, axes, builder.resolve(value[axes]), corner))
         builder.add_if(test, nodes)
     return result
+
+
+def as_outputs(builder: Builder, values: Sequence[Tensor]) -> list[Tensor]:
+    """A copy of each, for the model's caller. One that only leaves a branch is a copy already."""
+    uses = Uses(builder.graph.nodes, is_flat=True)
+    merged = {one for one, nodes in uses.writers.items() if all(type(n) is If for n in nodes)}
+    unread = merged.difference(uses.readers)
+    return [
+        one if one in unread and values.count(one) == 1 else builder.materialize(one)
+        for one in values
+    ]

@@ -18,8 +18,18 @@ from bevel.compiler.ir.arithmetic import (
     shortcut,
 )
 from bevel.compiler.ir.elementary import polynomial
-from bevel.compiler.ir.expression import ONE, ZERO, Constant, Expression, Opcode, constant
+from bevel.compiler.ir.expression import (
+    ONE,
+    ZERO,
+    Constant,
+    Expression,
+    Opcode,
+    constant,
+    symbols_in,
+    walk,
+)
 from bevel.compiler.ir.graph import Indices, Shape, Tensor
+from bevel.compiler.ir.rewrite import rewrite
 from bevel.compiler.ops import double_precision
 from bevel.compiler.ops.builder import Builder
 from bevel.errors import UnsupportedError
@@ -62,11 +72,11 @@ class Broadcast:
             return second
         dimensions = self._builder.dimensions
         for clipped, other in (first, second), (second, first):
-            if (whole := _unclipped(clipped)) is not None and (
-                dimensions.by_name(whole) is dimensions.by_name(other)
-            ):
+            whole = rewrite(clipped, lambda part: part.operands[0] if _is_clip(part) else part)
+            if whole is not clipped and dimensions.by_name(whole) is dimensions.by_name(other):
+                end = max(filter(_is_clip, walk([clipped])), key=lambda one: len(symbols_in(one)))
                 message = "a dimension of {} is longer than the {} that the model allows"
-                self._builder.require(clipped.equals(whole), message, whole, clipped)
+                self._builder.require(clipped.equals(whole), message, *end.operands)
                 self._unclipped[clipped] = whole
                 return self._join(whole, other)
         fits = first.equals(second) | first.equals(1) | second.equals(1)
@@ -87,10 +97,12 @@ def stretched_index(extent: Expression, whole: Expression, position: Expression)
     return position * select(is_one if is_one.is_constant else extent < whole, ZERO, ONE)
 
 
-def _unclipped(size: Expression) -> Expression | None:
-    """The `n` of `min(n, 512)`, from slicing a table of positions. That is 1 only if `n` is."""
-    is_clipped = size.opcode is Opcode.MINIMUM and (size.operands[1].known or 0) > 1
-    return size.operands[0] if is_clipped else None
+def _is_clip(size: Expression) -> bool:
+    """As `min(past + n, 512)`, where a slice of a table of positions begins or ends.
+
+    A slice that the table's end cuts short is an error, even where it would happen to broadcast.
+    """
+    return size.opcode is Opcode.MINIMUM and (size.operands[1].known or 0) > 1
 
 
 def map_elements(builder: Builder, function: Callable[..., Expression], *tensors: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from bevel.compiler.frontends.onnx.types import Types
 from bevel.compiler.frontends.refusals import blaming, suggesting_a_cut
 from bevel.compiler.frontends.signature import Observer, with_needed_ties
 from bevel.compiler.ir.graph import Graph, Origin, Tensor
+from bevel.compiler.ops import branches
 from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.dimensions import Dimensions
 from bevel.compiler.ops.narrow import Narrow
@@ -83,9 +84,11 @@ class OnnxImporter:
         outputs = dict(zip(names, self._convert_graph(graph), strict=True))
         parts = [boundary.output_tensors(self, *pair) for pair in outputs.items()]
         boundary.require_distinct([name for one in parts for name in one])
-        for name, tensor in (pair for one in parts for pair in one.items()):
-            result.outputs[name] = self.builder.materialize(self.types.as_bits(tensor))
-            self._describe(result.outputs[name], tensor)
+        tensors = {name: tensor for one in parts for name, tensor in one.items()}
+        stored = branches.as_outputs(self.builder, list(map(self.types.as_bits, tensors.values())))
+        for (name, tensor), output in zip(tensors.items(), stored, strict=True):
+            result.outputs[name] = output
+            self._describe(output, tensor)
         for name, tensor in given.items():
             self._describe(result.inputs[name], tensor)
         return result
