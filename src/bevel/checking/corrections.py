@@ -16,7 +16,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bevel.compiler.frontends.onnx import OnnxModel, structure
-from bevel.compiler.ops.packed import unpacked
+from bevel.compiler.ir.blocks import unpacked
 from bevel.support.types import Array
 
 Runner = Callable[[OnnxModel, Mapping[str, Array]], Sequence[Any]]

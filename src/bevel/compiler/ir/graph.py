@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 from bevel.artifact.forms import Form
 from bevel.compiler.ir import arithmetic, index
+from bevel.compiler.ir.blocks import BlockMatrix
 from bevel.compiler.ir.encodings import Encoding
 from bevel.compiler.ir.expression import (
     ONE,
@@ -40,10 +41,15 @@ class Tensor:
     data: Array | None = None  # Of a constant.
     order: tuple[int, ...] | None = None  # The axes as stored, outermost first; None is row-major.
     encoding: Encoding | None = None
+    matrix: BlockMatrix | None = None  # Of a constant in blocks, in place of `data`.
 
     @classmethod
     def constant(cls, name: str, data: Array) -> Tensor:
         return cls(name, DataType(data.dtype.name), tuple(map(coerce, data.shape)), data)
+
+    @property
+    def is_constant(self) -> bool:
+        return self.data is not None or self.matrix is not None
 
     @property
     def stored(self) -> DataType:
@@ -148,6 +154,7 @@ class Compute(Elementwise):
 
     corner: Indices | None = None
     allows_winograd: bool = False  # For floats; see the CPU's pass.
+    allows_int8: bool = False  # Whether a GEMM with weights in blocks may quantize its input.
     # Constants that allow Strassen's method: the largest share that each channel has of any column
     # of the weights, and the powers of two that make the columns alike.
     scales: tuple[Tensor, ...] = ()

@@ -30,7 +30,7 @@ def show_graph(graph: Graph) -> str:
     read = dict.fromkeys(tensor for node in graph.nodes for tensor in node.reads)
     lines = [f"input {_declare(tensor)}  # {name!r}" for name, tensor in graph.inputs.items()]
     lines += [f"state {_declare(tensor)}" for tensor in graph.state]
-    lines += [f"constant {_declare(tensor)}" for tensor in read if tensor.data is not None]
+    lines += [f"constant {_declare(tensor)}" for tensor in read if tensor.is_constant]
     lines += _block(graph.nodes)
     lines += ["", *(f"output {tensor.name}  # {name!r}" for name, tensor in graph.outputs.items())]
     return "\n".join(lines) + "\n"

@@ -83,7 +83,7 @@ def _has_reuse(left: Load, right: Load) -> bool:
 def contraction_in(node: Node) -> Contraction | None:
     """A node's only reduction, if that is a contraction."""
     reductions = reductions_in(node.value) if isinstance(node, Compute) else []
-    constants = frozenset(tensor for tensor in node.own_reads if tensor.data is not None)
+    constants = frozenset(tensor for tensor in node.own_reads if tensor.is_constant)
     return as_contraction(reductions[0], constants) if len(reductions) == 1 else None
 
 

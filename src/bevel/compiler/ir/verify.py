@@ -57,7 +57,7 @@ def _verify_node(node: Node, defined: set[Tensor | Expression]) -> None:
             _expect(part in defined, "a size is used before it is known", part)
         elif isinstance(part, Load):
             tensor = tensor_of(part)
-            _expect(tensor.data is not None or tensor in defined, "a load comes too early", part)
+            _expect(tensor.is_constant or tensor in defined, "a load comes too early", part)
             _expect(len(part.indices) == tensor.rank, "a load has the wrong rank", part)
 
 

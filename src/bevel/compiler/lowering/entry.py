@@ -14,7 +14,6 @@ from bevel.compiler.ir.loops import Buffer, Result, Statement
 from bevel.compiler.lowering.nests import flatten_loads
 from bevel.compiler.lowering.steps import BlockEnd, LoweredCall, Step
 from bevel.compiler.lowering.storage import Storage, size_in_bytes
-from bevel.compiler.lowering.weights import Packed
 from bevel.targets import Target
 
 # Handing work to another thread costs about this many cycles, so none gets less.
@@ -179,7 +178,7 @@ class EntryWriter:
         """
         if self._is_static or not self._counters or call.kernel.fewest_tasks > 1:
             return FALSE
-        weights = sum(one.size_in_bytes for one in call.operands if isinstance(one, Packed))
+        weights = sum(one.size_in_bytes for one in call.operands if not isinstance(one, Tensor))
         if weights <= self._target.core.level_2_bytes // 2:
             return FALSE
         return (self._counters[-1] % 2 > 0) & (call.operations <= _MOST_OPERATIONS_A_BYTE * weights)

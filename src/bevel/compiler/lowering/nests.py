@@ -9,6 +9,7 @@ from bevel.compiler.backends.common.nest import Nest, ScanNest, ScatterNest
 from bevel.compiler.backends.common.row_programs.kernel import RowProgramNest
 from bevel.compiler.backends.common.selection.kernel import SelectionNest
 from bevel.compiler.backends.common.traversal import TraversalNest
+from bevel.compiler.ir.blocks import decode_blocks
 from bevel.compiler.ir.expression import ZERO, Expression, Load, find_all, variable
 from bevel.compiler.ir.graph import (
     Compute,
@@ -22,7 +23,7 @@ from bevel.compiler.ir.graph import (
     tensor_of,
 )
 from bevel.compiler.ir.loops import Buffer
-from bevel.compiler.ir.patterns import reductions_in
+from bevel.compiler.ir.patterns import contraction_in, reductions_in
 from bevel.compiler.ir.rewrite import rewrite_loads, substitute
 
 
@@ -32,7 +33,10 @@ def buffer_for(tensor: Tensor, name: str) -> Buffer:
 
 def flatten_loads(root: Expression, buffers: Mapping[Tensor, Buffer]) -> Expression:
     """`root`, reading flat buffers in place of tensors."""
+    return decode_blocks(_flattened(root, buffers))
 
+
+def _flattened(root: Expression, buffers: Mapping[Tensor, Buffer]) -> Expression:
     def flatten(load: Load) -> Expression:
         tensor = tensor_of(load)
         return buffers[tensor].read(tensor.offset(load.indices), load.guard)
@@ -51,10 +55,12 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
         buffers.setdefault(tensor, buffer_for(tensor, f"scales_{number}_for_{output.name}"))
         for number, tensor in enumerate(node.scales if isinstance(node, Compute) else ())
     )
-    constants = frozenset(buffer for tensor, buffer in buffers.items() if tensor.data is not None)
+    constants = frozenset(buffer for tensor, buffer in buffers.items() if tensor.is_constant)
     axes = tuple(axis for axis in node.axes if axis is not ZERO)
     offset = flatten_loads(node.output.offset(node.destination), buffers)
-    parts = (output, axes, offset, flatten_loads(node.value, buffers), constants)
+    gemm = contraction_in(node)  # Its generator may want its weights as they are stored.
+    value = decode_blocks(_flattened(node.value, buffers), gemm and _flattened(gemm.right, buffers))
+    parts = (output, axes, offset, value, constants)
     if isinstance(node, Scan):
         return ScanNest(*parts, node.along, node.kind)
     if isinstance(node, RowProgram):
@@ -71,8 +77,9 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
         return SelectionNest(*parts, *tests, node.is_descending, node.is_counted)
     if isinstance(node, Scatter):
         return ScatterNest(*parts)
-    allows_winograd = isinstance(node, Compute) and node.allows_winograd
-    return canonical(Nest(*parts, allows_winograd=allows_winograd, scales=scales))
+    assert isinstance(node, Compute)
+    nest = Nest(*parts, allows_winograd=node.allows_winograd, allows_int8=node.allows_int8)
+    return canonical(replace(nest, scales=scales))
 
 
 def canonical(nest: Nest) -> Nest:

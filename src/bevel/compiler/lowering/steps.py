@@ -10,6 +10,7 @@ from bevel.compiler.backends.common.nest import BuiltNest, GroupNest, Nest
 from bevel.compiler.backends.common.workloads import Workload
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import capped_product, minimum
+from bevel.compiler.ir.blocks import BlockArray
 from bevel.compiler.ir.expression import (
     ONE,
     ZERO,
@@ -41,7 +42,7 @@ from bevel.compiler.lowering.nests import buffer_for, canonical, nest_of
 from bevel.compiler.lowering.stand_ins import Renaming, StandIns, with_own_sizes
 from bevel.compiler.lowering.weights import Packed
 
-Operand = Tensor | Packed
+Operand = Tensor | Packed | BlockArray
 
 
 @dataclass(eq=False)
@@ -137,6 +138,7 @@ class StepWriter:
         choose: Chooser | None = None,
     ) -> Iterator[LoweredCall]:
         """`sizes` says what the symbols in `nest` stand for in this call."""
+        given = _with_block_arrays(given)
         with about(origins):
             plan = self._kernels.plan_for(nest, choose or self._choose)
         workload, operands = self._kernels.workloads.get(nest), {**given, nest.output: output}
@@ -181,6 +183,14 @@ def _inverted(buffers: Mapping[Tensor, Buffer]) -> dict[Buffer, Operand]:
     return {buffer: tensor for tensor, buffer in buffers.items()}
 
 
+def _with_block_arrays(given: Mapping[Buffer, Operand]) -> dict[Buffer, Operand]:
+    operands = dict(given)
+    for buffer, operand in given.items():
+        if isinstance(operand, Tensor) and operand.matrix:
+            operands.update(operand.matrix.arrays(buffer))
+    return operands
+
+
 def _operations_in(nest: Nest) -> Expression:
     """Two for each term of a sum of products. Other work is not counted."""
     return index.combine(
@@ -193,12 +203,14 @@ def _operations_in(nest: Nest) -> Expression:
 
 def _bytes_touched(nest: Nest, sizes: Renaming, buffer: Buffer, operand: Operand) -> Expression:
     """Less than the whole where a kernel picks from a table, or fills one piece of a tensor."""
-    if isinstance(operand, Packed):
-        return constant(operand.size_in_bytes)
     loads = [load for load in find_all(Load, nest.value) if load.source == buffer]
     reaches = [nest.axes] if buffer == nest.output else [load.variables for load in loads]
-    elements = capped_product(operand.shape)
+    if isinstance(operand, Tensor):
+        elements, size = capped_product(operand.shape), operand.stored.size
+    else:
+        size = buffer.raw.dtype.size
+        elements = constant(operand.size_in_bytes // size)
     if len(reaches) == 1:
         extents = sorted((axis.extent for axis in reaches[0]), key=lambda extent: extent.rank)
         elements = minimum(elements, substitute(capped_product(extents), sizes))
-    return elements * operand.stored.size
+    return elements * size

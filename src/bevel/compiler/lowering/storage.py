@@ -15,7 +15,7 @@ from bevel.compiler.ir.graph import Control, Graph, If, Loop, Shape, Tensor
 from bevel.compiler.ir.loops import Address, Area
 from bevel.compiler.lowering.arena import Lifetime, plan_arena
 from bevel.compiler.lowering.steps import BlockEnd, LoweredCall, Operand, Step
-from bevel.compiler.lowering.weights import Packed, Weights
+from bevel.compiler.lowering.weights import Weights
 from bevel.support.types import DataType
 
 
@@ -86,7 +86,7 @@ class Storage:
         return 0
 
     def address(self, operand: Operand) -> Address:
-        if isinstance(operand, Packed) or operand.data is not None:
+        if not isinstance(operand, Tensor) or operand.is_constant:
             return Address(Area.WEIGHTS, offset=constant(self.weights.place(operand)))
         return self._addresses[operand]
 
@@ -142,7 +142,7 @@ def lifetimes_of(
         else:
             used = step.own_reads
         for tensor in used:
-            if tensor.data is None:
+            if not tensor.is_constant:
                 spans[tensor] = spans.get(tensor, (number,))[0], number
                 if open_nodes:
                     open_nodes[-1][1].add(tensor)

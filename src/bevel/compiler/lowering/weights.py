@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bevel.compiler.backends.common.nest import DerivedNest, Nest
+from bevel.compiler.ir.blocks import BlockArray
 from bevel.compiler.ir.encodings import encode
 from bevel.compiler.ir.evaluate import evaluate_into
 from bevel.compiler.ir.expression import symbols_in
@@ -55,6 +56,9 @@ class Packed:
         evaluate_into(shaped, encode(nest.value, nest.output.encoding), nest.axes, flat)
 
 
+Constant = Tensor | Packed | BlockArray
+
+
 def _as_stored(tensor: Tensor) -> Array:
     assert tensor.data is not None
     return tensor.data.transpose(tensor.order or range(tensor.rank))
@@ -63,17 +67,17 @@ def _as_stored(tensor: Tensor) -> Array:
 class Weights:
     def __init__(self, alignment: int) -> None:
         self._alignment = alignment
-        self._offsets: dict[Tensor | Packed, int] = {}
+        self._offsets: dict[Constant, int] = {}
         self.size = 0
 
-    def place(self, constant: Tensor | Packed) -> int:
+    def place(self, constant: Constant) -> int:
         """The offset in bytes. Each follows the one before, so prefetching runs on into it."""
         if constant not in self._offsets:
             self._offsets[constant] = self.size
             self.size += -(-_size_in_bytes(constant) // self._alignment) * self._alignment
         return self._offsets[constant]
 
-    def bytes_of(self, operand: Tensor | Packed) -> int:
+    def bytes_of(self, operand: Constant) -> int:
         return _size_in_bytes(operand) if operand in self._offsets else 0
 
     @property
@@ -84,12 +88,12 @@ class Weights:
     def write(self, memory: Array) -> None:
         """On all cores, since NumPy lets go of the GIL."""
 
-        def write_one(constant: Tensor | Packed) -> None:
+        def write_one(constant: Constant) -> None:
             destination = memory[self._offsets[constant] :][: _size_in_bytes(constant)]
-            if isinstance(constant, Packed):
-                constant.write(destination)
-            else:
+            if isinstance(constant, Tensor):
                 _write_plain(constant, destination)
+            else:
+                constant.write(destination)
 
         with ThreadPoolExecutor(usable_cores()) as pool:
             list(pool.map(write_one, sorted(self._offsets, key=_size_in_bytes, reverse=True)))
@@ -106,8 +110,8 @@ def _write_plain(constant: Tensor, destination: Array) -> None:
         evaluate_into(shaped, value, ordered, lambda tensor: tensor.data)
 
 
-def _size_in_bytes(constant: Tensor | Packed) -> int:
-    if isinstance(constant, Packed):
+def _size_in_bytes(constant: Constant) -> int:
+    if not isinstance(constant, Tensor):
         return constant.size_in_bytes
     return _bytes_for(int(constant.size), constant)
 
@@ -116,5 +120,5 @@ def _bytes_for(count: int, like: Tensor | Buffer) -> int:
     return like.encoding.size_in_bytes(count) if like.encoding else count * like.dtype.size
 
 
-def _type_of(constant: Tensor | Packed) -> DataType:
+def _type_of(constant: Constant) -> DataType:
     return constant.nest.output.dtype if isinstance(constant, Packed) else constant.dtype

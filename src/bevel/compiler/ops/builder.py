@@ -6,6 +6,7 @@ and scale operands to work out the shape of their result.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import capped_product, maximum, select
+from bevel.compiler.ir.blocks import BlockMatrix
 from bevel.compiler.ir.evaluate import evaluate
 from bevel.compiler.ir.expression import (
     FALSE,
@@ -54,13 +56,13 @@ from bevel.compiler.ir.graph import (
     tensor_of,
 )
 from bevel.compiler.ir.printer import show_shape
-from bevel.compiler.ir.rewrite import bind, rewrite, rewrite_loads, unroll
+from bevel.compiler.ir.rewrite import bind, inline, rewrite, rewrite_loads, unroll
 from bevel.compiler.ops.dimensions import Dimensions
 from bevel.compiler.ops.sizes import as_index, products_in
 from bevel.errors import ModelError, UnsupportedError
 from bevel.support import limits
 from bevel.support.machine import require_memory
-from bevel.support.types import UINT64, Array, DataType
+from bevel.support.types import FLOAT32, UINT64, Array, DataType
 
 Result = TypeVar("Result")
 
@@ -70,6 +72,7 @@ _MOST_TRACKED_OPERATIONS = 100
 # A constant may outgrow its sources up to here. A larger one is cheaper to compute than to store.
 _MOST_GROWN_ELEMENTS = 2**16
 _MOST_FOLDED_TERMS = 2**22
+_MOST_WIDENED_SHARE = 8  # Of weights in blocks, for each element that is folded from them.
 
 
 class Builder:
@@ -82,6 +85,7 @@ class Builder:
         self._block = self.graph.nodes
         self._numbers = itertools.count()
         self._elements: dict[Tensor, list[Expression]] = {}
+        self._views: dict[Tensor, tuple[Indices, Load]] = {}  # Of tensors in blocks.
         self._required: set[Expression] = set()  # So far in this block.
         self._assumed: set[Expression] = set()  # The conditions of branches that hold here.
         self._is_in_loop = False
@@ -98,6 +102,18 @@ class Builder:
         tensor = self.tensor(DataType(data.dtype.name), data.shape)
         tensor.data = data
         return tensor
+
+    def blocks(self, matrix: BlockMatrix) -> Tensor:
+        tensor = self.tensor(FLOAT32, (len(matrix.numbers), matrix.depth))
+        tensor.matrix, tensor.encoding = matrix, matrix.encoding
+        return tensor
+
+    def values(self, tensor: Tensor) -> Array | None:
+        """Of a constant, even if they have to be widened from blocks."""
+        if tensor in self._views:
+            axes, view = self._views[tensor]
+            return _fold(tensor, axes, view)
+        return tensor.data
 
     def scalar(self, value: float, dtype: DataType) -> Tensor:
         return self.constant(np.array(value, dtype.numpy))
@@ -196,13 +212,21 @@ class Builder:
         self._require_within_limit(maximum(extent, 1) for extent in tensor.shape)
         return tensor
 
-    def compute(self, shape: Iterable[Index], body: Callable[[Indices], Expression]) -> Tensor:
+    def compute(
+        self,
+        shape: Iterable[Index],
+        body: Callable[[Indices], Expression],
+        *,
+        allows_int8: bool = False,
+    ) -> Tensor:
         """The tensor whose element at `indices` is `body(indices)`."""
         shape = tuple(shape)
         axes = axes_for(shape)
         value = self.resolve(body(axes))
         output = self.result(value.dtype, shape)
-        if _is_worth_folding(output, value):
+        if (view := _as_view_of_blocks(value)) is not None:
+            self._views[output] = axes, view
+        elif _is_worth_folding(output, value):
             output.data = _fold(output, axes, value)
             return output
         self._track(output, axes, value)
@@ -211,7 +235,7 @@ class Builder:
             source = tensor_of(copied)
             self._copied_from[output] = self._copied_from.get(source, source)
         if output.data is None:
-            self.add(Compute(output, axes, value))
+            self.add(Compute(output, axes, value, allows_int8=allows_int8))
         return output
 
     def materialize(self, source: Tensor, shape: Iterable[Index] | None = None) -> Tensor:
@@ -321,6 +345,8 @@ class Builder:
 
     def _resolve_load(self, load: Load) -> Expression:
         tensor, guard, positions = tensor_of(load), load.guard, load.indices
+        if tensor in self._views:  # Fusion would not take it into a branch or a loop.
+            return inline(tensor, *self._views[tensor], load)
         if not self.is_known(tensor) or not all(
             one.known is not None and 0 <= one.known < int(extent)
             for one, extent in zip(positions, tensor.shape, strict=True)
@@ -372,25 +398,42 @@ def _terms_in(value: Expression) -> Expression:
     return points_in(axis for node in find_all(Reduce, value) for axis in node.axes)
 
 
+def _as_view_of_blocks(value: Expression) -> Load | None:
+    if not (isinstance(value, Load) and tensor_of(value).matrix) or symbols_in(value):
+        return None
+    return value if value.guard is TRUE and len(value.sources) == 1 else None
+
+
 def _is_worth_folding(output: Tensor, value: Expression) -> bool:
     size = output.size.known
     if size is None or any(extent.known is None for extent in output.shape):
         return False
     if size == 0:
         return True
-    if any(source.data is None for source in value.sources) or symbols_in(value):
+    if not all(source.is_constant for source in value.sources) or symbols_in(value):
+        return False
+    widened = sum(int(source.size) for source in value.sources if source.matrix)
+    if widened > max(_MOST_GROWN_ELEMENTS, _MOST_WIDENED_SHARE * size):
         return False
     terms = int(_terms_in(value))
     if terms > 1 and size * terms > _MOST_FOLDED_TERMS:
         return False
-    return size <= max(_MOST_GROWN_ELEMENTS, sum(source.data.size for source in value.sources))
+    return size <= max(_MOST_GROWN_ELEMENTS, sum(int(source.size) for source in value.sources))
 
 
 def _fold(output: Tensor, axes: Indices, value: Expression) -> Array:
     if output.size is ZERO:
         return np.empty([int(extent) for extent in output.shape], output.dtype.numpy)
     require_memory(int(output.size) * output.dtype.size, "folding a constant")
-    return evaluate(value, axes)
+    return evaluate(value, axes, functools.cache(_values_of))
+
+
+def _values_of(tensor: Tensor) -> Array:
+    if tensor.matrix:
+        require_memory(int(tensor.size) * tensor.dtype.size, "folding a constant")
+        return tensor.matrix.widened()
+    assert tensor.data is not None
+    return tensor.data
 
 
 def _check_limits(tensor: Tensor) -> None:

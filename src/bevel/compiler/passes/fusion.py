@@ -173,6 +173,8 @@ def _fuse_into_consumers(
         if is_worthwhile:
             consumer.rewrite(pair.inlined)
             consumer.origins |= producer.origins
+            if isinstance(consumer, Compute):
+                consumer.allows_int8 |= producer.allows_int8
             del users[consumer]
             for tensor in producer.value.sources:
                 is_read = any(tensor in root.sources for root in consumer.expressions)

@@ -10,6 +10,7 @@ from typing import Any, Self
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import reduce
+from bevel.compiler.ir.blocks import decode_blocks
 from bevel.compiler.ir.encodings import Encoding
 from bevel.compiler.ir.expression import (
     ONE,
@@ -42,6 +43,7 @@ class Nest:
     value: Expression
     constants: frozenset[Buffer]  # The buffers whose contents are known when compiling.
     allows_winograd: bool = field(default=False, kw_only=True)
+    allows_int8: bool = field(default=False, kw_only=True)
     scales: tuple[Buffer, ...] = field(default=(), kw_only=True)  # See `Compute`.
 
     def prepare(
@@ -56,6 +58,10 @@ class Nest:
         offset = index.flatten(kept, [axis.extent for axis in kept])
         output = Buffer(name, value.dtype, encoding)
         return Nest(output, kept, offset, value, self.constants & value.sources)
+
+    def decoded(self) -> Nest:
+        """For a generator that knows nothing of weights in blocks."""
+        return replace(self, value=decode_blocks(self.value))
 
     def zeros_for(self, load: Load, run: Expression) -> Nest:
         """What a row of `load` reads in the padding."""

@@ -34,6 +34,7 @@ from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
 from bevel.compiler.backends.cpu.strassen import as_balanced_gemm, strassen_generator
 from bevel.compiler.backends.cpu.winograd import WinogradGenerator, as_window
 from bevel.compiler.backends.cpu.winograd.one_axis import OneAxisGenerator, as_one_axis_window
+from bevel.compiler.ir.blocks import BlockBuffers
 from bevel.compiler.ir.graph import Graph, Group, Tensor
 from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
@@ -111,6 +112,8 @@ class CpuBackend(Backend):
             yield AttentionGenerator(attention, context)
         elif lookup := as_lookup(nest, context):
             yield LookupGenerator(*lookup, context)
+        elif any(map(BlockBuffers.of, nest.value.sources)):
+            yield from self._generators_for_blocks(normalize(nest, context), context)
         else:
             if window := as_window(nest, context):
                 yield WinogradGenerator(window, context)
@@ -124,6 +127,13 @@ class CpuBackend(Backend):
                 yield from (MapGenerator(nest, context), ColumnGenerator(nest, context))
             if balanced := as_balanced_gemm(nest, context):
                 yield strassen_generator(balanced, context)
+
+    def _generators_for_blocks(self, nest: Nest, context: Context) -> Iterator[Generator[Any]]:
+        """The plain GEMM widens them as it packs its panels, in each run."""
+        if gemm := as_tiled_gemm(nest, context):
+            yield GemmGenerator(gemm, context)
+        else:
+            yield MapGenerator(normalize(nest.decoded(), context), context)
 
     def kernel_source(self, kernel: Kernel) -> KernelSource:
         return source.kernel_source(kernel)

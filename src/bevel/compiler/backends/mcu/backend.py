@@ -64,7 +64,7 @@ class McuBackend(Backend):
         remove_dead_channels(graph, multiple=4)
 
     def generators(self, nest: Nest, context: Context) -> Iterator[Generator[Any]]:
-        gemm = as_gemm(nest := normalize(nest, context))
+        gemm = as_gemm(nest := normalize(nest.decoded(), context))
         is_fixed = gemm and points_in([*nest.axes, *gemm.k]).known
         yield (
             Im2colGenerator(gemm, context)

@@ -176,7 +176,7 @@ class OnnxCall:
 
     def setting(self, position: int) -> Array:
         """Likewise, for an operand of any type."""
-        data = self[position].data
+        data = self.builder.values(self[position])
         return self._refuse_variable(position) if data is None else data
 
     def _refuse_variable(self, position: int) -> NoReturn:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator as python
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bevel.compiler.frontends.tflite.call import TfliteCall, Value
-from bevel.compiler.frontends.tflite.records import Blocks, TensorRecord
+from bevel.compiler.frontends.tflite.records import TensorRecord
 from bevel.compiler.frontends.tflite.scaling import (
     Limits,
     activated,
@@ -21,10 +20,10 @@ from bevel.compiler.frontends.tflite.scaling import (
 from bevel.compiler.ir.arithmetic import cast, maximum, select
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Tensor
-from bevel.compiler.ops import packed, quantized
+from bevel.compiler.ops import blocks, linear, quantized
 from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.elementwise import map_elements
-from bevel.compiler.ops.movement import reshape
+from bevel.compiler.ops.movement import reshape, transpose
 from bevel.compiler.ops.quantized import Multiplication, round_away_within
 from bevel.errors import ModelError, UnsupportedError
 from bevel.support.types import FLOAT32, FLOAT64, INT8, INT32, INT64, Array
@@ -54,7 +53,7 @@ class Layer:
 
     def in_floats(self, builder: Builder) -> Tensor:
         if self.weights.record.blocks:
-            return self._with_bias(builder, self._by_blocks(builder, self.weights.record.blocks))
+            return self._with_bias(builder, self._by_blocks(builder))
         if not self.weights.record.is_quantized:
             return self._with_bias(builder, self.multiply(self.x.tensor, self.weights.tensor))
         quantize = _asymmetric if self.is_asymmetric else _symmetric
@@ -88,26 +87,12 @@ class Layer:
         factors = scales.astype(np.float64) * float(self.x.record.scale) / float(output.scale)
         return rescaled(builder, sums, factors, limits)
 
-    def _by_blocks(self, builder: Builder, blocks: Blocks) -> Tensor:
+    def _by_blocks(self, builder: Builder) -> Tensor:
         """The weights stay packed. LiteRT quantizes the input too, and always with a zero point."""
-        data, bits = self.weights.tensor.data, self.weights.record.bits or 8
-        if data is None or data.itemsize > 1 or blocks.size * bits % 8:
-            raise UnsupportedError("weights in blocks must be constant, and fill whole bytes")
-        offset = 2 ** (bits - 1) * (data.dtype.kind == "i")
-        fields = (data.view(np.uint8) + np.uint8(offset)).reshape(
-            *blocks.scales.shape, -1, 8 // bits
-        )
-        stored = functools.reduce(
-            python.or_, (fields[..., n] << n * bits for n in range(8 // bits))
-        )
-        zero_points = np.full(blocks.scales.shape, offset, np.uint8)
-        if blocks.zero_points is not None:
-            zero_points = blocks.zero_points.astype(np.float32) + offset
-        weights = packed.BlockWeights.of(builder, stored, blocks.scales, zero_points, bits)
-        builder.require_same_shape(self.x.tensor.shape[-1:], self.weights.tensor.shape[1:])
+        weights = transpose(builder, dequantized_blocks(builder, self.weights.record), [1, 0])
         integers, scale = _asymmetric(builder, self.x.tensor, self.dynamic_axes)
         whole = map_elements(builder, lambda one: cast(one, FLOAT32), integers)
-        return map_elements(builder, python.mul, packed.multiply(builder, whole, weights), scale)
+        return map_elements(builder, python.mul, linear.matmul(builder, whole, weights), scale)
 
     def _scales(self) -> Array:
         if not self.weights.record.is_quantized:
@@ -122,6 +107,15 @@ class Layer:
         if self.bias.record.type == "int16":
             flat = map_elements(builder, lambda one: cast(one, sums.dtype), flat)
         return map_elements(builder, python.add, sums, flat)
+
+
+def dequantized_blocks(builder: Builder, record: TensorRecord) -> Tensor:
+    assert record.blocks
+    data, (size, scales, zero_points) = record.data, record.blocks
+    if data is None or data.itemsize > 1:
+        raise UnsupportedError("weights in blocks must be constant, and of at most 8 bits")
+    zeros = np.zeros((), np.uint8) if zero_points is None else zero_points
+    return blocks.dequantized(builder, data, record.bits or 8, scales, zeros, data.ndim - 1, size)
 
 
 def signed_weights(builder: Builder, weights: Value) -> Tensor:

@@ -142,4 +142,4 @@ def _is_attention(scores: Compute, weights: Compute, mixing: Node) -> bool:
         weights.output.shape,
         weights.output.dtype,
     )
-    return is_alike and all(tensor.data is None for tensor in factors)
+    return is_alike and not any(tensor.is_constant for tensor in factors)

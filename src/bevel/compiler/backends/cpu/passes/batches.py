@@ -85,7 +85,7 @@ def _batch_of(node: Compute, graph: Graph) -> Expression | None:
     for contraction in filter(None, map(as_contraction, reductions_in(node.value))):
         rows = points_in(axis for axis in rest if axis not in contraction.columns)
         has_weights = any(
-            tensor_of(one).data is not None for one in (contraction.left, contraction.right)
+            tensor_of(one).is_constant for one in (contraction.left, contraction.right)
         )
         if has_weights and estimate(rows, graph.dimensions) < _FEWEST_ROWS:
             return None

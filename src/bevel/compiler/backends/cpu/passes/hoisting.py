@@ -74,7 +74,7 @@ class _Hoister:
         self._count, self._changing = _count_of(loop, graph), set(loop.writes)
         self._twins: dict[Tensor, Tensor] = {}  # With a first axis of rounds, if it needs one.
         self._checked = TRUE  # What the checks so far ask of the counter.
-        given = (one for one in loop.reads if one.data is None and one not in self._changing)
+        given = (one for one in loop.reads if not one.is_constant and one not in self._changing)
         limits = (_MOST_GROWTH * _when_large(one.size) for one in given)
         self._most_elements = max([_FEW_ELEMENTS, *limits])
 

@@ -94,7 +94,9 @@ def _lost_cycles(chain: Chain, context: Context) -> float:
 
 def _fits_the_cache(chain: Chain, context: Context) -> bool:
     """Each line reads all the weights again."""
-    weights = {one for stage in chain.stages for one in stage.node.reads if one.data is not None}
+    weights = {one for stage in chain.stages for one in stage.node.reads if one.is_constant}
+    if any(one.matrix for one in weights):  # Each line would decode them again.
+        return False
     held = sum(int(one.size) * one.stored.size for one in weights)
     for at, window in enumerate(chain.windows):
         held += _bytes_of(chain, at, context) // context.typical(chain.lines[at]) * window.lines

@@ -50,7 +50,7 @@ class Streamer:
         self._spans = dict.fromkeys(graph.inputs.values(), (-1, -1))
         for at, node in enumerate(graph.nodes):
             for tensor in (*node.reads, *node.writes):
-                if tensor.data is None and tensor not in graph.state:
+                if not tensor.is_constant and tensor not in graph.state:
                     self._spans[tensor] = self._spans.get(tensor, (at,))[0], at
         for tensor in graph.outputs.values():
             self._spans[tensor] = self._spans[tensor][0], len(graph.nodes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bevel.compiler.frontends.tflite.call import TfliteCall, Value, custom_operator, operator
+from bevel.compiler.frontends.tflite.gemm import dequantized_blocks
 from bevel.compiler.frontends.tflite.records import HALVES
 from bevel.compiler.frontends.tflite.scaling import rescaled
 from bevel.compiler.ir.arithmetic import absolute, cast, clamp, reinterpret, select
@@ -105,25 +106,12 @@ def dequantized(call: TfliteCall, value: Value) -> Tensor:
     x, record = value
     if x.dtype is FLOAT32:  # Half types are computed in it anyway.
         return x
-    if blocks := record.blocks:
-        zero_points = blocks.zero_points
-        offsets = None if zero_points is None else call.builder.constant(zero_points)
-        return from_blocks(call, x, call.builder.constant(blocks.scales), offsets, blocks.size)
+    if record.blocks:
+        return dequantized_blocks(call.builder, record)
     if not record.is_quantized:
         raise ModelError(f"{record.name!r} has no scale")
     scales = _scales_along_axis(call, value)
     return call.map(lambda one, factor: cast(one, FLOAT32) * factor, x, scales)
-
-
-def from_blocks(
-    call: TfliteCall, x: Tensor, scales: Tensor, zero_points: Tensor | None, size: int
-) -> Tensor:
-    def element(at: Indices) -> Expression:
-        block = (*at[:-1], at[-1] // size)
-        zero = cast(zero_points[block], FLOAT32) if zero_points else 0
-        return (cast(x[at], FLOAT32) - zero) * scales[block]
-
-    return call.builder.compute(x.shape, element)
 
 
 def _scales_along_axis(call: TfliteCall, value: Value) -> Tensor:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bevel.compiler.frontends.tflite.call import TfliteCall, operator
-from bevel.compiler.frontends.tflite.gemm import signed_weights
-from bevel.compiler.frontends.tflite.operators.conversion import from_blocks
+from bevel.compiler.frontends.tflite.gemm import dequantized_blocks, signed_weights
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, cast, clamp, load, select
 from bevel.compiler.ir.expression import Expression, constant
@@ -45,10 +44,8 @@ def _embedding(call: TfliteCall) -> Tensor:
 
     if record.type == call.output.type:
         return rows(call.moved(1))
-    if blocks := record.blocks:
-        offsets = None if blocks.zero_points is None else rows(builder.constant(blocks.zero_points))
-        factors = rows(builder.constant(blocks.scales))
-        return from_blocks(call, rows(table), factors, offsets, blocks.size)
+    if record.blocks:
+        return rows(dequantized_blocks(builder, record))
     scales = np.broadcast_to(record.scales_for(int(table.shape[0])), int(table.shape[0]))
     by_row = builder.constant(scales.reshape(-1, *[1] * (table.rank - 1)))
     integers = rows(signed_weights(builder, call.value(1)))

@@ -10,7 +10,7 @@ from bevel.compiler.frontends.onnx.operators.microsoft.attention import rotated,
 from bevel.compiler.ir.arithmetic import cast, load, maximum, select
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import Indices, Tensor
-from bevel.compiler.ops import attention, indexing, movement, packed, reduction
+from bevel.compiler.ops import attention, blocks, indexing, movement, reduction
 from bevel.compiler.ops.attention import join_heads, split_heads
 from bevel.compiler.ops.elementwise import tanh
 from bevel.compiler.ops.quantized import round_within
@@ -127,7 +127,7 @@ def _cached(
 
     def real(at: Indices) -> Expression:
         number = cast(cache[(*at[:3], at[3] * bits // 8)], INT32)
-        number = number if bits == 8 else packed.field(number, at[3] % 2, 4) - 8
+        number = number if bits == 8 else blocks.field(number, at[3] % 2, 4) - 8
         return cast(number, FLOAT32) * scale(at)
 
     return cache, builder.compute(replaced(cache.shape, 3, width), real)

@@ -1,0 +1,79 @@
+"""Makes tensors of block-quantized weights, from the ways that files hold them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import cast, reduce
+from bevel.compiler.ir.blocks import BlockMatrix, bytes_of
+from bevel.compiler.ir.expression import Expression, Reduction, coerce
+from bevel.compiler.ir.graph import Indices, Tensor
+from bevel.compiler.ops.builder import Builder
+from bevel.support.types import INT32, Array
+
+
+def field(byte: Expression, position: Expression, bits: int) -> Expression:
+    """One of the numbers in a byte, which is given as an int32. The first is in the lowest bits."""
+    if bits == 8:
+        return byte
+    shifted = byte >> cast(bits * position, INT32)
+    return shifted if position.known == 8 // bits - 1 else shifted & 2**bits - 1
+
+
+def in_blocks(rows: Array, size: int) -> Array:
+    """Cuts each row of a matrix into blocks. A last one that is short is padded."""
+    if spare := -rows.shape[1] % size:
+        rows = np.pad(rows, [(0, 0), (0, spare)])
+    return rows.reshape(len(rows), -1, size)
+
+
+def dequantized(
+    builder: Builder, numbers: Array, bits: int, scales: Array, zeros: Array, axis: int, size: int
+) -> Tensor:
+    """From one number in each byte, with blocks of `size` along `axis`."""
+    rows, scales, zeros = (
+        np.moveaxis(one, axis, -1).reshape(-1, one.shape[axis])
+        for one in (numbers, scales, np.broadcast_to(zeros, scales.shape))
+    )
+    depth = rows.shape[1]
+    size = min(size, depth)
+    matrix = BlockMatrix(bits, size, depth, bytes_of(in_blocks(rows, size), bits), scales, zeros)
+    return shaped(builder, matrix, numbers.shape, [axis])
+
+
+def dequantized_by_channel(
+    builder: Builder, numbers: Array, bits: int, scales: Array, zeros: Array, axis: int
+) -> Tensor:
+    """With one block for each position of `axis`. One scale or zero point may serve them all."""
+    rows = np.moveaxis(numbers, axis, 0).reshape(numbers.shape[axis], 1, -1)
+    scales, zeros = (np.broadcast_to(one.reshape(-1, 1), rows.shape[:2]) for one in (scales, zeros))
+    depth = rows.shape[2]
+    matrix = BlockMatrix(bits, depth, depth, bytes_of(rows, bits), scales, zeros)
+    return shaped(builder, matrix, numbers.shape, [at for at in range(numbers.ndim) if at != axis])
+
+
+def shaped(
+    builder: Builder, matrix: BlockMatrix, shape: tuple[int, ...], along: list[int]
+) -> Tensor:
+    """A view of the matrix, whose K is the axes `along`. The others make its columns."""
+    stored, across = builder.blocks(matrix), [at for at in range(len(shape)) if at not in along]
+
+    def position(at: Indices, axes: list[int]) -> Expression:
+        return index.flatten([at[one] for one in axes], [coerce(shape[one]) for one in axes])
+
+    return builder.compute(shape, lambda at: stored[position(at, across), position(at, along)])
+
+
+def multiply(
+    builder: Builder, x: Tensor, matrix: BlockMatrix, *, allows_int8: bool = False
+) -> Tensor:
+    """The last axis of `x` is K."""
+    weights = builder.blocks(matrix)
+    builder.require_same_shape(x.shape[-1:], weights.shape[1:])
+    step = builder.axis(matrix.depth)
+
+    def element(at: Indices) -> Expression:
+        return reduce(Reduction.SUM, x[(*at[:-1], step)] * weights[at[-1], step], [step])
+
+    return builder.compute((*x.shape[:-1], weights.shape[0]), element, allows_int8=allows_int8)
