@@ -166,7 +166,11 @@ def test_float16_has_the_same_bits_by_instruction_and_in_software(target):
         g.Cast(g.input(halves), to=code("float32")), g.Cast(g.input(singles), to=code("float16"))
     )
     with np.errstate(all="ignore"):
-        wide = np.where(np.isnan(halves), np.copysign(np.nan, halves), halves).astype(np.float32)
-        narrow = np.where(np.isnan(singles), 0x7FFF, singles.astype(np.float16).view(np.uint16))
-    expected = dict(zip(g.outputs, (wide.view(np.uint32), narrow), strict=True))
+        wide, narrow = halves.astype(np.float32), singles.astype(np.float16)
+    # As IEEE 754 asks, a NaN keeps its sign and what fits of its payload, and becomes quiet.
+    wide = wide.view(np.uint32) | np.isnan(halves) * np.uint32(1 << 22)
+    bits = singles.view(np.uint32)
+    not_a_number = (bits >> 16 & 0x8000 | bits >> 13 & 0x3FF | 0x7E00).astype(np.uint16)
+    narrow = np.where(np.isnan(singles), not_a_number, narrow.view(np.uint16))
+    expected = dict(zip(g.outputs, (wide, narrow), strict=True))
     assert_close(run_guarded(compile_for(g.model(), runnable(target)), g.feed, expected), expected)

@@ -13,7 +13,7 @@ import xxhash
 from bevel.artifact.shapes import Shapes
 from bevel.compiler.frontends.tflite.operators.draws import DRAWING
 from bevel.compiler.frontends.tflite.reader import parse
-from bevel.compiler.frontends.tflite.records import COMPLEX, HALVES, OperatorRecord, TfliteModel
+from bevel.compiler.frontends.tflite.records import COMPLEX, OperatorRecord, TfliteModel
 from bevel.compiler.frontends.tflite.survey import TfliteSurvey
 from bevel.compiler.ir.expression import symbols_in
 from bevel.compiler.ir.rewrite import estimate
@@ -83,7 +83,7 @@ class TfliteGraph(HostGraph):
         if any(self._has_type(node, one) for one in COMPLEX):
             raise UnsupportedError("complex numbers cannot be handed over")
         records = (self._tensors[name] for name in (*node.inputs, *node.outputs))
-        if any(one.data is None and (one.bits or one.type in HALVES) for one in records):
+        if any(one.data is None and (one.bits or one.type.endswith("float16")) for one in records):
             raise UnsupportedError("tensors of so narrow a type cannot be handed over")
         if self._unplanned.intersection(node.inputs):
             raise UnsupportedError("the size of its input may depend on data")

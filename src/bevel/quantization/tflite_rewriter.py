@@ -94,6 +94,7 @@ def _with_float_weights(model: TfliteModel) -> TfliteModel:
         record = None if position is None else tensors[operator.inputs[position] or ""]
         if record and record.data is not None and not record.blocks:
             name, data = operator.name if position == 0 else record.name, record.data
+            data = data.astype(record.dtype.numpy, copy=False)
             if record.is_quantized and record.scales is not None:
                 after = (data.ndim - record.axis - 1) * (record.scales.size > 1)
                 data = (data - np.float32(record.zero_point)) * record.scales.reshape(

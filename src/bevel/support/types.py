@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 from enum import Enum
 from typing import Any
 
@@ -23,6 +25,9 @@ class DataType(Enum):
     UINT16 = "uint16"
     UINT32 = "uint32"
     UINT64 = "uint64"
+    # The halves are loaded, stored, selected and cast. Arithmetic on them is done in float32.
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
     # Sizes and positions. They never wrap, so they obey algebra and can be simplified.
@@ -31,11 +36,23 @@ class DataType(Enum):
     __hash__ = object.__hash__  # Enum's own is written in Python, and shows up in profiles.
 
     def __init__(self, label: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype("int64" if label == "index" else label)
-        self.size: int = self.numpy.itemsize
-        self.is_float: bool = self.numpy.kind == "f"
-        self.is_integer: bool = self.numpy.kind in "iu"
-        self.is_signed: bool = self.numpy.kind in "if"
+        alike = np.dtype({"index": "int64", "bfloat16": "float16"}.get(label, label))
+        self.size: int = alike.itemsize
+        self.is_float: bool = alike.kind == "f"
+        self.is_half: bool = self.is_float and self.size == 2
+        self.is_integer: bool = alike.kind in "iu"
+        self.is_signed: bool = alike.kind in "if"
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is BFLOAT16:  # NumPy lacks it, and loading most artifacts needs only NumPy.
+            importlib.import_module("ml_dtypes")
+        return np.dtype("int64" if self is INDEX else self.value)
+
+    @property
+    def wide(self) -> DataType:
+        """What it is computed in."""
+        return FLOAT32 if self.is_half else self
 
     def __str__(self) -> str:
         return self.value
@@ -66,6 +83,8 @@ UINT32 = DataType.UINT32
 INT32 = DataType.INT32
 INT64 = DataType.INT64
 UINT64 = DataType.UINT64
+FLOAT16 = DataType.FLOAT16
+BFLOAT16 = DataType.BFLOAT16
 FLOAT32 = DataType.FLOAT32
 FLOAT64 = DataType.FLOAT64
 INDEX = DataType.INDEX

@@ -5,7 +5,17 @@ Their assembly is volatile, or clang would move loads up past it and then spill 
 
 from __future__ import annotations
 
-from bevel.support.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, DataType
+from bevel.support.types import (
+    BFLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    DataType,
+)
 from bevel.targets.records import Dot, Instruction, InstructionCost
 
 
@@ -74,7 +84,7 @@ def _vnni(lanes: int, latency: int, prefix: str, register: str) -> tuple[Instruc
 AVX512_VNNI = _vnni(16, 4, "", "v")
 AVX_VNNI = _vnni(8, 5, "%{vex%} ", "x")  # Without the prefix, it would get AVX-512's encoding.
 _DPBF16PS = _assembly("vdpbf16ps %2, %1, %0", "v")
-AVX512_BF16 = Instruction(FLOAT32, 16, 6, 2, dot=Dot("vdpbf16ps", UINT16, UINT16, 2, _DPBF16PS))
+AVX512_BF16 = Instruction(FLOAT32, 16, 6, 2, dot=Dot("vdpbf16ps", BFLOAT16, BFLOAT16, 2, _DPBF16PS))
 
 
 def widening_multiply_add(per_cycle: int, left_lanes: int) -> Instruction:
@@ -89,7 +99,7 @@ _VMLAL = _assembly("vmlal.s16 %q0, %P2, %P1[%c3]", "w", left="x")
 VMLAL = Instruction(INT32, 4, 4, 1, 4, Dot("vmlal", INT16, INT16, 1, _VMLAL))
 SDOT = Instruction(INT32, 4, 3, 2, 4, Dot("sdot", INT8, INT8, 4, _SDOT))
 SMMLA = Instruction(INT32, 4, 3, 2, 2, Dot("smmla", INT8, INT8, 8, _SMMLA, rows=2))
-BFDOT = Instruction(FLOAT32, 4, 4, 2, 4, Dot("bfdot", UINT16, UINT16, 2, _BFDOT))
+BFDOT = Instruction(FLOAT32, 4, 4, 2, 4, Dot("bfdot", BFLOAT16, BFLOAT16, 2, _BFDOT))
 
 F16C = (
     '__asm__("vcvtps2ph $0, %1, %0" : "=v"(result) : "v"(left))',

@@ -28,15 +28,10 @@ from bevel.compiler.ir.expression import (
     memoized,
 )
 from bevel.support import limits
-from bevel.support.types import BOOL, FLOAT32, INDEX, INT32, UINT16, DataType
+from bevel.support.types import BOOL, FLOAT32, FLOAT64, INDEX, INT32, DataType
 
 _COMPARISONS = (Opcode.LESS, Opcode.LESS_EQUAL, Opcode.EQUAL, Opcode.NONNEGATIVE)
-_RESULT_TYPES = {
-    **dict.fromkeys(_COMPARISONS, BOOL),
-    Opcode.ROUND_WITHIN: INT32,
-    Opcode.TO_HALF: UINT16,
-    Opcode.FROM_HALF: FLOAT32,
-}
+_RESULT_TYPES = {**dict.fromkeys(_COMPARISONS, BOOL), Opcode.ROUND_WITHIN: INT32}
 
 
 def _capped_product(left: Expression, right: Expression) -> Expression:
@@ -81,15 +76,12 @@ def _apply(opcode: Opcode, *arguments: Operand) -> Expression:
         return _ON_INDICES[opcode](*operands)
     if opcode is Opcode.FLOOR_DIVIDE:
         raise TypeError("only indices have floor division")
+    if dtype.is_half:
+        raise TypeError(f"{dtype} has no arithmetic")
     if opcode is Opcode.AND:
         return _conjunction(*operands)
     if opcode is Opcode.NOT and operands[0].opcode is Opcode.NOT:
         return operands[0].operands[0]
-    if opcode is Opcode.ROUND_TO_HALF and operands[0].opcode in (opcode, Opcode.FROM_HALF):
-        return operands[0]
-    if opcode is Opcode.TO_HALF and operands[0].opcode is Opcode.FROM_HALF:
-        (bits,) = operands[0].operands
-        return select((bits & 0x7FFF) > 0x7C00, 0x7FFF, bits)
     if opcode is Opcode.MULTIPLY and type(factor := operands[1]) is Constant and factor.value == 1:
         return operands[0]
     if opcode in (Opcode.SHIFT_LEFT, Opcode.SHIFT_RIGHT) and operands[1].known == 0:
@@ -176,11 +168,33 @@ def shortcut(condition: Expression, quick: Expression, general: Expression) -> E
 def cast(value: Expression, dtype: DataType) -> Expression:
     if value.dtype is dtype:
         return value
+    if value.dtype.is_half and dtype is not FLOAT32:
+        return cast(cast(value, FLOAT32), dtype)
+    if dtype.is_half and value.dtype is not FLOAT32:
+        return cast(_to_float32_once(value), dtype)
+    if dtype.is_half and value.opcode is Opcode.CAST and value.operands[0].dtype is dtype:
+        return value.operands[0]
     if dtype is BOOL:
         return ~value.equals(0)
     if value.dtype is BOOL:
         return select(value, constant(1, dtype), 0)
     return _folded(Opcode.CAST, dtype, (value,))
+
+
+def _to_float32_once(value: Expression) -> Expression:
+    """An inexact result is made odd, so that it cannot pass for a tie when it is rounded again."""
+    if value.dtype.size < FLOAT32.size:
+        return cast(value, FLOAT32)
+    exact = cast(value, FLOAT64)
+    nearest = cast(exact, FLOAT32)
+    bits, back = reinterpret(nearest, INT32), cast(nearest, FLOAT64)
+    truncated = bits - cast(absolute(exact) < absolute(back), INT32)
+    return reinterpret(select(back.equals(exact), bits, truncated | 1), FLOAT32)
+
+
+def rounded_to(value: Expression, half: DataType) -> Expression:
+    """The nearest number of that type, as a float32."""
+    return cast(cast(value, half), FLOAT32)
 
 
 def reinterpret(value: Expression, dtype: DataType) -> Expression:
@@ -281,6 +295,10 @@ def broadcast(value: Expression, lanes: int) -> Expression:
 def spelled(opcode: Opcode, spelling: str, left: Expression, *right: Expression) -> Expression:
     """An operation on vectors, by a C statement that sets `result` from `left` and any `right`."""
     return make(opcode, _RESULT_TYPES.get(opcode, left.dtype), (left, *right), spelling, left.lanes)
+
+
+def spelled_cast(spelling: str, left: Expression, dtype: DataType) -> Expression:
+    return make(Opcode.CAST, dtype, (left,), spelling, left.lanes)
 
 
 def vector_of(elements: Sequence[Expression]) -> Expression:

@@ -20,20 +20,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from bevel.compiler.ir.arithmetic import cast, select
-from bevel.compiler.ir.encodings import AS_BFLOAT16, Encoding, FloatEncoding
+from bevel.compiler.ir.encodings import Encoding, FloatEncoding
 from bevel.compiler.ir.expression import Expression, Load, constant
 from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.rewrite import guarded, rewrite_loads
-from bevel.support.types import FLOAT32, INT32, UINT8, Array, DataType
+from bevel.support.types import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, Array, DataType
 
 PANEL = 16  # Columns side by side, so that a cache line has one word of each.
 # From numbers in order to a word's: each exchanges the bits of a mask with those a distance above.
 _EXCHANGES = {2: ((0x00CC00CC, 6), (0xF0F0, 12)), 4: ((0xFF00, 8), (0x00F000F0, 4)), 8: ()}
-_HALVES = {AS_BFLOAT16: ml_dtypes.bfloat16}
+_HALVES = FloatEncoding(BFLOAT16), FloatEncoding(FLOAT16)
 _CHUNK_BYTES = 2**18  # Bounds the temporary arrays, and keeps them in cache.
 
 
@@ -221,7 +220,7 @@ class BlockMatrix:
 
     def _scales(self, columns: slice) -> Array:
         scales, half = self.scales[columns], self.encoding.scales
-        return scales.astype(_HALVES[half]).view(half.stored.numpy) if half else scales
+        return scales.astype(half.stored.numpy) if half else scales
 
     def _zeros(self, columns: slice) -> Array:
         return self.zeros[columns].astype(np.float32) + np.float32(self._flip)
@@ -230,7 +229,9 @@ class BlockMatrix:
 def _holds(half: FloatEncoding, values: Array) -> bool:
     """The first column settles it for nearly all that do not fit."""
     with np.errstate(over="ignore"):
-        return all(np.array_equal(one.astype(_HALVES[half]), one) for one in (values[0], values))
+        return all(
+            np.array_equal(one.astype(half.stored.numpy), one) for one in (values[0], values)
+        )
 
 
 @dataclass(frozen=True, eq=False)

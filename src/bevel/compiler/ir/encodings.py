@@ -1,8 +1,8 @@
 """Tensors that are stored more narrowly than they are computed, and instructions that use them so.
 
-Quantized arithmetic is int32 in the graph, and bfloat16 arithmetic is float32. An `Encoding` on a
-tensor says how its elements lie in memory. Every load decodes and every store encodes. Only
-the GEMM generators look beneath, to feed a `Dot`.
+Quantized arithmetic is int32 in the graph, and that of the half types is float32. An `Encoding` on
+a tensor says how its elements lie in memory. Every load decodes and every store encodes. Only the
+GEMM generators look beneath, to feed a `Dot`.
 """
 
 from __future__ import annotations
@@ -14,14 +14,12 @@ from typing import NamedTuple
 from bevel.compiler.ir.arithmetic import (
     broadcast,
     cast,
-    is_nan,
     lane,
     multiply_add,
     reinterpret,
-    select,
 )
 from bevel.compiler.ir.expression import Expression, Opcode, make
-from bevel.support.types import FLOAT32, INT32, UINT16, UINT32, DataType
+from bevel.support.types import FLOAT32, INT32, UINT32, DataType
 from bevel.targets.records import Dot
 
 SMALL_VALUE = 255
@@ -82,21 +80,28 @@ class IntegerEncoding(Encoding):
 
 @dataclass(frozen=True)
 class FloatEncoding(Encoding):
-    """A float32, rounded to a float of 16 bits."""
+    """A float32 in a half type. A store rounds it."""
+
+    feeds_dot: bool = False  # Whether a GEMM may multiply it as it is stored, less exactly.
 
     def __str__(self) -> str:
         return str(self.stored)
 
     def encode(self, value: Expression) -> Expression:
-        bits = reinterpret(value, UINT32)
-        to_nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-        return cast(select(is_nan(value), 0x7FC0, to_nearest_even), UINT16)
+        return cast(value, self.stored)
 
     def decode(self, stored: Expression, dtype: DataType) -> Expression:
-        return reinterpret(cast(stored, UINT32) << 16, dtype)
+        return cast(stored, dtype)
 
 
-AS_BFLOAT16 = FloatEncoding(UINT16)
+def as_half(dtype: DataType) -> FloatEncoding | None:
+    """That of a tensor which a model gives this type."""
+    return FloatEncoding(dtype) if dtype.is_half else None
+
+
+def is_widened(encoding: Encoding | None) -> bool:
+    """Whether arithmetic has to take the elements as float32."""
+    return isinstance(encoding, FloatEncoding) and not encoding.feeds_dot
 
 
 def encode(value: Expression, encoding: Encoding | None) -> Expression:
@@ -113,7 +118,7 @@ def offset_of(encoding: Encoding | None) -> int:
 
 def for_dot(dtype: DataType, stored: DataType) -> Encoding:
     """That of an operand which a `Dot` takes as `stored`, and sums in `dtype`."""
-    return FloatEncoding(stored) if dtype.is_float else IntegerEncoding(stored)
+    return FloatEncoding(stored, feeds_dot=True) if dtype.is_float else IntegerEncoding(stored)
 
 
 class DotStep(NamedTuple):

@@ -54,8 +54,9 @@ def _own_data(tensor: Tensor) -> Array:
 def evaluate(value: Expression, axes: Sequence[Expression], memory: Memory = _own_data) -> Array:
     """An array with one dimension for each axis. It may be a view of a source, or broadcast."""
     shape = _shape_of(axes)
-    if _is_view(value) or math.prod(shape) <= _CHUNK_POINTS:
-        return np.broadcast_to(_evaluate_whole(value, axes, memory), shape)
+    if _is_one_step(value) or math.prod(shape) <= _CHUNK_POINTS:
+        whole = _evaluate_whole(value, axes, memory)
+        return np.broadcast_to(whole.astype(value.dtype.numpy, copy=False), shape)
     result = np.empty(shape, value.dtype.numpy)
     evaluate_into(result, value, axes, memory)
     return result
@@ -88,6 +89,11 @@ def _is_view(value: Expression) -> bool:
     return isinstance(value, Load) and value.guard is TRUE and all(map(_is_affine, value.indices))
 
 
+def _is_one_step(value: Expression) -> bool:
+    """A cast of a view is a view too, where the source is held in that type."""
+    return _is_view(value.operands[0] if value.opcode is Opcode.CAST else value)
+
+
 def _is_affine(position: Expression) -> bool:
     return all(
         term.is_constant or term.opcode is Opcode.VARIABLE for term in index.terms_of(position)
@@ -110,6 +116,8 @@ def _evaluate_whole(value: Expression, axes: Sequence[Expression], memory: Memor
             values[node] = view.copy() if uses[node] > 1 else view
             continue
         operands = [values[operand] for operand in node.operands]
+        if node.opcode is not Opcode.CAST:  # What is held in a half type is widened only for use.
+            operands = list(map(_in_own_type, node.operands, operands))
         values[node] = np.asarray(_evaluate_node(node, operands, grid, memory))
         uses.subtract(node.operands)
         for operand in node.operands:
@@ -117,6 +125,10 @@ def _evaluate_whole(value: Expression, axes: Sequence[Expression], memory: Memor
                 values.pop(operand, None)
     result = values[value]
     return result.reshape(result.shape[: len(axes)])
+
+
+def _in_own_type(node: Expression, array: Array) -> Array:
+    return array.astype(node.dtype.numpy, copy=False) if node.dtype.is_float else array
 
 
 def _evaluate_node(

@@ -38,14 +38,14 @@ class Tensor:
     name: str  # Made by Bevel. The user's names are only ever labels.
     dtype: DataType
     shape: Shape
-    data: Array | None = None  # Of a constant.
+    data: Array | None = None  # Of a constant. Those of a float32 may be in a half type.
     order: tuple[int, ...] | None = None  # The axes as stored, outermost first; None is row-major.
     encoding: Encoding | None = None
     matrix: BlockMatrix | None = None  # Of a constant in blocks, in place of `data`.
 
     @classmethod
     def constant(cls, name: str, data: Array) -> Tensor:
-        return cls(name, DataType(data.dtype.name), tuple(map(coerce, data.shape)), data)
+        return cls(name, DataType(data.dtype.name).wide, tuple(map(coerce, data.shape)), data)
 
     @property
     def is_constant(self) -> bool:
@@ -54,6 +54,13 @@ class Tensor:
     @property
     def stored(self) -> DataType:
         return self.encoding.stored if self.encoding else self.dtype
+
+    @property
+    def half(self) -> DataType | None:
+        """The type that holds a float32 constant's data, if that is narrower."""
+        if self.data is None or not self.dtype.is_float or self.data.itemsize == self.dtype.size:
+            return None
+        return DataType(self.data.dtype.name)
 
     @property
     def rank(self) -> int:
@@ -431,7 +438,7 @@ class Graph:
     index_limits: dict[Tensor, int] = field(default_factory=dict)
     # The scale and the zero point of quantized inputs and outputs.
     quantization: dict[Tensor, tuple[float, int]] = field(default_factory=dict)
-    # The real types of inputs and outputs that are here only bits, such as "float16".
+    # The real types of inputs and outputs that are here only bits, such as "int4".
     narrow_types: dict[Tensor, str] = field(default_factory=dict)
     # Second names of inputs and outputs, by their first.
     input_aliases: dict[str, str] = field(default_factory=dict)

@@ -22,11 +22,6 @@ def _multiply_add(left: Array, right: Array, addend: Array) -> Any:
     return left.astype(wide) * right + addend
 
 
-def _from_half(bits: Array) -> Any:
-    half = bits.view(np.float16)
-    return np.where(np.isnan(half), np.copysign(np.float16("nan"), half), half)
-
-
 _FUNCTIONS: dict[Opcode, Callable[..., Any]] = {
     Opcode.ADD: np.add,
     Opcode.SUBTRACT: np.subtract,
@@ -55,9 +50,6 @@ _FUNCTIONS: dict[Opcode, Callable[..., Any]] = {
     Opcode.NOT: np.logical_not,
     Opcode.SELECT: np.where,
     Opcode.SHORTCUT: np.where,
-    Opcode.ROUND_TO_HALF: lambda x: x.astype(np.float16),
-    Opcode.TO_HALF: lambda x: np.where(np.isnan(x), 0x7FFF, x.astype(np.float16).view(np.uint16)),
-    Opcode.FROM_HALF: _from_half,
     Opcode.CAST: lambda value: value,
 }
 

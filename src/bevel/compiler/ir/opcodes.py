@@ -38,7 +38,9 @@ class Opcode(IntEnum):
     AND = auto()
     NOT = auto()
     SELECT = auto()
-    CAST = auto()  # From float to integer it truncates, and is defined only in range.
+    # From float to integer it truncates, and is defined only in range.
+    # Halves are cast only to and from float32.
+    CAST = auto()
     REINTERPRET = auto()
     # Written out in the operations above by `elementary`.
     EXP = auto()
@@ -67,9 +69,6 @@ class Opcode(IntEnum):
     SHUFFLE = auto()  # (left, right); see `Shuffle`.
     SHUFFLE_BYTES = auto()  # Only ever spelled; see `InstructionSet.shuffle_bytes`.
     SHORTCUT = auto()  # (condition, quick, general); see `arithmetic.shortcut`.
-    ROUND_TO_HALF = auto()  # A float32 to the nearest float16, which stays a float32.
-    TO_HALF = auto()  # The bits of such a number, as uint16. All NaNs get the same.
-    FROM_HALF = auto()
     SIGMOID = auto()  # Written out by `elementary`.
     PACK = auto()  # Only ever spelled; see `InstructionSet.pack`.
 

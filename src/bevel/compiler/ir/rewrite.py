@@ -35,7 +35,7 @@ def rebuild(node: Expression, operands: Sequence[Expression]) -> Expression:
             return arithmetic.select(*operands)
         case Opcode.SHORTCUT:
             return arithmetic.shortcut(*operands)
-        case Opcode.CAST:
+        case Opcode.CAST if not node.spelling:
             return arithmetic.cast(operands[0], node.dtype)
         case Opcode.REINTERPRET:
             return arithmetic.reinterpret(operands[0], node.dtype)

@@ -10,8 +10,8 @@ from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import all_of, maximum, select
 from bevel.compiler.ir.expression import FALSE, ZERO, Expression, constant, symbols_in
 from bevel.compiler.ir.graph import Control, Graph, If, Loop, Measure, Require, Shape, Tensor
-from bevel.compiler.ir.loops import Buffer, Result, Statement
-from bevel.compiler.lowering.nests import flatten_loads
+from bevel.compiler.ir.loops import Result, Statement
+from bevel.compiler.lowering.nests import buffer_for, flatten_loads
 from bevel.compiler.lowering.steps import BlockEnd, LoweredCall, Step
 from bevel.compiler.lowering.storage import Storage, size_in_bytes
 from bevel.targets import Target
@@ -192,7 +192,7 @@ class EntryWriter:
     def _scalar(self, emitter: Emitter, value: Expression) -> Expression:
         """`value`, with its tensors read through new pointers, and so read afresh."""
         buffers = {
-            tensor: emitter.point(Buffer("scalar", tensor.dtype), self._storage.address(tensor))
+            tensor: emitter.point(buffer_for(tensor, "scalar"), self._storage.address(tensor))
             for tensor in sorted(value.sources, key=lambda tensor: tensor.name)
         }
         return flatten_loads(value, buffers)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from bevel.artifact.tuning_records import Record
 from bevel.compiler.backends.common.nest import GroupNest
 from bevel.compiler.backends.common.workloads import Workload
+from bevel.compiler.ir.encodings import is_widened
 from bevel.compiler.ir.expression import Variable, find_all, symbols_in
 from bevel.compiler.ir.graph import Origin
 from bevel.compiler.lowering.steps import LoweredCall
@@ -111,5 +112,6 @@ def _printed_hash(workload: Workload) -> str:
     texts += [f"{size} {workload.context.typical(size)}" for size in symbols_in(*roots)]
     texts += sorted(buffer.name for buffer in nest.constants)
     buffers = {one for part in parts for one in (part.output, *part.value.sources)}
-    texts += sorted(f"{one.name} {one.encoding}" for one in buffers if one.encoding)
+    encoded = (one for one in buffers if one.encoding and not is_widened(one.encoding))
+    texts += sorted(f"{one.name} {one.encoding}".replace("bfloat", "uint") for one in encoded)
     return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:24]

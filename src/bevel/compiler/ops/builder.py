@@ -17,8 +17,9 @@ from typing import TypeVar
 import numpy as np
 
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import capped_product, maximum, select
+from bevel.compiler.ir.arithmetic import capped_product, cast, maximum, select
 from bevel.compiler.ir.blocks import BlockMatrix
+from bevel.compiler.ir.encodings import as_half
 from bevel.compiler.ir.evaluate import evaluate
 from bevel.compiler.ir.expression import (
     FALSE,
@@ -99,7 +100,8 @@ class Builder:
         return tensor
 
     def constant(self, data: Array) -> Tensor:
-        tensor = self.tensor(DataType(data.dtype.name), data.shape)
+        """Data of a half type stays in it, and gives a float32."""
+        tensor = self.tensor(DataType(data.dtype.name).wide, data.shape)
         tensor.data = data
         return tensor
 
@@ -109,11 +111,21 @@ class Builder:
         return tensor
 
     def values(self, tensor: Tensor) -> Array | None:
-        """Of a constant, even if they have to be widened from blocks."""
-        if tensor in self._views:
-            axes, view = self._views[tensor]
-            return _fold(tensor, axes, view)
-        return tensor.data
+        """Of a constant, even if they have to be widened."""
+        data = _fold(tensor, *self._views[tensor]) if tensor in self._views else tensor.data
+        return None if data is None else data.astype(tensor.dtype.numpy, copy=False)
+
+    def input(self, declared: DataType, shape: Iterable[Index]) -> Tensor:
+        """A tensor that the caller writes. Loads widen one of a half type."""
+        tensor = self.tensor(declared.wide, shape)
+        tensor.encoding = as_half(declared)
+        return tensor
+
+    def output(self, source: Tensor, declared: DataType) -> Tensor:
+        """A copy for the caller to read. Stores round one of a half type."""
+        tensor = self.materialize(source)
+        tensor.encoding = as_half(declared)
+        return tensor
 
     def scalar(self, value: float, dtype: DataType) -> Tensor:
         return self.constant(np.array(value, dtype.numpy))
@@ -425,7 +437,14 @@ def _fold(output: Tensor, axes: Indices, value: Expression) -> Array:
     if output.size is ZERO:
         return np.empty([int(extent) for extent in output.shape], output.dtype.numpy)
     require_memory(int(output.size) * output.dtype.size, "folding a constant")
-    return evaluate(value, axes, functools.cache(_values_of))
+    memory = functools.cache(_values_of)
+    if value.opcode is Opcode.CAST and value.operands[0].dtype.is_half:
+        return evaluate(value.operands[0], axes, memory)
+    half = _half_held_in(value)
+    if half and isinstance(value, Load):
+        return evaluate(cast(value, half), axes, memory)
+    values = evaluate(value, axes, memory)
+    return _narrowed_if_exact(values, half) if half else values
 
 
 def _values_of(tensor: Tensor) -> Array:
@@ -434,6 +453,19 @@ def _values_of(tensor: Tensor) -> Array:
         return tensor.matrix.widened()
     assert tensor.data is not None
     return tensor.data
+
+
+def _half_held_in(value: Expression) -> DataType | None:
+    """The half type that all the float32 which it is made from are held in, if there is one."""
+    halves = {one.half for one in value.sources if one.dtype is FLOAT32}
+    return halves.pop() if len(halves) == 1 and value.dtype is FLOAT32 else None
+
+
+def _narrowed_if_exact(values: Array, half: DataType) -> Array:
+    """So that weights stay narrow when they are joined, padded or negated."""
+    with np.errstate(all="ignore"):
+        narrow = values.astype(half.numpy)
+    return narrow if np.array_equal(narrow.astype(values.dtype), values) else values
 
 
 def _check_limits(tensor: Tensor) -> None:

@@ -1,23 +1,20 @@
-"""Types that are stored, but not computed in: floats of 16 bits or fewer, and integers under 8.
+"""Types that are stored, but not computed in: floats of 8 bits or fewer, and integers under 8.
 
 A tensor of one is a float32 or an 8-bit integer in the graph. It has its own bits only as an input
-or an output, one element to a byte or two.
+or an output, one element to a byte.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
 
-from bevel.compiler.ir import encodings
 from bevel.compiler.ir.arithmetic import (
     absolute,
-    apply,
     cast,
     clamp,
     is_nan,
@@ -26,9 +23,9 @@ from bevel.compiler.ir.arithmetic import (
     select,
 )
 from bevel.compiler.ir.elementary import with_sign_of
-from bevel.compiler.ir.expression import Expression, Opcode
+from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ops.elementwise import convert
-from bevel.support.types import FLOAT32, FLOAT64, INT8, INT32, UINT8, UINT16, DataType
+from bevel.support.types import FLOAT32, FLOAT64, INT8, INT32, UINT8, DataType
 
 _FRACTION_BITS, _BIAS = 23, 127  # Of float32.
 
@@ -44,10 +41,6 @@ class Narrow:
     @property
     def numpy(self) -> np.dtype[Any]:
         return np.dtype(self.name)
-
-    @property
-    def stored(self) -> DataType:
-        return UINT16 if self.numpy.itemsize == 2 else UINT8
 
     def rounded(self, x: Expression, saturates: bool = False) -> Expression:
         """Any number as the nearest one of this type, in `wide`."""
@@ -137,7 +130,7 @@ class NarrowFloat(Narrow):
         )
         bits |= reinterpret(x, INT32) >> 31 & self._sign
         not_a_number = self._sign if self.nan == "sign" else self._sign - 1
-        return cast(select(is_nan(x), not_a_number, bits), self.stored)
+        return cast(select(is_nan(x), not_a_number, bits), UINT8)
 
     def decode(self, bits: Expression) -> Expression:
         bits, facts = cast(bits, INT32), self._facts
@@ -154,35 +147,6 @@ class NarrowFloat(Narrow):
             )
             value = select(is_no_number, math.nan, value)
         return select((bits & self._sign).equals(0), value, -value)
-
-
-class _Half(NarrowFloat):
-    """Many CPUs have instructions for it, so the back end chooses how."""
-
-    def rounded(self, x: Expression, saturates: bool = False) -> Expression:
-        if saturates or _as_float(x).dtype is not FLOAT32:
-            return super().rounded(x, saturates)
-        return apply(Opcode.ROUND_TO_HALF, _as_float(x))
-
-    def encode(self, x: Expression) -> Expression:
-        return apply(Opcode.TO_HALF, x)
-
-    def decode(self, bits: Expression) -> Expression:
-        return apply(Opcode.FROM_HALF, cast(bits, UINT16))
-
-
-class _BrainFloat(NarrowFloat):
-    """The upper half of a float32, whose range leaves no room for a larger power of two."""
-
-    def rounded(self, x: Expression, saturates: bool = False) -> Expression:
-        x = _as_float(x)
-        return self.decode(self.encode(x)) if x.dtype is FLOAT32 else super().rounded(x)
-
-    def encode(self, x: Expression) -> Expression:
-        return encodings.AS_BFLOAT16.encode(x)
-
-    def decode(self, bits: Expression) -> Expression:
-        return encodings.AS_BFLOAT16.decode(bits, FLOAT32)
 
 
 class PowerOfTwo(Narrow):
@@ -212,15 +176,7 @@ def _as_float(x: Expression) -> Expression:
     return x if x.dtype.is_float else cast(x, FLOAT32 if x.dtype.size <= 2 else FLOAT64)
 
 
-_FLOAT16 = NarrowFloat("float16")
-HALF_IN_SOFTWARE: dict[Opcode, Callable[[Expression], Expression]] = {
-    Opcode.ROUND_TO_HALF: _FLOAT16.rounded,
-    Opcode.TO_HALF: _FLOAT16.encode,
-    Opcode.FROM_HALF: _FLOAT16.decode,
-}
-HALF_TYPES = _Half("float16"), _BrainFloat("bfloat16")  # Those that models do arithmetic in.
 NARROW_TYPES = (
-    *HALF_TYPES,
     NarrowFloat("float8_e5m2"),
     NarrowFloat("float8_e4m3fn", nan="ones"),
     NarrowFloat("float8_e4m3fnuz", nan="sign"),

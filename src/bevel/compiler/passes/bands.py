@@ -66,7 +66,7 @@ def _matrix_of(contraction: Contraction) -> Array | None:
         return None
     if matrix.shape != tuple(axis.extent.known for axis in axes):
         return None
-    return matrix.T if axes[0] in contraction.depth else matrix
+    return (matrix.T if axes[0] in contraction.depth else matrix).astype(FLOAT32.numpy, copy=False)
 
 
 def _program(node: Compute, contraction: Contraction, bands: Bands) -> RowProgram:

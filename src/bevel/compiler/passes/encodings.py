@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from bevel.compiler.ir.arithmetic import load
+from bevel.compiler.ir.arithmetic import cast, load
 from bevel.compiler.ir.encodings import (
-    AS_BFLOAT16,
     SMALL_VALUE,
     Encoding,
+    FloatEncoding,
     IntegerEncoding,
     of_integers,
 )
@@ -30,8 +30,10 @@ from bevel.compiler.ir.patterns import Contraction, contraction_in, lookup_in
 from bevel.compiler.ir.rewrite import substitute
 from bevel.compiler.passes.ranges import Range, ranges_in
 from bevel.compiler.passes.weight_bounds import has_small_sums, may_flip, pair_stride
-from bevel.support.types import FLOAT32, INT8, INT16, INT32, UINT8, DataType
+from bevel.support.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DataType
 from bevel.targets import Target
+
+_FOR_DOT = FloatEncoding(BFLOAT16, feeds_dot=True)
 
 
 def narrow_integers(graph: Graph, target: Target) -> None:
@@ -145,7 +147,7 @@ def multiply_in_bfloat16(graph: Graph) -> None:
             if isinstance(node, Compute) and (contraction := gemms.get(node)):
                 left, right = tensor_of(contraction.left), tensor_of(contraction.right)
                 if left not in precise:
-                    left.encoding = AS_BFLOAT16
+                    left.encoding = _FOR_DOT
                 elif left not in copies:
                     copies[left] = _narrow_twin(left, f"_for_{node.output.name}")
                     result.append(copy_of(left, copies[left], node.origins))
@@ -167,13 +169,12 @@ def _gemm_with_weights(node: Node) -> Contraction | None:
 
 
 def _narrow_twin(tensor: Tensor, suffix: str) -> Tensor:
-    return Tensor(tensor.name + suffix, FLOAT32, tensor.shape, None, tensor.order, AS_BFLOAT16)
+    return Tensor(tensor.name + suffix, FLOAT32, tensor.shape, None, tensor.order, _FOR_DOT)
 
 
 def _rounded(weights: Tensor) -> Tensor:
     twin, axes = _narrow_twin(weights, "_rounded"), axes_for(weights.shape)
-    value = AS_BFLOAT16.decode(AS_BFLOAT16.encode(weights[axes]), FLOAT32)
-    twin.data = evaluate(value, axes)
+    twin.data = evaluate(cast(weights[axes], BFLOAT16), axes)
     return twin
 
 

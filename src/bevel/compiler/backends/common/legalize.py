@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from bevel.compiler.ir import elementary, encodings
+from bevel.compiler.ir import elementary, encodings, halves
 from bevel.compiler.ir.arithmetic import (
     broadcast,
     cast,
@@ -16,20 +16,20 @@ from bevel.compiler.ir.arithmetic import (
     reinterpret,
     select,
     shortcut,
+    shuffle,
     spelled,
+    spelled_cast,
     vector_of,
 )
 from bevel.compiler.ir.encodings import Encoding
 from bevel.compiler.ir.expression import TRUE, Access, Expression, Opcode, Sum, constant, make
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.rewrite import rebuild, rewrite
-from bevel.compiler.ops import narrow
 from bevel.errors import UnsupportedError
-from bevel.support.types import FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64
+from bevel.support.types import FLOAT16, FLOAT32, FLOAT64, INDEX, INT32, INT64, UINT64, DataType
 from bevel.targets import Target
 
 _LARGEST_INDEX = 2**30
-_PAYLOAD = 2**22 - 1  # The bits of a float32's NaN, but for the one that makes it quiet.
 
 
 def legalize(target: Target, node: Expression) -> Expression:
@@ -69,8 +69,8 @@ def _written_out(target: Target, node: Expression) -> Expression:
         return elementary.ROUNDINGS[opcode](*operands)
     if opcode is Opcode.SHORTCUT and target.is_bare_metal:
         return operands[2]
-    if opcode in narrow.HALF_IN_SOFTWARE and not node.spelling:
-        return _half(target, opcode, operands[0])
+    if opcode is Opcode.CAST and (node.dtype.is_half or operands[0].dtype.is_half):
+        return node if node.spelling else _half_cast(target, operands[0], node.dtype)
     if opcode is Opcode.CAST and (operands[0].dtype, node.dtype) == (FLOAT32, INT64):
         return node if target.isa.converts_to_int64 or node.lanes == 1 else _to_int64(*operands)
     if opcode is Opcode.DIVIDE and node.dtype.is_integer and node.lanes > 1:
@@ -165,22 +165,21 @@ def _round_within(target: Target, x: Expression, low: Expression, high: Expressi
     return minimum(bits, reinterpret(most + shifter, INT32)) - reinterpret(shifter, INT32)
 
 
-def _half(target: Target, opcode: Opcode, x: Expression) -> Expression:
-    """The instructions keep a NaN's payload, which the operations do not."""
-    if not target.isa.half_conversions or x.lanes != target.isa.lanes:
-        return narrow.HALF_IN_SOFTWARE[opcode](x)
-    to_half, from_half = target.isa.half_conversions
-    narrowed = functools.partial(spelled, Opcode.TO_HALF, to_half)
-    widened = functools.partial(spelled, Opcode.FROM_HALF, from_half)
-    if opcode is Opcode.ROUND_TO_HALF:
-        return widened(narrowed(x))
-    if opcode is Opcode.FROM_HALF:
-        mask = select(is_nan(widened(x)), constant(~_PAYLOAD, INT32), -1)
-        return reinterpret(reinterpret(widened(x), INT32) & mask, FLOAT32)
-    match _parts(x, Opcode.FROM_HALF, Opcode.TO_HALF):
-        case [_, (unrounded,)]:
-            x = unrounded
-    return narrowed(reinterpret(select(is_nan(x), INT32.highest, reinterpret(x, INT32)), FLOAT32))
+def _half_cast(target: Target, x: Expression, dtype: DataType) -> Expression:
+    """The instructions take whole vectors, so a longer one is split and a shorter one filled."""
+    lanes, whole = x.lanes, target.isa.lanes
+    if not target.isa.half_conversions or FLOAT16 not in (x.dtype, dtype):
+        return halves.written_out(x, dtype)
+    if lanes == 1:
+        return lane(cast(broadcast(x, whole), dtype), 0)
+    if lanes < whole:
+        filled = cast(shuffle(x, x, [*range(lanes), *[lanes - 1] * (whole - lanes)]), dtype)
+        return shuffle(filled, filled, range(lanes))
+    if lanes > whole:
+        low, high = (shuffle(x, x, range(at, at + lanes // 2)) for at in (0, lanes // 2))
+        return shuffle(cast(low, dtype), cast(high, dtype), range(lanes))
+    narrowing, widening = target.isa.half_conversions
+    return spelled_cast(widening if dtype is FLOAT32 else narrowing, x, dtype)
 
 
 def _to_int64(x: Expression) -> Expression:

@@ -19,11 +19,12 @@ from typing import Any
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.nest import Axes, GroupNest, Nest
-from bevel.compiler.ir.encodings import offset_of
+from bevel.compiler.ir.encodings import is_widened, offset_of
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Reduce, constant
 from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.patterns import loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, estimate
+from bevel.support.types import UINT16
 
 Description = dict[str, Any]
 
@@ -43,10 +44,17 @@ def _unordered(descriptions: Iterable[Description]) -> list[Description]:
     return [distinct[text] for text in sorted(distinct)]
 
 
-def _element(buffer: Buffer) -> Description:
-    """The value of a zero point is no matter, but an offset costs work."""
+def _element(buffer: Buffer, is_constant: bool = False) -> Description:
+    """The value of a zero point is no matter, but an offset costs work.
+
+    Weights that are widened count as float32, and other halves as their bits.
+    """
+    types = buffer.dtype, buffer.raw.dtype
+    if is_widened(buffer.encoding):
+        types = (buffer.dtype, buffer.dtype) if is_constant else (UINT16, UINT16)
+    computed, stored = (UINT16 if one.is_half else one for one in types)
     has_offset = bool(offset_of(buffer.encoding))
-    return {"type": buffer.dtype.value, "stored": buffer.raw.dtype.value, "offset": has_offset}
+    return {"type": computed.value, "stored": stored.value, "offset": has_offset}
 
 
 class _Describer:
@@ -79,8 +87,9 @@ class _Describer:
         }
 
     def _operand(self, load: Load, axes: Axes) -> Description:
-        element, strides = _element(buffer_of(load)), self._strides(load.offset, axes)
-        if load.source in self._nest.constants:  # It is packed, so its layout is no matter.
+        is_constant = load.source in self._nest.constants
+        element, strides = _element(buffer_of(load), is_constant), self._strides(load.offset, axes)
+        if is_constant:  # It is packed, so its layout is no matter.
             varies = None if strides is None else [any(pair) for pair in strides]
             return element | {"constant": True, "varies": varies}
         corners = dict.fromkeys(axes, ZERO), {axis: self._last(axis) for axis in axes}

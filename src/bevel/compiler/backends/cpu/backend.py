@@ -44,6 +44,7 @@ from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import multiply_in_bfloat16, narrow_integers
 from bevel.compiler.passes.fusion import fuse_elements, fuse_rows
+from bevel.compiler.passes.halves import widen_left_operands
 from bevel.compiler.passes.layout import choose_layouts
 from bevel.compiler.passes.lookups import look_up_bytes
 from bevel.compiler.passes.row_programs import fuse_after_row_programs, fuse_into_row_programs
@@ -92,6 +93,7 @@ class CpuBackend(Backend):
 
     def choose_encodings(self, graph: Graph) -> None:
         narrow_integers(graph, self.target)
+        widen_left_operands(graph)
         if self.options.precision == "bf16":
             multiply_in_bfloat16(graph)
 

@@ -34,6 +34,7 @@ from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import narrow_to_bytes
 from bevel.compiler.passes.fusion import fuse_elements_and_padding, fuse_rows
+from bevel.compiler.passes.halves import widen_operands
 from bevel.compiler.passes.layout import choose_layouts_without_copies
 from bevel.compiler.passes.row_programs import fuse_after_row_programs, fuse_into_row_programs
 from bevel.support.progress import Progress
@@ -54,7 +55,7 @@ class McuBackend(Backend):
         if not self.target.isa.has_vectors:
             yield multiply_by_bands
         yield fuse_after_row_programs
-        yield from (choose_layouts_without_copies, narrow_to_bytes)
+        yield from (choose_layouts_without_copies, narrow_to_bytes, widen_operands)
         if not self.target.isa.has_vectors:
             yield take_top_words
         yield from (coalesce_copies, require_static)

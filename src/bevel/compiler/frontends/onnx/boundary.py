@@ -22,6 +22,7 @@ from bevel.compiler.frontends.onnx.types import (
     Map,
     TensorSequence,
     element_type,
+    held_as,
 )
 from bevel.compiler.frontends.refusals import blaming
 from bevel.compiler.frontends.signature import Declared, input_shapes
@@ -30,7 +31,6 @@ from bevel.compiler.ir.expression import FALSE, ONE, TRUE, Expression, Reduction
 from bevel.compiler.ir.graph import Indices, Shape, Tensor
 from bevel.compiler.ops import branches, ragged
 from bevel.compiler.ops.builder import Builder
-from bevel.compiler.ops.narrow import Narrow
 from bevel.compiler.ops.reduction import reduce_all
 from bevel.errors import ModelError, UnsupportedError
 from bevel.support.types import BOOL, FLOAT64, INT32, INT64
@@ -61,7 +61,7 @@ def take_inputs(
     for name, shape in input_shapes(builder, declared, with_names(fixed, kinds), typical).items():
         with blaming(f"the input {name!r}"):
             kind = parts[name][0]
-            stored = builder.tensor(kind.stored if isinstance(kind, Narrow) else kind, shape)
+            stored = builder.input(held_as(kind), shape)
             builder.graph.inputs[name], tensors[name] = stored, scope.types.from_bits(stored, kind)
     for name, (form, own) in inputs.items():
         values[name] = _assembled(scope, name, form, [tensors[one] for one in own])

@@ -16,7 +16,6 @@ from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops.axes import Axes
 from bevel.compiler.ops.builder import Builder
-from bevel.compiler.ops.narrow import Narrow
 from bevel.compiler.ops.sizes import normal_axis
 from bevel.errors import ModelError, UnsupportedError
 from bevel.support.text import show_shape
@@ -91,7 +90,7 @@ class OnnxCall:
     def typed(self, position: int, output: Tensor) -> Tensor:
         """A narrow result is worked out in its wide type, and stays there."""
         kind = self._schema.output_type(position, self._inputs, self.types)
-        if not isinstance(kind, Narrow) or self.types.of(output) is not kind.wide:
+        if kind is None or self.types.of(output) is not kind.wide:
             return output
         return self.types.declare(output, kind)
 

@@ -21,6 +21,7 @@ from bevel.compiler.frontends.onnx.reader import OnnxModel
 from bevel.compiler.frontends.onnx.types import Types
 from bevel.compiler.frontends.refusals import blaming, suggesting_a_cut
 from bevel.compiler.frontends.signature import Observer, with_needed_ties
+from bevel.compiler.ir.encodings import as_half
 from bevel.compiler.ir.graph import Graph, Origin, Tensor
 from bevel.compiler.ops import branches
 from bevel.compiler.ops.builder import Builder
@@ -85,7 +86,7 @@ class OnnxImporter:
         parts = [boundary.output_tensors(self, *pair) for pair in outputs.items()]
         boundary.require_distinct([name for one in parts for name in one])
         tensors = {name: tensor for one in parts for name, tensor in one.items()}
-        stored = branches.as_outputs(self.builder, list(map(self.types.as_bits, tensors.values())))
+        stored = branches.as_outputs(self.builder, list(map(self._for_output, tensors.values())))
         for (name, tensor), output in zip(tensors.items(), stored, strict=True):
             result.outputs[name] = output
             self._describe(output, tensor)
@@ -93,10 +94,16 @@ class OnnxImporter:
             self._describe(result.inputs[name], tensor)
         return result
 
+    def _for_output(self, value: Tensor) -> Tensor:
+        return self.types.as_bits(value) if isinstance(self.types.of(value), Narrow) else value
+
     def _describe(self, stored: Tensor, value: Tensor) -> None:
         """Gives it a scale and a zero point, if the model has exactly one of each for it."""
         if isinstance(kind := self.types.of(value), Narrow):
             self.builder.graph.narrow_types[stored] = kind.name
+        elif kind.is_half:
+            stored.encoding = as_half(kind)
+        if kind is not kind.wide:
             return
         pairs = self.integers.parameters.get(value, set())
         for scale, zero_point in pairs if len(pairs) == 1 else ():

@@ -10,9 +10,8 @@ import onnx
 from onnx.defs import OpSchema
 
 from bevel.compiler.frontends.onnx.structure import ML_DOMAIN
-from bevel.compiler.frontends.onnx.types import ElementType, Types, require_tensors
+from bevel.compiler.frontends.onnx.types import ElementType, Types, is_half, require_tensors
 from bevel.compiler.ir.graph import Tensor
-from bevel.compiler.ops.narrow import HALF_TYPES
 from bevel.errors import ModelError
 from bevel.support.types import FLOAT32
 
@@ -40,7 +39,7 @@ class Schema:
     def output_type(self, position: int, inputs: Inputs, types: Types) -> ElementType | None:
         """Where the inputs decide it. Floats of 8 bits or fewer are only ever quantized data."""
         kinds = (types.of(one) for one in inputs if one)
-        return next((kind for kind in kinds if kind is FLOAT32 or kind in HALF_TYPES), None)
+        return next((kind for kind in kinds if kind is FLOAT32 or is_half(kind)), None)
 
 
 class _Formal(NamedTuple):

@@ -14,11 +14,10 @@ from bevel.compiler.frontends.onnx import alternatives, structure
 from bevel.compiler.frontends.onnx.boundary import declared_shape
 from bevel.compiler.frontends.onnx.importer import OnnxImporter, is_supported
 from bevel.compiler.frontends.onnx.reader import OnnxModel
-from bevel.compiler.frontends.onnx.types import Alternative, bits_in, element_type
+from bevel.compiler.frontends.onnx.types import Alternative, bits_in, element_type, held_as
 from bevel.compiler.frontends.signature import Declared, input_shapes, unobserved
 from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.graph import Node, Shape, Tensor
-from bevel.compiler.ops.narrow import Narrow
 from bevel.errors import UnsupportedError
 from bevel.support import limits
 
@@ -84,7 +83,7 @@ class OnnxSurvey(OnnxImporter):
             return
         shape = self._shapes[name] if name in self._shapes else self._open_shape(name, reader)
         kind = element_type(self._types[name].tensor_type.elem_type)
-        stored = self.builder.tensor(kind.stored if isinstance(kind, Narrow) else kind, shape)
+        stored = self.builder.input(held_as(kind), shape)
         self._define(name, self.types.from_bits(stored, kind))
 
     def _open_shape(self, name: str, reader: onnx.NodeProto) -> Shape:

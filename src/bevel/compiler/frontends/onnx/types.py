@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import onnx
 
+from bevel.compiler.ir.arithmetic import cast, rounded_to
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.elementwise import convert, map_elements
-from bevel.compiler.ops.narrow import HALF_TYPES, NARROW_TYPES, Narrow
+from bevel.compiler.ops.narrow import NARROW_TYPES, Narrow
 from bevel.compiler.ops.ragged import Ragged
 from bevel.errors import ModelError, UnsupportedError
 from bevel.support.machine import require_memory
-from bevel.support.types import INDEX, Array, DataType
+from bevel.support.types import INDEX, UINT8, Array, DataType
 
 ElementType = DataType | Narrow
 
@@ -41,8 +43,13 @@ def bits_in(kind: ElementType) -> int:
     return _PACKED_BITS.get(str(kind), 8 * kind.numpy.itemsize)
 
 
-def computed_in(kind: ElementType) -> DataType:
-    return kind.wide if isinstance(kind, Narrow) else kind
+def is_half(kind: ElementType) -> TypeGuard[DataType]:
+    return isinstance(kind, DataType) and kind.is_half
+
+
+def held_as(kind: ElementType) -> DataType:
+    """In an input or an output."""
+    return UINT8 if isinstance(kind, Narrow) else kind
 
 
 class Composite(Tensor):
@@ -106,7 +113,7 @@ class Types:
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._narrow: dict[Tensor, Narrow] = {}
+        self._narrow: dict[Tensor, ElementType] = {}
 
     def of(self, tensor: Tensor) -> ElementType:
         return self._narrow.get(tensor, tensor.dtype)
@@ -128,7 +135,7 @@ class Types:
 
     def declare(self, tensor: Tensor, kind: ElementType) -> Tensor:
         """For a new tensor that stands for one of that type."""
-        if isinstance(kind, Narrow):
+        if kind is not kind.wide:
             self._narrow[tensor] = kind
         return tensor
 
@@ -139,13 +146,13 @@ class Types:
 
     def sequence(self, items: Sequence[Tensor], kind: ElementType) -> Tensor:
         items = [self.declare(one, kind) for one in items]
-        return self.declare(TensorSequence("sequence", computed_in(kind), (), items=items), kind)
+        return self.declare(TensorSequence("sequence", kind.wide, (), items=items), kind)
 
     def ragged(self, items: Ragged, kind: ElementType) -> Tensor:
-        return self.declare(RaggedSequence("sequence", computed_in(kind), (), items=items), kind)
+        return self.declare(RaggedSequence("sequence", kind.wide, (), items=items), kind)
 
     def absent(self, kind: ElementType) -> Tensor:
-        return self.declare(Absent("absent", computed_in(kind), ()), kind)
+        return self.declare(Absent("absent", kind.wide, ()), kind)
 
     def constant(self, array: Array) -> Tensor:
         kind = element_type(onnx.helper.np_dtype_to_tensor_dtype(array.dtype))
@@ -160,22 +167,28 @@ class Types:
         if isinstance(kind, Narrow):
             result = map_elements(self._builder, lambda one: kind.rounded(one, saturates), x)
             return self.declare(result, kind)
+        if kind.is_half:
+            result = map_elements(self._builder, lambda one: rounded_to(one, kind), x)
+            return self.declare(result, kind)
         if x.data is not None and x.dtype is kind:
             return self._builder.constant(x.data)
         return map_elements(self._builder, lambda one: convert(one, kind), x)
 
     def rounded(self, x: Tensor) -> Tensor:
-        """For what reads the very number that is stored: an output, its bits, or its range."""
-        if (kind := self.of(x)) not in HALF_TYPES:
+        """For what reads the very number that would be stored, such as its range."""
+        if not is_half(kind := self.of(x)):
             return x
-        assert isinstance(kind, Narrow)
-        return self.declare(map_elements(self._builder, kind.rounded, x), kind)
+        return self.declare(map_elements(self._builder, lambda one: rounded_to(one, kind), x), kind)
 
     def from_bits(self, stored: Tensor, kind: ElementType) -> Tensor:
-        if not isinstance(kind, Narrow):
-            return stored
-        return self.declare(map_elements(self._builder, kind.decode, stored), kind)
+        """For a tensor of `held_as(kind)`, or an input of the graph."""
+        if isinstance(kind, Narrow):
+            stored = map_elements(self._builder, kind.decode, stored)
+        elif stored.dtype.is_half:
+            stored = map_elements(self._builder, lambda one: cast(one, kind.wide), stored)
+        return self.declare(stored, kind)
 
     def as_bits(self, x: Tensor) -> Tensor:
-        kind, x = self.of(x), self.rounded(x)
+        if is_half(kind := self.of(x)):
+            return map_elements(self._builder, lambda one: cast(one, kind), x)
         return map_elements(self._builder, kind.encode, x) if isinstance(kind, Narrow) else x

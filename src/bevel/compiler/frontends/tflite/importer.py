@@ -18,7 +18,6 @@ from bevel.compiler.frontends.tflite import operators as operators  # Importing 
 from bevel.compiler.frontends.tflite.call import CONVERTERS, TfliteCall, Value, results_of
 from bevel.compiler.frontends.tflite.parts import dataflow_of
 from bevel.compiler.frontends.tflite.records import (
-    HALVES,
     OperatorRecord,
     Port,
     Subgraph,
@@ -30,7 +29,6 @@ from bevel.compiler.ir.graph import Graph, Origin, Shape, Tensor
 from bevel.compiler.ir.printer import show_shape
 from bevel.compiler.ops import quantized
 from bevel.compiler.ops.builder import Builder
-from bevel.compiler.ops.elementwise import map_elements
 from bevel.errors import ModelError, UnsupportedError
 from bevel.support import limits
 from bevel.support.machine import require_memory
@@ -95,25 +93,19 @@ class TfliteImporter:
 
     def _input(self, port: Port, shape: Shape) -> Tensor:
         record = self._model.main.tensors[port.tensor]
-        half = HALVES.get(record.type)
-        sizes = shape + (constant(2),) * record.is_complex
-        stored = self.builder.tensor(half.stored if half else record.dtype, sizes)
-        self.builder.graph.inputs[port.name] = self._described(stored, record)
-        return map_elements(self.builder, half.decode, stored) if half else stored
+        tensor = self.builder.input(record.stored, shape + (constant(2),) * record.is_complex)
+        self.builder.graph.inputs[port.name] = self._described(tensor, record)
+        return tensor
 
     def _add_output(self, port: Port, result: Tensor) -> None:
         record = self._model.main.tensors[port.tensor]
-        if half := HALVES.get(record.type):
-            result = map_elements(self.builder, lambda x: half.encode(half.rounded(x)), result)
-        stored = self.builder.materialize(result)
-        self.builder.graph.outputs[port.name] = self._described(stored, record)
+        tensor = self.builder.output(result, record.stored)
+        self.builder.graph.outputs[port.name] = self._described(tensor, record)
 
     def _described(self, boundary: Tensor, record: TensorRecord) -> Tensor:
         graph = self.builder.graph
         if record.bits:
             raise UnsupportedError(f"integers of {record.bits} bits are only for inner tensors")
-        if record.type in HALVES:
-            graph.narrow_types[boundary] = record.type
         if record.scales is not None and record.scales.size == 1:
             graph.quantization[boundary] = float(record.scales[0]), record.zero_point
         return boundary

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bevel.compiler.ops.narrow import HALF_TYPES
 from bevel.compiler.ops.quantized import centred_range
 from bevel.errors import ModelError, UnsupportedError
-from bevel.support.types import FLOAT32, Array, DataType
+from bevel.support.types import Array, DataType
 
 CUSTOM = " (custom)"
-HALVES = {one.name: one for one in HALF_TYPES}
 COMPLEX = {"complex64": "float32", "complex128": "float64"}  # The types of their parts.
 _QUANTIZED_TYPES = ("int8", "uint8", "int16")
 # The options that name the subgraphs which an operator calls.
@@ -56,8 +54,12 @@ class TensorRecord:
     @property
     def dtype(self) -> DataType:
         """What it is computed in."""
+        return self.stored.wide
+
+    @property
+    def stored(self) -> DataType:
         try:
-            return FLOAT32 if self.type in HALVES else DataType(COMPLEX.get(self.type, self.type))
+            return DataType(COMPLEX.get(self.type, self.type))
         except ValueError:
             raise UnsupportedError(
                 f"the type {self.type} of {self.name!r} is not supported"

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bevel.compiler.frontends.tflite.records import HALVES
 from bevel.support.machine import require_memory
-from bevel.support.types import Array
+from bevel.support.types import BFLOAT16, Array
 
 # Of the integers that share a byte: the type that they widen to, and their bits.
 PACKED_TYPES = {"int2": ("int8", 2), "int4": ("int8", 4), "uint4": ("uint8", 4)}
@@ -30,24 +29,22 @@ class Sparsity(NamedTuple):
 
 
 def is_numeric(kind: str) -> bool:
-    return kind in (*PACKED_TYPES, *HALVES) or kind in np.sctypeDict
+    return kind in (*PACKED_TYPES, BFLOAT16.numpy.name) or kind in np.sctypeDict
 
 
 def bytes_for(kind: str, count: int) -> int:
     if kind in PACKED_TYPES:
         return -(-count * PACKED_TYPES[kind][1] // 8)
-    return count * (2 if kind in HALVES else np.dtype(kind).itemsize)
+    return count * np.dtype(kind).itemsize
 
 
 def decoded(stored: Array, kind: str, count: int) -> Array:
-    """A vector. Half types become float32, and packed integers bytes."""
-    if kind not in (*PACKED_TYPES, *HALVES, "bool"):
+    """A vector. Packed integers become bytes."""
+    if kind not in (*PACKED_TYPES, "bool"):
         return np.asarray(stored.view(kind))
     require_memory(4 * count, "widening the model's weights")
     if kind == "bool":
         return np.asarray(stored != 0)
-    if kind in HALVES:
-        return stored.view(HALVES[kind].numpy).astype(np.float32)
     wide, bits = PACKED_TYPES[kind]
     highest_first = np.stack([stored << shift for shift in range(8 - bits, -1, -bits)], axis=1)
     return np.asarray(highest_first.view(wide).reshape(-1)[:count] >> 8 - bits)

@@ -49,7 +49,8 @@ _SPELLED_AS_CALLS = (*_FLOAT_FUNCTIONS, Opcode.BROADCAST, Opcode.LANE, Opcode.CA
 
 
 def element_type(dtype: DataType) -> str:
-    return _SCALAR_TYPES.get(dtype, f"{dtype}_t")
+    """Not every C compiler has types for halves, so they are held as their bits."""
+    return "uint16_t" if dtype.is_half else _SCALAR_TYPES.get(dtype, f"{dtype}_t")
 
 
 class ExpressionPrinter:
@@ -70,7 +71,7 @@ class ExpressionPrinter:
         for name, (dtype, lanes) in sorted(self._vector_types.items()):
             integer = element_type(dtype.as_integer(signed=True))
             lines.append(f"BEVEL_VECTOR({name}, {element_type(dtype)}, {integer}, {lanes})")
-            if dtype.is_float:
+            if dtype.is_float and not dtype.is_half:
                 lines.append(f"BEVEL_FLOAT_FUNCTIONS({name}, {_suffix(dtype)}, {lanes})")
         return [*lines, *(f"#define {name}{text}" for name, text in self._macros.items())]
 
@@ -281,6 +282,8 @@ def _suffix(dtype: DataType) -> str:
 
 
 def _literal(node: Constant) -> str:
+    if node.dtype.is_half:
+        return hex(int(node.array.view("uint16")))
     value, suffix = node.value, _suffix(node.dtype)
     if not node.dtype.is_float:
         value = (value + 2**63) % 2**64 - 2**63 if node.dtype is INDEX else value

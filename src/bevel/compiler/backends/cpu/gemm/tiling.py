@@ -14,7 +14,7 @@ from bevel.compiler.backends.common.packing import Panels, offset_correction
 from bevel.compiler.backends.cpu.gemm.flipping import flipped_sum
 from bevel.compiler.backends.cpu.gemm.microkernel import overlap_of, steps_in
 from bevel.compiler.ir import index
-from bevel.compiler.ir.encodings import for_dot, of_integers, offset_of
+from bevel.compiler.ir.encodings import for_dot, is_widened, of_integers, offset_of
 from bevel.compiler.ir.expression import (
     ONE,
     TRUE,
@@ -89,7 +89,8 @@ def as_tiled_gemm(nest: Nest, context: Context, *, may_mirror: bool = False) -> 
     if not (is_wide and holds(instruction, "not a GEMM: no instruction multiplies these types")):
         return None
     assert instruction
-    innermost = _innermost_k(gemm, instruction, context)
+    is_narrow = is_widened(buffer_of(gemm.left).encoding)
+    innermost = None if is_narrow else _innermost_k(gemm, instruction, context)
     flips = not _is_exact(gemm, instruction, innermost)  # A flat N would hide the offset's bounds.
     if flips and not holds(_can_flip(gemm, innermost), "not a GEMM: its pairs could saturate"):
         return None
@@ -97,14 +98,17 @@ def as_tiled_gemm(nest: Nest, context: Context, *, may_mirror: bool = False) -> 
     tiled = TiledGemm(**vars(gemm), instruction=instruction, flips=flips)
     if innermost is not None:
         return replace(tiled, k=(*(axis for axis in gemm.k if axis is not innermost), innermost))
-    axes, encoding = [*gemm.batch, *gemm.m, *gemm.k], buffer_of(gemm.left).encoding
+    batch = (one for one in gemm.batch if one in gemm.left.variables)
+    axes = [*batch, *gemm.m, *gemm.k]
+    encoding = None if is_narrow else buffer_of(gemm.left).encoding
     copy = gemm.nest.prepare("staged", axes, gemm.left, encoding)
     return replace(tiled, left=Load.of(copy.output.read(copy.offset)), preparations=(copy,))
 
 
 def _is_better_mirrored(gemm: Gemm, context: Context) -> bool:
     """Where the result is stored along M, and packing the input costs less than transposing."""
-    is_plain = not any(buffer_of(one).encoding for one in (gemm.left, gemm.right))
+    encodings = (buffer_of(one).encoding for one in (gemm.left, gemm.right))
+    is_plain = all(not one or is_widened(one) for one in encodings)
     is_shallow = context.points(gemm.k) * _MIRRORING_RATIO <= context.points(gemm.n)
     is_long = is_plain and is_shallow and context.points(gemm.stored_m) >= _LEAST_MIRRORED_M
     return is_long and gemm.scale is None
@@ -120,9 +124,9 @@ def _instruction_for(gemm: Gemm, context: Context) -> Instruction | None:
     """The best whose left type is the one that is stored, and whose right type holds the other."""
     left, right = (buffer_of(one).encoding for one in (gemm.left, gemm.right))
     dtype = gemm.reduction.dtype
-    if not left:
+    if not left or is_widened(left):
         return context.target.isa.instruction_for(dtype)
-    if not right or offset_of(right):
+    if not right or offset_of(right) or is_widened(right):
         return None
     suited = (
         one

@@ -16,9 +16,10 @@ from bevel.compiler.backends.cpu.winograd.matrices import (
 )
 from bevel.compiler.backends.cpu.winograd.patches import Patches
 from bevel.compiler.ir import index
-from bevel.compiler.ir.encodings import AS_BFLOAT16, for_dot
+from bevel.compiler.ir.encodings import FloatEncoding, for_dot
 from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.rewrite import bind, guarded
+from bevel.support.types import BFLOAT16
 
 Tap = tuple[int, int]
 
@@ -66,7 +67,7 @@ class WinogradWeights:
             )
 
         value = chosen(number, map(residual, _ROUNDED_TAPS))
-        return window.nest.prepare("residuals", axes, value, AS_BFLOAT16)
+        return window.nest.prepare("residuals", axes, value, FloatEncoding(BFLOAT16))
 
     def plain(
         self, tap: Tap, channel: Expression, vector: Expression, lane: Expression

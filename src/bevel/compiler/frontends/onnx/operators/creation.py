@@ -6,7 +6,7 @@ import numpy as np
 
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import RANKS, with_length_among
-from bevel.compiler.frontends.onnx.types import computed_in, element_type
+from bevel.compiler.frontends.onnx.types import element_type
 from bevel.compiler.ir.arithmetic import cast, select
 from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.graph import Indices, Tensor
@@ -65,7 +65,7 @@ def _eye(call: OnnxCall) -> Tensor:
     kind = call.types.of(call[0]) if code is None else element_type(code)
 
     def element(at: Indices) -> Expression:
-        return cast((at[0] + shift).equals(at[1]), computed_in(kind))
+        return cast((at[0] + shift).equals(at[1]), kind.wide)
 
     return call.types.declare(call.builder.compute(call[0].shape, element), kind)
 

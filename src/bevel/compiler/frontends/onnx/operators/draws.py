@@ -10,7 +10,7 @@ import onnx
 
 from bevel.compiler.frontends.onnx import structure
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
-from bevel.compiler.frontends.onnx.types import ElementType, computed_in, element_type
+from bevel.compiler.frontends.onnx.types import ElementType, element_type
 from bevel.compiler.ir.arithmetic import cast, multiply_add, select
 from bevel.compiler.ir.expression import FALSE, Expression, constant
 from bevel.compiler.ir.graph import Shape, Tensor
@@ -69,7 +69,7 @@ def _result_type(call: OnnxCall) -> ElementType:
 def _reals(call: OnnxCall) -> Tensor:
     is_like, kind = call.operator.endswith("Like"), _result_type(call)
     shape = call[0].shape if is_like else tuple(map(constant, call.attribute("shape")))
-    if not (dtype := computed_in(kind)).is_float:
+    if not (dtype := kind.wide).is_float:
         raise ModelError(f"it cannot give {kind}")
     if "Normal" in call.operator:
         distribution, offset, scale = random.normal, call.attribute("mean"), call.attribute("scale")

@@ -8,7 +8,7 @@ import operator as python
 from collections.abc import Callable
 
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
-from bevel.compiler.frontends.onnx.types import bits_in, element_type
+from bevel.compiler.frontends.onnx.types import bits_in, element_type, held_as
 from bevel.compiler.ir.arithmetic import (
     absolute,
     cast,
@@ -23,7 +23,7 @@ from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops import elementwise as scalar
 from bevel.compiler.ops import trigonometry
 from bevel.compiler.ops.elementwise import map_elements
-from bevel.compiler.ops.narrow import Narrow, PowerOfTwo
+from bevel.compiler.ops.narrow import PowerOfTwo
 from bevel.compiler.ops.reduction import reduce_all
 from bevel.errors import ModelError
 from bevel.support.types import BOOL, FLOAT64, INT64
@@ -228,7 +228,7 @@ def _reinterpret(call: OnnxCall) -> Tensor:
     source, kind = call.types.of(call[0]), element_type(call.attribute("to"))
     if bits_in(source) != bits_in(kind):
         raise ModelError(f"{source} and {kind} are not equally wide")
-    bits, stored = call.types.as_bits(call[0]), kind.stored if isinstance(kind, Narrow) else kind
+    bits, stored = call.types.as_bits(call[0]), held_as(kind)
     change = cast if BOOL in (bits.dtype, stored) else reinterpret
     return call.types.from_bits(map_elements(call.builder, lambda x: change(x, stored), bits), kind)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.integers import Scaled, only_value
 from bevel.compiler.frontends.onnx.operators.window import convolving, per_channel
-from bevel.compiler.frontends.onnx.types import computed_in, element_type
+from bevel.compiler.frontends.onnx.types import element_type, is_half
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, clamp, select
 from bevel.compiler.ir.expression import ONE, Expression, Reduction
@@ -72,18 +72,15 @@ def _quantize(call: OnnxCall) -> Tensor:
         raise ModelError(f"it cannot give {kind}")
     x = types.converted(types.rounded(call[0]), FLOAT32)
     quotient = element_type(precision) if precision else types.of(call[1])
-    if isinstance(quotient, NarrowFloat) or computed_in(kind).is_float:
+    is_rounded = is_half(quotient) or isinstance(quotient, NarrowFloat)
+    if is_rounded or kind.wide.is_float:
         x = map_elements(call.builder, Expression.__truediv__, x, scale)
-        x = (
-            types.converted(types.converted(x, quotient), FLOAT32)
-            if isinstance(quotient, NarrowFloat)
-            else x
-        )
+        x = types.converted(types.converted(x, quotient), FLOAT32) if is_rounded else x
         scale = call.builder.scalar(1, FLOAT32)
-    if computed_in(kind).is_float:
+    if kind.wide.is_float:
         x = map_elements(call.builder, Expression.__add__, x, zero_point) if zero_point else x
         return types.converted(x, kind, saturates)
-    stored = call.scope.integers.quantize(x, scale, zero_point, computed_in(kind))
+    stored = call.scope.integers.quantize(x, scale, zero_point, kind.wide)
     if isinstance(kind, NarrowInteger):
         return types.declare(
             map_elements(call.builder, lambda one: clamp(one, *kind.limits), stored), kind
@@ -207,7 +204,7 @@ def _requantized(
 ) -> Tensor:
     """The end of both QLinear operators, from the scales of their operands."""
     assert first and second
-    if any(isinstance(call.types.of(call[at]), Narrow) for at in (0, 3, 7)):
+    if any(call.types.of(call[at]) is not call[at].dtype for at in (0, 3, 7)):
         raise UnsupportedError("its operands are supported as int8 and uint8")
     integers, scale = (
         call.scope.integers,

@@ -6,9 +6,8 @@ import numpy as np
 
 from bevel.compiler.frontends.tflite.call import TfliteCall, Value, custom_operator, operator
 from bevel.compiler.frontends.tflite.gemm import dequantized_blocks
-from bevel.compiler.frontends.tflite.records import HALVES
 from bevel.compiler.frontends.tflite.scaling import rescaled
-from bevel.compiler.ir.arithmetic import absolute, cast, clamp, reinterpret, select
+from bevel.compiler.ir.arithmetic import absolute, cast, clamp, reinterpret, rounded_to, select
 from bevel.compiler.ir.expression import Expression, Reduction, constant
 from bevel.compiler.ir.graph import Indices, Tensor
 from bevel.compiler.ops import elementwise, movement, quantized
@@ -29,8 +28,8 @@ def _cast(call: TfliteCall) -> Tensor:
         return call.builder.compute(
             [*x.shape, 2], lambda at: select(at[-1] < 1, cast(x[at[:-1]], output.dtype), 0)
         )
-    if half := HALVES.get(output.type):
-        return call.map(half.rounded, x)
+    if output.stored.is_half:
+        return call.map(lambda one: rounded_to(one, output.stored), x)
     return call.as_output(call.map(lambda one: elementwise.convert(one, output.dtype), x))
 
 
@@ -40,9 +39,8 @@ def _bitcast(call: TfliteCall) -> Tensor:
     x, record, output = call.stored(0), call.value(0).record, call.output
     if BOOL in (x.dtype, output.dtype):
         raise UnsupportedError("it is not supported for bool")
-    half, result_half = HALVES.get(record.type), HALVES.get(output.type)
-    x = call.map(lambda one: half.encode(half.rounded(one)), x) if half else x
-    dtype = result_half.stored if result_half else output.dtype
+    x = call.map(lambda one: cast(one, record.stored), x) if record.stored.is_half else x
+    dtype = output.stored
     source, target = (one.as_integer(signed=False) for one in (x.dtype, dtype))
     parts = target.size // source.size
 
@@ -64,8 +62,7 @@ def _bitcast(call: TfliteCall) -> Tensor:
     shape = {0: [*x.shape, constant(source.size // target.size)], 1: x.shape}.get(
         parts, x.shape[:-1]
     )
-    result = call.builder.compute(shape, element)
-    return call.map(result_half.decode, result) if result_half else call.as_output(result)
+    return call.as_output(call.builder.compute(shape, lambda at: cast(element(at), output.dtype)))
 
 
 @operator("QUANTIZE")
