@@ -9,6 +9,7 @@ import pytest
 
 import bevel
 from bevel.checking import corrections, onnx_reference
+from bevel.compiler.backends.cpu.blocks import quantizer
 from bevel.compiler.frontends.onnx import OnnxModel
 from tests.frontends.test_microsoft import grouped_attention
 from tests.frontends.test_more_families import check_at
@@ -88,12 +89,23 @@ def test_gathering_from_small_floats(kind):
     g.check(tolerance=0)
 
 
-def test_a_check_passes_where_the_reference_may_round_its_input():
+def with_int8_activations(block):
     g = Graph()
-    x, data = g.input((3, 64)), g.random.integers(0, 256, (20, 2, 16), np.uint8)
-    options = {"K": 64, "N": 20, "block_size": 32, "accuracy_level": 4, **DOMAIN}
-    g.output(g.MatMulNBits(x, data, g.normal(20, 2), **options))
-    assert bevel.check(g.model(), tolerance=1e-5).passed
+    x, options = g.input((3, 40)), {"K": 40, "N": 40, "accuracy_level": 4, **DOMAIN}
+    for _ in range(2):
+        data = g.random.integers(0, 256, (40, -(-40 // block), block // 2), np.uint8)
+        x = g.Relu(g.MatMulNBits(x, data, g.normal(*data.shape[:2]), block_size=block, **options))
+    return g.output(x).model()
+
+
+def test_a_check_passes_where_the_model_allows_int8_activations():
+    assert bevel.check(with_int8_activations(32), tolerance=1e-5).passed
+
+
+def test_a_check_fails_where_activations_are_quantized_wrongly(monkeypatch):
+    monkeypatch.setattr(quantizer, "_LARGEST", 126)
+    comparison = bevel.check(with_int8_activations(16), tolerance=1e-4)
+    assert comparison.first_difference.operator == "MatMulNBits"
 
 
 def test_a_check_passes_where_the_reference_has_a_wider_window(monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from bevel.checking.activations import int8_inputs, with_int8_inputs
 from bevel.checking.corrections import corrected
 from bevel.compiler.frontends.onnx import OnnxModel, structure
 from bevel.compiler.frontends.onnx.operators.draws import refuse_draws, refuse_dropping
@@ -37,7 +38,18 @@ def rounded_in(model: OnnxModel) -> list[str]:
     made = {name for node in nodes for name in node.output}
     names = [node.output[0] for node in nodes if node.op_type.startswith(_ROUNDING)]
     names += [node.input[0] for node in nodes if node.op_type.startswith(_ROUNDING_FIRST)]
-    return [name for name in dict.fromkeys(names) if name in made]
+    return [name for name in dict.fromkeys(names + int8_inputs(model)) if name in made]
+
+
+def run_with_int8(
+    model: OnnxModel, names: Sequence[str], feed: Mapping[str, Array], given: Mapping[str, Array]
+) -> dict[str, Array]:
+    """These tensors, from layers that are `given` their inputs, and quantize them where the model
+    allows int8 activations. If it allows none, nothing."""
+    if not int8_inputs(model):
+        return {}
+    cut, inputs = cut_at(model.with_outputs(names), given)
+    return run_reference(with_int8_inputs(cut), {**feed, **inputs})[1]
 
 
 def cut_at(model: OnnxModel, given: Mapping[str, Array]) -> tuple[OnnxModel, dict[str, Array]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,10 @@ def check_model(
     shapes = {name: array.shape for name, array in feed.items()}
     if not all(output.passed for output in outputs):
         expected = references.run_reference(model.with_outputs(list(judge.producers)), values)[1]
-        judge = replace(judge, rounded=frozenset(rounded))
+        cuts, with_int8 = {one: expected[one] for one in rounded}, dict[str, Array]()
+        if isinstance(model, OnnxModel):
+            with_int8 = onnx_reference.run_with_int8(model, list(judge.producers), values, cuts)
+        judge = replace(judge, rounded=frozenset(rounded), with_int8=with_int8)
         # The user's budgets and dump are for the model, and not for a look at its layers.
         budget = budget_for(device.target) if device else options.budget
         roomy = replace(options, budget=budget, dump=None)
@@ -65,7 +68,6 @@ def check_model(
         def run_exposing(names: Sequence[str]) -> Tensors:
             exposed, given = model.with_outputs(names), dict[str, Array]()
             if rounded and isinstance(exposed, OnnxModel):  # Or a step's difference would grow.
-                cuts = {one: expected[one] for one in rounded}
                 exposed, given = onnx_reference.cut_at(exposed, cuts)
             with loaded(exposed, roomy) as compiled:
                 return compiled.run(feed | given)
@@ -73,7 +75,7 @@ def check_model(
         groups = _in_groups(list(judge.producers), run_exposing, compiled.manifest, outputs)
         layers = (one for names, actual in groups for one in judge.all_of(names, actual, expected))
         first = next((layer for layer in layers if not layer.passed), None)
-        if rounded and first is None:
+        if (rounded or with_int8) and first is None:
             outputs = tuple(replace(output, passed=True) for output in outputs)
             reference += ", with each quantized layer alone within one step"
     return Comparison(reference, tolerance, shapes, outputs, first)
@@ -109,6 +111,7 @@ class _Judge:
     producers: Mapping[str, tuple[str, str]]
     tolerance: float
     rounded: frozenset[str]  # These may be one step off.
+    with_int8: Tensors = field(default_factory=dict)  # Results that are right too.
 
     def all_of(
         self, names: Iterable[str], actual: Tensors, expected: Tensors
@@ -117,6 +120,8 @@ class _Judge:
 
     def _one(self, name: str, actual: Array, expected: Array) -> Difference:
         error = relative_error(actual, expected)
+        if name in self.with_int8:
+            error = min(error, relative_error(actual, self.with_int8[name]))
         has_steps = name in self.rounded and "int" in actual.dtype.name
         is_near = has_steps and actual.shape == expected.shape
         is_near = is_near and bool(np.abs(actual.astype(np.int32) - expected).max(initial=0) <= 1)

@@ -7,7 +7,12 @@ from dataclasses import replace
 
 from bevel.errors import UnsupportedError
 from bevel.targets import host, instructions, microcontrollers
-from bevel.targets.instructions import dots_of_x86, multiply_adds, widening_multiply_add
+from bevel.targets.instructions import (
+    dots_of_x86,
+    multiply_adds,
+    widening_multiply_add,
+    widening_of_bytes,
+)
 from bevel.targets.prices import Prices
 from bevel.targets.records import Budget, Core, Cpu, Instruction, InstructionSet, System, Target
 
@@ -63,7 +68,11 @@ _AARCH64 = Target(
         features=("fp", "asimd"),
         vector_bytes=16,
         registers=32,
-        instructions=(*multiply_adds(16, left_bytes=16), widening_multiply_add(2, 8)),
+        instructions=(
+            *multiply_adds(16, left_bytes=16),
+            widening_multiply_add(2, 8),
+            widening_of_bytes(2),
+        ),
         multiply_high=instructions.SQRDMULH,
         half_conversions=instructions.FCVT,
         loads_move_pointers=True,
@@ -97,7 +106,11 @@ _ARMV7 = Target(
         features=("vfpv3", "neon"),
         vector_bytes=16,
         registers=16,
-        instructions=(*multiply_adds(16, per_cycle=1, left_bytes=8), instructions.VMLAL),
+        instructions=(
+            *multiply_adds(16, per_cycle=1, left_bytes=8),
+            instructions.VMLAL,
+            widening_of_bytes(1),
+        ),
         # Later cores have one, but only the one that rounds twice takes an element from a lane.
         has_fused_multiply_add=False,
         has_rounding=False,
@@ -118,7 +131,11 @@ _RISCV64 = Target(
         divides_integers=True,
         vector_bytes=16,
         registers=8,  # Without vector instructions, each is four of the 32 scalar ones.
-        instructions=(*multiply_adds(16, per_cycle=1), widening_multiply_add(1, 1)),
+        instructions=(
+            *multiply_adds(16, per_cycle=1),
+            widening_multiply_add(1, 1),
+            widening_of_bytes(1),
+        ),
     ),
     System("linux", "riscv64-linux-gnu"),
     Core(loads_per_cycle=1),

@@ -42,8 +42,14 @@ def _of_x86(name: str, lanes: int, left: str, right: str) -> str:
     return f'__asm__ volatile("v{name} %2, %1, %0" : "=v"(pairs) : "v"({left}), "v"({right}))'
 
 
-def dots_of_x86(lanes: int) -> tuple[Instruction, Instruction]:
-    """Of bytes, which suits only some weights, and of 16-bit elements."""
+def _in_place(name: str, lanes: int) -> str:
+    """An addition. Or the sums wander among the registers, and clang ends up spilling some."""
+    text = f"{name} %1, %0" if lanes == 4 else f"v{name} %1, %0, %0"
+    return f'result = left; __asm__ volatile("{text}" : "+v"(result) : "v"(right))'
+
+
+def dots_of_x86(lanes: int) -> tuple[Instruction, ...]:
+    """Of bytes, which suits only some weights; of 16-bit elements; and of bytes into 16 bits."""
     of_bytes = _of_x86("pmaddubsw", lanes, "left", "right")
     widened = _of_x86("pmaddwd", lanes, "pairs", "(__typeof__(result)){0} + 0x10001")
     of_halves = _of_x86("pmaddwd", lanes, "left", "right")
@@ -52,13 +58,13 @@ def dots_of_x86(lanes: int) -> tuple[Instruction, Instruction]:
         "pmaddubsw", UINT8, INT8, 4, f"{start}; {of_bytes}; {widened}; {end}", adds_pairs=True
     )
     pairs = Dot("pmaddwd", INT16, INT16, 2, f"{start}; {of_halves}; {end}")
-    # In place, or the sums wander among the registers, and clang ends up spilling some.
-    text = "paddd %1, %0" if lanes == 4 else "vpaddd %1, %0, %0"
-    addition = f'result = left; __asm__ volatile("{text}" : "+v"(result) : "v"(right))'
+    short = Dot("pmaddubsw", UINT8, INT8, 2, f"{start}; {of_bytes}; {end}", adds_pairs=True)
+    addition, in_16 = _in_place("paddd", lanes), _in_place("paddw", lanes)
     rate = 1 if lanes == 4 else 1.6
     return (
         Instruction(INT32, lanes, 2, 0.64 * rate, dot=quads, addition=addition, spare_registers=2),
         Instruction(INT32, lanes, 2, rate, dot=pairs, addition=addition, spare_registers=1),
+        Instruction(INT16, 2 * lanes, 1, rate, dot=short, addition=in_16, spare_registers=2),
     )
 
 
@@ -90,6 +96,11 @@ AVX512_BF16 = Instruction(FLOAT32, 16, 6, 2, dot=Dot("vdpbf16ps", BFLOAT16, BFLO
 def widening_multiply_add(per_cycle: int, left_lanes: int) -> Instruction:
     """NEON's SMLAL, and whatever the C compiler finds elsewhere."""
     return Instruction(INT32, 4, 4, per_cycle, left_lanes, Dot("widening", INT16, INT16, 1))
+
+
+def widening_of_bytes(per_cycle: int) -> Instruction:
+    """Likewise, into 16 bits."""
+    return Instruction(INT16, 8, 4, per_cycle, dot=Dot("widening", INT8, INT8, 1))
 
 
 _SDOT = _assembly("sdot %0.4s, %2.16b, %1.4b[%3]", "w")

@@ -32,6 +32,12 @@ class Prices:
     exposed_limits: float = 0.03  # The share of a step's other limits that the worst does not hide.
     exposed_fetching: float = 0.4  # Likewise, of the shorter of arithmetic and fetching.
 
+    # Block-quantized weights.
+    unpacking: float = 0.3  # Each operation that unpacks a vector of weights, or loads a row.
+    scaled_vector: float = 1.5  # Of one block's sums, on their way to the accumulators.
+    quantized_vector: float = 6  # Of activations.
+    lone_stream: float = 0.15  # The share that fetching takes longer with one stream than many.
+
     # Stencils.
     starting_stencil: float = 3  # For each tile and vector.
     starting_taps: float = 1  # For each row of taps there.

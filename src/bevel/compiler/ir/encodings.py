@@ -19,7 +19,7 @@ from bevel.compiler.ir.arithmetic import (
     reinterpret,
 )
 from bevel.compiler.ir.expression import Expression, Opcode, make
-from bevel.support.types import FLOAT32, INT32, UINT32, DataType
+from bevel.support.types import FLOAT32, DataType
 from bevel.targets.records import Dot
 
 SMALL_VALUE = 255
@@ -40,6 +40,10 @@ class Encoding(ABC):
 
     def size_in_bytes(self, count: int) -> int:
         return -(-count * self.bits // 8)
+
+    def length(self, elements: Expression) -> Expression:
+        """How much of that array a row of so many elements takes."""
+        return elements
 
     @abstractmethod
     def encode(self, value: Expression) -> Expression: ...
@@ -157,7 +161,7 @@ def written_out(node: Expression) -> Expression:
 def _element(words: Expression, number: int, stored: DataType, dtype: DataType) -> Expression:
     if words.dtype is stored:
         return cast(words, dtype)
-    bits = 8 * stored.size
-    at_top = reinterpret(words, INT32 if stored.is_signed else UINT32) << 32 - bits * (number + 1)
-    element = at_top >> 32 - bits
+    bits, whole = 8 * stored.size, 8 * words.dtype.size
+    at_top = reinterpret(words, words.dtype.as_integer(signed=stored.is_signed))
+    element = at_top << whole - bits * (number + 1) >> whole - bits
     return reinterpret(element << 16 if dtype is FLOAT32 else element, dtype)

@@ -43,7 +43,7 @@ def describe(
         state_bytes=lowered.storage.state_bytes,
         typical_arena_bytes=lowered.storage.typical_arena_bytes,
         typical_boundary_bytes=sum(
-            estimate(size_in_bytes(tensor.shape, tensor.stored), graph.dimensions, otherwise=0)
+            estimate(size_in_bytes(tensor.shape, tensor), graph.dimensions, otherwise=0)
             for tensor in (*graph.inputs.values(), *graph.outputs.values())
         ),
         nodes=tuple(map(_node, origins)),

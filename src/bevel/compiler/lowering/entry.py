@@ -168,7 +168,7 @@ class EntryWriter:
 
     def _allocate(self, emitter: Emitter, tensor: Tensor, shape: Shape) -> None:
         if not self._storage.is_planned(*tensor.shape):
-            size = emitter.lower(size_in_bytes(shape, tensor.stored))
+            size = emitter.lower(size_in_bytes(shape, tensor))
             emitter.add(loops.Resize(self._storage.address(tensor), size))
 
     def _prefers_reverse(self, call: LoweredCall) -> Expression:

@@ -16,11 +16,12 @@ from bevel.compiler.ir.loops import Address, Area
 from bevel.compiler.lowering.arena import Lifetime, plan_arena
 from bevel.compiler.lowering.steps import BlockEnd, LoweredCall, Operand, Step
 from bevel.compiler.lowering.weights import Weights
-from bevel.support.types import DataType
 
 
-def size_in_bytes(shape: Shape, dtype: DataType) -> Expression:
-    return capped_product([constant(dtype.size), *shape])
+def size_in_bytes(shape: Shape, like: Tensor) -> Expression:
+    if shape and like.encoding:
+        shape = (*shape[:-1], like.encoding.length(shape[-1]))
+    return capped_product([constant(like.stored.size), *shape])
 
 
 class Storage:
@@ -103,7 +104,7 @@ class Storage:
         return _highest(emitter, ends.values())
 
     def _aligned_size(self, tensor: Tensor) -> Expression:
-        size = size_in_bytes(tensor.shape, tensor.stored)
+        size = size_in_bytes(tensor.shape, tensor)
         return index.ceiling_divide(size, self._alignment) * self._alignment
 
 

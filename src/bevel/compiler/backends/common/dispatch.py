@@ -20,7 +20,7 @@ from bevel.compiler.ir.arithmetic import select
 from bevel.compiler.ir.expression import Expression
 
 # Of the typical sizes, from the largest down: where the two are compared.
-_SCALES = [2 ** (power / 2) for power in range(8, -9, -1)]
+_SCALES = [2 ** (power / 2) for power in range(8, -25, -1)]
 
 
 class Side(Generator[Any], Protocol):

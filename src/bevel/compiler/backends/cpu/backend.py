@@ -12,6 +12,7 @@ from bevel.compiler.backends.common.maps.generator import MapGenerator
 from bevel.compiler.backends.common.nest import GroupNest, Nest, normalize
 from bevel.compiler.backends.cpu import source
 from bevel.compiler.backends.cpu.attention import AttentionGenerator, as_attention
+from bevel.compiler.backends.cpu.blocks import QuantizerGenerator, as_block_gemm, block_generator
 from bevel.compiler.backends.cpu.columns import ColumnGenerator
 from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
 from bevel.compiler.backends.cpu.gemm.tiling import as_tiled_gemm
@@ -21,6 +22,7 @@ from bevel.compiler.backends.cpu.line_buffer import (
     line_buffer_nest,
 )
 from bevel.compiler.backends.cpu.lookup import LookupGenerator, as_lookup
+from bevel.compiler.backends.cpu.passes.activations import quantize_activations
 from bevel.compiler.backends.cpu.passes.affine import shorten_affine_epilogues
 from bevel.compiler.backends.cpu.passes.attention import group_attention
 from bevel.compiler.backends.cpu.passes.batches import loop_over_batches
@@ -34,6 +36,7 @@ from bevel.compiler.backends.cpu.stencil import StencilGenerator, as_stencil
 from bevel.compiler.backends.cpu.strassen import as_balanced_gemm, strassen_generator
 from bevel.compiler.backends.cpu.winograd import WinogradGenerator, as_window
 from bevel.compiler.backends.cpu.winograd.one_axis import OneAxisGenerator, as_one_axis_window
+from bevel.compiler.ir.activations import ActivationEncoding
 from bevel.compiler.ir.blocks import BlockBuffers
 from bevel.compiler.ir.graph import Graph, Group, Tensor
 from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
@@ -77,6 +80,8 @@ class CpuBackend(Backend):
         yield shorten_affine_epilogues
         # After fusion, since only tensors that are still stored have a layout or an encoding.
         yield from (choose_layouts, self.choose_encodings)
+        # After those, since a block of activations has to be contiguous.
+        yield quantize_activations
         # These keep the layouts, and no other pass has to know what they make.
         yield from (group_attention, self.choose_line_buffers, loop_over_batches)
         # Last, since it relies on the order of the nodes.
@@ -114,6 +119,10 @@ class CpuBackend(Backend):
             yield AttentionGenerator(attention, context)
         elif lookup := as_lookup(nest, context):
             yield LookupGenerator(*lookup, context)
+        elif isinstance(nest.output.encoding, ActivationEncoding):
+            yield QuantizerGenerator(nest, context)
+        elif of_blocks := as_block_gemm(nest, context):
+            yield block_generator(of_blocks, context)
         elif any(map(BlockBuffers.of, nest.value.sources)):
             yield from self._generators_for_blocks(normalize(nest, context), context)
         else:

@@ -18,7 +18,12 @@ from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Axes, DerivedNest, Nest, axis
 from bevel.compiler.backends.common.vectors import Lanes
-from bevel.compiler.backends.cpu.gemm.microkernel import Accumulators, Microkernel, steps_in
+from bevel.compiler.backends.cpu.gemm.microkernel import (
+    Accumulators,
+    Microkernel,
+    add_products,
+    steps_in,
+)
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.arithmetic import absolute, cast, reduce, select
 from bevel.compiler.ir.encodings import LARGEST_PAIR, DotStep
@@ -137,7 +142,7 @@ class FlippingMicrokernel(Microkernel):
         assert self.instruction.dot
         step, right = DotStep(self.instruction.dot, None), emitter.let(right, "right")
         for total, left in zip(totals, lefts, strict=True):
-            self._multiply_and_add(emitter, [total], [(step, mask ^ left, right)])
+            add_products(emitter, self.instruction, step, [total], [(mask ^ left, right)])
 
     def _fetch(self, emitter: Emitter, step: Expression) -> None:
         if ahead := self.lookahead:

@@ -261,30 +261,31 @@ class Microkernel:
         for group, row_accumulators in zip(lefts, accumulators, strict=True):
             is_whole = is_by_lane or group.lanes == 1
             left = emitter.let(group if is_whole else lane(group, number), "left")
-            if self.instruction.addition:
-                self._multiply_and_add(
-                    emitter, row_accumulators, [(step, left, one) for one in rights]
-                )
-                continue
-            for total, right in zip(row_accumulators, rights, strict=True):
-                emitter.assign(total, _added(step, left, right, total))
+            factors = [(left, one) for one in rights]
+            add_products(emitter, self.instruction, step, row_accumulators, factors)
 
-    def _multiply_and_add(
-        self,
-        emitter: Emitter,
-        accumulators: list[Expression],
-        factors: list[tuple[DotStep | None, Expression, Expression]],
-    ) -> None:
-        """Two products and then their two additions, which CPUs spread better over their pipes."""
-        zero = broadcast(constant(0, INT32), self.instruction.lanes)
-        for start in range(0, len(accumulators), 2):
-            products = [
-                emitter.mutable(_added(*one, zero), "pairs") for one in factors[start : start + 2]
-            ]
-            for total, product in zip(accumulators[start:], products, strict=False):
-                emitter.assign(
-                    total, spelled(Opcode.ADD, self.instruction.addition, total, product)
-                )
+
+def add_products(
+    emitter: Emitter,
+    instruction: Instruction,
+    step: DotStep | None,
+    accumulators: Sequence[Expression],
+    factors: Sequence[tuple[Expression, Expression]],
+) -> None:
+    """Of a left and a right operand to each accumulator.
+
+    Where additions are apart, two follow two products, which CPUs spread better over their pipes.
+    """
+    if not instruction.addition:
+        for total, pair in zip(accumulators, factors, strict=True):
+            emitter.assign(total, _added(step, *pair, total))
+        return
+    zero = broadcast(constant(0, instruction.dtype), instruction.lanes)
+    for start in range(0, len(accumulators), 2):
+        pairs = factors[start : start + 2]
+        products = [emitter.mutable(_added(step, *pair, zero), "pairs") for pair in pairs]
+        for total, product in zip(accumulators[start:], products, strict=False):
+            emitter.assign(total, spelled(Opcode.ADD, instruction.addition, total, product))
 
 
 def _added(

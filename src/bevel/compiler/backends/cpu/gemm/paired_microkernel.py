@@ -31,12 +31,11 @@ class PairedMicrokernel(Microkernel):
     def _as_held(self, accumulators: Accumulators) -> Accumulators:
         return [
             [square for both in zip(*pair, strict=True) for square in _exchanged(*both)]
-            for pair in _pairs(accumulators)
+            for pair in pairs_of(accumulators)
         ]
 
     def _by_row(self, held: Accumulators) -> Accumulators:
-        exchanged = ([_exchanged(*squares) for squares in _pairs(pair)] for pair in held)
-        return [[both[row] for both in pair] for pair in exchanged for row in (0, 1)]
+        return by_row(held)
 
     def _offsets_reach(self, steps: int) -> bool:
         return steps <= _STEPS_IN_REACH
@@ -97,7 +96,12 @@ class PairedMicrokernel(Microkernel):
                     emitter.assign(totals[at], dot_add(step, left, right, totals[at]))
 
 
-def _pairs(items: Sequence[Item]) -> Iterator[tuple[Item, Item]]:
+def by_row(squares: Accumulators) -> Accumulators:
+    exchanged = ([_exchanged(*both) for both in pairs_of(pair)] for pair in squares)
+    return [[both[row] for both in pair] for pair in exchanged for row in (0, 1)]
+
+
+def pairs_of(items: Sequence[Item]) -> Iterator[tuple[Item, Item]]:
     """An odd one out goes with itself."""
     return zip(items[::2], [*items[1::2], items[-1]], strict=False)
 
