@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from bevel.artifact import Artifact
 from bevel.artifact.manifest import RecordUse
 from bevel.artifact.memory import allocate
@@ -23,6 +27,8 @@ from bevel.support.progress import Progress, silent
 from bevel.support.types import Array
 from bevel.toolchain.build import Build, Compilers
 
+_OBJECTS_PER_COLLECTION = 100_000
+
 
 def compile_model(model: object, options: CompileOptions, progress: Progress = silent) -> Artifact:
     if not options.target.system.loads_modules:
@@ -34,11 +40,26 @@ def compile_model(model: object, options: CompileOptions, progress: Progress = s
     return pipeline.compile(pipeline.optimize(model))[1]
 
 
+@contextmanager
+def _with_few_collections() -> Iterator[None]:
+    """The compiler makes millions of small objects, and few cycles."""
+    usual = gc.get_threshold()
+    is_raised = 0 < usual[0] < _OBJECTS_PER_COLLECTION  # And so not by another thread.
+    try:
+        if is_raised:
+            gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        yield
+    finally:
+        if is_raised:
+            gc.set_threshold(*usual)
+
+
 class Pipeline:
     def __init__(self, options: CompileOptions, progress: Progress = silent) -> None:
         self.backend = (McuBackend if options.target.is_bare_metal else CpuBackend)(options)
         self._options, self._progress, self._dump = options, progress, Dump(options.dump)
 
+    @_with_few_collections()
     def optimize(self, model: object) -> Graph:
         self._progress("reading", 0, 1)
         with self._dump.stage("imported"):
@@ -52,6 +73,7 @@ class Pipeline:
             verify_graph(graph)
         return graph
 
+    @_with_few_collections()
     def compile(self, graph: Graph) -> tuple[Lowered, Artifact]:
         """Within the back end's budgets."""
         lowered, artifact = self._attempt(graph, context := self.backend.context_for(graph))

@@ -45,6 +45,7 @@ class Expression:
         "is_constant",
         "lanes",
         "opcode",
+        "opcodes",
         "operands",
         "rank",
         "sources",
@@ -63,6 +64,7 @@ class Expression:
     rank: int  # Orders terms. It depends on structure alone, so generated code is reproducible.
     variables: frozenset[Variable]  # The free ones.
     sources: frozenset[Any]
+    opcodes: int  # A bit for each that occurs in it, so that searches pass over the rest.
     bounds: tuple[int, int] | None  # Filled in by `index.bounds`.
     is_constant: bool
 
@@ -334,7 +336,7 @@ def make(
     node.operands, node.attribute, node.bounds = operands, attribute, None
     own_rank = _RANK_OF_NONE if attribute is None else _rank_of(identity)
     node.rank = hash((int(opcode), own_rank, *[operand.rank for operand in operands]))
-    node.variables, node.sources = _dependencies(node)
+    node.variables, node.sources, node.opcodes = _contents(node)
     node.is_constant = kind is Constant
     entry = _Entry(node, _drop)
     entry.key = key
@@ -354,9 +356,11 @@ def _rank_of(attribute: Any) -> int:
 _RANK_OF_NONE = _rank_of(None)
 
 
-def _dependencies(node: Expression) -> tuple[frozenset[Variable], frozenset[Any]]:
+def _contents(node: Expression) -> tuple[frozenset[Variable], frozenset[Any], int]:
     variables = sources = _NOTHING
+    opcodes = 1 << node.opcode
     for operand in node.operands:
+        opcodes |= operand.opcodes
         if not (more := operand.variables) <= variables:
             variables = variables | more if variables else more
         if not (more := operand.sources) <= sources:
@@ -367,7 +371,7 @@ def _dependencies(node: Expression) -> tuple[frozenset[Variable], frozenset[Any]
         variables = variables.difference(node.axes)
     elif isinstance(node, Access):
         sources = sources | {node.source}
-    return variables, sources
+    return variables, sources, opcodes
 
 
 def constant(value: Any, dtype: DataType = INDEX) -> Expression:
@@ -425,13 +429,36 @@ def walk(
             yield node
 
 
+def holding(roots: Iterable[Expression], opcodes: int) -> list[Expression]:
+    """As `walk`, but only the nodes in which one of these `Expression.opcodes` occurs."""
+    found: dict[Expression, None] = {}
+    stack: list[tuple[Expression, Iterator[Expression]]] = []
+    pending = iter(roots)
+    while True:
+        for node in pending:
+            if node.opcodes & opcodes and node not in found:
+                stack.append((node, pending))
+                pending = iter(node.operands)
+                break
+        else:
+            if not stack:
+                return list(found)
+            node, pending = stack.pop()
+            found[node] = None
+
+
 def find(opcode: Opcode, *roots: Expression) -> list[Expression]:
-    return [node for node in walk(roots) if node.opcode is opcode]
+    return [node for node in holding(roots, 1 << opcode) if node.opcode is opcode]
 
 
 def find_all(view: type[View], *roots: Expression) -> list[View]:
     """Such as all loads or all variables, operands first."""
-    return [node for node in walk(roots) if isinstance(node, view)]
+    return [node for node in holding(roots, _opcodes_of(view)) if isinstance(node, view)]
+
+
+@functools.cache
+def _opcodes_of(view: type) -> int:
+    return sum(1 << opcode for opcode, kind in _CLASSES.items() if issubclass(kind, view))
 
 
 def symbols_in(*roots: Expression) -> list[Symbol]:

@@ -14,6 +14,7 @@ from bevel.compiler.ir.expression import (
     Reduce,
     Reduction,
     find,
+    find_all,
     walk,
 )
 from bevel.compiler.ir.graph import Compute, Node, Tensor
@@ -127,7 +128,7 @@ def is_long_sum(terms: Expression) -> bool:
 
 def reductions_in(*roots: Expression) -> list[Reduce]:
     """Inner ones first."""
-    return [node for node in walk(roots) if type(node) is Reduce]
+    return find_all(Reduce, *roots)
 
 
 def loads_in(root: Expression) -> list[Load]:

@@ -16,6 +16,7 @@ from bevel.compiler.ir.expression import (
     Reduce,
     Symbol,
     constant,
+    holding,
     make,
     memoized,
     walk,
@@ -76,11 +77,11 @@ _rebuild_without_loads = memoized(rebuild)
 
 def substitute(root: Expression, replacements: Mapping[Expression, Expression]) -> Expression:
     """Replaces whole nodes, all at once. Reductions' own variables may only be renamed."""
-    done = dict(replacements)
-    for node in walk([root], lambda node: node not in replacements):
-        if node not in replacements:
+    done, opcodes = dict(replacements), sum({1 << node.opcode for node in replacements})
+    for node in walk([root], lambda node: bool(node.opcodes & opcodes) and node not in done):
+        if node.opcodes & opcodes and node not in done:
             done[node] = _with_operands(node, done)
-    return done[root]
+    return done.get(root, root)
 
 
 def bind(root: Expression, values: Mapping[Expression, Expression]) -> Expression:
@@ -95,10 +96,9 @@ def bind(root: Expression, values: Mapping[Expression, Expression]) -> Expressio
 def rewrite_loads(root: Expression, rule: Callable[[Load], Expression]) -> Expression:
     """Applies `rule` once to each load, and not again where `max(a, a)` simplifies to one."""
     done: dict[Expression, Expression] = {}
-    for node in walk([root], lambda node: bool(node.sources)):
-        if node.sources:
-            rebuilt = _with_operands(node, done)
-            done[node] = rule(rebuilt) if type(node) is Load and type(rebuilt) is Load else rebuilt
+    for node in holding([root], 1 << Opcode.LOAD):
+        rebuilt = _with_operands(node, done)
+        done[node] = rule(rebuilt) if type(node) is Load and type(rebuilt) is Load else rebuilt
     return done.get(root, root)
 
 

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from bevel.compiler.ir import loops
 from bevel.compiler.ir.elementary import FUNCTIONS
-from bevel.compiler.ir.expression import Access, Expression, Identifier, Load, Opcode, Symbol, walk
+from bevel.compiler.ir.expression import (
+    Access,
+    Expression,
+    Identifier,
+    Load,
+    Opcode,
+    Symbol,
+    holding,
+    walk,
+)
 from bevel.compiler.ir.graph import (
     Elementwise,
     Graph,
@@ -52,12 +61,12 @@ def _verify_node(node: Node, defined: set[Tensor | Expression]) -> None:
         _expect(len(node.destination) == node.output.rank, "a store has the wrong rank", node.axes)
     for expression in node.expressions:
         _expect(expression.variables <= axes, "a variable is unbound", expression)
-    for part in walk(node.expressions):
-        if isinstance(part, Symbol):
+    for part in holding(node.expressions, 1 << Opcode.SYMBOL | 1 << Opcode.LOAD):
+        if type(part) is Symbol:
             _expect(part in defined, "a size is used before it is known", part)
-        elif isinstance(part, Load):
+        elif type(part) is Load:
             tensor = tensor_of(part)
-            _expect(tensor.is_constant or tensor in defined, "a load comes too early", part)
+            _expect(tensor in defined or tensor.is_constant, "a load comes too early", part)
             _expect(len(part.indices) == tensor.rank, "a load has the wrong rank", part)
 
 
