@@ -26,12 +26,15 @@ from bevel.errors import (
 from bevel.results import (
     Comparison,
     Difference,
+    KeptWeight,
     LayerError,
     Profile,
     ProfileRow,
     Quantization,
+    QuantizedWeight,
     Timing,
     Tuning,
+    WeightQuantization,
 )
 from bevel.runtime import Model, load
 from bevel.support.version import VERSION
@@ -52,6 +55,7 @@ __all__ = [
     "DeviceTimeout",
     "Difference",
     "InputError",
+    "KeptWeight",
     "LayerError",
     "Model",
     "ModelError",
@@ -59,10 +63,12 @@ __all__ = [
     "Profile",
     "ProfileRow",
     "Quantization",
+    "QuantizedWeight",
     "TensorInfo",
     "Timing",
     "Tuning",
     "UnsupportedError",
+    "WeightQuantization",
     "check",
     "compile",
     "connect",

@@ -17,7 +17,7 @@ from bevel.artifact.shapes import GivenShapes
 from bevel.devices import Device, connect
 from bevel.devices.transports.local import WITHOUT_STORE
 from bevel.options import CompileOptions, Keywords, best_first
-from bevel.results import DEFAULT_TOLERANCE, Comparison, Quantization, Tuning
+from bevel.results import DEFAULT_TOLERANCE, Comparison, Quantization, Tuning, WeightQuantization
 from bevel.results.quantization import skipped_files
 from bevel.support.progress import progress_bar
 
@@ -148,14 +148,17 @@ def _calibrated(
     with progress_bar(progress) as bar:
         result, errors = quantize_model(model, request, options, bar)
     if errors.skipped:
-        warnings.warn(skipped_files(errors), stacklevel=3)
+        warnings.warn(skipped_files(errors.skipped), stacklevel=3)
     return result
 
 
 def quantize(
     model: object,
-    data: object,
+    data: object = None,
     *,
+    weights: int | str | None = None,
+    block_size: int | None = None,
+    int8_activations: bool | None = None,
     bits: int = 8,
     method: str = "least-error",
     percentile: float = 99.99,
@@ -170,12 +173,15 @@ def quantize(
     outputs: Sequence[str] | None = None,
     threads: int | None = None,
     progress: bool = True,
-) -> Quantization:
+) -> Quantization | WeightQuantization:
     """Calibrates a float ONNX model, and gives a standard QDQ model with each layer's error.
 
     `data` is a folder, a file, an array of samples, or an iterable of inputs. `method` chooses the
     ranges: "least-error", "percentile" or "min-max". `keep_float` names nodes or operators. With
     `max_error`, the most sensitive layers get more bits until samples set aside are within it.
+
+    With `weights` of 8, 4 or "fp16", only those are narrowed: by rounding, or with `data` by GPTQ.
+    `int8_activations` lets their GEMMs round the activations too, as they may by default at 4 bits.
     """
     from bevel.datafiles.images import Normalization
     from bevel.quantization.session import QuantizationRequest, quantize_onnx
@@ -186,9 +192,11 @@ def quantize(
     choices = bits, method, percentile, bias_correction, keep_float, max_error, integer_io
     request = QuantizationRequest(data, Normalization.of(mean, std), *choices)
     with progress_bar(progress) as bar:
-        result = quantize_onnx(model, request, options, bar)
+        result = quantize_onnx(
+            model, request.of(weights, block_size, int8_activations), options, bar
+        )
     if result.skipped:
-        warnings.warn(skipped_files(result), stacklevel=2)
+        warnings.warn(skipped_files(result.skipped), stacklevel=2)
     return result
 
 

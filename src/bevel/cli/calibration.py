@@ -52,7 +52,7 @@ class CalibrationFlags:
 
         return quantize_model(model, self.request(data), settings, progress)
 
-    def request(self, data: Path) -> QuantizationRequest:
+    def request(self, data: Path | None) -> QuantizationRequest:
         from bevel.quantization.session import QuantizationRequest  # Slow to import.
 
         choices = {name: one for name, one in self._given().items() if name != "report"}

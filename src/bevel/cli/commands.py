@@ -25,7 +25,7 @@ from bevel.datafiles.tensors import write_outputs
 from bevel.devices.counters import EVENTS, chosen
 from bevel.options import CompileOptions, best_first
 from bevel.report import tables
-from bevel.results import DEFAULT_TOLERANCE, profile, timing, tuning
+from bevel.results import DEFAULT_TOLERANCE, WeightQuantization, profile, timing, tuning
 from bevel.runtime.measuring import schedule_of
 from bevel.support.version import VERSION
 
@@ -96,29 +96,41 @@ def _compile(
 @with_groups
 def _quantize(
     model: options.OnnxSource,
-    data: Annotated[
-        Path, typer.Option(metavar="PATH", help="Images or arrays: a folder or a file.")
-    ],
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE.onnx", help="The QDQ model.")
+        str, typer.Option("--output", "-o", metavar="FILE.onnx", help="The quantized model.")
     ],
     calibration: CalibrationFlags,
     flags: ModelFlags,
+    data: options.SampleData = None,
+    weights: options.Weights = None,
+    block_size: options.BlockSize = None,
+    int8_activations: options.Int8Activations = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Calibrate a float ONNX model to int8 or int16. Report each layer's error."""
+    """Calibrate a float ONNX model to int8 or int16, or narrow its weights alone."""
     from bevel.quantization.session import quantize_onnx
 
     with working(as_json) as progress:
         path = destinations.model_destination(output, model)
         page = destinations.page_destination(calibration.report)
-        settings = CompileOptions.of(**flags.keywords())
-        result = quantize_onnx(model, calibration.request(data), settings, progress)
-        result.save(path)
-        if page:
-            result.save_report(page)
-    paths = [output, *filter(None, [calibration.report])]
-    drawing = chain(drawings.of_quantization(result), tables.written(*paths))
+        if data is None and weights is None:
+            raise typer.BadParameter("give --data PATH, or --weights 8, 4 or fp16, or both.")
+        if page and weights is not None:
+            raise typer.BadParameter("--report is for quantized activations. Use --json.")
+        request = calibration.request(data).of(weights, block_size, int8_activations)
+        result = quantize_onnx(model, request, CompileOptions.of(**flags.keywords()), progress)
+        if isinstance(result, WeightQuantization):
+            beside, drawing = list(map(str, result.save(path)[1:])), drawings.of_weights(result)
+        else:
+            result.save(path)
+            if page:
+                result.save_report(page)
+            beside, drawing = (
+                [*filter(None, [calibration.report])],
+                drawings.of_quantization(result),
+            )
+    paths = [output, *beside]
+    drawing = chain(drawing, tables.written(*paths))
     show(drawing, as_json, result, {"paths": paths})
 
 

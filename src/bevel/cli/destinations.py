@@ -12,6 +12,7 @@ from bevel.artifact import Manifest, is_artifact
 from bevel.datafiles.tensors import split_argument
 from bevel.errors import InputError
 from bevel.results.profile import format_of
+from bevel.support.files import is_same_file
 
 
 def destination(text: str) -> Path:
@@ -36,24 +37,16 @@ def outputs_destination(text: str, inputs: Sequence[str], manifest: Manifest) ->
     if path.suffix.lower() != ".npz" and (path.is_file() or not path.exists()):
         raise typer.BadParameter(f"outputs go in a .npz file, and {text!r} is not named as one.")
     sources = [split_argument(argument, manifest.inputs)[1] for argument in inputs]
-    if any(_is_same(path, source) for source in sources):
+    if any(is_same_file(path, source) for source in sources):
         raise InputError(f"the output would overwrite the input {text!r}.")
     return path
 
 
 def model_destination(text: str, source: str) -> Path:
     path = _named(text, ".onnx", "a quantized model")
-    if _is_same(path, source):
+    if is_same_file(path, source):
         raise InputError(f"the output would overwrite the float model {text!r}.")
     return path
-
-
-def _is_same(path: Path, other: str | Path) -> bool:
-    """Not only by their names, whose case a file system may ignore."""
-    try:
-        return path.samefile(other)
-    except OSError:
-        return os.path.realpath(path) == os.path.realpath(other)
 
 
 def page_destination(text: str | None) -> Path | None:

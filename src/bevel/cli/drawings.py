@@ -12,7 +12,14 @@ from bevel.artifact.forms import Form
 from bevel.cli.summaries import ArtifactSummary, LayerMemory, MemoryUse, OutputPreview
 from bevel.report.tables import Drawing, facts, plain, table
 from bevel.report.wording import Facts, main_first, pairs
-from bevel.results import Comparison, QuantizationErrors, comparison, quantization
+from bevel.results import (
+    Comparison,
+    QuantizationErrors,
+    WeightQuantization,
+    comparison,
+    quantization,
+    weight_quantization,
+)
 from bevel.support.text import (
     short_name,
     show_bytes,
@@ -134,6 +141,14 @@ def of_quantization(errors: QuantizationErrors | None) -> Drawing:
         rows = [(*cells, short_name(node)) for *cells, node in quantization.rows(errors)]
         yield from (table(quantization.HEADINGS, rows, range(1)), "")
         yield facts(quantization.facts(errors))
+
+
+def of_weights(result: WeightQuantization) -> Drawing:
+    words = weight_quantization
+    yield from (table(words.HEADINGS, words.rows(result), range(2)), "")
+    if result.kept:
+        yield from (table(words.KEPT_HEADINGS, words.kept_rows(result), range(1)), "")
+    yield facts(words.facts(result))
 
 
 def of_comparison(result: Comparison) -> Drawing:

@@ -99,6 +99,18 @@ Deviation = Annotated[
 Samples = Annotated[
     Path | None, typer.Option(metavar="PATH", help="Quantize first, on these samples.")
 ]
+SampleData = Annotated[
+    Path | None,
+    typer.Option(metavar="PATH", help="Images, arrays or token ids: a folder or a file."),
+]
+Weights = Annotated[
+    str | None, typer.Option(metavar="8|4|fp16", help="Narrow only the weights. It needs no data.")
+]
+BlockSize = Annotated[int | None, typer.Option(help="Weights for each scale; 32 by default.")]
+Int8Activations = Annotated[
+    bool | None,
+    typer.Option(help="Let GEMMs round their inputs too, for speed. The default at 4 bits."),
+]
 Bits = Annotated[int | None, typer.Option(metavar="8|16", help="Of activations; 8 by default.")]
 Method = Annotated[
     str | None,

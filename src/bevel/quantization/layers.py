@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
+import fnmatch
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn, Protocol
 
@@ -52,6 +54,21 @@ class FloatLayer:
 def is_moderate(constant: Array) -> bool:
     """Unlike a mask, whose vast values would leave no steps for all that matters."""
     return bool(np.all(np.abs(constant) < _LEAST_MASK))
+
+
+def matching(patterns: str | Iterable[str], known: set[str]) -> set[str]:
+    """The names that the user keeps in float."""
+    kept: set[str] = set()
+    for pattern in map(str, [patterns] if isinstance(patterns, str) else patterns):
+        names = {pattern} & known or {one for one in known if fnmatch.fnmatchcase(one, pattern)}
+        if not names:
+            close = difflib.get_close_matches(pattern, sorted(known), 1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise InputError(
+                f"the model has no node or operator {pattern!r} to keep in float.{hint}"
+            )
+        kept |= names
+    return kept
 
 
 def refuse_integer(name: str) -> NoReturn:

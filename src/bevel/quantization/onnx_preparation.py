@@ -76,6 +76,23 @@ def uses_in(graph: onnx.GraphProto) -> Counter[str]:
     return uses + Counter(value.name for one in structure.all_graphs(graph) for value in one.output)
 
 
+class Names:
+    """Gives names that no tensor of a model has."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self._taken = set(uses_in(graph))
+        for one in structure.all_graphs(graph):
+            self._taken |= {name for node in one.node for name in (node.name, *node.output)}
+            self._taken |= {x.name for x in one.initializer} | {x.name for x in one.input}
+
+    def new(self, owner: str, role: str) -> str:
+        name, count = f"{owner}/{role}", 1
+        while name in self._taken:
+            name = f"{owner}/{role}_{(count := count + 1)}"
+        self._taken.add(name)
+        return name
+
+
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {one.name: onnx.helper.get_attribute_value(one) for one in node.attribute}
 
@@ -109,7 +126,7 @@ def _without_batch_normalization(graph: onnx.GraphProto) -> Iterator[onnx.NodePr
 
 
 def at_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
-    """A copy. Scales for each channel need opset 13, and 16 bits need 21."""
+    """A copy. Scales for each channel need opset 13, and blocks or 16 bits need 21."""
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     if (opset := structure.opset_of(model)) >= least:

@@ -20,7 +20,14 @@ from bevel.quantization.layers import (
     is_moderate,
     refuse_integer,
 )
-from bevel.quantization.onnx_preparation import at_opset, attributes_of, prepared, set_all, uses_in
+from bevel.quantization.onnx_preparation import (
+    Names,
+    at_opset,
+    attributes_of,
+    prepared,
+    set_all,
+    uses_in,
+)
 from bevel.support.types import Array
 
 _KEEPING_SCALE = ("Flatten", "MaxPool", "Reshape")
@@ -174,8 +181,7 @@ class _OnnxWriter:
         self._implied = {
             one.output for one, span in activations.items() if self._implies(one.output, span)
         }
-        self._taken = {*uses_in(graph), *(one for node in graph.node for one in node.output)}
-        self._taken |= {one.name for one in graph.initializer} | {one.name for one in graph.input}
+        self._new = Names(graph).new
         self._pairs: dict[str, tuple[onnx.NodeProto, onnx.NodeProto]] = {}
 
     def write(self) -> None:
@@ -275,10 +281,3 @@ class _OnnxWriter:
         ]
         self._graph.initializer.extend(tensors)
         return [tensor.name for tensor in tensors]
-
-    def _new(self, owner: str, role: str) -> str:
-        name = f"{owner}/{role}"
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import bisect
-import difflib
-import fnmatch
 import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 from bevel.compiler.frontends.models import read_model
 from bevel.compiler.frontends.onnx import OnnxModel
@@ -19,13 +17,22 @@ from bevel.datafiles.images import Normalization
 from bevel.datafiles.samples import Samples
 from bevel.errors import InputError, ModelError, UnsupportedError
 from bevel.options import CompileOptions
-from bevel.quantization.layers import FLOAT, FloatLayer, Model, Rewriter, Scheme, SchemeSettings
+from bevel.quantization.layers import (
+    FLOAT,
+    FloatLayer,
+    Model,
+    Rewriter,
+    Scheme,
+    SchemeSettings,
+    matching,
+)
 from bevel.quantization.measuring import Errors, empty_statistics, gather_statistics, loaded
 from bevel.quantization.onnx_rewriter import OnnxRewriter
 from bevel.quantization.ranges import METHODS
 from bevel.quantization.sensitivity import Promotion, steps_by_gain
 from bevel.quantization.tflite_rewriter import TfliteRewriter
-from bevel.results import LayerError, Quantization, QuantizationErrors
+from bevel.quantization.weight_only.session import WeightRequest, quantize_weights
+from bevel.results import LayerError, Quantization, QuantizationErrors, WeightQuantization
 from bevel.runtime import Model as Loaded
 from bevel.support.progress import Progress
 
@@ -63,20 +70,48 @@ class QuantizationRequest:
                 f"the largest error must be a share above 0, such as 0.02, not {error!r}."
             )
 
+    def of(
+        self, weights: object, block_size: int | None, int8_activations: bool | None
+    ) -> QuantizationRequest | WeightRequest:
+        """For weights alone, or else for activations too. Neither takes the other's choices."""
+        if weights is None:
+            if (block_size, int8_activations) != (None, None):
+                raise InputError("--block-size and --int8-activations go with --weights.")
+            if self.data is None:
+                raise InputError(
+                    "give samples with --data, or narrow the weights alone with --weights."
+                )
+            return self
+        shared = {name: vars(self)[name] for name in ("data", "normalization", "keep_float")}
+        for one in fields(self):
+            if one.name not in shared and vars(self)[one.name] != one.default:
+                flag = one.name.replace("_", "-")
+                raise InputError(f"--{flag} is for quantized activations, and not for --weights.")
+        return WeightRequest(
+            weights, block_size=block_size, int8_activations=int8_activations, **shared
+        )
+
     @property
     def settings(self) -> SchemeSettings:
         return SchemeSettings(self.method, self.percentile, self.bias_correction, self.integer_io)
 
 
 def quantize_onnx(
-    source: object, request: QuantizationRequest, options: CompileOptions, progress: Progress
-) -> Quantization:
-    model = read_model(source, options.part)
+    source: object,
+    request: QuantizationRequest | WeightRequest,
+    options: CompileOptions,
+    progress: Progress,
+) -> Quantization | WeightQuantization:
+    progress("reading", 0, 1)
+    model = read_model(source, options.part, is_in_place=isinstance(request, WeightRequest))
     if not isinstance(model, OnnxModel):
         raise UnsupportedError(
             "quantize writes ONNX, from an ONNX model. For a TFLite model, use "
-            "`bevel compile --calibrate`, which goes straight to an artifact."
+            "`bevel compile --calibrate`, which goes straight to an artifact. Bevel also reads "
+            "TFLite files whose weights ai-edge-quantizer has narrowed."
         )
+    if isinstance(request, WeightRequest):
+        return quantize_weights(model, request, options, progress)
     result, errors = quantize_model(model, request, options, progress)
     assert isinstance(result, OnnxModel)
     return Quantization(**vars(errors), model_proto=result.proto)
@@ -123,22 +158,12 @@ def _rehearse(
 
 
 def _kept_in_float(rewriter: Rewriter, patterns: str | Iterable[str]) -> set[FloatLayer]:
-    kept: set[FloatLayer] = set()
-    for pattern in map(str, [patterns] if isinstance(patterns, str) else patterns):
-        known = rewriter.names | {layer.output for layer in rewriter.layers}
-        names = {pattern} & known or {one for one in known if fnmatch.fnmatchcase(one, pattern)}
-        if not names:
-            close = difflib.get_close_matches(pattern, sorted(known), 1)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise InputError(
-                f"the model has no node or operator {pattern!r} to keep in float.{hint}"
-            )
-        kept |= {
-            one
-            for one in rewriter.layers
-            if names & {one.name, one.operator, one.output, *one.followers}
-        }
-    return kept
+    names = matching(patterns, rewriter.names | {layer.output for layer in rewriter.layers})
+    return {
+        one
+        for one in rewriter.layers
+        if names & {one.name, one.operator, one.output, *one.followers}
+    }
 
 
 class _Session:

@@ -6,16 +6,20 @@ from bevel.results.profile_rows import ProfileRow
 from bevel.results.quantization import LayerError, Quantization, QuantizationErrors
 from bevel.results.timing import Timing
 from bevel.results.tuning import Tuning
+from bevel.results.weight_quantization import KeptWeight, QuantizedWeight, WeightQuantization
 
 __all__ = [
     "DEFAULT_TOLERANCE",
     "Comparison",
     "Difference",
+    "KeptWeight",
     "LayerError",
     "Profile",
     "ProfileRow",
     "Quantization",
     "QuantizationErrors",
+    "QuantizedWeight",
     "Timing",
     "Tuning",
+    "WeightQuantization",
 ]

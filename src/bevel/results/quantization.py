@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -52,7 +52,7 @@ class QuantizationErrors:
             "quantization.html",
             facts=facts(self),
             layers=self.layers,
-            share=_share,
+            share=show_share,
             largest=largest,
         )
         write_file(path, text.encode())
@@ -81,20 +81,20 @@ def facts(errors: QuantizationErrors) -> Facts:
     return {
         "calibrated on": show_count(errors.samples, "sample"),
         "layers": pairs(Counter(one.precision for one in errors.layers), " "),
-        "output error": f"{_share(errors.error)} (root mean square), on {judged}",
-        "files": skipped_files(errors),
+        "output error": f"{show_share(errors.error)} (root mean square), on {judged}",
+        "files": skipped_files(errors.skipped),
     }
 
 
 def rows(errors: QuantizationErrors) -> list[tuple[str, ...]]:
-    return [(_share(one.error), one.precision, one.operator, one.node) for one in errors.layers]
+    return [(show_share(one.error), one.precision, one.operator, one.node) for one in errors.layers]
 
 
-def skipped_files(errors: QuantizationErrors) -> str:
-    shown, rest = errors.skipped[:_FILES_SHOWN], errors.skipped[_FILES_SHOWN:]
+def skipped_files(files: Sequence[str]) -> str:
+    shown, rest = files[:_FILES_SHOWN], files[_FILES_SHOWN:]
     more = f" and {len(rest)} more" if rest else ""
     return f"These are no samples, and were skipped: {', '.join(shown)}{more}." if shown else ""
 
 
-def _share(error: float) -> str:
+def show_share(error: float) -> str:
     return f"{100 * error:.3g}%"

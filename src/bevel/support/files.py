@@ -27,6 +27,14 @@ def as_path(value: object) -> Path:
     return Path(value)
 
 
+def is_same_file(path: Path, other: str | Path) -> bool:
+    """Not only by their names, whose case a file system may ignore."""
+    try:
+        return path.samefile(other)
+    except OSError:
+        return os.path.realpath(path) == os.path.realpath(other)
+
+
 def write_file(path: str | os.PathLike[str], contents: bytes) -> None:
     """For a file that the user has named."""
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -19,10 +20,13 @@ from bevel.compiler.frontends.onnx.sparse import densified
 from bevel.compiler.frontends.onnx.types import ElementType, bits_in, element_type
 from bevel.compiler.frontends.sources import ModelFile, locate
 from bevel.errors import ModelError, OutOfMemoryError
+from bevel.support.onnx_files import tensors_in
 from bevel.support.types import Array
 
 # Mapping keeps a file open, and some models have a small file for each of thousands of tensors.
 _SMALLEST_MAPPED_FILE = 2**24
+SMALLEST_HELD = 2**12  # Bytes. Shape inference reads small tensors, and only inside a proto.
+_HELD = itertools.count()
 
 
 @dataclass
@@ -64,10 +68,40 @@ class OnnxModel:
                 tensor.CopyFrom(onnx.numpy_helper.from_array(self.array(tensor), tensor.name))
         return proto
 
+    def bytes_of(self, tensor: onnx.TensorProto) -> Array:
+        """As `raw_data` has them."""
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            bits = bits_in(element_type(tensor.data_type))
+            return self._external_bytes(tensor, -(-math.prod(tensor.dims) * bits // 8))
+        return np.frombuffer(onnx.numpy_helper.from_array(self.array(tensor)).raw_data, np.uint8)
+
+    def hold(self, tensor: onnx.TensorProto, contents: Array) -> None:
+        """Gives it these bytes. Many stay outside the proto, which is then cheap to copy."""
+        shell = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+        if contents.size < SMALLEST_HELD:
+            shell.raw_data = contents.tobytes()
+        else:
+            self._data_files[location := f"{OWN_FILE}{next(_HELD)}"] = contents
+            shell.data_location = onnx.TensorProto.EXTERNAL
+            shell.external_data.add(key="location", value=location)
+        tensor.CopyFrom(shell)
+
+    def paths(self) -> tuple[Path, ...]:
+        """Of its own file and its data files."""
+        if self.file is None:
+            return ()
+        named = (one for one in data_files(self.proto) if not one.startswith(OWN_FILE))
+        return self.file.path, *map(self.file.sibling, named)
+
+    def close_data_files(self) -> None:
+        """Mapped ones, as soon as no array lies in them. They open again when they are needed."""
+        for location, contents in list(self._data_files.items()):
+            if isinstance(contents.base, np.memmap) and not location.startswith(OWN_FILE):
+                del self._data_files[location]
+
     def _external(self, tensor: onnx.TensorProto, kind: ElementType) -> Array:
-        bits = bits_in(kind)
-        contents = self._external_bytes(tensor, -(-math.prod(tensor.dims) * bits // 8))
-        if bits >= 8:
+        contents = self.bytes_of(tensor)
+        if bits_in(kind) >= 8:
             return contents.view(kind.numpy).reshape(tensor.dims)
         whole = onnx.TensorProto(
             data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(contents)
@@ -141,12 +175,10 @@ def _opened(source: object, is_in_place: bool) -> OnnxModel:
 
 def data_files(message: Message) -> set[str]:
     """The files that hold a model's external tensors, wherever in it those are."""
-    if isinstance(message, onnx.TensorProto):
-        is_external = message.data_location == onnx.TensorProto.EXTERNAL
-        return {one.value for one in message.external_data if is_external and one.key == "location"}
-    values = (value for kind, value in message.ListFields() if kind.message_type)
-    parts = (part for one in values for part in ([one] if isinstance(one, Message) else one))
-    return {location for part in parts for location in data_files(part)}
+    outside = (one for one in tensors_in(message) if one.data_location == one.EXTERNAL)
+    return {
+        entry.value for one in outside for entry in one.external_data if entry.key == "location"
+    }
 
 
 def read_tensor(path: Path) -> tuple[str, Array]:

@@ -1,0 +1,133 @@
+"""Takes the samples through the model, and rounds each weight by GPTQ when they come to it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import numpy as np
+from onnx import helper
+
+from bevel.artifact.interface import Interface
+from bevel.compiler.frontends.onnx import OnnxModel, structure
+from bevel.compiler.pipeline import compile_model
+from bevel.datafiles.images import Normalization
+from bevel.datafiles.samples import Samples
+from bevel.errors import InputError
+from bevel.options import CompileOptions
+from bevel.quantization.measuring import loaded
+from bevel.quantization.onnx_preparation import attributes_of
+from bevel.quantization.weight_only.blocks import Blocks
+from bevel.quantization.weight_only.finding import Use, Weight, without_unread
+from bevel.quantization.weight_only.gptq import Gptq, Moments
+from bevel.quantization.weight_only.stages import Pair, Stages, declared
+from bevel.support.machine import require_memory
+from bevel.support.types import Array
+
+_MOST_IN_PATCHES = 2**24  # Elements, from one sample.
+_BYTES_PER_MOMENT = 32  # Two sums, and the copies in float64 that factoring takes.
+
+
+@contextmanager
+def samples_for(
+    model: OnnxModel,
+    weights: Sequence[Weight],
+    data: object,
+    normalization: Normalization,
+    options: CompileOptions,
+) -> Iterator[Samples]:
+    """The model is compiled with its weights as inputs, which takes no memory for them."""
+    hollow = model.with_outputs([])
+    uses = {use.name: use for weight in weights for use in weight.uses}
+    hollow.proto.graph.input.extend(
+        declared(name, _type_of(use), use.shape) for name, use in uses.items()
+    )
+    without_unread(hollow.proto.graph)
+    manifest: Interface = compile_model(hollow, options).manifest
+    own = tuple(one for one in manifest.inputs if one.name not in uses)
+    with closing(Samples(data, replace(manifest, inputs=own), normalization)) as samples:
+        yield samples
+
+
+def calibrated(
+    model: OnnxModel,
+    weights: Sequence[Weight],
+    samples: Samples,
+    options: CompileOptions,
+    rounded: Callable[[Weight, Gptq | None], Blocks],
+) -> None:
+    """Calls `rounded` for each weight that the samples reach, in running order."""
+    owners = {use.name: (weight, use) for weight in weights for use in weight.uses}
+    results: dict[Weight, Blocks] = {}
+
+    def operand(weight: Weight, use: Use) -> Pair:
+        """One that waits for a later reader's inputs stays in float meanwhile."""
+        if weight not in results and not any(map(_has_inputs, weight.uses)):
+            results[weight] = rounded(weight, None)
+        exact = _as_operand(weight.read(), use)
+        return exact, _as_operand(results[weight].real(), use) if weight in results else exact
+
+    operands = {name: functools.partial(operand, *owner) for name, owner in owners.items()}
+    load = functools.partial(loaded, options=replace(options, shapes={}, typical_shapes={}))
+    with Stages.on(samples, model, operands, load) as stages:
+        latest: dict[object, Gptq] = {}  # Queries, keys and values often have one input.
+        for node in stages.nodes():
+            weight, use = owners.get(node.input[1] if node.input[1:] else "", (None, None))
+            if not (weight and use and _has_inputs(use)) or weight in results:
+                continue
+            is_shared = stages.readers_of(one.name for one in weight.uses) > 1
+            key = node.input[0], is_shared, use.shape[2:], str(node.attribute)
+            if key not in latest:
+                latest.clear()
+                latest[key] = Gptq(_moments_of(use, stages, samples.labels), is_shared)
+            results[weight] = rounded(weight, latest[key])
+
+
+def _type_of(use: Use) -> np.dtype[np.generic]:
+    return helper.tensor_dtype_to_np_dtype(use.element_type)
+
+
+def _as_operand(matrix: Array, use: Use) -> Array:
+    return np.ascontiguousarray(use.as_stored(matrix).reshape(use.shape), _type_of(use))
+
+
+def _has_inputs(use: Use) -> bool:
+    """Whether all its columns meet the same rows, of the node's first input."""
+    is_plain = use.position == 1 and len(use.stored_shape) == 2
+    is_whole = attributes_of(use.node).get("group", 1) == 1
+    return is_plain and is_whole and use.node.op_type in ("Attention", "Conv", "Gemm", "MatMul")
+
+
+def _moments_of(use: Use, stages: Stages, labels: Sequence[str]) -> Moments:
+    depth, name = use.stored_shape[use.axis], structure.name_of(use.node)
+    require_memory(_BYTES_PER_MOMENT * depth**2, f"GPTQ of the {depth:,} inputs of {name!r}")
+    moments = Moments(depth)
+    for label, pair in zip(labels, stages.values(use.node.input[0]), strict=True):
+        exact, actual = (_rows_of(np.asarray(one, np.float32), use) for one in pair)
+        if not np.isfinite(exact).all():
+            raise InputError(
+                f"{label}: the float model gives NaN or infinity in {use.node.input[0]!r}. "
+                f"Leave that sample out, or keep {name!r} in float."
+            )
+        moments.add(exact, actual if actual.shape == exact.shape else exact)
+    return moments
+
+
+def _rows_of(x: Array, use: Use) -> Array:
+    given = attributes_of(use.node)
+    if use.node.op_type != "Conv":
+        return (x.T if given.get("transA") else x).reshape(-1, use.stored_shape[use.axis])
+    rank = x.ndim - 2  # im2col.
+    dilations, strides = (given.get(name, [1] * rank) for name in ("dilations", "strides"))
+    spans = [(size - 1) * step + 1 for size, step in zip(use.shape[2:], dilations, strict=True)]
+    pads = given.get("pads", [0] * 2 * rank)
+    if given.get("auto_pad", b"").startswith(b"SAME"):
+        pads = [*((span - 1) // 2 for span in spans), *(span // 2 for span in spans)]
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, x.ndim)))
+    steps = tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))
+    patches = np.moveaxis(windows[steps], 1, rank + 1)
+    every = -(-patches.size // _MOST_IN_PATCHES) or 1
+    return patches[:, ::every].reshape(-1, use.stored_shape[1])

@@ -1,0 +1,217 @@
+"""Runs a model on all samples a few nodes at a time, so that one layer's weights are in memory.
+
+Each stage is compiled with its weights as inputs, and is run for two streams: the float model's,
+and that of the model as far as it has been quantized. Tensors wait on disk between stages.
+"""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from bevel.compiler.frontends.onnx import OnnxModel, structure
+from bevel.datafiles.samples import Samples
+from bevel.errors import InputError
+from bevel.runtime import Model
+from bevel.support.types import Array
+
+Pair = tuple[Array, Array]  # In the float model, and in the quantized one.
+
+_OF_SHAPES = ("Shape", "Size")
+_NO_TENSORS = (
+    *("Optional", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert"),
+    *("SequenceMap", "SplitToSequence"),
+)
+
+
+class _Spool:
+    """One tensor's pair of values for each sample."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.dtype = path, np.dtype[Any](np.float32)
+        self.shapes: list[tuple[int, ...]] = []
+        self._starts = [0]
+
+    def add(self, pair: Pair) -> None:
+        try:
+            with self.path.open("ab") as stream:
+                for array in pair:
+                    stream.write(array.tobytes())
+                    self._starts.append(self._starts[-1] + array.nbytes)
+                    self.shapes.append(array.shape)
+        except OSError as error:
+            raise InputError(
+                f"cannot keep the activations in {tempfile.gettempdir()!r}: {error}. "
+                "Set TMPDIR to a folder with room, or use fewer samples."
+            ) from error
+        self.dtype = pair[0].dtype
+
+    def __getitem__(self, sample: int) -> Pair:
+        return self._read(2 * sample), self._read(2 * sample + 1)
+
+    def _read(self, at: int) -> Array:
+        start, end = self._starts[at : at + 2]
+        contents = np.fromfile(self.path, np.uint8, end - start, offset=start)
+        return contents.view(self.dtype).reshape(self.shapes[at])
+
+    def declared(self, name: str, labels: Mapping[tuple[int, ...], str]) -> onnx.ValueInfoProto:
+        """Axes whose sizes vary, and vary alike, share a label."""
+        axes = zip(*self.shapes, strict=True)
+        shape = [sizes[0] if len(set(sizes)) == 1 else labels[sizes] for sizes in axes]
+        return declared(name, self.dtype, shape)
+
+
+def declared(name: str, dtype: np.dtype[Any], shape: Sequence[int | str]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
+
+
+class Stages:
+    """`operands` gives the pair for each name that was cut out of the model."""
+
+    def __init__(
+        self,
+        model: OnnxModel,
+        operands: Mapping[str, Callable[[], Pair]],
+        load: Callable[[OnnxModel], Model],
+        folder: Path,
+    ) -> None:
+        self._model, self._operands, self._load = model, operands, load
+        self._paths = (folder / str(number) for number in itertools.count())
+        self._constants = {one.name: one for one in model.proto.graph.initializer}
+        self._nodes = list(model.proto.graph.node)
+        self._reads: dict[int, set[str]] = {}
+        self._spools: dict[str, _Spool] = {}
+        self._count = self._at = 0
+
+    @classmethod
+    @contextmanager
+    def on(
+        cls,
+        samples: Samples,
+        model: OnnxModel,
+        operands: Mapping[str, Callable[[], Pair]],
+        load: Callable[[OnnxModel], Model],
+    ) -> Iterator[Stages]:
+        with tempfile.TemporaryDirectory(prefix="bevel-activations-") as folder:
+            stages = cls(model, operands, load, Path(folder))
+            for number in range(len(samples)):
+                feed = samples[number]
+                stages._keep(feed, feed)
+            stages._count = len(samples)
+            yield stages
+
+    def nodes(self) -> Iterator[onnx.NodeProto]:
+        """In running order. An If with weights gives way to the branch that all samples take."""
+        while self._at < len(self._nodes):
+            node = self._nodes[self._at]
+            if (branch := self._branch_of(node)) is None:
+                yield node
+                self._at += 1
+                continue
+            self._constants |= {one.name: one for one in branch.initializer}
+            ends = zip(branch.output, node.output, strict=True)
+            copies = [helper.make_node("Identity", [a.name], [b]) for a, b in ends if a.name != b]
+            self._nodes[self._at : self._at + 1] = [*branch.node, *copies]
+            self._reads.clear()
+
+    def readers_of(self, names: Iterable[str]) -> int:
+        wanted = set(names)
+        return sum(not wanted.isdisjoint(self._read_by(one)) for one in self._nodes)
+
+    def values(self, name: str) -> Iterator[Pair]:
+        """For each sample. It is an input of the node that `nodes` has come to."""
+        if name not in self._spools:
+            self._run_to(name)
+        return (self._spools[name][sample] for sample in range(self._count))
+
+    def _branch_of(self, node: onnx.NodeProto) -> onnx.GraphProto | None:
+        if node.op_type != "If" or self._operands.keys().isdisjoint(self._read_by(node)):
+            return None
+        sides = {bool(one.any()) for pair in self.values(node.input[0]) for one in pair}
+        branches = {one.name == "then_branch": one.g for one in node.attribute}
+        return branches[sides.pop()] if len(sides) == 1 else None
+
+    def _read_by(self, node: onnx.NodeProto) -> set[str]:
+        if id(node) not in self._reads:
+            self._reads[id(node)] = structure.names_used(node) - {""}
+        return self._reads[id(node)]
+
+    def _run_to(self, name: str) -> None:
+        nodes, read = self._behind({name}, self._spools.keys())
+        made = {one for node in nodes for one in node.output} & self._storable()
+        later = set().union(*map(self._read_by, self._nodes[self._at :]))
+        live = self._behind(later, made | self._spools.keys())[1]
+        inputs = sorted(read & self._spools.keys())
+        weights = {one: self._operands[one]() for one in sorted(read & self._operands.keys())}
+        stage = self._stage(nodes, read, inputs, weights, sorted(made & live | {name}))
+        with self._load(stage) as model:
+            for sample in range(self._count):
+                pairs = weights | {one: self._spools[one][sample] for one in inputs}
+                feeds = ({one: pair[side] for one, pair in pairs.items()} for side in (0, 1))
+                self._keep(*map(model._run_tensors, feeds))
+        for dead in self._spools.keys() - live - {name}:
+            self._spools.pop(dead).path.unlink()
+
+    def _behind(
+        self, names: set[str], known: Iterable[str]
+    ) -> tuple[list[onnx.NodeProto], set[str]]:
+        """The nodes that give these from the known tensors, and all that is read on the way."""
+        needed, known, nodes = set(names), set(known), []
+        for node in reversed(self._nodes):
+            if any(one in needed and one not in known for one in node.output):
+                nodes.append(node)
+                needed |= self._read_by(node)
+        return nodes[::-1], needed
+
+    def _storable(self) -> set[str]:
+        """What follows from shapes alone is worked out again, so that the compiler sees into it."""
+        data = {*(one.name for one in self._model.proto.graph.input), *self._operands}
+        others = set[str]()
+        for node in self._nodes:
+            if node.op_type not in _OF_SHAPES and not data.isdisjoint(self._read_by(node)):
+                data.update(filter(None, node.output))
+            if any(one.op_type in _NO_TENSORS for one in _with_inner(node)):
+                others.update(node.output)
+        return data - others
+
+    def _stage(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        read: set[str],
+        inputs: Sequence[str],
+        weights: Mapping[str, Pair],
+        outputs: Sequence[str],
+    ) -> OnnxModel:
+        labels: dict[tuple[int, ...], str] = defaultdict(lambda: f"size{len(labels)}")
+        declarations = [self._spools[name].declared(name, labels) for name in inputs]
+        declarations += [declared(name, one.dtype, one.shape) for name, (one, _) in weights.items()]
+        graph = helper.make_graph(
+            nodes,
+            "stage",
+            declarations,
+            [onnx.ValueInfoProto(name=name) for name in outputs],
+            [self._constants[name] for name in sorted(read & self._constants.keys())],
+        )
+        opsets = self._model.proto.opset_import
+        return replace(self._model, proto=helper.make_model(graph, opset_imports=opsets))
+
+    def _keep(self, exact: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
+        for name in exact:
+            if name not in self._spools:
+                self._spools[name] = _Spool(next(self._paths))
+            self._spools[name].add((exact[name], actual[name]))
+
+
+def _with_inner(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    yield node
+    yield from (one for graph in structure.subgraphs(node) for one in structure.all_nodes(graph))
