@@ -9,6 +9,7 @@ from types import ModuleType
 
 from bevel.api import check, compile, export, quantize, tune
 from bevel.artifact import Artifact, TensorInfo
+from bevel.artifact.decoder import Decoder
 from bevel.devices import Device, DeviceInfo, connect
 from bevel.errors import (
     ArtifactError,
@@ -47,6 +48,7 @@ __all__ = [
     "BevelError",
     "Comparison",
     "CompileError",
+    "Decoder",
     "Device",
     "DeviceCrashed",
     "DeviceDisconnected",

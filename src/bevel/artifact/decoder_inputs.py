@@ -14,7 +14,7 @@ _TYPICAL_TOKENS, _TYPICAL_PAST = 16, 240
 _TOKENS = re.compile(r"(decoder_|input_)?(input_ids|ids|idx|tokens?|token_ids)|inputs_embeds")
 _MASK = re.compile(r"(decoder_)?(attention_|attn_)?mask")
 _POSITIONS = re.compile(r"(decoder_)?(position_ids|positions?|cache_position|input_pos)")
-_PAST = re.compile(r"past|cache")
+PAST = re.compile(r"past|cache")
 _OF_ENCODER = re.compile(r"encoder|cross")
 _BRANCH = "use_cache_branch"
 
@@ -28,8 +28,10 @@ class DecoderInputs:
     branch: str | None  # Of a merged decoder: whether there is a cache yet.
 
     @classmethod
-    def among(cls, inputs: Labelled) -> DecoderInputs | None:
-        """None unless there are tokens and a cache that can grow."""
+    def among(
+        cls, inputs: Labelled, growing: Mapping[str, int] | None = None
+    ) -> DecoderInputs | None:
+        """None without tokens and a cache. Those `growing` are of it, whatever their names."""
 
         def named(pattern: re.Pattern[str], *ranks: int) -> dict[str, int]:
             found = (one for one in inputs if pattern.fullmatch(one) and len(inputs[one]) in ranks)
@@ -40,9 +42,9 @@ class DecoderInputs:
         pasts = {
             name: axis
             for name, shape in inputs.items()
-            if _PAST.search(name) and not _OF_ENCODER.search(name) and len(shape) > 2
+            if PAST.search(name) and not _OF_ENCODER.search(name) and len(shape) > 2
             if (axis := _length_axis(shape, inputs[tokens][0]))
-        }
+        } | dict(growing or {})
         branch = _BRANCH if _BRANCH in inputs else None
         masks, positions = named(_MASK, 2), named(_POSITIONS, 1, 2, 3)
         return cls(tokens, pasts, masks, positions, branch) if pasts else None

@@ -79,6 +79,10 @@ class Interface:
         }
 
     @property
+    def typical_sizes(self) -> dict[Place, int]:
+        return {place: self.dimensions[at].typical for place, at in self.open_axes.items()}
+
+    @property
     def open_dimensions(self) -> dict[str, int]:
         """The typical size for each name."""
         return self.by_name([one.typical for one in self.dimensions])

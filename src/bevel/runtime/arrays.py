@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from bevel.artifact.aliases import without_aliases
+from bevel.artifact.decoder import roles_in, steering_inputs
+from bevel.artifact.decoder_inputs import DecoderInputs
 from bevel.artifact.forms import Form
 from bevel.artifact.interface import Interface, TensorInfo
-from bevel.artifact.shapes import Place, Shapes, sizes_by_axis
+from bevel.artifact.shapes import Place, Shapes, fixed_axes, sizes_by_axis
 from bevel.errors import InputError
 from bevel.runtime import presentation
 from bevel.support import limits
@@ -223,9 +225,11 @@ def made_up_inputs(
     )
     shapes = without_aliases(shapes or {}, interface.inputs)
     asked = sizes_by_axis({info.name: info.shape for info in interface.inputs}, shapes)
-    sizes = {place: interface.dimensions[at].typical for place, at in interface.open_axes.items()}
-    sizes |= sizes_in(interface, inputs, asked)
+    settled = sizes_in(interface, inputs, asked)
     generator, kept = np.random.default_rng(_MADE_UP_SEED), set(inputs)
+    sizes = interface.typical_sizes | settled
+    if roles := roles_in(interface):
+        inputs, sizes = _as_a_step(interface, roles, inputs, settled)
     for info in interface.inputs:
         if info.name not in inputs:
             shape = shape_of(info, sizes)
@@ -237,6 +241,23 @@ def made_up_inputs(
             )
     forms = {name: form for name, form in interface.input_forms.items() if name not in kept}
     return inputs | presentation.made_up_structure(forms, inputs)
+
+
+def _as_a_step(
+    interface: Interface, roles: DecoderInputs, given: dict[str, Any], settled: dict[Place, int]
+) -> tuple[dict[str, Any], dict[Place, int]]:
+    """A decoder's mask and positions must suit its tokens and its cache, and those its limit."""
+    infos = {info.name: info for info in interface.inputs}
+    fixed = fixed_axes({name: info.shape for name, info in infos.items()})
+    tokens, past = roles.counts(interface.typical_sizes | fixed)
+    if limit := getattr(interface, "context_limit", None):
+        tokens = roles.counts(settled | fixed, min(tokens, max(limit // 2, 1)))[0]
+        past = max(min(past, limit - tokens), 0)
+    tokens, past = roles.counts(settled | fixed, tokens, past)
+    sizes = interface.typical_sizes | roles.sizes(tokens, past) | settled | fixed
+    steering = steering_inputs(roles, infos, sizes[roles.tokens, 0], tokens, past)
+    fits = (one for one in steering if list(steering[one].shape) == shape_of(infos[one], sizes))
+    return {name: steering[name] for name in fits} | given, sizes
 
 
 def _made_up(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NoReturn, Self
 
 from bevel.artifact.aliases import Outputs, names_by_alias
+from bevel.artifact.decoder import Decoder
 from bevel.artifact.interface import TensorInfo
 from bevel.errors import InputError
 from bevel.runtime import arrays, presentation
@@ -35,6 +37,11 @@ class RunnableModel:
     def threads(self) -> int:
         return self._session.threads
 
+    @functools.cached_property
+    def decoder(self) -> Decoder | None:
+        """None unless it is a language model with a KV cache."""
+        return Decoder.of(self._interface)
+
     def run(self, inputs: Any = None, *, out: Any = None) -> dict[str, Any]:
         """Runs the model on a dict of arrays by name, or on a bare array if it has one input.
 
@@ -51,11 +58,19 @@ class RunnableModel:
         results = self._session.run(presentation.flattened(self._interface, inputs), out)
         return Outputs(results, self._output_names) if self._output_names else results
 
-    def bind(self, outputs_to_inputs: Mapping[str, str]) -> None:
+    def bind(self, outputs_to_inputs: Mapping[str, str] | None = None) -> None:
         """Has each of these outputs go back in as that input of the next run, and not be returned.
 
         On a device they stay there. They begin as zeros, with a length of 0 where that is open.
+        Without an argument, it binds a decoder's KV cache.
         """
+        if outputs_to_inputs is None:
+            if not self.decoder:
+                raise InputError(
+                    "the model has no tokens and KV cache that Bevel recognizes. Give bind a dict "
+                    "from the names of outputs to those of inputs."
+                )
+            outputs_to_inputs = self.decoder.cache
         if not isinstance(outputs_to_inputs, Mapping):
             raise InputError("bind takes a dict from the names of outputs to those of inputs.")
         self._session.bind(outputs_to_inputs)

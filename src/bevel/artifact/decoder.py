@@ -1,0 +1,128 @@
+"""A language model with a KV cache, as its interface shows it. It needs only NumPy."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+from typing import Any
+
+import numpy as np
+
+from bevel.artifact.decoder_inputs import PAST, DecoderInputs
+from bevel.artifact.interface import Interface, TensorInfo
+from bevel.errors import InputError
+from bevel.support import limits
+from bevel.support.text import show_shape
+from bevel.support.types import Array
+
+# What an exporter adds to the name of a layer's cache, as an input or as an output.
+_SIDE_WORDS = {"past", "present", "new", "next", "updated", "in", "out", "input", "output"}
+
+
+class Decoder:
+    """The names of its tensors, the size of its cache, and the inputs of one step."""
+
+    def __init__(self, interface: Interface, roles: DecoderInputs, cache: dict[str, str]) -> None:
+        self._roles, self._inputs = roles, {info.name: info for info in interface.inputs}
+        self.tokens, self.cache = roles.tokens, cache  # From outputs to inputs.
+        others = [info.name for info in interface.outputs if info.name not in cache]
+        self.logits = "logits" if "logits" in others else next(iter(others), None)
+        self.max_context: int | None = getattr(interface, "context_limit", None)
+        sizes = interface.typical_sizes | roles.sizes(1, 1)
+        self.bytes_per_token = sum(
+            np.dtype(info.type).itemsize
+            * math.prod(int(sizes.get((info.name, at), one)) for at, one in enumerate(info.shape))
+            for info in map(self._inputs.__getitem__, roles.pasts)
+        )
+
+    @classmethod
+    def of(cls, interface: Interface) -> Decoder | None:
+        """None unless it takes tokens, and gives back each part of its cache."""
+        if not (roles := roles_in(interface)):
+            return None
+        cache = _pairs(interface)
+        return cls(interface, roles, cache) if roles.pasts.keys() <= {*cache.values()} else None
+
+    def inputs(self, tokens: Any, past: int = 0) -> dict[str, Array]:
+        """For new `tokens` after `past` others: these, and the mask and positions that suit them.
+
+        `tokens` is a list of numbers, or an array with a row for each item of a batch.
+        """
+        info = self._inputs[self.tokens]
+        array = np.asarray(tokens)
+        array = array[None] if array.ndim == len(info.shape) - 1 else array
+        if array.ndim != len(info.shape):
+            raise InputError(
+                f"the tokens must have the shape {show_shape(info.shape)}, or lack only its first "
+                f"axis, but have {show_shape(array.shape)}."
+            )
+        steering = steering_inputs(self._roles, self._inputs, *array.shape[:2], token_count(past))
+        return {self.tokens: array, **steering}
+
+    def empty_cache(self, batch: int = 1) -> dict[str, Array]:
+        """The cache's inputs for a first run, where they are not bound."""
+        first = self._inputs[self.tokens].shape[0]
+
+        def empty(info: TensorInfo) -> Array:
+            sizes = (batch if one == first and isinstance(one, str) else one for one in info.shape)
+            return np.zeros([0 if isinstance(one, str) else one for one in sizes], info.type)
+
+        return {name: empty(self._inputs[name]) for name in self.cache.values()}
+
+    def __repr__(self) -> str:
+        return f"<bevel.Decoder: {self.tokens!r} -> {self.logits!r}, {len(self.cache)} cached>"
+
+    def _json_fields(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+
+def roles_in(interface: Interface) -> DecoderInputs | None:
+    caches = getattr(interface, "caches", ())
+    growing = {one.input: one.axis for one in caches if one.axis is not None}
+    return DecoderInputs.among({info.name: info.shape for info in interface.inputs}, growing)
+
+
+def steering_inputs(
+    roles: DecoderInputs, infos: dict[str, TensorInfo], batch: int, tokens: int, past: int
+) -> dict[str, Array]:
+    """Those that follow from the numbers of tokens, where no item is padded."""
+    feed = {name: np.ones((batch, past + tokens), infos[name].type) for name in roles.masks}
+    for info in map(infos.__getitem__, roles.positions):
+        rows = [batch if isinstance(size, str) else size for size in info.shape[:-1]]
+        feed[info.name] = positions = np.empty((*rows, tokens), info.type)
+        positions[...] = np.arange(past, past + tokens)
+    if roles.branch:
+        shape = [1 if isinstance(size, str) else size for size in infos[roles.branch].shape]
+        feed[roles.branch] = np.full(shape, past > 0, infos[roles.branch].type)
+    return feed
+
+
+def token_count(given: Any, least: int = 0, name: str = "a number of tokens") -> int:
+    try:
+        count = operator.index(given)
+    except TypeError:
+        count = -1
+    if not least <= count <= limits.OPEN_DIMENSION:
+        raise InputError(
+            f"{name} must be a whole number from {least} to {limits.OPEN_DIMENSION:,}: {given!r}."
+        )
+    return count
+
+
+def _pairs(interface: Interface) -> dict[str, str]:
+    """Those that the compiler has seen grow, and those whose names correspond."""
+    pasts = {_stem(one.name): one.name for one in interface.inputs if PAST.search(one.name)}
+    seen = {one.output: one.input for one in getattr(interface, "caches", ())}
+    named = {
+        one.name: past
+        for one in interface.outputs
+        if (past := pasts.get(_stem(one.name))) and past not in seen.values()
+    }
+    return named | seen
+
+
+def _stem(name: str) -> tuple[str, ...]:
+    """The same for `past_key_values.0.key` and `present.0.key`."""
+    words = re.findall(r"[a-z]+|\d+", re.sub("key_values?(?=[._]|$)", "", name.lower()))
+    return tuple(word for word in words if word not in _SIDE_WORDS)
