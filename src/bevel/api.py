@@ -56,6 +56,7 @@ def compile(
     dimension; the others stay dynamic. `typical_shapes` and `threads` are hints that bind nothing.
     With several targets, the artifact holds code for each, and loading it chooses the best.
     `signature` chooses a function of a TFLite file, and `outputs` ends the model at those tensors.
+    `last_position` names outputs, such as "logits", of which only the last position is computed.
     `dump` is a folder to write each stage's result to. `records` is a file from `tune`.
     `precision="bf16"` rounds the operands of GEMMs with weights, on CPUs where that is faster.
     `ram` and `flash` are a microcontroller's budgets: bytes, or text such as "128K".

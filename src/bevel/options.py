@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict
@@ -21,6 +21,8 @@ from bevel.targets.catalogue import EXTENSIONS
 
 _USUAL_THREADS = 4  # For a named target, whose artifact should be the same wherever it is built.
 
+LastPositions = str | Sequence[str] | Mapping[str, int | None]  # Outputs, perhaps with their axes.
+
 
 class Keywords(TypedDict, total=False):
     """Those that every function takes that compiles, besides `target` and `records`."""
@@ -29,6 +31,7 @@ class Keywords(TypedDict, total=False):
     typical_shapes: GivenShapes | None
     signature: str | None
     outputs: Sequence[str] | None
+    last_position: LastPositions | None
     threads: int | None
     dump: str | os.PathLike[str] | None
     precision: str
@@ -67,6 +70,7 @@ class CompileOptions:
     precision: str = "fp32"
     budget: Budget = field(default_factory=Budget)
     expected_threads: int = _USUAL_THREADS  # Schedules are priced for so many.
+    last_position: Mapping[str, int | None] = field(default_factory=dict)  # Axes, by output.
     records: Records | None = field(default=None, repr=False)
     threads: int | None = field(default=None, repr=False)  # As given, to run or to tune with.
     dump: Path | None = field(default=None, repr=False)
@@ -81,6 +85,7 @@ class CompileOptions:
         typical_shapes: GivenShapes | None = None,
         signature: str | None = None,
         outputs: Sequence[str] | None = None,
+        last_position: LastPositions | None = None,
         threads: int | None = None,
         dump: str | os.PathLike[str] | None = None,
         precision: str = "fp32",
@@ -98,6 +103,7 @@ class CompileOptions:
             precision,
             budget_for(target, ram, flash),
             _expected_threads(target, threads),
+            _axes_by_output(last_position),
             None if records is None else read_records(as_path(records)),
             None if threads is None else thread_count(threads),
             None if dump is None else as_path(dump),
@@ -146,6 +152,18 @@ def budget_for(target: str | Target, ram: object = None, flash: object = None) -
     if flash is not None:
         budget = replace(budget, flash=bytes_in(flash, "flash"), reserved_flash=0)
     return budget
+
+
+def _axes_by_output(given: object) -> dict[str, int | None]:
+    named = () if given is None else [given] if isinstance(given, str) else given
+    if isinstance(named, list | tuple) and all(isinstance(name, str) for name in named):
+        return dict.fromkeys(named)
+    if isinstance(named, Mapping) and all(isinstance(one, int | None) for one in named.values()):
+        return dict(named)
+    raise InputError(
+        "last_position is the name of an output, such as 'logits', a list of names, or a dict "
+        f"from names to axes, and not {given!r}."
+    )
 
 
 def _expected_threads(target: str | Target, threads: int | None) -> int:

@@ -57,7 +57,8 @@ class Decoder:
                 f"the tokens must have the shape {show_shape(info.shape)}, or lack only its first "
                 f"axis, but have {show_shape(array.shape)}."
             )
-        steering = steering_inputs(self._roles, self._inputs, *array.shape[:2], token_count(past))
+        batch, count = array.shape[:2]
+        steering = steering_inputs(self._roles, self._inputs, batch, count, token_count(past))
         return {self.tokens: array, **steering}
 
     def empty_cache(self, batch: int = 1) -> dict[str, Array]:
@@ -87,7 +88,8 @@ def steering_inputs(
     roles: DecoderInputs, infos: dict[str, TensorInfo], batch: int, tokens: int, past: int
 ) -> dict[str, Array]:
     """Those that follow from the numbers of tokens, where no item is padded."""
-    feed = {name: np.ones((batch, past + tokens), infos[name].type) for name in roles.masks}
+    span = batch, past + tokens
+    feed: dict[str, Array] = {name: np.ones(span, infos[name].type) for name in roles.masks}
     for info in map(infos.__getitem__, roles.positions):
         rows = [batch if isinstance(size, str) else size for size in info.shape[:-1]]
         feed[info.name] = positions = np.empty((*rows, tokens), info.type)

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from bevel.artifact import Manifest
+from bevel.artifact.aliases import without_aliases
 from bevel.checking import onnx_reference, tflite_reference
 from bevel.checking.differences import relative_error
 from bevel.compiler.frontends.models import read_model
 from bevel.compiler.frontends.onnx import OnnxModel
+from bevel.compiler.passes.last_position import DEFAULT_AXIS
 from bevel.compiler.pipeline import compile_model
 from bevel.devices import Device
 from bevel.errors import InputError, OutOfMemoryError
@@ -51,6 +53,7 @@ def check_model(
         results = compiled.run(feed)
     values = presented(compiled.manifest.input_forms, feed)
     reference, expected = references.run_reference(model, values)
+    expected = _last_positions(expected, compiled.manifest, options.last_position)
     makers = {one.name: one.alias or one.name for one in compiled.outputs}
     by_output = {name: judge.producers.get(tensor, ("", "")) for name, tensor in makers.items()}
     outputs, first = replace(judge, producers=by_output).all_of(results, results, expected), None
@@ -63,7 +66,7 @@ def check_model(
         judge = replace(judge, rounded=frozenset(rounded), with_int8=with_int8)
         # The user's budgets and dump are for the model, and not for a look at its layers.
         budget = budget_for(device.target) if device else options.budget
-        roomy = replace(options, budget=budget, dump=None)
+        roomy = replace(options, budget=budget, dump=None, last_position={})
 
         def run_exposing(names: Sequence[str]) -> Tensors:
             exposed, given = model.with_outputs(names), dict[str, Array]()
@@ -79,6 +82,14 @@ def check_model(
             outputs = tuple(replace(output, passed=True) for output in outputs)
             reference += ", with each quantized layer alone within one step"
     return Comparison(reference, tolerance, shapes, outputs, first)
+
+
+def _last_positions(values: Tensors, manifest: Manifest, axes: Mapping[str, int | None]) -> Tensors:
+    """The reference computes them all."""
+    return dict(values) | {
+        name: np.take(values[name], [-1], DEFAULT_AXIS if axis is None else axis)
+        for name, axis in without_aliases(axes, manifest.outputs).items()
+    }
 
 
 def _in_groups(

@@ -55,11 +55,13 @@ class CompileFlags(ModelFlags):
     ram: options.Ram = None
     flash: options.Flash = None
     signature: options.Signature = None
+    last_position: options.LastPositions = None
     dump: options.DumpFolder = None
 
     def options_for(self, target: str) -> CompileOptions:
         keywords = self.keywords() | Keywords(
             signature=self.signature,
+            last_position=options.parse_axes(self.last_position),
             dump=self.dump,
             precision=self.precision or "fp32",
             ram=self.ram,
@@ -118,12 +120,11 @@ class ModelJob:
         if not self.is_artifact:
             return self.compile(self._source)
         flags = self._flags
-        if any(
-            (flags.target, flags.dump, flags.records, flags.precision, flags.signature, flags.cut)
-        ):
+        parts = flags.signature, flags.last_position, flags.cut
+        if any((flags.target, flags.dump, flags.records, flags.precision, *parts)):
             raise typer.BadParameter(
-                "--target, --precision, --dump, --records, --signature and --cut are for a model, "
-                "not an artifact."
+                "--target, --precision, --dump, --records, --last-position, --signature and --cut "
+                "are for a model, not an artifact."
             )
         artifact = read_artifact(self._source)
         budget = budget_for(artifact.target, flags.ram, flags.flash)

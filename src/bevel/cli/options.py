@@ -64,6 +64,14 @@ Cuts = Annotated[
     list[str] | None,
     typer.Option("--cut", metavar="TENSOR", help="End the model at this tensor. May be repeated."),
 ]
+LastPositions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--last-position",
+        metavar="OUTPUT[=AXIS]",
+        help="Compute only the last position of this output, such as a decoder's logits.",
+    ),
+]
 Threads = Annotated[
     int | None,
     typer.Option(min=1, max=limits.THREADS, help="By default, one for each big core."),
@@ -163,6 +171,11 @@ def parse_shapes(texts: Sequence[str] | None) -> dict[str, list[int]]:
             advice = f"for {name!r}" if name else "without a name. Write each as NAME=1x128"
             raise typer.BadParameter(f"two shapes were given {advice}.")
     return shapes
+
+
+def parse_axes(texts: Sequence[str] | None) -> dict[str, int | None]:
+    found = (re.fullmatch("(.*?)(?:=(-?[0-9]{1,9}))?", text, re.DOTALL) for text in texts or ())
+    return {one[1]: None if one[2] is None else int(one[2]) for one in found if one}
 
 
 def parse_numbers(text: str | None, flag: str) -> list[float] | None:

@@ -17,10 +17,12 @@ from bevel.compiler.dump import Dump
 from bevel.compiler.frontends.models import import_model
 from bevel.compiler.ir.graph import Graph
 from bevel.compiler.ir.verify import verify_graph
+from bevel.compiler.lowering.backend import Pass
 from bevel.compiler.lowering.description import describe
 from bevel.compiler.lowering.kernels import Provider, afresh, by_cost
 from bevel.compiler.lowering.module import Lowered
 from bevel.compiler.lowering.recorded import RecordedChoices
+from bevel.compiler.passes.last_position import slice_outputs
 from bevel.errors import UnsupportedError
 from bevel.options import CompileOptions
 from bevel.support.progress import Progress, silent
@@ -65,13 +67,21 @@ class Pipeline:
         with self._dump.stage("imported"):
             verify_graph(graph := import_model(model, self._options))
         self._dump.graph(graph)
-        for done, run_pass in enumerate(passes := list(self.backend.passes())):
+        for done, run_pass in enumerate(passes := list(self._passes())):
             self._progress("optimizing", done, len(passes))
             with self._dump.stage(run_pass.__name__):
                 run_pass(graph)
             self._dump.graph(graph)
             verify_graph(graph)
         return graph
+
+    def _passes(self) -> Iterator[Pass]:
+        def keep_last_positions(graph: Graph) -> None:
+            slice_outputs(graph, self._options.last_position)
+
+        if self._options.last_position:
+            yield keep_last_positions
+        yield from self.backend.passes()
 
     @_with_few_collections()
     def compile(self, graph: Graph) -> tuple[Lowered, Artifact]:
