@@ -278,6 +278,10 @@ _CLASSES: dict[Opcode, type[Expression]] = dict.fromkeys(Opcode, Expression) | {
     Opcode.LANE: Lane,
     Opcode.SHUFFLE: Shuffle,
 }
+_OPCODES = {
+    view: sum(1 << opcode for opcode, kind in _CLASSES.items() if issubclass(kind, view))
+    for view in {*_CLASSES.values(), Access, Identifier}
+}
 
 Operand = Expression | int | float
 Index = Expression | int
@@ -453,12 +457,7 @@ def find(opcode: Opcode, *roots: Expression) -> list[Expression]:
 
 def find_all(view: type[View], *roots: Expression) -> list[View]:
     """Such as all loads or all variables, operands first."""
-    return [node for node in holding(roots, _opcodes_of(view)) if isinstance(node, view)]
-
-
-@functools.cache
-def _opcodes_of(view: type) -> int:
-    return sum(1 << opcode for opcode, kind in _CLASSES.items() if issubclass(kind, view))
+    return [node for node in holding(roots, _OPCODES[view]) if isinstance(node, view)]
 
 
 def symbols_in(*roots: Expression) -> list[Symbol]:
