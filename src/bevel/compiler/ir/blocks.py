@@ -27,6 +27,7 @@ from bevel.compiler.ir.encodings import Encoding, FloatEncoding
 from bevel.compiler.ir.expression import Expression, Load, constant
 from bevel.compiler.ir.loops import Buffer, buffer_of
 from bevel.compiler.ir.rewrite import guarded, rewrite_loads
+from bevel.support.machine import require_memory
 from bevel.support.types import BFLOAT16, FLOAT16, FLOAT32, INT32, UINT8, Array, DataType
 
 PANEL = 16  # Columns side by side, so that a cache line has one word of each.
@@ -187,12 +188,25 @@ class BlockMatrix:
 
     def widened(self) -> Array:
         """As float32, by column and K."""
+        require_memory(self.numbers.size * 8 // self.bits * FLOAT32.size, "widening weights")
         numbers = unpacked(self._unsigned(slice(None)), self.bits)[..., : self.size]
         levels = np.array(self.levels or range(2**self.bits), np.float32)[numbers]
         with np.errstate(all="ignore"):
             levels -= self._zeros(slice(None))[..., None]
             levels *= self.scales[..., None].astype(np.float32)
         return levels.reshape(len(levels), -1)[:, : self.depth]
+
+    def transposed(self) -> BlockMatrix | None:
+        """If all blocks have one scale and one zero point."""
+        if np.any(self.scales != self.scales[0, 0]) or isinstance(self.encoding.zero, DataType):
+            return None
+        numbers = unpacked(self._unsigned(slice(None)), self.bits)[..., : self.size]
+        rows, depth = numbers.reshape(len(numbers), -1).T[: self.depth, None], len(numbers)
+        scales, zeros = (
+            np.broadcast_to(one, rows.shape[:2]) for one in (self.scales[0, 0], self.encoding.zero)
+        )
+        data = bytes_of(rows, self.bits)
+        return BlockMatrix(self.bits, depth, depth, data, scales, zeros, self.levels)
 
     def arrays(self, buffer: Buffer) -> Iterator[tuple[Buffer, BlockArray]]:
         """What each buffer beneath one of this matrix holds."""
@@ -287,7 +301,7 @@ def bytes_of(numbers: Array, bits: int) -> Array:
     """The inverse of `unpacked`, for signed numbers too. The last byte is filled with zeros."""
     if (count := 8 // bits) == 1:
         return numbers
-    result = np.zeros((*numbers.shape[:-1], -(-numbers.shape[-1] // count)), np.uint8)
+    result = np.zeros_like(numbers[..., ::count], np.uint8)  # Laid out as they are.
     for at in range(count):
         fields = numbers[..., at::count].view(np.uint8) & 2**bits - 1
         result[..., : fields.shape[-1]] |= fields << at * bits

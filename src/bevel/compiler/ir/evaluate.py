@@ -6,6 +6,7 @@ transposing or packing gigabytes costs one copy and no more.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -46,14 +47,9 @@ _REDUCERS = {
 _CHUNK_POINTS = 2**18  # Bounds the temporary arrays, and keeps them in cache.
 
 
-def _own_data(tensor: Tensor) -> Array:
-    assert tensor.data is not None
-    return tensor.data
-
-
-def evaluate(value: Expression, axes: Sequence[Expression], memory: Memory = _own_data) -> Array:
+def evaluate(value: Expression, axes: Sequence[Expression], memory: Memory | None = None) -> Array:
     """An array with one dimension for each axis. It may be a view of a source, or broadcast."""
-    shape = _shape_of(axes)
+    shape, memory = _shape_of(axes), memory or functools.cache(Tensor.contents)
     if _is_one_step(value) or math.prod(shape) <= _CHUNK_POINTS:
         whole = _evaluate_whole(value, axes, memory)
         return np.broadcast_to(whole.astype(value.dtype.numpy, copy=False), shape)

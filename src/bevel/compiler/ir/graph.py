@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from bevel.artifact.forms import Form
 from bevel.compiler.ir import arithmetic, index
 from bevel.compiler.ir.blocks import BlockMatrix
@@ -26,7 +28,7 @@ from bevel.compiler.ir.expression import (
     symbols_in,
     variable,
 )
-from bevel.support.types import Array, DataType
+from bevel.support.types import FLOAT32, Array, DataType
 
 Shape = tuple[Expression, ...]
 Indices = tuple[Expression, ...]
@@ -46,6 +48,16 @@ class Tensor:
     @classmethod
     def constant(cls, name: str, data: Array) -> Tensor:
         return cls(name, DataType(data.dtype.name).wide, tuple(map(coerce, data.shape)), data)
+
+    @classmethod
+    def in_blocks(cls, name: str, matrix: BlockMatrix) -> Tensor:
+        shape = coerce(len(matrix.numbers)), coerce(matrix.depth)
+        return cls(name, FLOAT32, shape, encoding=matrix.encoding, matrix=matrix)
+
+    def contents(self) -> Array:
+        """Of a constant. One in blocks is widened whole."""
+        assert self.data is not None or self.matrix
+        return self.matrix.widened() if self.matrix else np.asarray(self.data)
 
     @property
     def is_constant(self) -> bool:

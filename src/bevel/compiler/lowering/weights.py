@@ -32,7 +32,7 @@ class Packed:
         known = {
             buffer: tensor
             for buffer, tensor in sources.items()
-            if isinstance(tensor, Tensor) and tensor.data is not None
+            if isinstance(tensor, Tensor) and (tensor.data is not None or buffer in nest.constants)
         }
         if len(known) < len(sources) or symbols_in(nest.value, *nest.axes):
             return None
@@ -60,8 +60,7 @@ Constant = Tensor | Packed | BlockArray
 
 
 def _as_stored(tensor: Tensor) -> Array:
-    assert tensor.data is not None
-    return tensor.data.transpose(tensor.order or range(tensor.rank))
+    return tensor.contents().transpose(tensor.order or range(tensor.rank))
 
 
 class Weights:

@@ -12,6 +12,8 @@ from bevel.compiler.ir.graph import Indices, Tensor
 from bevel.compiler.ops.builder import Builder
 from bevel.support.types import INT32, Array
 
+_FEWEST_WEIGHTS = 2**10  # Any fewer are widened, since their code would outweigh them.
+
 
 def field(byte: Expression, position: Expression, bits: int) -> Expression:
     """One of the numbers in a byte, which is given as an int32. The first is in the lowest bits."""
@@ -28,29 +30,44 @@ def in_blocks(rows: Array, size: int) -> Array:
     return rows.reshape(len(rows), -1, size)
 
 
+def suits_blocks(numbers: Array) -> bool:
+    """Whether they are weights that are worth keeping narrow."""
+    is_bytes = numbers.dtype in (np.int8, np.uint8)
+    return is_bytes and numbers.ndim > 1 and numbers.size >= _FEWEST_WEIGHTS
+
+
 def dequantized(
-    builder: Builder, numbers: Array, bits: int, scales: Array, zeros: Array, axis: int, size: int
+    builder: Builder, numbers: Array, scales: Array, zeros: Array, axis: int, size: int
 ) -> Tensor:
     """From one number in each byte, with blocks of `size` along `axis`."""
     rows, scales, zeros = (
         np.moveaxis(one, axis, -1).reshape(-1, one.shape[axis])
         for one in (numbers, scales, np.broadcast_to(zeros, scales.shape))
     )
-    depth = rows.shape[1]
-    size = min(size, depth)
-    matrix = BlockMatrix(bits, size, depth, bytes_of(in_blocks(rows, size), bits), scales, zeros)
-    return shaped(builder, matrix, numbers.shape, [axis])
+    return shaped(builder, _matrix(rows, size, scales, zeros), numbers.shape, [axis])
 
 
 def dequantized_by_channel(
-    builder: Builder, numbers: Array, bits: int, scales: Array, zeros: Array, axis: int
+    builder: Builder, numbers: Array, scales: Array, zeros: Array, axis: int
 ) -> Tensor:
     """With one block for each position of `axis`. One scale or zero point may serve them all."""
-    rows = np.moveaxis(numbers, axis, 0).reshape(numbers.shape[axis], 1, -1)
-    scales, zeros = (np.broadcast_to(one.reshape(-1, 1), rows.shape[:2]) for one in (scales, zeros))
-    depth = rows.shape[2]
-    matrix = BlockMatrix(bits, depth, depth, bytes_of(rows, bits), scales, zeros)
-    return shaped(builder, matrix, numbers.shape, [at for at in range(numbers.ndim) if at != axis])
+    rows = np.moveaxis(numbers, axis, 0).reshape(numbers.shape[axis], -1)
+    scales, zeros = (np.broadcast_to(one.reshape(-1, 1), (len(rows), 1)) for one in (scales, zeros))
+    along = [at for at in range(numbers.ndim) if at != axis]
+    return shaped(builder, _matrix(rows, rows.shape[1], scales, zeros), numbers.shape, along)
+
+
+def _matrix(rows: Array, size: int, scales: Array, zeros: Array) -> BlockMatrix:
+    bits, size = _fewest_bits(rows), min(size, rows.shape[1])
+    numbers = bytes_of(in_blocks(rows, size), bits)
+    return BlockMatrix(bits, size, rows.shape[1], numbers, scales, zeros)
+
+
+def _fewest_bits(numbers: Array) -> int:
+    """By their values, since a model may have cast them to bytes."""
+    reach = max(int(numbers.max()), -1 - int(numbers.min()))
+    needed = reach.bit_length() + (numbers.dtype == np.int8)
+    return next(bits for bits in (2, 4, 8) if bits >= needed)
 
 
 def shaped(

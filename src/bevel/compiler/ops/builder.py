@@ -6,7 +6,6 @@ and scale operands to work out the shape of their result.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -106,14 +105,14 @@ class Builder:
         return tensor
 
     def blocks(self, matrix: BlockMatrix) -> Tensor:
-        tensor = self.tensor(FLOAT32, (len(matrix.numbers), matrix.depth))
-        tensor.matrix, tensor.encoding = matrix, matrix.encoding
-        return tensor
+        return Tensor.in_blocks(f"t{next(self._numbers)}", matrix)
 
-    def values(self, tensor: Tensor) -> Array | None:
-        """Of a constant, even if they have to be widened."""
-        data = _fold(tensor, *self._views[tensor]) if tensor in self._views else tensor.data
-        return None if data is None else data.astype(tensor.dtype.numpy, copy=False)
+    def is_constant(self, tensor: Tensor) -> bool:
+        return tensor.is_constant or tensor in self._views
+
+    def values(self, tensor: Tensor) -> Array:
+        """Of a constant, even if they have to be widened from blocks."""
+        return _fold(tensor, *self._views[tensor]) if tensor in self._views else tensor.contents()
 
     def input(self, declared: DataType, shape: Iterable[Index]) -> Tensor:
         """A tensor that the caller writes. Loads widen one of a half type."""
@@ -437,22 +436,13 @@ def _fold(output: Tensor, axes: Indices, value: Expression) -> Array:
     if output.size is ZERO:
         return np.empty([int(extent) for extent in output.shape], output.dtype.numpy)
     require_memory(int(output.size) * output.dtype.size, "folding a constant")
-    memory = functools.cache(_values_of)
     if value.opcode is Opcode.CAST and value.operands[0].dtype.is_half:
-        return evaluate(value.operands[0], axes, memory)
+        return evaluate(value.operands[0], axes)
     half = _half_held_in(value)
     if half and isinstance(value, Load):
-        return evaluate(cast(value, half), axes, memory)
-    values = evaluate(value, axes, memory)
+        return evaluate(cast(value, half), axes)
+    values = evaluate(value, axes)
     return _narrowed_if_exact(values, half) if half else values
-
-
-def _values_of(tensor: Tensor) -> Array:
-    if tensor.matrix:
-        require_memory(int(tensor.size) * tensor.dtype.size, "folding a constant")
-        return tensor.matrix.widened()
-    assert tensor.data is not None
-    return tensor.data
 
 
 def _half_held_in(value: Expression) -> DataType | None:

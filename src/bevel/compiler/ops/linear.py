@@ -16,7 +16,7 @@ from bevel.errors import ModelError
 from bevel.support.types import INDEX
 
 
-def matmul(builder: Builder, left: Tensor, right: Tensor) -> Tensor:
+def matmul(builder: Builder, left: Tensor, right: Tensor, *, allows_int8: bool = False) -> Tensor:
     """As NumPy's: leading axes broadcast, and a vector counts as one row or one column."""
     if 0 in (left.rank, right.rank):
         raise ModelError("a scalar cannot be multiplied as a matrix")
@@ -34,7 +34,8 @@ def matmul(builder: Builder, left: Tensor, right: Tensor) -> Tensor:
         second = right[(*batch.indices(right.shape[:-2], at[:-2]), step, at[-1])]
         return reduce(Reduction.SUM, first * second, [step])
 
-    return builder.compute((*batch.shape, left.shape[-2], right.shape[-1]), element)
+    shape = (*batch.shape, left.shape[-2], right.shape[-1])
+    return builder.compute(shape, element, allows_int8=allows_int8)
 
 
 def einsum(builder: Builder, operands: Sequence[tuple[Tensor, str]], result: str) -> Tensor:

@@ -176,8 +176,10 @@ def concatenate(builder: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     shape = replaced(first.shape, axis, index.combine((part.shape[axis], 1) for part in parts))
-    arrays = [part.data for part in parts if part.data is not None]
-    if len(arrays) == len(parts) and len(set(parts)) == len(parts):  # So it outgrows nothing.
+    if all(map(builder.is_constant, parts)) and len(set(parts)) == len(
+        parts
+    ):  # It outgrows nothing.
+        arrays = list(map(builder.values, parts))
         require_memory(sum(array.nbytes for array in arrays), "joining constants")
         return builder.constant(np.concatenate(arrays, axis))
     is_short = len(shape) == 1 and (shape[0].known or math.inf) <= MOST_TRACKED_ELEMENTS

@@ -42,6 +42,7 @@ from bevel.compiler.ir.graph import Graph, Group, Tensor
 from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.module import Lowered
+from bevel.compiler.passes.blocks import settle_blocks
 from bevel.compiler.passes.copies import coalesce_copies
 from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
@@ -62,7 +63,7 @@ class CpuBackend(Backend):
         # Before fusion, which would tie what can move to what cannot.
         yield hoist_from_loops
         # Before fusion too, since a dead consumer would keep its producer from fusing.
-        yield from (remove_dead_code, fuse_into_row_programs)
+        yield from (remove_dead_code, settle_blocks, fuse_into_row_programs)
         # Before fusion, which would put such functions into epilogues.
         yield look_up_bytes
         # Before rows, so that a bias or a residual goes to the GEMM that it follows, where it is
@@ -123,8 +124,6 @@ class CpuBackend(Backend):
             yield QuantizerGenerator(nest, context)
         elif of_blocks := as_block_gemm(nest, context):
             yield block_generator(of_blocks, context)
-        elif any(map(BlockBuffers.of, nest.value.sources)):
-            yield from self._generators_for_blocks(normalize(nest, context), context)
         else:
             if window := as_window(nest, context):
                 yield WinogradGenerator(window, context)
@@ -132,7 +131,9 @@ class CpuBackend(Backend):
                 yield OneAxisGenerator(line, context)
             if stencil := as_stencil(nest := normalize(nest, context)):
                 yield StencilGenerator(stencil, context)
-            if gemm := as_tiled_gemm(nest, context, may_mirror=True):
+            if any(map(BlockBuffers.of, nest.value.sources)):
+                yield from self._generators_for_blocks(nest, context)
+            elif gemm := as_tiled_gemm(nest, context, may_mirror=True):
                 yield GemmGenerator(gemm, context)
             else:
                 yield from (MapGenerator(nest, context), ColumnGenerator(nest, context))
@@ -140,9 +141,8 @@ class CpuBackend(Backend):
                 yield strassen_generator(balanced, context)
 
     def _generators_for_blocks(self, nest: Nest, context: Context) -> Iterator[Generator[Any]]:
-        """The plain GEMM widens them as it packs its panels, in each run."""
         if gemm := as_tiled_gemm(nest, context):
-            yield GemmGenerator(gemm, context)
+            yield GemmGenerator(gemm.packed_in_each_run(), context)
         else:
             yield MapGenerator(normalize(nest.decoded(), context), context)
 

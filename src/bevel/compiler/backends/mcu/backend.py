@@ -29,6 +29,7 @@ from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.kernels import Chooser, Provider, afresh
 from bevel.compiler.lowering.module import Lowered
 from bevel.compiler.passes.bands import multiply_by_bands
+from bevel.compiler.passes.blocks import settle_blocks
 from bevel.compiler.passes.copies import coalesce_copies
 from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
@@ -49,7 +50,7 @@ class McuBackend(Backend):
 
     def passes(self) -> Iterator[Pass]:
         """As on a CPU. Here im2col takes rows from anywhere, so no GEMM is given a copy."""
-        yield from (require_fixed_shapes, remove_dead_code, absorb_centring)
+        yield from (require_fixed_shapes, remove_dead_code, settle_blocks, absorb_centring)
         yield fuse_into_row_programs
         yield from (fuse_elements_and_padding, fuse_rows, self.remove_channels)
         if not self.target.isa.has_vectors:

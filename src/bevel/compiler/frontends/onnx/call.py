@@ -79,6 +79,7 @@ class OnnxCall:
             (at + 1 for at, name in enumerate(node.output) if name), default=0
         )
         self.outputs_declared = len(node.output)
+        self.metadata = {entry.key: entry.value for entry in node.metadata_props}
         self._inputs = inputs
         self._schema = schema_for(self.operator, scope.opset)
         self._attributes = {attribute.name: attribute for attribute in node.attribute}
@@ -175,8 +176,9 @@ class OnnxCall:
 
     def setting(self, position: int) -> Array:
         """Likewise, for an operand of any type."""
-        data = self.builder.values(self[position])
-        return self._refuse_variable(position) if data is None else data
+        if not self.builder.is_constant(self[position]):
+            self._refuse_variable(position)
+        return self.builder.values(self[position]).astype(self[position].dtype.numpy, copy=False)
 
     def _refuse_variable(self, position: int) -> NoReturn:
         raise UnsupportedError(

@@ -7,6 +7,7 @@ with the integers too, and whichever of the two results nothing reads is removed
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -52,7 +53,8 @@ def only_value(tensor: Tensor | None) -> float | None:
 class Integers:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self.scaled: dict[Tensor, Scaled] = {}
+        # A weight's form is made when first wanted, since it is four times as large.
+        self._scaled: dict[Tensor, Callable[[], Scaled | None]] = {}
         self._sums: dict[Tensor, tuple[Tensor, Tensor, Origin | None]] = {}
         self._concats: dict[Tensor, tuple[Sequence[Tensor], int]] = {}  # Their parts and axes.
         self.parameters: dict[
@@ -88,8 +90,14 @@ class Integers:
 
     def real(self, form: Scaled) -> Tensor:
         result = map_elements(self._builder, lambda x, scale: cast(x, FLOAT32) * scale, *form[:2])
-        self.scaled[result] = form
-        return result
+        return self.note(result, lambda: form)
+
+    def note(self, x: Tensor, form: Callable[[], Scaled | None]) -> Tensor:
+        self._scaled[x] = functools.cache(form)
+        return x
+
+    def _form_of(self, x: Tensor) -> Scaled | None:
+        return self._scaled[x]() if x in self._scaled else None
 
     def quantize(
         self, x: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DataType
@@ -109,7 +117,7 @@ class Integers:
         return self.store(self._steps(x, scale, limits), int(offset or 0), dtype)
 
     def _steps(self, x: Tensor, scale: Tensor, limits: tuple[int, int]) -> Tensor:
-        builder, form = self._builder, self.scaled.get(x)
+        builder, form = self._builder, self._form_of(x)
         if x in self._concats and scale.size is ONE and scale.data is not None:
             # Each part's producer can then store its integers straight into the result.
             parts, axis = self._concats[x]
@@ -129,7 +137,7 @@ class Integers:
     def _in_steps(self, x: Tensor, scale: Tensor) -> Tensor:
         """`x / scale`. A sum of scaled integers and constants is divided when compiling."""
         builder, (*addends, origin) = self._builder, self._sums.get(x, (None,))
-        forms = [self.scaled.get(one) for one in addends]
+        forms = [self._form_of(one) for one in addends]
         factors = (form.scale if form else one for one, form in zip(addends, forms, strict=True))
         ratios = [map_elements(builder, Expression.__truediv__, one, scale) for one in factors]
         if not ratios or any(one.data is None or not np.isfinite(one.data).all() for one in ratios):
@@ -145,8 +153,10 @@ class Integers:
 
     def add(self, left: Tensor, right: Tensor) -> Tensor:
         total = map_elements(self._builder, Expression.__add__, left, right)
-        is_scaled = left in self.scaled or right in self.scaled
-        if is_scaled and all(one in self.scaled or one.data is not None for one in (left, right)):
+        is_scaled = left in self._scaled or right in self._scaled
+        if is_scaled and all(
+            self._builder.is_constant(one) or self._form_of(one) for one in (left, right)
+        ):
             self._sums[total] = left, right, self._builder.origin
         return total
 
@@ -158,11 +168,17 @@ class Integers:
 
     def follow(self, x: Tensor, result: Tensor, again: Callable[[Tensor], Tensor]) -> None:
         """For an operator that a positive scale passes through. `again` repeats it on integers."""
-        form = self.scaled.get(x)
-        if form and (scale := only_value(form.scale)) and scale > 0 and result is not x:
-            self.scaled[result] = Scaled(
-                again(form.integers), self._builder.scalar(scale, FLOAT32), form.bits
-            )
+
+        def followed() -> Scaled | None:
+            form = self._form_of(x)
+            if not (form and (scale := only_value(form.scale)) and scale > 0):
+                return None
+            return Scaled(again(form.integers), self._builder.scalar(scale, FLOAT32), form.bits)
+
+        if x in self._scaled and result is not x:
+            self.note(result, followed)
+            if not self._builder.is_constant(x):  # Its nodes belong here.
+                self._form_of(result)
 
     def gemm(
         self,
@@ -172,7 +188,8 @@ class Integers:
         trailing: int = 0,
     ) -> Tensor:
         """The right operand's `channel_axis` is the result's, with `trailing` axes after it."""
-        builder, (left, right) = self._builder, map(self.scaled.get, operands)
+        builder, left = self._builder, self._form_of(operands[0])
+        right = left and self._form_of(operands[1])
         if not (left and right and left.scale_along(None) and right.scale_along(channel_axis)):
             return multiply(*operands)
         if left.bits > 16 or right.bits > 8 or not 0 <= channel_axis < right.integers.rank:
@@ -204,7 +221,7 @@ class Integers:
 
     def add_bias(self, x: Tensor, bias: Tensor, shaped: Callable[[Tensor], Tensor]) -> Tensor:
         """In integers if both are on one scale. `shaped` makes the bias broadcast against `x`."""
-        sums, addend = self.scaled.get(x), self.scaled.get(bias)
+        sums, addend = self._form_of(x), self._form_of(bias)
         if sums and addend and _can_add(sums, addend):
             total = map_elements(
                 self._builder,

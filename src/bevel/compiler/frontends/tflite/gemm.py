@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator as python
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from bevel.compiler.ops.quantized import Multiplication, round_away_within
 from bevel.errors import ModelError, UnsupportedError
 from bevel.support.types import FLOAT32, FLOAT64, INT8, INT32, INT64, Array
 
+_LONGEST_EXACT_SUM = 2**24 // (255 * 8)  # Of products of a byte and 4 bits, in float32.
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -42,6 +45,7 @@ class Layer:
     dynamic_axes: Collection[int]
     is_asymmetric: bool
     has_wide_sums: bool = True  # For 16 bits, where no bias says so.
+    is_dense: bool = False  # Whether each row of the weights is a channel.
     rounds_once: bool = False  # In float64, as LiteRT does where TFLite Micro has no kernel.
 
     def result(self, call: TfliteCall) -> Tensor:
@@ -58,10 +62,7 @@ class Layer:
             return self._with_bias(builder, self.multiply(self.x.tensor, self.weights.tensor))
         quantize = _asymmetric if self.is_asymmetric else _symmetric
         integers, scale = quantize(builder, self.x.tensor, self.dynamic_axes)
-        sums, scales = (
-            self.multiply(integers, signed_weights(builder, self.weights)),
-            builder.constant(self._scales()),
-        )
+        sums, scales = self._sums(builder, integers), builder.constant(self._scales())
         real = map_elements(
             builder, lambda x, a, b: cast(x, FLOAT32) * (a * b), sums, scale, scales
         )
@@ -86,6 +87,16 @@ class Layer:
             return map_elements(builder, lambda one: rounded_once(one, factor, limits), sums)
         factors = scales.astype(np.float64) * float(self.x.record.scale) / float(output.scale)
         return rescaled(builder, sums, factors, limits)
+
+    def _sums(self, builder: Builder, integers: Tensor) -> Tensor:
+        """A matrix of under 8 bits stays packed, for as long as float32 sums it exactly."""
+        weights = signed_weights(builder, self.weights)
+        is_short = (integers.shape[-1].known or math.inf) <= _LONGEST_EXACT_SUM
+        if not (self.is_dense and is_short and (packed := packed_integers(builder, self.weights))):
+            return self.multiply(integers, weights)
+        return self.multiply(
+            map_elements(builder, lambda one: cast(one, FLOAT32), integers), packed
+        )
 
     def _by_blocks(self, builder: Builder) -> Tensor:
         """The weights stay packed. LiteRT quantizes the input too, and always with a zero point."""
@@ -115,7 +126,16 @@ def dequantized_blocks(builder: Builder, record: TensorRecord) -> Tensor:
     if data is None or data.itemsize > 1:
         raise UnsupportedError("weights in blocks must be constant, and of at most 8 bits")
     zeros = np.zeros((), np.uint8) if zero_points is None else zero_points
-    return blocks.dequantized(builder, data, record.bits or 8, scales, zeros, data.ndim - 1, size)
+    return blocks.dequantized(builder, data, scales, zeros, data.ndim - 1, size)
+
+
+def packed_integers(builder: Builder, weights: Value) -> Tensor | None:
+    """As float32 without their scales, if they are constant and of under 8 bits."""
+    tensor, record = weights
+    if not record.bits or tensor.data is None or tensor.rank != 2 or not tensor.data.size:
+        return None
+    one, zero = np.ones((), np.float32), np.zeros((), np.int8)
+    return blocks.dequantized_by_channel(builder, tensor.data.astype(np.int8), one, zero, 0)
 
 
 def signed_weights(builder: Builder, weights: Value) -> Tensor:

@@ -60,6 +60,11 @@ class TiledGemm(Gemm):
         overlaps_k = bool(overlap_of(self.instruction, self.k[-1].extent))
         return Panels(self, width, group, overlaps_k=overlaps_k).packed(encoding)
 
+    def packed_in_each_run(self) -> TiledGemm:
+        """So that weights which are narrower than their panels stay so in the artifact."""
+        constants = self.nest.constants - self.right.sources
+        return replace(self, nest=replace(self.nest, constants=constants))
+
     def with_bias_first(self) -> TiledGemm:
         nest, bias = without_bias(self.nest, self.reduction, (*self.batch, *self.n))
         return self if bias is None else replace(self, nest=nest, bias=bias)

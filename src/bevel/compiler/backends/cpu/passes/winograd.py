@@ -48,7 +48,7 @@ def _dense_window(node: Node) -> Contraction | None:
         or len(contraction.columns) != 1
     ):
         return None
-    is_known = all(one.data is not None for one in contraction.right.sources)
+    is_known = all(one.is_constant for one in contraction.right.sources)
     *taps, channel = contraction.depth
     is_shaped = not contraction.shared and (channel.extent.known or 0) >= FEWEST_CHANNELS
     is_shaped = is_shaped and any((tap.extent.known or 0) >= TAPS for tap in taps)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
+from bevel.compiler.frontends.onnx.blocks import allows_int8
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.ir.arithmetic import cast, reduce
 from bevel.compiler.ir.expression import Expression, Reduction
@@ -22,10 +23,10 @@ refuses("Scaling integers. ONNX Runtime has no Gemm of integers.", "Gemm")
 
 @operator("MatMul")
 def _matmul(call: OnnxCall) -> Tensor:
-    multiply, columns = functools.partial(linear.matmul, call.builder), call[1].rank - 1
+    multiply = functools.partial(linear.matmul, call.builder, allows_int8=allows_int8(call))
     if min(call[0].rank, call[1].rank) < 2:
         return multiply(call[0], call[1])
-    return call.scope.integers.gemm((call[0], call[1]), multiply, columns)
+    return call.scope.integers.gemm((call[0], call[1]), multiply, call[1].rank - 1)
 
 
 @operator("Gemm")
@@ -37,7 +38,8 @@ def general_matmul(call: OnnxCall) -> Tensor:
         raise UnsupportedError("for integers, alpha and beta must be 1")
 
     def multiply(left: Tensor, right: Tensor) -> Tensor:
-        return linear.matmul(builder, _matrix(call, left, "transA"), _matrix(call, right, "transB"))
+        matrices = _matrix(call, left, "transA"), _matrix(call, right, "transB")
+        return linear.matmul(builder, *matrices, allows_int8=allows_int8(call))
 
     integers, columns = call.scope.integers, 0 if call.attribute("transB") else 1
     result = integers.gemm((call[0], call[1]), multiply, columns)

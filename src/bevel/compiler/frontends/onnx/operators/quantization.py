@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+from bevel.compiler.frontends.onnx.blocks import weights_in_blocks
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.integers import Scaled, only_value
 from bevel.compiler.frontends.onnx.operators.window import convolving, per_channel
@@ -90,14 +91,26 @@ def _quantize(call: OnnxCall) -> Tensor:
 
 @operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def _dequantize(call: OnnxCall) -> Tensor:
-    (scale, zero_point), integers, x = _parameters(call), call.scope.integers, call[0]
     named = call.attribute("output_dtype", 0)
     kind = element_type(named) if named else call.types.of(call[1])
-    if x.dtype.is_float:
-        x = map_elements(call.builder, Expression.__sub__, x, zero_point) if zero_point else x
-        return call.types.converted(map_elements(call.builder, Expression.__mul__, x, scale), kind)
-    centred = integers.centre(_note(call, x, scale, zero_point), zero_point)
-    return call.types.converted(integers.real(Scaled(centred, scale, 8 * x.dtype.size)), kind)
+    if weights := weights_in_blocks(call):
+        # Like any result of a half type, it keeps the digits of float32.
+        is_per_channel = call.attribute("block_size", 0) <= 0
+        weights = call.scope.integers.note(
+            weights, lambda: _scaled(call) if is_per_channel else None
+        )
+        return call.types.declare(weights, kind)
+    if not call[0].dtype.is_float:
+        return call.types.converted(call.scope.integers.real(_scaled(call)), kind)
+    (scale, zero_point), x = _parameters(call), call[0]
+    x = map_elements(call.builder, Expression.__sub__, x, zero_point) if zero_point else x
+    return call.types.converted(map_elements(call.builder, Expression.__mul__, x, scale), kind)
+
+
+def _scaled(call: OnnxCall) -> Scaled:
+    (scale, zero_point), x = _parameters(call), call[0]
+    centred = call.scope.integers.centre(_note(call, x, scale, zero_point), zero_point)
+    return Scaled(centred, scale, 8 * x.dtype.size)
 
 
 @operator("DynamicQuantizeLinear")

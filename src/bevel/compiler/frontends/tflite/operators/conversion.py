@@ -10,7 +10,7 @@ from bevel.compiler.frontends.tflite.scaling import rescaled
 from bevel.compiler.ir.arithmetic import absolute, cast, clamp, reinterpret, rounded_to, select
 from bevel.compiler.ir.expression import Expression, Reduction, constant
 from bevel.compiler.ir.graph import Indices, Tensor
-from bevel.compiler.ops import elementwise, movement, quantized
+from bevel.compiler.ops import blocks, elementwise, movement, quantized
 from bevel.compiler.ops.fixed_point import times
 from bevel.compiler.ops.reduction import reduce_all
 from bevel.compiler.ops.tables import round_half_away
@@ -108,6 +108,11 @@ def dequantized(call: TfliteCall, value: Value) -> Tensor:
     if not record.is_quantized:
         raise ModelError(f"{record.name!r} has no scale")
     scales = _scales_along_axis(call, value)
+    if record.data is not None and blocks.suits_blocks(record.data):
+        axis, zero = record.axis if scales.rank else 0, np.asarray(record.zero_points)
+        return blocks.dequantized_by_channel(
+            call.builder, record.data, scales.contents(), zero, axis
+        )
     return call.map(lambda one, factor: cast(one, FLOAT32) * factor, x, scales)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bevel.compiler.frontends.tflite.call import TfliteCall, operator
-from bevel.compiler.frontends.tflite.gemm import dequantized_blocks, signed_weights
+from bevel.compiler.frontends.tflite.gemm import dequantized_blocks, packed_integers, signed_weights
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, cast, clamp, load, select
 from bevel.compiler.ir.expression import Expression, constant
@@ -48,7 +48,8 @@ def _embedding(call: TfliteCall) -> Tensor:
         return rows(dequantized_blocks(builder, record))
     scales = np.broadcast_to(record.scales_for(int(table.shape[0])), int(table.shape[0]))
     by_row = builder.constant(scales.reshape(-1, *[1] * (table.rank - 1)))
-    integers = rows(signed_weights(builder, call.value(1)))
+    weights = call.value(1)
+    integers = rows(packed_integers(builder, weights) or signed_weights(builder, weights))
     return call.map(lambda one, scale: cast(one, FLOAT32) * scale, integers, rows(by_row))
 
 

@@ -120,7 +120,7 @@ def dense(call: TfliteCall, x: Value, weights: Value, bias: Value | None) -> Lay
 
     is_asymmetric, channels = call.option("AsymmetricQuantizeInputs"), weights.tensor.shape[0]
     last = [x.tensor.rank - 1]
-    return Layer(x, weights, bias, multiply, channels, last, is_asymmetric)
+    return Layer(x, weights, bias, multiply, channels, last, is_asymmetric, is_dense=True)
 
 
 @operator("FULLY_CONNECTED")

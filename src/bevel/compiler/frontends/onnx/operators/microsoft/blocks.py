@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bevel.compiler.frontends.onnx.blocks import allows_int8
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.operators.microsoft.fusions import plus
 from bevel.compiler.ir import index
@@ -21,7 +22,6 @@ from bevel.support.machine import require_memory
 from bevel.support.types import FLOAT32, INDEX, INT32, UINT8, Array
 
 _WIDTHS = {2: 2, 4: 4, 8: 8}
-_INT8 = 4  # The `accuracy_level` that allows such activations. Lower ones only allow half types.
 # What the 16 numbers stand for in the two formats of bitsandbytes, FP4 and NF4.
 _FP4 = tuple(sign * size / 12 for sign in (1, -1) for size in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 _NF4 = (
@@ -36,19 +36,19 @@ refuses("`transB=0`, which is for training.", "com.microsoft.MatMulBnb4")
 @operator("com.microsoft.MatMulNBits")
 def _matmul(call: OnnxCall) -> Tensor:
     x, (depth, columns, block) = call[0], (call.attribute(one) for one in ("K", "N", "block_size"))
-    bits, allows_int8 = call.choice("bits", _WIDTHS, 4), call.attribute("accuracy_level") == _INT8
+    bits = call.choice("bits", _WIDTHS, 4)
     if min(depth, columns, block) < 1 or block * bits % 8 or x.dtype is not FLOAT32:
         raise ModelError(f"blocks of {block} do not fit a matrix of {depth} by {columns}")
     call.builder.require_same_shape(x.shape[-1:], (constant(depth),))
     shape = columns, math.ceil(depth / block)
     data = call.setting(1).reshape(*shape, block * bits // 8)
-    scales = call.setting(2).reshape(shape)
-    if data.dtype != np.uint8 or scales.dtype != np.float32:
+    scales = (call.setting(2) if call[2].data is None else call[2].data).reshape(shape)
+    if data.dtype != np.uint8 or call[2].dtype is not FLOAT32:
         raise UnsupportedError("its weights are supported as uint8, with scales of at most 32 bits")
     matrix = BlockMatrix(bits, block, depth, data, scales, _zero_points(call, shape, bits))
     if call.optional(4):
         x, matrix = _in_order_of_blocks(call, matrix)
-    product = blocks.multiply(call.builder, x, matrix, allows_int8=allows_int8)
+    product = blocks.multiply(call.builder, x, matrix, allows_int8=allows_int8(call))
     return plus(call, product, call.optional(5))
 
 
@@ -145,11 +145,11 @@ def _constant_table(call: OnnxCall, along: int, block: int, middle: int) -> Tens
     if table is None or scales is None or zeros is None or call[0].dtype.is_float or not table.size:
         return None
     if call.types.of(call[0]) is not UINT8:
-        return blocks.dequantized(call.builder, table, 4, scales, zeros, along, block)
+        return blocks.dequantized(call.builder, table, scales, zeros, along, block)
     zeros = unpacked(zeros, bits)[..., : scales.shape[-1]] if given else zeros
     if along != table.ndim - 1 or block * bits % 8:
         numbers = unpacked(table, bits)
-        return blocks.dequantized(call.builder, numbers, bits, scales, zeros, along, block)
+        return blocks.dequantized(call.builder, numbers, scales, zeros, along, block)
     depth, rows = table.shape[-1] * 8 // bits, table.reshape(-1, table.shape[-1])
     block, scales = min(block, depth), scales.reshape(len(rows), -1)
     zeros = zeros.reshape(scales.shape) if given else np.broadcast_to(zeros, scales.shape)
