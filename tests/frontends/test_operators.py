@@ -275,16 +275,17 @@ def test_a_sequence_longer_than_the_table_of_positions_is_refused():
         g.load().run(g.normal(17, 4))
 
 
-@pytest.mark.parametrize(("seen", "length"), [(16, 1), (15, 2), (3, 14)])
-def test_so_is_one_that_passes_it_after_earlier_tokens(seen, length):
+def test_so_is_one_that_passes_it_after_earlier_tokens():
     g = Graph()
     x, past = g.input((5, 4), ["length", 4]), g.input((11,), ["past"])
     positions = g.Slice(g.normal(16, 4), g.Shape(past), g.Add(g.Shape(past), g.Shape(x, end=1)))
     g.output(g.Add(x, positions)).check()
     model = g.load()
     assert model.outputs[0].shape == ("length", 4)
-    with pytest.raises(bevel.InputError, match="17 is longer than the 16"):
-        model.run({x: g.normal(length, 4), past: g.normal(seen)})
+    assert g.load(shapes={"length": 1}).outputs[0].shape == (1, 4)
+    for seen, length in (16, 1), (15, 2), (3, 14):
+        with pytest.raises(bevel.InputError, match="17 is longer than the 16"):
+            model.run({x: g.normal(length, 4), past: g.normal(seen)})
 
 
 def test_open_dimensions_may_be_empty():

@@ -25,6 +25,7 @@ from bevel.compiler.ir.expression import (
     Expression,
     Opcode,
     constant,
+    memoized,
     symbols_in,
     walk,
 )
@@ -50,12 +51,11 @@ class Broadcast:
     def __init__(self, builder: Builder, shapes: Sequence[Shape]) -> None:
         self._builder = builder
         self._unclipped: dict[Expression, Expression] = {}
-        rank = max(map(len, shapes))
-        result = [ONE] * rank
+        result: dict[int, Expression] = {}  # By axis, from the last.
         for shape in shapes:
-            for axis, extent in enumerate(shape, rank - len(shape)):
-                result[axis] = self._join(result[axis], extent)
-        self.shape: Shape = tuple(result)
+            for axis, extent in enumerate(shape, -len(shape)):
+                result[axis] = self._join(result.get(axis, extent), extent)
+        self.shape: Shape = tuple(result[axis] for axis in sorted(result))
 
     def indices(self, shape: Shape, at: Indices) -> Indices:
         """Where a tensor of one of the shapes is read for the element `at` of the result."""
@@ -66,19 +66,19 @@ class Broadcast:
         return stretched_index(self._unclipped.get(extent, extent), whole, position)
 
     def _join(self, first: Expression, second: Expression) -> Expression:
-        if first is second or second is ONE:
+        if first is second:
             return first
-        if first is ONE:
-            return second
         dimensions = self._builder.dimensions
         for clipped, other in (first, second), (second, first):
-            whole = rewrite(clipped, lambda part: part.operands[0] if _is_clip(part) else part)
+            whole = _unclipped(clipped)
             if whole is not clipped and dimensions.by_name(whole) is dimensions.by_name(other):
                 end = max(filter(_is_clip, walk([clipped])), key=lambda one: len(symbols_in(one)))
                 message = "a dimension of {} is longer than the {} that the model allows"
                 self._builder.require(clipped.equals(whole), message, *end.operands)
                 self._unclipped[clipped] = whole
                 return self._join(whole, other)
+        if first is ONE or second is ONE:
+            return first * second
         fits = first.equals(second) | first.equals(1) | second.equals(1)
         self._builder.require(fits, _MISMATCH, first, second)
         if second.is_constant:
@@ -95,6 +95,11 @@ def stretched_index(extent: Expression, whole: Expression, position: Expression)
     # Unlike a test for 1, this shows a stride of 1 to cost models where both are typically 1.
     is_one = extent.equals(1)
     return position * select(is_one if is_one.is_constant else extent < whole, ZERO, ONE)
+
+
+@memoized
+def _unclipped(size: Expression) -> Expression:
+    return rewrite(size, lambda part: part.operands[0] if _is_clip(part) else part)
 
 
 def _is_clip(size: Expression) -> bool:
