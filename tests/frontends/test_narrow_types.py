@@ -10,7 +10,7 @@ from bevel.compiler.ops.narrow import NARROW_TYPES
 from tests.support import Graph, assert_close, compile_for
 from tests.support.machines import run_guarded, runnable
 
-NAMES = [one.name for one in NARROW_TYPES]
+NAMES = ["float16", "bfloat16", *(one.name for one in NARROW_TYPES)]
 FLOATS = [name for name in NAMES if "float" in name and "e8m0" not in name]
 
 

@@ -27,6 +27,7 @@ class Prices:
     starting_padded_run: float = 2  # For each row, whose address may be that of the zeros.
     copied_element: float = 0.8  # Of im2col.
     flipping: float = 0.12  # The share that masks and a list of steps add to a tile.
+    widened_vector: float = 0.15  # Of halves, by one instruction among the multiply-adds.
     finishing_vector: float = 1.5
     level_2_vector: float = 2  # From that cache.
     exposed_limits: float = 0.03  # The share of a step's other limits that the worst does not hide.

@@ -2,14 +2,46 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from bevel.compiler.ir.arithmetic import load
-from bevel.compiler.ir.encodings import is_widened
+from bevel.compiler.ir.encodings import as_half, is_widened
 from bevel.compiler.ir.expression import Load
-from bevel.compiler.ir.graph import Compute, Graph, Node, Tensor, copy_of, tensor_of
+from bevel.compiler.ir.graph import Compute, Graph, Group, Node, Tensor, copy_of, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.rewrite import substitute
+from bevel.support.types import FLOAT16
+from bevel.targets import Target
+
+_MOST_GROWTH = 0.03  # The share that weights may gain by widening the smallest.
+
+
+def keep_weights_narrow(graph: Graph, target: Target) -> None:
+    """But for the smallest, such as biases, which take little room and are read most often."""
+    nodes = list(graph.all_nodes())
+    constants = {one for node in nodes for one in node.own_reads if one.data is not None}
+    if not (halves := {one for one in constants if one.half and not one.encoding}):
+        return
+    totals = Counter[int]()  # By size, so that equal layers still share a kernel.
+    for tensor in halves:
+        totals[int(tensor.size)] += int(tensor.size)
+    room, sizes = _MOST_GROWTH * totals.total(), sorted(totals)
+    growths = itertools.accumulate(totals[size] for size in sizes)
+    small = {size for size, growth in zip(sizes, growths, strict=True) if growth <= room}
+    for tensor in halves.difference(*(_wanted_wide(node, target) for node in nodes)):
+        assert tensor.half
+        tensor.encoding = None if int(tensor.size) in small else as_half(tensor.half)
+
+
+def _wanted_wide(node: Node, target: Target) -> list[Tensor]:
+    """Where float16 is widened in software, only a GEMM by itself can make up for that."""
+    contraction = contraction_in(node)
+    is_slow = isinstance(node, Group) or (contraction and not contraction.columns)
+    if is_slow and not target.isa.half_conversions:
+        return [one for one in node.reads if one.half is FLOAT16]
+    return [] if isinstance(node, Compute | Group) else node.own_reads
 
 
 def widen_left_operands(graph: Graph) -> None:

@@ -44,6 +44,14 @@ def _flattened(schedule: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
+def _defaults(schedule: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for one in fields(schedule):
+        if is_dataclass(value := getattr(schedule, one.name)):
+            yield from _defaults(value, f"{prefix}{one.name}.")
+        elif one.default is not MISSING:
+            yield prefix + one.name, one.default
+
+
 def name_of(schedule: dict[str, Any]) -> str:
     return json.dumps(schedule, sort_keys=True)
 
@@ -85,5 +93,4 @@ class Workload:
         like = next((one for one in schedules if one.kind == recorded.get("kind")), None)
         if like is None:
             return None
-        defaults = {one.name: one.default for one in fields(like) if one.default is not MISSING}
-        return self.offers.get(name_of(defaults | recorded))
+        return self.offers.get(name_of(dict(_defaults(like)) | recorded))

@@ -48,7 +48,7 @@ from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.compiler.passes.encodings import multiply_in_bfloat16, narrow_integers
 from bevel.compiler.passes.fusion import fuse_elements, fuse_rows
-from bevel.compiler.passes.halves import widen_left_operands
+from bevel.compiler.passes.halves import keep_weights_narrow, widen_left_operands
 from bevel.compiler.passes.layout import choose_layouts
 from bevel.compiler.passes.lookups import look_up_bytes
 from bevel.compiler.passes.row_programs import fuse_after_row_programs, fuse_into_row_programs
@@ -85,6 +85,8 @@ class CpuBackend(Backend):
         yield quantize_activations
         # These keep the layouts, and no other pass has to know what they make.
         yield from (group_attention, self.choose_line_buffers, loop_over_batches)
+        # After line buffers, which have no room to widen weights in.
+        yield self.choose_narrow_weights
         # Last, since it relies on the order of the nodes.
         yield coalesce_copies
 
@@ -102,6 +104,9 @@ class CpuBackend(Backend):
         widen_left_operands(graph)
         if self.options.precision == "bf16":
             multiply_in_bfloat16(graph)
+
+    def choose_narrow_weights(self, graph: Graph) -> None:
+        keep_weights_narrow(graph, self.target)
 
     def fused(
         self, group: Group, parts: Sequence[Nest], buffers: dict[Tensor, Buffer], context: Context

@@ -7,6 +7,7 @@ pass over it, the depth is summed in slices.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from bevel.compiler.backends.cpu.gemm.transposed_epilogue import (
     MOST_WAITING_SUMS,
     suits_transposing,
 )
+from bevel.compiler.backends.cpu.gemm.widening import widening_operations
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import TRUE
 from bevel.compiler.ir.graph import points_in
@@ -38,9 +40,16 @@ class GemmGenerator:
         self._row_counts = context.likely_values(points_in(gemm.m))
         self._columns = context.points(gemm.n)
         self._depth = context.typical(index.product(gemm.steps))  # In steps.
+        self._widening = functools.cache(
+            lambda vectors: widening_operations(gemm, vectors, context.target)
+        )
 
     def schedules(self) -> Iterator[GemmSchedule]:
-        return itertools.starmap(self._with_blocks, self._tile_shapes())
+        for schedule in itertools.starmap(self._with_blocks, self._tile_shapes()):
+            for widens in self._ways_to_widen(schedule.rows):
+                # Each block widens all panels again.
+                tiles = _TILES_IN_BLOCK[1] if widens else schedule.tiles_in_block
+                yield replace(schedule, tiles_in_block=tiles, widens_panel=widens)
 
     def all_schedules(self) -> Iterator[GemmSchedule]:
         instruction = self._gemm.instruction
@@ -52,8 +61,9 @@ class GemmGenerator:
             for rows in range(max(tallest - 1, 1), tallest + 1) if vectors <= columns else ():
                 blocks = (min(most, math.ceil(most_rows / rows)) for most in _TUNED_TILES_IN_BLOCK)
                 for tiles, length in itertools.product(dict.fromkeys(blocks), slices or [None]):
-                    for ahead in 0, lines_ahead(instruction, vectors, tiles):
-                        yield GemmSchedule(rows, vectors, tiles, length, ahead)
+                    aheads = 0, lines_ahead(instruction, vectors, tiles)
+                    for ahead, widens in itertools.product(aheads, self._ways_to_widen(rows)):
+                        yield GemmSchedule(rows, vectors, tiles, length, ahead, widens)
 
     def cost(self, schedule: GemmSchedule) -> float:
         return costs.over_likely_sizes(self._context, lambda sizes: self.cost_at(schedule, sizes))
@@ -68,6 +78,9 @@ class GemmGenerator:
         if gemm.left.guard is not TRUE:
             each += rows * sizes.points(gemm.k[:-1]) * prices.starting_padded_run
         weights = self._depth * self._columns * instruction.step_bytes
+        if gemm.narrow:
+            each += self._of_widening(schedule, rows)
+            weights = gemm.narrow.size_in_bytes(self._depth * self._columns)
         copying = sum(sizes.points(one.axes) for one in gemm.preparations) * prices.copied_element
         multiplying = costs.with_streaming(target, panels * each, weights)
         return sizes.points(gemm.batch) * multiplying + copying
@@ -83,6 +96,22 @@ class GemmGenerator:
         return GemmLoops(
             self._gemm, schedule, self._context.target, self._context.points(self._gemm.m)
         ).write()
+
+    def _ways_to_widen(self, tallest: int) -> list[bool]:
+        """The values that `GemmSchedule.widens_panel` can have."""
+        if not self._gemm.is_packed:
+            return [True]
+        return [False, True] if self._gemm.narrow and max(self._row_counts) > tallest else [False]
+
+    def _of_widening(self, schedule: GemmSchedule, rows: int) -> float:
+        """For all the rows, against one panel."""
+        prices, tiles = self._context.target.core.prices, math.ceil(rows / schedule.rows)
+        vectors, operations = self._depth * schedule.vectors, self._widening(schedule.vectors)
+        is_alone = self._gemm.is_packed and rows <= schedule.rows // 2
+        if is_alone or not schedule.widens_panel:
+            return tiles * vectors * (prices.widened_vector + (operations - 1) * prices.operation)
+        blocks = math.ceil(tiles / schedule.tiles_in_block)
+        return blocks * vectors * (operations + 2) * prices.operation  # With a load and a store.
 
     def _tile_shapes(self) -> Iterator[tuple[int, int]]:
         """The wider a panel, the more of its steps have a pair to flip."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from bevel.compiler.backends.common.emitter import Emitter
@@ -24,6 +24,7 @@ from bevel.compiler.backends.cpu.gemm.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.gemm.tile_epilogue import TileEpilogue
 from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm
 from bevel.compiler.backends.cpu.gemm.transposed_epilogue import transposed_epilogue
+from bevel.compiler.backends.cpu.gemm.widening import WidePanel
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
 from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, variable
@@ -43,6 +44,7 @@ class GemmSchedule:
     tiles_in_block: int  # At most: blocks are made equal.
     slice: int | None = None  # Steps of the outermost K that are summed at a time; None is all.
     lookahead: int = 0  # Cache lines of the next slice that each round of a tile asks for.
+    widens_panel: bool = False  # Whether narrow weights are widened once for all its tiles.
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,16 @@ class GemmLoops:
         self._is_direct = is_whole_sum and is_short_epilogue(gemm)
         self._steps, left = gemm.steps, gemm.left
         self._step_size = self._width * gemm.instruction.depth  # In a panel.
-        self._packed, self._guides = gemm.panels(self._width), None
-        if gemm.flips:
+        is_packed = gemm.is_packed or not schedule.widens_panel
+        self._packed, self._guides = gemm.panels(self._width) if is_packed else None, None
+        self._wide, self._lone_rows = None, 0
+        if schedule.widens_panel:
+            self._wide = WidePanel(self._emitter, gemm, self._width, self._packed)
+            # Tiles this short are mostly alone, so they widen in their registers.
+            lone = (one for one in self.tiles.heights() if is_packed and one <= schedule.rows // 2)
+            self._lone_rows = max(lone, default=0)
+        self._sums_start = self._wide.end if self._wide else ZERO  # In scratch memory.
+        if self._packed and gemm.flips:
             self._packed, self._guides = flipped_panels(
                 self._packed, int(self._steps[-1]), self._width
             )
@@ -102,10 +112,13 @@ class GemmLoops:
         sums = schedule.rows * schedule.vectors
         work = index.product(self._steps) * self._cycles_in_step()
         waiting = schedule.tiles_in_block * sums * self._lanes if schedule.slice else 0
-        tasks, scratch_bytes = passes * self.tiles.in_block, waiting * self._dtype.size
+        tasks = passes * self.tiles.in_block
+        scratch_bytes = (self._sums_start + waiting) * self._dtype.size
         kernel = emitter.kernel("contract", schedule, tasks, work + 2 * sums, scratch_bytes)
         constants = filter(None, [self._packed, self._guides, self._zeros, self._corrections])
-        return Plan(kernel, [*gemm.preparations, *constants])
+        return Plan(
+            replace(kernel, has_mark=schedule.widens_panel), [*gemm.preparations, *constants]
+        )
 
     def _cycles_in_step(self) -> Expression:
         """A tile has no more rows than M, and with only one it waits for the panel."""
@@ -123,13 +136,14 @@ class GemmLoops:
     ) -> None:
         gemm, emitter = self._gemm, self._emitter
         matrix = index.flatten(list(batch.values()), [one.extent for one in batch])
-        whole, counted = self._packed.output.raw, matrix * self._panels + panel
-        start = counted * index.product(self._steps) * self._step_size
-        packed = emitter.point(Buffer("panel", whole.dtype), whole, start)
+        packed = self._panel(counted := matrix * self._panels + panel)
         zeros, vectors = self._zeros.output if self._zeros else None, self._schedule.vectors
         microkernel = self._microkernel(counted)
 
         def each_tile(span: Span) -> Iterator[tuple[Microkernel, _Place]]:
+            if self._wide:
+                for _ in emitter.when(self._rows > self._lone_rows):
+                    self._wide.fill(counted * self._steps[0] + span[0], batch, panel, span)
             for number in emitter.loop("tile", self.tiles.in_block, *tiles):
                 top = emitter.let(self.tiles.top(own := first_tile + number), "top")
                 ahead = self._lookahead(packed, span, number)
@@ -159,6 +173,13 @@ class GemmLoops:
                     for is_whole in emitter.branch(FALSE if self._is_direct else epilogue.is_whole):
                         epilogue.from_memory(sums, place.height, self._schedule.rows, is_whole)
 
+    def _panel(self, panel_in_all: Expression) -> Buffer:
+        if not self._packed:
+            assert self._wide
+            return self._wide.buffer
+        whole, size = self._packed.output.raw, index.product(self._steps) * self._step_size
+        return self._emitter.point(Buffer("panel", whole.dtype), whole, panel_in_all * size)
+
     def _microkernel(self, panel_in_all: Expression) -> Callable[..., Microkernel]:
         if not self._guides:
             return microkernel_for(self._gemm.instruction)
@@ -182,7 +203,7 @@ class GemmLoops:
 
         After the last panel, that is the weights of the next layer.
         """
-        if not self._schedule.lookahead:
+        if not (self._schedule.lookahead and self._packed):
             return None
         begin, end = (bound * index.product(self._steps[1:]) for bound in span)
         stride = index.ceiling_divide(self._step_size, self.tiles.in_block)
@@ -193,7 +214,7 @@ class GemmLoops:
     def _memory_for_sums(self, number: Expression) -> Buffer:
         """Sums that wait for the next slice stay in scratch memory."""
         size = self._schedule.rows * self._width
-        place = number * size if self._schedule.slice else None
+        place = self._sums_start + number * size if self._schedule.slice else None
         return self._emitter.temporary("sums", self._dtype, size, place)
 
     def _write_tile(
@@ -214,7 +235,9 @@ class GemmLoops:
             for _ in emitter.when(applies):
                 points = [coordinates(place.top + row, gemm.m) for row in offsets]
                 rows = [bind(gemm.left, place.batch | point) for point in points]
-                yield tile.emit(emitter, rows, span, start_from)
+                wide = self._wide if len(rows) > self._lone_rows else None
+                own = replace(tile, panel=wide.buffer) if wide else tile
+                yield own.emit(emitter, rows, span, start_from)
 
     def _store(self, sums: Buffer, totals: list[list[Expression]], top: Expression = ZERO) -> None:
         for row, vectors in enumerate(totals):

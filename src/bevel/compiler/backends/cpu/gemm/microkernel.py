@@ -39,7 +39,10 @@ Accumulators = list[list[Expression]]
 
 @dataclass(frozen=True)
 class Lookahead:
-    """Memory to fetch meanwhile: `stride` elements a step, in `lines` requests a round."""
+    """Memory to fetch meanwhile: `stride` elements a step, in `lines` requests a round.
+
+    Halves that are widened take half as many.
+    """
 
     buffer: Buffer
     stride: Expression
@@ -193,8 +196,10 @@ class Microkernel:
 
     def _look_ahead(self, emitter: Emitter, position: Expression, step: Expression) -> None:
         if ahead := self.lookahead:
-            spacing = ahead.stride * steps_in_round(self.instruction) // ahead.lines
-            for number in range(ahead.lines):
+            is_widened = ahead.buffer.dtype.is_half and not self.instruction.dot
+            lines = math.ceil(ahead.lines / 2) if is_widened else ahead.lines
+            spacing = ahead.stride * steps_in_round(self.instruction) // lines
+            for number in range(lines):
                 offset = (position + step) * ahead.stride + number * spacing
                 emitter.add(loops.Prefetch(ahead.buffer, emitter.lower(offset)))
 

@@ -14,7 +14,8 @@ from bevel.compiler.backends.common.packing import Panels, offset_correction
 from bevel.compiler.backends.cpu.gemm.flipping import flipped_sum
 from bevel.compiler.backends.cpu.gemm.microkernel import overlap_of, steps_in
 from bevel.compiler.ir import index
-from bevel.compiler.ir.encodings import for_dot, is_widened, of_integers, offset_of
+from bevel.compiler.ir.blocks import BlockEncoding
+from bevel.compiler.ir.encodings import Encoding, for_dot, is_widened, of_integers, offset_of
 from bevel.compiler.ir.expression import (
     ONE,
     TRUE,
@@ -28,6 +29,7 @@ from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.remarks import holds
 from bevel.compiler.ir.rewrite import bind
+from bevel.support.types import FLOAT32
 from bevel.targets import Instruction
 
 _LEAST_N = 3
@@ -50,8 +52,22 @@ class TiledGemm(Gemm):
     def steps(self) -> list[Expression]:
         return steps_in(self.instruction, self.k)
 
+    @property
+    def narrow(self) -> Encoding | None:
+        """That of weights which stay narrow until a float32 instruction needs them."""
+        is_ready = self.right.sources <= self.nest.constants and not symbols_in(self.right)
+        is_plain = self.instruction.dtype is FLOAT32 and not self.instruction.dot
+        return buffer_of(self.right).encoding if is_ready and is_plain else None
+
+    @property
+    def is_packed(self) -> bool:
+        """Weights in blocks have one arrangement for all kernels."""
+        return not isinstance(self.narrow, BlockEncoding)
+
     def panels(self, width: int) -> Nest:
         """With a small M, widening each element on loading costs less than fetching it wide."""
+        if self.narrow and self.is_packed:
+            return Panels(self, width).packed(self.narrow)
         dot, group = self.instruction.dot, self.instruction.depth
         is_small = index.bounds(points_in(self.m))[1] <= _SMALL_M
         encoding = dot and (

@@ -20,7 +20,7 @@ from bevel.compiler.ir.expression import symbols_in
 from bevel.compiler.ir.graph import Graph, Tensor, points_in, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.remarks import about, holds
-from bevel.support.types import FLOAT32, Array
+from bevel.support.types import FLOAT16, FLOAT32, Array, DataType
 
 # Of M, N and K. With less, it could not pay. With more of K, its plain sums would be too long.
 _LEAST_ROWS, _LEAST_COLUMNS, _DEPTHS = 64, 128, range(256, 2**14 + 1, 2 * RUN)
@@ -65,12 +65,15 @@ def allow_strassen(graph: Graph) -> None:
         with about(node.origins):
             is_tolerant = contraction.reduction not in sensitive
             if holds(is_tolerant, "not Strassen: the result is compared, rounded or rooted"):
-                node.scales = _scales(_by_column(contraction))
+                node.scales = _scales(_by_column(contraction), tensor_of(contraction.right).half)
 
 
-def _scales(values: Array) -> tuple[Tensor, ...]:
+def _scales(values: Array, half: DataType | None) -> tuple[Tensor, ...]:
     """See `Compute.scales`. There are none unless the weights look like those of training."""
     if not (weights := _balanced(values)):
+        return ()
+    fits = half is not FLOAT16 or 2 * weights.unit <= float(np.finfo(np.float16).max)
+    if not holds(fits, "not Strassen: scaled weights could pass the range of float16"):
         return ()
     peaks = np.zeros(values.shape[1], np.float32)
     for _, channels, part in weights.shares():
@@ -120,8 +123,9 @@ def _balanced(weights: Array) -> _Weights | None:
         )
     ):
         return None
+    # Columns only grow, so that halves stay exact.
     scales = np.exp2(np.rint(np.log2(np.maximum(sizes / least, 1)))) * is_live
-    return _Weights(weights, scales, least)
+    return _Weights(weights, scales / scales.max(), least * float(scales.max()))
 
 
 def _any_selects(weights: _Weights, peaks: Array) -> bool:

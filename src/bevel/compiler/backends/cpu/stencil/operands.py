@@ -10,7 +10,7 @@ from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.stencil.recognition import Stencil
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, cast, identity, minimum, select
-from bevel.compiler.ir.encodings import IntegerEncoding, of_integers
+from bevel.compiler.ir.encodings import IntegerEncoding, is_widened, of_integers
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Reduction, constant
 from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import buffer_of
@@ -111,7 +111,9 @@ class PackedWeights:
             self._lane = axis("within", constant(width))
             position = start_of(vector, self._step, width) + self._lane
             value = guarded(position < vector.extent, bind(value, {vector: position}))
-        encoding = IntegerEncoding(INT16) if dtype is INT32 and _is_small(weights) else None
+        encoding = buffer_of(weights).encoding
+        if not (is_widened(encoding) and weights.sources <= nest.constants):
+            encoding = IntegerEncoding(INT16) if dtype is INT32 and _is_small(weights) else None
         self.nest = nest.prepare(
             "packed", [*others, self._step, *taps, self._lane], value, encoding
         )

@@ -21,6 +21,7 @@ from bevel.compiler.backends.cpu.strassen.quarters import (
     StrassenSchedule,
 )
 from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.loops import buffer_of
 from bevel.support.types import FLOAT32
 
 _TILES_IN_BLOCK = (8, 20)  # The least and the most.
@@ -70,7 +71,8 @@ class StrassenGenerator:
         tasks = blocks * math.ceil(self._columns / (2 * schedule.vectors * self._instruction.lanes))
         multiplying = math.ceil(tasks / threads) * self._of_task(schedule, pairs, blocks)
         lefts = _blocks_met(blocks, threads) * self._of_left_operands(pairs / blocks, threads)
-        weights = min(blocks, threads) * 2 * self._balanced.half * self._columns * FLOAT32.size
+        stored = buffer_of(self._balanced.gemm.right).raw.dtype
+        weights = min(blocks, threads) * 2 * self._balanced.half * self._columns * stored.size
         cycles = costs.with_streaming(self._target, threads * multiplying, weights)
         return (cycles + threads * lefts) * (1 + self._prices.strassen_margin)
 

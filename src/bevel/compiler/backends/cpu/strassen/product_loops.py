@@ -2,6 +2,7 @@
 
 The weights are stored once, in ordinary panels. The first tile of a block subtracts them as it
 multiplies, where the loads and additions hide behind the arithmetic, and keeps that for the others.
+It widens halves in the same way.
 """
 
 from __future__ import annotations
@@ -35,7 +36,7 @@ from bevel.compiler.backends.cpu.strassen.quarters import (
 )
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import broadcast, cast, maximum, minimum, select
-from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Index, constant, variable
+from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, Index, constant, variable
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import ALIGNMENT, Buffer
 from bevel.compiler.ir.rewrite import bind
@@ -47,6 +48,7 @@ class _SubtractingMicrokernel(Microkernel):
     """Takes a second panel from its own, and keeps the difference. Those two pointers move."""
 
     second: Buffer
+    second_step: Expression
     kept: Buffer
 
     def _step(
@@ -61,8 +63,8 @@ class _SubtractingMicrokernel(Microkernel):
         rights = [emitter.let(own - second, "right") for own, second in pairs]
         for at, vector in enumerate(rights):
             emitter.store(self.kept, at * vector.lanes, vector)
-        for pointer in self.second, self.kept:
-            emitter.advance(pointer, constant(self.step_size))
+        emitter.advance(self.second, self.second_step)
+        emitter.advance(self.kept, constant(self.step_size))
         super()._step(emitter, accumulators, lefts, number, rights)
 
 
@@ -86,6 +88,7 @@ class _Right(NamedTuple):
 
     first: Buffer
     second: Buffer
+    second_step: Expression
     whole: Buffer
     is_ready: Expression  # Whether `whole` holds it yet.
 
@@ -107,6 +110,10 @@ class ProductLoops:
         self._width, self._rows = schedule.vectors * self._lanes.width, points_in(self._gemm.m)
         self._panels = index.ceiling_divide(points_in(self._gemm.n), self._width)
         self._packed = self._gemm.panels(self._width)
+        self._stored, self._zeros = self._packed.output.raw.dtype, None
+        if self._gemm.narrow:
+            step = variable("within", self._width)
+            self._zeros = self._gemm.nest.zeros_for(self._gemm.right, step)
         self._typical_pairs = context.typical(balanced.pairs)
         self._tiles = RowTiles(balanced.pairs, schedule.rows, schedule.tiles_in_block, math.inf)
         self._depth = balanced.half // schedule.slices
@@ -140,7 +147,7 @@ class ProductLoops:
         work = tiles.in_block * math.ceil(steps / self._instruction.per_cycle)
         tasks = index.product(extents)
         kernel = emitter.kernel("strassen", schedule, tasks, work, self._scratch_bytes)
-        return Plan(replace(kernel, has_mark=True), [self._packed])
+        return Plan(replace(kernel, has_mark=True), [self._packed, *filter(None, [self._zeros])])
 
     def _write_task(self, block: Expression, pair: Expression, verdicts: Buffer) -> None:
         emitter, schedule = self._emitter, self._schedule
@@ -206,7 +213,7 @@ class ProductLoops:
                     for _ in emitter.when(applies):
                         run(kernel, offsets)
             else:
-                pointers = emitter.moving(right.second), self._kept()
+                pointers = emitter.moving(right.second), right.second_step, self._kept()
                 plain = self._instruction, vectors, k, right.first, None, ahead
                 run(
                     _SubtractingMicrokernel(*plain, *pointers, is_compact=True),
@@ -219,9 +226,11 @@ class ProductLoops:
         emitter, schedule, (first, second) = self._emitter, self._schedule, following
         stride = index.ceiling_divide(self._width, maximum(self._tiles.in_block // 2, 1))
         own = emitter.point(
-            Buffer("own", FLOAT32), first, ZERO, (tile.number % 2).equals(0), second
+            Buffer("own", self._stored), first, ZERO, (tile.number % 2).equals(0), second
         )
-        share = emitter.point(Buffer("next", FLOAT32), own, tile.number // 2 * self._depth * stride)
+        share = emitter.point(
+            Buffer("next", self._stored), own, tile.number // 2 * self._depth * stride
+        )
         tiles = min(math.ceil(self._typical_pairs / schedule.rows), schedule.tiles_in_block)
         return Lookahead(
             share, stride, lines_ahead(self._instruction, schedule.vectors, max(tiles // 2, 1))
@@ -241,8 +250,13 @@ class ProductLoops:
         is_single = emitter.let(
             _pick(turn.product, [int(one.less is None) for one in PRODUCTS]) > 0
         )
+        step = constant(self._width)
+        if self._zeros:  # A single quarter has to be widened too, so it loses nothing instead.
+            second = emitter.point(second, self._zeros.output, ZERO, is_single, second)
+            step = emitter.let(select(is_single, ZERO, step), "second_step")
+            return _Right(first, second, step, self._kept(), emitter.mutable(FALSE, "is_ready"))
         whole = emitter.point(Buffer("whole", FLOAT32), first, ZERO, is_single, self._kept())
-        return _Right(first, second, whole, emitter.mutable(is_single, "is_ready"))
+        return _Right(first, second, step, whole, emitter.mutable(is_single, "is_ready"))
 
     def _kept(self) -> Buffer:
         return self._emitter.temporary("kept", FLOAT32, self._kept_size, constant(self._kept_start))
@@ -251,7 +265,7 @@ class ProductLoops:
         """From a step of K on. An odd one out goes with itself."""
         start = minimum(number, self._panels - 1) * 2 * self._balanced.half + step
         return self._emitter.point(
-            Buffer("panel", FLOAT32), self._packed.output, start * self._width
+            Buffer("panel", self._stored), self._packed.output, start * self._width
         )
 
     def _product_of(self, tile: _Tile, product: Index) -> Buffer:
