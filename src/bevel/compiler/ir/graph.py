@@ -174,6 +174,8 @@ class Compute(Elementwise):
     corner: Indices | None = None
     allows_winograd: bool = False  # For floats; see the CPU's pass.
     allows_int8: bool = False  # Whether a GEMM with weights in blocks may quantize its input.
+    # Of a GEMM whose weights other nodes read too: the M that all of them pack those for.
+    shared_rows: int = 0
     # Constants that allow Strassen's method: the largest share that each channel has of any column
     # of the weights, and the powers of two that make the columns alike.
     scales: tuple[Tensor, ...] = ()

@@ -79,7 +79,7 @@ def nest_of(node: Elementwise, buffers: dict[Tensor, Buffer]) -> Nest:
         return ScatterNest(*parts)
     assert isinstance(node, Compute)
     nest = Nest(*parts, allows_winograd=node.allows_winograd, allows_int8=node.allows_int8)
-    return canonical(replace(nest, scales=scales))
+    return canonical(replace(nest, shared_rows=node.shared_rows, scales=scales))
 
 
 def canonical(nest: Nest) -> Nest:

@@ -39,6 +39,7 @@ from bevel.compiler.ir.remarks import about
 from bevel.compiler.ir.rewrite import substitute
 from bevel.compiler.lowering.kernels import Chooser, Kernels, by_cost
 from bevel.compiler.lowering.nests import buffer_for, canonical, nest_of
+from bevel.compiler.lowering.panels import PackedWeights, packers_in
 from bevel.compiler.lowering.stand_ins import Renaming, StandIns, with_own_sizes
 from bevel.compiler.lowering.weights import Packed
 
@@ -79,8 +80,13 @@ class StepWriter:
     def __init__(self, kernels: Kernels, choose: Chooser, fuse: Fuser, stand_ins: StandIns) -> None:
         self._kernels, self._choose, self._fuse, self._stand_ins = kernels, choose, fuse, stand_ins
         self._numbers = itertools.count()
+        self._packers: dict[Tensor, Compute] = {}
 
     def steps(self, nodes: Sequence[Node]) -> Iterator[Step]:
+        self._packers = packers_in(nodes)
+        return self._steps(nodes)
+
+    def _steps(self, nodes: Sequence[Node]) -> Iterator[Step]:
         for node in nodes:
             if isinstance(node, Group):
                 yield from self._calls_for_group(node)
@@ -94,7 +100,7 @@ class StepWriter:
     def _steps_for_control(self, node: Control) -> Iterator[Step]:
         yield node
         for block in node.blocks:
-            for step in self.steps(block):
+            for step in self._steps(block):
                 if isinstance(step, LoweredCall):
                     step.rounds *= node.rounds
                 yield step
@@ -124,8 +130,27 @@ class StepWriter:
             node = Compute(node.output, axes, node.source[axes], corner, origins=node.origins)
         assert isinstance(node, Elementwise)
         buffers = {node.output: buffer_for(node.output, "output")}
-        nest, sizes = self._stand_ins.for_nest(nest_of(node, buffers))
-        yield from self._calls(nest, sizes, _inverted(buffers), node.output, shape, node.origins)
+        nest, given = self._with_shared_panels(nest_of(node, buffers), _inverted(buffers))
+        nest, sizes = self._stand_ins.for_nest(nest)
+        yield from self._calls(nest, sizes, given, node.output, shape, node.origins)
+
+    def _with_shared_panels(
+        self, nest: Nest, given: dict[Buffer, Operand]
+    ) -> tuple[Nest, dict[Buffer, Operand]]:
+        """Has it read each weight that a GEMM packs from that GEMM's panels."""
+        for buffer, weights in list(given.items()):
+            is_free = type(nest) is Nest and not nest.shared_rows and weights in self._packers
+            if is_free and isinstance(weights, Tensor) and (panels := self._panels_of(weights)):
+                source = panels.packed.nest.output._replace(name=f"{buffer.name}_in_panels")
+                nest = replace(nest, value=panels.read(nest.value, buffer, source))
+                given[source] = panels.packed
+        return nest, given
+
+    def _panels_of(self, weights: Tensor) -> PackedWeights | None:
+        calls = list(self._calls_for(self._packers[weights]))
+        packed = (one for one in calls[-1].operands if isinstance(one, Packed))
+        ours = (one for one in packed if [tensor for _, tensor in one.sources] == [weights])
+        return next(filter(None, map(PackedWeights.of, ours)), None)
 
     def _calls(
         self,

@@ -13,9 +13,11 @@ from bevel.compiler.backends.common.nest import DerivedNest, Nest
 from bevel.compiler.ir.blocks import BlockArray
 from bevel.compiler.ir.encodings import encode
 from bevel.compiler.ir.evaluate import evaluate_into
-from bevel.compiler.ir.expression import symbols_in
+from bevel.compiler.ir.expression import Load, find_all, symbols_in
 from bevel.compiler.ir.graph import Tensor, axes_for, points_in
-from bevel.compiler.ir.loops import Buffer
+from bevel.compiler.ir.loops import Buffer, buffer_of
+from bevel.compiler.ir.rewrite import rewrite_loads
+from bevel.compiler.lowering.nests import canonical
 from bevel.support.machine import usable_cores
 from bevel.support.types import Array, DataType
 
@@ -36,7 +38,10 @@ class Packed:
         }
         if len(known) < len(sources) or symbols_in(nest.value, *nest.axes):
             return None
-        return cls(nest, frozenset(known.items()))
+        if type(nest) is not Nest:
+            return cls(nest, frozenset(known.items()))
+        nest, names = _anonymous(nest)
+        return cls(nest, frozenset((names[buffer], tensor) for buffer, tensor in known.items()))
 
     @property
     def size_in_bytes(self) -> int:
@@ -54,6 +59,15 @@ class Packed:
         shaped = stored.reshape([int(axis.extent) for axis in nest.axes])
         flat = functools.cache(lambda buffer: _as_stored(sources[buffer]).reshape(-1))
         evaluate_into(shaped, encode(nest.value, nest.output.encoding), nest.axes, flat)
+
+
+def _anonymous(nest: Nest) -> tuple[Nest, dict[Buffer, Buffer]]:
+    """With buffers and axes named by position, so kernels that pack alike share the result."""
+    sources = dict.fromkeys(map(buffer_of, find_all(Load, nest.value)))
+    names = {one: one._replace(name=f"source_{at}") for at, one in enumerate(sources)}
+    value = rewrite_loads(nest.value, lambda one: names[buffer_of(one)].read(one.offset, one.guard))
+    output = nest.output._replace(name="packed")
+    return canonical(Nest(output, nest.axes, nest.offset, value, frozenset())), names
 
 
 Constant = Tensor | Packed | BlockArray

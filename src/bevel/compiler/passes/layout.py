@@ -97,6 +97,7 @@ def _best_order(node: Compute) -> list[int]:
         ordered = _as_stored(others, contraction.left) + _as_stored(columns, contraction.right)
     else:
         guides = [one for one in find_all(Load, node.value) if one.variables.issuperset(axes)]
+        guides = [one for one in guides if not (tensor_of(one).is_constant and _gathered_axes(one))]
         guides.sort(key=lambda one: (tensor_of(one).is_constant, tensor_of(one).order is None))
         ordered = _as_stored(axes, guides[0]) if guides else axes
     trivial = [position for position, axis in enumerate(node.axes) if axis is ZERO]

@@ -52,6 +52,7 @@ from bevel.compiler.passes.halves import keep_weights_narrow, widen_left_operand
 from bevel.compiler.passes.layout import choose_layouts
 from bevel.compiler.passes.lookups import look_up_bytes
 from bevel.compiler.passes.row_programs import fuse_after_row_programs, fuse_into_row_programs
+from bevel.compiler.passes.sharing import share_weights
 from bevel.support.progress import Progress
 from bevel.toolchain.build import Build, Unit, library_flags
 
@@ -75,6 +76,8 @@ class CpuBackend(Backend):
         yield separate_pools
         # After fusion, which would undo it, and which has given each sum its epilogue.
         yield self.choose_overlap_add
+        # After all that cuts or rearranges weights.
+        yield share_weights
         # Before encodings, whose roundings are not the model's own.
         yield from (allow_winograd, allow_strassen)
         # After fusion, which has gathered them.

@@ -38,6 +38,7 @@ from bevel.compiler.passes.fusion import fuse_elements_and_padding, fuse_rows
 from bevel.compiler.passes.halves import widen_operands
 from bevel.compiler.passes.layout import choose_layouts_without_copies
 from bevel.compiler.passes.row_programs import fuse_after_row_programs, fuse_into_row_programs
+from bevel.compiler.passes.sharing import share_weights
 from bevel.support.progress import Progress
 from bevel.toolchain import bare_metal
 from bevel.toolchain.build import Build, Unit
@@ -55,7 +56,7 @@ class McuBackend(Backend):
         yield from (fuse_elements_and_padding, fuse_rows, self.remove_channels)
         if not self.target.isa.has_vectors:
             yield multiply_by_bands
-        yield fuse_after_row_programs
+        yield from (fuse_after_row_programs, share_weights)
         yield from (choose_layouts_without_copies, narrow_to_bytes, widen_operands)
         if not self.target.isa.has_vectors:
             yield take_top_words

@@ -117,7 +117,24 @@ class GemmGenerator:
         """The wider a panel, the more of its steps have a pair to flip."""
         gemm, target = self._gemm, self._context.target
         shapes = costs.tile_shapes(target, gemm.instruction, max(self._row_counts))
-        return itertools.islice(shapes, FLIPPED_VECTORS if gemm.flips else None)
+        shapes = itertools.islice(shapes, FLIPPED_VECTORS if gemm.flips else None)
+        if not (rows := gemm.nest.shared_rows):
+            return shapes
+        width = self._best_width(rows)
+        return (shape for shape in shapes if shape[1] == width)
+
+    def _best_width(self, rows: int) -> int:
+        """In vectors. All GEMMs that share their weights arrive at the same."""
+        target, instruction = self._context.target, self._gemm.instruction
+
+        def cost(shape: tuple[int, int]) -> float:
+            panels = math.ceil(self._columns / (shape[1] * instruction.lanes))
+            return panels * costs.of_tiles(target, instruction, rows, *shape, self._depth)
+
+        shapes = costs.tile_shapes(target, instruction, rows)
+        return min(
+            itertools.islice(shapes, FLIPPED_VECTORS if self._gemm.flips else None), key=cost
+        )[1]
 
     def _with_blocks(self, rows: int, vectors: int) -> GemmSchedule:
         target, instruction = self._context.target, self._gemm.instruction

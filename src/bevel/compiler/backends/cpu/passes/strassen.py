@@ -60,7 +60,8 @@ class _Weights(NamedTuple):
 def allow_strassen(graph: Graph) -> None:
     for node, sensitive in sensitive_parts_by_node(graph):
         contraction = contraction_in(node)
-        if not (contraction and _is_large_and_plain(contraction)):
+        # Its weights are scaled, so no other node could read them.
+        if not (contraction and _is_large_and_plain(contraction)) or node.shared_rows:
             continue
         with about(node.origins):
             is_tolerant = contraction.reduction not in sensitive
