@@ -55,6 +55,15 @@ class Dimension:
     places: tuple[Place, ...] = ()  # The axes that have this size. By default, all of its name.
 
 
+@dataclass(frozen=True)
+class Cache:
+    """An output that begins with an input. Bound to that, it grows in place."""
+
+    input: str
+    output: str
+    axis: int | None  # That it grows or changes along. None if runs only pass it through.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Interface:
     dimensions: tuple[Dimension, ...]  # In the order that the module takes them.
@@ -63,6 +72,8 @@ class Interface:
     state_bytes: int = 0
     # Inputs that hold indices, each with the size that they index.
     index_limits: dict[str, int] = field(default_factory=dict)
+    caches: tuple[Cache, ...] = ()
+    context_limit: int | None = None  # The most tokens that the model has positions for.
     fingerprints: dict[str, str] = field(default_factory=dict)  # Of the source's weights, by name.
     # By name, where they are not just the tensors above.
     input_forms: dict[str, Form] = field(default_factory=dict)
@@ -98,8 +109,9 @@ class Interface:
 def interface_in(manifest: bytes) -> Interface:
     """For the small wheel, which has no pydantic. The file's checksum has already held."""
     fields = json.loads(manifest)
-    for name, kind in ("dimensions", Dimension), ("inputs", TensorInfo), ("outputs", TensorInfo):
-        fields[name] = [_record(kind, one) for one in fields[name]]
+    lists = {"dimensions": Dimension, "inputs": TensorInfo, "outputs": TensorInfo, "caches": Cache}
+    for name, kind in lists.items():
+        fields[name] = [_record(kind, one) for one in fields.get(name, ())]
     for name in "input_forms", "output_forms":
         fields[name] = {key: _record(Form, one) for key, one in fields[name].items()}
     return cast(Interface, _record(Interface, fields))

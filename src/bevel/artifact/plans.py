@@ -78,6 +78,11 @@ def error_for(
     device: str | None = None,
 ) -> BevelError:
     """`number` and `values` are the error record. `dimensions` are given if it was the plan's."""
+    if status == Status.OUT_OF_MEMORY and values[1]:
+        return OutOfMemoryError(
+            f"a context of {values[1]} tokens needs {show_bytes(values[0])} more for its KV cache "
+            f"than {device or 'this machine'} can give. Use a shorter context, or free some memory."
+        )
     if status == Status.OUT_OF_MEMORY:
         return OutOfMemoryError(
             f"{f'the agent on {device}' if device else 'the run'} could not get "

@@ -29,6 +29,7 @@ def table_of(manifest: Manifest) -> bytes:
             number(manifest.state_bytes),
             listing(text(failure_text(one)) for one in manifest.failures),
             listing(text(kernel_name(manifest, one)) for one in manifest.kernels),
+            number(manifest.context_limit or 0),
         ]
     )
 

@@ -44,6 +44,7 @@ class Tensor:
     order: tuple[int, ...] | None = None  # The axes as stored, outermost first; None is row-major.
     encoding: Encoding | None = None
     matrix: BlockMatrix | None = None  # Of a constant in blocks, in place of `data`.
+    pitch: tuple[int, Expression] | None = None  # Of a cache: an axis, and the room along it.
 
     @classmethod
     def constant(cls, name: str, data: Array) -> Tensor:
@@ -89,10 +90,10 @@ class Tensor:
 
     def offset(self, indices: Indices) -> Expression:
         """Where an element is stored, counted in elements."""
-        order = self.order or range(self.rank)
-        return index.flatten(
-            [indices[axis] for axis in order], [self.shape[axis] for axis in order]
-        )
+        order, room = self.order or range(self.rank), list(self.shape)
+        if self.pitch:
+            room[self.pitch[0]] = self.pitch[1]
+        return index.flatten([indices[axis] for axis in order], [room[axis] for axis in order])
 
 
 def tensor_of(load: Load) -> Tensor:
@@ -172,6 +173,7 @@ class Compute(Elementwise):
     """`output[corner + axes] = value`. With a corner, other nodes write the rest of the output."""
 
     corner: Indices | None = None
+    clears_unused: bool = False  # A copy of a cache, whose guard only zeroes what is not in use.
     allows_winograd: bool = False  # For floats; see the CPU's pass.
     allows_int8: bool = False  # Whether a GEMM with weights in blocks may quantize its input.
     # Of a GEMM whose weights other nodes read too: the M that all of them pack those for.
@@ -442,6 +444,8 @@ class Graph:
     outputs: dict[str, Tensor] = field(default_factory=dict)
     state: list[Tensor] = field(default_factory=list)  # Zero at first, and kept between runs.
     nodes: list[Node] = field(default_factory=list)
+    aliases: dict[Tensor, Tensor] = field(default_factory=dict)  # Each lies in an output's memory.
+    context_limit: int | None = None  # The positions in a table that the caches' lengths index.
     # The sizes that are known before a run, each with the value to choose schedules for.
     dimensions: dict[Expression, int] = field(default_factory=dict)
     # Those of them that follow from earlier ones. The rest are the inputs' dynamic dimensions.
@@ -495,7 +499,7 @@ class Graph:
     @property
     def boundary(self) -> set[Tensor]:
         """The tensors that live outside the module, in row-major order."""
-        return {*self.inputs.values(), *self.outputs.values(), *self.state}
+        return {*self.inputs.values(), *self.outputs.values(), *self.aliases, *self.state}
 
 
 def axes_for(shape: Iterable[Index], prefix: str = "i") -> Indices:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from textwrap import indent
 
+from bevel.compiler.ir.caches import Extend
 from bevel.compiler.ir.expression import ZERO
 from bevel.compiler.ir.graph import (
     Copy,
@@ -67,6 +68,10 @@ def _statement(node: Node) -> str:
             return f"require {node.condition} else {node.message!r}"
         case Measure():
             return f"measure {node.symbol} = {node.value}"
+        case Extend():
+            names = " = ".join(tensor.name for tensor in node.tensors)
+            start = f"after {node.cache.past.name}" if node.keeps_past else "anew"
+            return f"extend {names} {start}, along axis {node.cache.axis}"
         case Group():
             return f"group for {node.kind}:{_indented(*node.blocks)}"
         case Loop():

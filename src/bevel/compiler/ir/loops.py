@@ -220,6 +220,23 @@ class Resize:
     size: Expression
 
 
+@dataclass
+class Extend:
+    """Asks the host for a cache's memory, as `bevel_growth` says, and assigns the two symbols."""
+
+    pitch: Expression
+    is_in_place: Expression
+    output: int
+    input: int
+    axis: int  # Or -1.
+    keeps_past: bool
+    rows: Expression
+    length: Expression
+    step_bytes: Expression
+    positions: Address | None = None
+    position_count: Expression = ZERO
+
+
 class Result(Enum):
     ARENA_BYTES = auto()
     SCRATCH_BYTES = auto()
@@ -253,6 +270,7 @@ Statement = (
     | Invoke
     | Fail
     | Resize
+    | Extend
     | Report
 )
 

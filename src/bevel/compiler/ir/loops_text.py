@@ -75,5 +75,7 @@ def _header(statement: Statement) -> str:
             return f"fail {number} with {list(values)}"
         case loops.Resize(block, size):
             return f"resize {_place(block)} to {size} bytes"
+        case loops.Extend():
+            return f"extend output {statement.output} to {statement.length}"
         case loops.Report(result, value, position):
             return f"report {result.name.lower()} {position} = {value}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bevel.compiler.ir import loops
+from bevel.compiler.ir.caches import IN_PLACE, Extend
 from bevel.compiler.ir.elementary import FUNCTIONS
 from bevel.compiler.ir.expression import (
     Access,
@@ -45,6 +46,8 @@ def verify_graph(graph: Graph) -> None:
         _verify_node(node, defined)
         if isinstance(node, Measure):
             defined.add(node.symbol)
+        if isinstance(node, Extend):
+            defined.add(IN_PLACE)
         defined.update(node.own_writes)
     for name, tensor in graph.outputs.items():
         _expect(tensor in defined and tensor.order is None, "an output is not written", name)

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 from bevel.artifact import manifest
-from bevel.artifact.interface import Dimension, TensorInfo, TypeName
+from bevel.artifact.interface import Cache, Dimension, TensorInfo, TypeName
+from bevel.compiler.ir.caches import Extend
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Graph, Origin, Shape, Tensor
 from bevel.compiler.ir.rewrite import estimate, substitute
@@ -40,6 +41,8 @@ def describe(
             for name, tensor in graph.inputs.items()
             if tensor in graph.index_limits
         },
+        caches=tuple(_caches(lowered)),
+        context_limit=graph.context_limit,
         state_bytes=lowered.storage.state_bytes,
         typical_arena_bytes=lowered.storage.typical_arena_bytes,
         typical_boundary_bytes=sum(
@@ -68,6 +71,13 @@ def _dimensions(graph: Graph) -> Iterator[Dimension]:
     for size in graph.open_dimensions:
         typical = graph.dimensions[size]
         yield Dimension(name=str(size), typical=typical, places=tuple(places[size]))
+
+
+def _caches(lowered: Lowered) -> Iterator[Cache]:
+    sides = lowered.graph.inputs, lowered.graph.outputs
+    names = {tensor: name for side in sides for name, tensor in side.items()}
+    for one in dict.fromkeys(step.cache for step in lowered.steps if isinstance(step, Extend)):
+        yield Cache(names[one.past], names[one.present], one.axis)
 
 
 def _calls(

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.ir import index, loops
 from bevel.compiler.ir.arithmetic import all_of, maximum, select
-from bevel.compiler.ir.expression import FALSE, ZERO, Expression, constant, symbols_in
+from bevel.compiler.ir.caches import IN_PLACE, Extend
+from bevel.compiler.ir.expression import FALSE, ONE, ZERO, Expression, constant, symbols_in
 from bevel.compiler.ir.graph import Control, Graph, If, Loop, Measure, Require, Shape, Tensor
 from bevel.compiler.ir.loops import Result, Statement
 from bevel.compiler.lowering.nests import buffer_for, flatten_loads
@@ -30,6 +31,8 @@ class EntryWriter:
         self.failures: list[Require] = []
         self._is_static = storage.is_static
         self._counters: list[Expression] = []  # Of the loops around the current step.
+        self._extends = [step for step in steps if isinstance(step, Extend)]
+        self._cached = {tensor for step in self._extends for tensor in step.tensors}
         self._paths = list(storage.planned_paths(steps))
         self._checked_by_plan = {
             step: ~_reached(path) | step.condition
@@ -61,7 +64,8 @@ class EntryWriter:
             emitter.let(self._scratch_stride, "scratch_stride")  # Once, for all launches.
         measured = [step.symbol for step in self._steps if isinstance(step, Measure)]
         counters = [step.counter for step in self._steps if isinstance(step, Loop)]
-        for symbol in dict.fromkeys([*measured, *counters]):
+        extended = [one for step in self._extends for one in (IN_PLACE, step.cache.pitch)]
+        for symbol in dict.fromkeys([*measured, *counters, *extended]):
             emitter.declare_mutable(symbol, ZERO)
         self._run_block(emitter, iter(enumerate(self._steps)))
         for position, size in enumerate(self._output_dimensions()):
@@ -108,6 +112,8 @@ class EntryWriter:
                 last = self._branch(emitter, step, steps)
             elif isinstance(step, Measure):
                 emitter.assign(step.symbol, self._scalar(emitter, step.value))
+            elif isinstance(step, Extend):
+                self._extend(emitter, step)
             elif isinstance(step, Require) and step not in self._checked_by_plan:
                 self._check(emitter, step, step.condition)
             for tensor in self._storage.freed_after[last]:
@@ -167,9 +173,29 @@ class EntryWriter:
         self.calls.append(call)
 
     def _allocate(self, emitter: Emitter, tensor: Tensor, shape: Shape) -> None:
-        if not self._storage.is_planned(*tensor.shape):
+        if not self._storage.is_planned(*tensor.shape) and tensor not in self._cached:
             size = emitter.lower(size_in_bytes(shape, tensor))
             emitter.add(loops.Resize(self._storage.address(tensor), size))
+
+    def _extend(self, emitter: Emitter, step: Extend) -> None:
+        """What is only passed through counts as one position."""
+        cache, tensor, address = step.cache, step.tensors[0], self._storage.address
+        shape, axis = (ONE, *tensor.shape) if cache.axis is None else tensor.shape, cache.axis or 0
+        statement = loops.Extend(
+            cache.pitch,
+            IN_PLACE,
+            output=address(cache.present).number,
+            input=address(cache.past).number,
+            axis=axis if tensor.pitch else -1,
+            keeps_past=step.keeps_past,
+            rows=emitter.lower(index.product(shape[:axis])),
+            length=emitter.lower(shape[axis]),
+            step_bytes=emitter.lower(size_in_bytes(shape[axis + 1 :], tensor)),
+        )
+        if positions := step.positions:
+            statement.positions = address(positions)
+            statement.position_count = emitter.lower(positions.shape[-1])
+        emitter.add(statement)
 
     def _prefers_reverse(self, call: LoweredCall) -> Expression:
         """In every other round of a loop, if the kernel does little but read its weights.

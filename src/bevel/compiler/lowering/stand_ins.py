@@ -31,6 +31,8 @@ class StandIns:
             family = families[graph.namesakes.get(size, size), typical, Symbol.of(size).limit]
             family.append(size)
             self._families[size] = family
+        pitches = list(dict.fromkeys(one.pitch[1] for one in graph.outputs.values() if one.pitch))
+        self._families |= dict.fromkeys(pitches, pitches)
 
     def for_nest(self, nest: Nest) -> tuple[Nest, Renaming]:
         """The nest with the first few of each family in it, and the way back to its own sizes."""

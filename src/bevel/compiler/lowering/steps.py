@@ -11,6 +11,7 @@ from bevel.compiler.backends.common.workloads import Workload
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import capped_product, minimum
 from bevel.compiler.ir.blocks import BlockArray
+from bevel.compiler.ir.caches import Extend
 from bevel.compiler.ir.expression import (
     ONE,
     ZERO,
@@ -67,9 +68,8 @@ class BlockEnd:
     is_last: bool  # Of its owner's blocks.
 
 
-Step = (
-    LoweredCall | Require | Measure | Control | BlockEnd
-)  # A control node stands for its own start.
+# A control node stands for its own start.
+Step = LoweredCall | Require | Measure | Extend | Control | BlockEnd
 
 
 # The nest for a group's parts together, or None where they are better off apart.
@@ -92,7 +92,7 @@ class StepWriter:
                 yield from self._calls_for_group(node)
             elif isinstance(node, Control):
                 yield from self._steps_for_control(node)
-            elif isinstance(node, Require | Measure):
+            elif isinstance(node, Require | Measure | Extend):
                 yield node
             else:
                 yield from self._calls_for(node)

@@ -42,6 +42,7 @@ class Storage:
     def _place(self, graph: Graph, steps: Sequence[Step], context: Context) -> None:
         for area, tensors in (Area.INPUT, graph.inputs), (Area.OUTPUT, graph.outputs):
             self._addresses |= {one: Address(area, at) for at, one in enumerate(tensors.values())}
+        self._addresses |= {one: self._addresses[output] for one, output in graph.aliases.items()}
         spans = {one: at for one, at in lifetimes_of(steps).items() if one not in self._addresses}
         self._arena = [tensor for tensor in spans if self.is_planned(*tensor.shape)]
         self._conditions = self._conditions_for_writing(steps)

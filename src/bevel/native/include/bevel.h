@@ -89,6 +89,9 @@ BEVEL_API const char *bevel_model_dimension_name(const bevel_model *model, int64
 BEVEL_API int64_t bevel_model_kernel_count(const bevel_model *model);
 BEVEL_API const char *bevel_model_kernel_name(const bevel_model *model, int64_t kernel);
 
+/* The most tokens that a decoder has positions for, or 0 if the model implies no limit. */
+BEVEL_API int64_t bevel_model_context_limit(const bevel_model *model);
+
 /* The number of the input or output of that name, or -1. */
 BEVEL_API int64_t bevel_model_find_input(const bevel_model *model, const char *name);
 BEVEL_API int64_t bevel_model_find_output(const bevel_model *model, const char *name);
@@ -163,15 +166,29 @@ BEVEL_API const bevel_tensor *bevel_session_planned_output(const bevel_session *
 BEVEL_API bevel_status bevel_session_run(bevel_session *session, bevel_message *error);
 
 /* What the last run gave, or null. It is good until the next trim or run, and may be an input of
- * that run. A run that fails gives nothing, but a bound output keeps its value. */
+ * that run. A run that fails gives nothing, but a bound output keeps its value. A bound cache that
+ * has gaps gives a dense copy, or null if there is no memory for that. */
 BEVEL_API const bevel_tensor *bevel_session_output(const bevel_session *session, int64_t output);
 
 /* Makes an output an input of each next run, as for a KV cache. An input of -1 ends that.
  *
  * The value begins as zeros, with a size of 0 on each open axis that no other input settles.
- * Setting the input overrides it until a run succeeds. A run that fails leaves it as it was. */
+ * Setting the input overrides it until a run succeeds. A run that fails leaves it as it was.
+ *
+ * An output that is its input with something appended is a cache. Bound, it grows in place. */
 BEVEL_API bevel_status bevel_session_bind(bevel_session *session, int64_t output, int64_t input,
                                           bevel_message *error);
+
+/* The length of the longest bound cache that grows, or 0. */
+BEVEL_API int64_t bevel_session_context_length(const bevel_session *session);
+
+/* From the next run on, such caches have room for this length, and so do not move below it. */
+BEVEL_API void bevel_session_reserve(bevel_session *session, int64_t length);
+
+/* Cuts them all back to this length, and copies nothing. It changes nothing if one is shorter, or if
+ * another bound value has changed with each run, as a recurrent layer's does. */
+BEVEL_API bevel_status bevel_session_truncate(bevel_session *session, int64_t length,
+                                              bevel_message *error);
 
 /* Clears the model's state, such as an LSTM's memory, and the bound values. */
 BEVEL_API void bevel_session_reset(bevel_session *session);

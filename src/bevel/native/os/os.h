@@ -73,6 +73,11 @@ BEVEL_PRIVATE void os_wake_all(os_futex *futex);
 
 /* Zeroed pages, or null. Where the system has huge ones, a large block gets those. */
 BEVEL_PRIVATE void *os_allocate_pages(int64_t bytes);
+/* Small pages that cost nothing until they are touched, however many. Null where there are none
+ * such: with few addresses, or where the system counts untouched pages against a limit. */
+BEVEL_PRIVATE void *os_reserve_pages(int64_t bytes);
+/* What this process can still touch without being killed. INT64_MAX if an allocation fails first. */
+BEVEL_PRIVATE int64_t os_free_memory(void);
 /* Null is passed over. */
 BEVEL_PRIVATE void os_free_pages(void *pages, int64_t bytes);
 /* Lets those pages be run as code, and no longer written. */

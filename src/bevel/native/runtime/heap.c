@@ -10,11 +10,25 @@ _Static_assert(sizeof(block) <= ALIGNMENT, "a block's header fits before its con
 #define LEAST_SPARE_BYTES (1 << 18)
 /* How many times larger than its tensor a spare may be. */
 #define LOOSEST_FIT 4
+/* Asking for the free memory reads several files, so one answer serves for this much. */
+#define UNASKED_BYTES (8 << 20)
+/* It is left for the rest of a run, and for the program. */
+#define LEAST_FREE_BYTES (16 << 20)
+
+static bool is_addressable(int64_t capacity) {
+    return capacity >= 0 && capacity <= LARGEST_BYTES && ALLOCATION_BYTES(capacity) <= PTRDIFF_MAX;
+}
+
+static block *block_at(char *start, int64_t capacity, bool is_paged) {
+    if (!start) return NULL;
+    block *made = (block *)(start + -(uintptr_t)start % ALIGNMENT);
+    *made = (block){made, made, capacity, start, is_paged};
+    return made;
+}
 
 static block *new_block(bevel_session *session, int64_t capacity, bool is_lasting) {
     const bevel_options *options = &session->options;
-    if (capacity < 0 || capacity > LARGEST_BYTES || ALLOCATION_BYTES(capacity) > PTRDIFF_MAX)
-        return NULL;
+    if (!is_addressable(capacity)) return NULL;
     size_t bytes = (size_t)ALLOCATION_BYTES(capacity);
     bool is_paged = !options->allocate && is_lasting && capacity >= LEAST_PAGED_BYTES;
     char *start = options->allocate ? options->allocate(options->data, bytes)
@@ -24,10 +38,23 @@ static block *new_block(bevel_session *session, int64_t capacity, bool is_lastin
         release_spares(session);
         return new_block(session, capacity, is_lasting);
     }
-    if (!start) return NULL;
-    block *made = (block *)(start + -(uintptr_t)start % ALIGNMENT);
-    *made = (block){made, made, capacity, start, is_paged};
-    return made;
+    return block_at(start, capacity, is_paged);
+}
+
+block *sparse_block(const bevel_session *session, int64_t bytes) {
+    if (!session->keeps_spares || !is_addressable(bytes)) return NULL;
+    return block_at(os_reserve_pages(ALLOCATION_BYTES(bytes)), bytes, true);
+}
+
+bool can_touch(bevel_session *session, int64_t bytes) {
+    if (!session->keeps_spares) return true;
+    if (bytes > session->allowance) {
+        int64_t left = os_free_memory() - LEAST_FREE_BYTES;
+        if (bytes > left) return false;
+        session->allowance = left - bytes < UNASKED_BYTES ? left : bytes + UNASKED_BYTES;
+    }
+    session->allowance -= bytes;
+    return true;
 }
 
 block *detach_block(void *contents) {
@@ -42,10 +69,10 @@ void release_block(bevel_session *session, block **place) {
     block *old = detach_block(CONTENTS(*place));
     *place = NULL;
     int64_t bytes = ALLOCATION_BYTES(old->capacity);
-    if (session->options.allocate)
-        session->options.release(session->options.data, old->allocation, (size_t)bytes);
-    else if (old->is_paged)
+    if (old->is_paged)
         os_free_pages(old->allocation, bytes);
+    else if (session->options.allocate)
+        session->options.release(session->options.data, old->allocation, (size_t)bytes);
     else
         free(old->allocation);
 }
@@ -59,6 +86,11 @@ bool reserve_block(bevel_session *session, block **place, int64_t bytes) {
 static void attach_block(block *ring, block *added) {
     added->previous = ring, added->next = ring->next;
     ring->next = added->next->previous = added;
+}
+
+void release_after_run(bevel_session *session, block **place) {
+    if (*place) attach_block(&session->ring, *place);
+    *place = NULL;
 }
 
 /* The smallest that fits. If there is none, the smaller ones make way for a new block. */

@@ -42,6 +42,8 @@ const char *bevel_model_kernel_name(const bevel_model *model, int64_t kernel) {
     return text_at(model->kernels, kernel);
 }
 
+int64_t bevel_model_context_limit(const bevel_model *model) { return model->context_limit; }
+
 static int64_t find_tensor(const bevel_tensor_info *tensors, int64_t count, const char *name) {
     for (int64_t at = 0; name && at < count; ++at)
         if (!strcmp(tensors[at].name, name)) return at;

@@ -36,8 +36,13 @@ static void write_failure(bevel_message *text, const bevel_session *session, boo
 bevel_status explain(const bevel_session *session, int32_t status, bool is_of_plan,
                      bevel_message *error) {
     int64_t number = session->failure.failure;
-    if (status == BEVEL_OUT_OF_MEMORY)
-        return out_of_memory(error, "the run", session->failure.values[0]);
+    long long bytes = session->failure.values[0], context = session->failure.values[1];
+    if (status == BEVEL_OUT_OF_MEMORY && context)
+        return fail_with(BEVEL_OUT_OF_MEMORY, error,
+                         "a context of %lld tokens could not get %lld bytes more for its KV cache. "
+                         "Use a shorter context, or free some memory.",
+                         context, bytes);
+    if (status == BEVEL_OUT_OF_MEMORY) return out_of_memory(error, "the run", bytes);
     if (status == BEVEL_STOPPED) return fail_with(BEVEL_STOPPED, error, "the run was stopped.");
     if (status != BEVEL_CHECK_FAILED)
         return fail_with(BEVEL_HOST_TOO_OLD, error,
@@ -82,7 +87,7 @@ bevel_status reserve_working_memory(bevel_session *session, bevel_message *error
 /* What the caller has set, else the bound output's value, else null. */
 static const int64_t *shape_at_hand(const bevel_session *session, const session_input *input) {
     if (input->is_set) return input->shape;
-    const bevel_tensor *bound = bevel_session_output(session, input->source);
+    const bevel_tensor *bound = value_of(session, input->source);
     return bound ? bound->shape : NULL;
 }
 

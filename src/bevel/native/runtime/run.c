@@ -46,6 +46,8 @@ static void fill_context(bevel_session *session) {
         .should_stop = must_stop,
         .should_stop_data = session,
         .kernel = -1,
+        .extend = extend_cache,
+        .extend_data = session,
     };
 }
 
@@ -91,7 +93,9 @@ static bevel_status place_output(bevel_session *session, int64_t number, bevel_m
     session_output *output = &session->outputs[number];
     int64_t bytes = output->planned.bytes;
     session->output_addresses[number] = output->buffer;
+    if (!output->is_bound) output->last_layout.pitch = 0;
     if (output->buffer) return check_buffer(session, number, error);
+    if (output->last_layout.pitch) return BEVEL_OK; /* The module will ask. */
     if (!output->is_bound && !holds_an_input(session, output->last)) swap_blocks(output);
     if (bytes < 0) {
         release_block(session, &output->next); /* The module will ask for one. */
@@ -108,17 +112,32 @@ static bevel_status place_output(bevel_session *session, int64_t number, bevel_m
 static bool lies_under_an_output(const bevel_session *session, const bevel_tensor *input) {
     for (int64_t at = 0; at < session->model->output_count; ++at) {
         const session_output *output = &session->outputs[at];
-        if (output->buffer &&
-            overlap(input->data, input->bytes, output->buffer, output->planned.bytes))
-            return true;
+        const block *cache = output->last_layout.pitch ? output->last : NULL;
+        const void *start = cache ? CONTENTS(cache) : output->buffer;
+        int64_t bytes = cache ? cache->capacity : output->planned.bytes;
+        if (start && overlap(input->data, input->bytes, start, bytes)) return true;
     }
     return false;
+}
+
+/* Only a cache's own past can have its pitch. */
+static bevel_status place_bound_input(bevel_session *session, int64_t number,
+                                      bevel_message *error) {
+    session_output *source = &session->outputs[session->inputs[number].source];
+    const cache_layout *layout = &source->last_layout;
+    if (!source->has_value || !layout->pitch || layout->past == number) return BEVEL_OK;
+    const bevel_tensor *copy = dense_copy(session, source);
+    if (!copy) return refuse_bytes(session, source->value.bytes, error);
+    session->input_addresses[number] = copy->data;
+    return BEVEL_OK;
 }
 
 /* A program may give one buffer as both, as for a KV cache. Kernels take them to be apart. */
 static bevel_status place_input(bevel_session *session, int64_t number, bevel_message *error) {
     const bevel_tensor *input = &session->inputs[number].value;
     session->input_addresses[number] = input->data;
+    if (session->inputs[number].source >= 0 && !session->inputs[number].is_set)
+        return place_bound_input(session, number, error);
     if (!lies_under_an_output(session, input)) return BEVEL_OK;
     void *copy = resize_block(session->context, NULL, input->bytes);
     if (!copy) return refuse_bytes(session, input->bytes, error);
@@ -143,21 +162,42 @@ static bevel_status call_module(bevel_session *session, bevel_message *error) {
     return outcome ? explain(session, outcome, false, error) : BEVEL_OK;
 }
 
-static void keep_outputs(bevel_session *session) {
-    for (int64_t at = 0; at < session->total_rank; ++at)
-        session->value_sizes[at] = session->run_sizes[at];
-    for (int64_t at = 0; at < session->model->output_count; ++at) {
-        session_output *output = &session->outputs[at];
-        void *data = session->output_addresses[at];
-        output->value.data = data;
-        output->value.bytes = output->planned.bytes;
-        output->has_value = true;
-        if (output->planned.bytes < 0) {
-            output->value.bytes = tensor_bytes(&session->model->outputs[at], output->value.shape);
-            output->next = data ? detach_block(data) : NULL;
-        }
-        if (!output->buffer) swap_blocks(output);
-    }
+/* A merged decoder gives an empty batch of another shape for a value that it leaves as it is. */
+static bool is_placeholder(const bevel_session *session, const session_output *output,
+                           const int64_t *shape) {
+    const bevel_tensor *old = &output->value;
+    if (!output->has_value || old->rank < 2 || shape[0] || !old->shape[0]) return false;
+    return memcmp(shape + 1, old->shape + 1, (size_t)(old->rank - 1) * sizeof *shape) &&
+           holds_an_input(session, output->last);
+}
+
+static void keep_output(bevel_session *session, int64_t number) {
+    session_output *output = &session->outputs[number];
+    int64_t first = output->value.shape - session->value_sizes;
+    const int64_t *shape = session->run_sizes + first;
+    void *data = session->output_addresses[number];
+    bool is_in_last = output->last_layout.pitch && output->last && data == CONTENTS(output->last);
+    bool is_cache = is_in_last || output->next_layout.pitch;
+    if (!is_cache && is_placeholder(session, output, shape)) return;
+    output->is_recurrent =
+        output->is_bound && !is_cache && (output->has_value || output->planned.bytes >= 0);
+    memcpy(session->value_sizes + first, shape, (size_t)output->value.rank * sizeof *shape);
+    output->value.data = data;
+    output->value.bytes = tensor_bytes(&session->model->outputs[number], shape);
+    output->has_value = true;
+    if (!is_cache && output->planned.bytes < 0) output->next = data ? detach_block(data) : NULL;
+    if (!is_in_last && !output->buffer) swap_blocks(output);
+    if (!is_in_last) output->last_layout = output->next_layout;
+    if (is_cache) release_block(session, &output->next);
+    output->next_layout.pitch = output->saved_count = 0;
+    output->dense.data = NULL;
+}
+
+static void abandon_output(bevel_session *session, int64_t number) {
+    session_output *output = &session->outputs[number];
+    undo_overwrites(output);
+    output->next_layout.pitch = 0;
+    output->dense.data = NULL;
 }
 
 static bevel_status run_in_context(bevel_session *session, bevel_message *error) {
@@ -168,14 +208,17 @@ static bevel_status run_in_context(bevel_session *session, bevel_message *error)
     for (int64_t at = 0; at < model->input_count && !status; ++at)
         status = place_input(session, at, error);
     if (!status) status = call_module(session, error);
-    if (!status) keep_outputs(session);
+    for (int64_t at = 0; at < model->output_count; ++at)
+        (status ? abandon_output : keep_output)(session, at);
     release_ring(session);
     return status;
 }
 
 static void forget_outputs(bevel_session *session) {
-    for (int64_t at = 0; at < session->model->output_count; ++at)
+    for (int64_t at = 0; at < session->model->output_count; ++at) {
         session->outputs[at].has_value &= session->outputs[at].is_bound;
+        session->outputs[at].dense.data = NULL;
+    }
 }
 
 bevel_status run_planned(bevel_session *session, bevel_message *error) {
@@ -219,7 +262,7 @@ static bevel_status check_input(const bevel_tensor_info *info, const bevel_tenso
 static bevel_status find_input(bevel_session *session, int64_t number, bevel_message *error) {
     session_input *input = &session->inputs[number];
     if (input->is_set) return check_input(&session->model->inputs[number], &input->value, error);
-    const bevel_tensor *bound = bevel_session_output(session, input->source);
+    const bevel_tensor *bound = value_of(session, input->source);
     if (!bound) return begin_bound_input(session, number, error);
     input->value.data = bound->data, input->value.bytes = bound->bytes;
     return BEVEL_OK;

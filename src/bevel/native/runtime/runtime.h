@@ -90,6 +90,7 @@ struct bevel_model {
     const void *weights;
 
     /* The rest may be zero, and bevel_model_close frees it. */
+    int64_t context_limit;
     owned *memory;
     span code_pages, data_pages;
     struct artifact_file *file;
@@ -137,16 +138,27 @@ typedef struct block {
 
 /* Makes a block that outlasts runs hold at least `bytes`. One that grows loses its contents. */
 BEVEL_PRIVATE bool reserve_block(bevel_session *session, block **place, int64_t bytes);
+/* A block whose pages take no memory until they are touched, or null where there are none such. */
+BEVEL_PRIVATE block *sparse_block(const bevel_session *session, int64_t bytes);
+/* Whether the system can back this much more. Overcommit would say so only by a kill. */
+BEVEL_PRIVATE bool can_touch(bevel_session *session, int64_t bytes);
 BEVEL_PRIVATE void release_block(bevel_session *session, block **place);
 /* A context's `resize`. Its blocks are in a ring, so that a failed run leaks none. */
 BEVEL_PRIVATE void *resize_block(bevel_context *context, void *contents, int64_t bytes);
 BEVEL_PRIVATE block *detach_block(void *contents);
+BEVEL_PRIVATE void release_after_run(bevel_session *session, block **place);
 BEVEL_PRIVATE void release_ring(bevel_session *session);
 /* The large blocks that runs have given back, which are kept for later ones. */
 BEVEL_PRIVATE bool has_spares(const bevel_session *session);
 BEVEL_PRIVATE void release_spares(bevel_session *session);
 
 /* session.c */
+
+/* How a bound cache lies in its block; see bevel_growth. With a pitch of 0, there is none. */
+typedef struct {
+    int64_t past, axis, rows, step_bytes, pitch;
+    int64_t touched; /* The positions of each row that have memory behind them. */
+} cache_layout;
 
 typedef struct {
     bevel_tensor value; /* What the next run reads. */
@@ -156,12 +168,17 @@ typedef struct {
 } session_input;
 
 typedef struct {
-    bevel_tensor planned, value;
+    bevel_tensor planned, value; /* A bound cache's value has a pitch. */
     bool has_value, is_bound;
+    bool is_recurrent; /* Each run replaces its bound value. */
     void *buffer; /* The caller's. */
     int64_t buffer_bytes;
     /* A run can read the last value while it writes the next, and one that fails loses nothing. */
     block *last, *next;
+    cache_layout last_layout, next_layout;
+    bevel_tensor dense; /* A cache's copy in `next`, unless its data is null. */
+    char *saved;        /* What this run overwrites in a cache: each step after its offset. */
+    int64_t saved_count;
 } session_output;
 
 struct bevel_session {
@@ -183,9 +200,14 @@ struct bevel_session {
     bool is_planned;
     int64_t *dimensions;
     bevel_needs needs;
-    bevel_error failure; /* The module's last. For want of memory, the first value is the size. */
+    /* The module's last. For want of memory, the values are the size, and any cache's length. */
+    bevel_error failure;
     block *working, *state, ring, spares;
-    bool keeps_spares; /* A program's own allocator gets everything back at once. */
+    /* Whether the memory is Bevel's to manage. A program's own allocator gives all of it, and gets
+     * everything back at once. */
+    bool keeps_spares;
+    int64_t allowance;        /* What may be touched before the system is asked again. */
+    int64_t reserved_context; /* The least room for a cache. */
 
     bool is_timed;
     bevel_kernel_time *times;
@@ -202,6 +224,18 @@ BEVEL_PRIVATE void append_shape(bevel_message *text, const int64_t *shape, int64
 BEVEL_PRIVATE bevel_status refuse_shape(const bevel_model *model, const bevel_tensor_info *info,
                                         const int64_t *shape, int64_t rank, bevel_message *error);
 BEVEL_PRIVATE void drop_outputs(bevel_session *session); /* Those that are not bound. */
+
+/* An output's value as it lies, or null. */
+BEVEL_PRIVATE const bevel_tensor *value_of(const bevel_session *session, int64_t output);
+
+/* cache.c */
+
+/* A context's `extend`. */
+BEVEL_PRIVATE int64_t extend_cache(bevel_context *context, const bevel_growth *growth);
+BEVEL_PRIVATE void undo_overwrites(session_output *output);
+/* These take an output that has a value. The copy is null for want of memory. */
+BEVEL_PRIVATE bool is_dense(const session_output *output);
+BEVEL_PRIVATE const bevel_tensor *dense_copy(bevel_session *session, session_output *output);
 
 /* plan.c: bevel_session_plan in two steps, for a caller that has dimensions and no shapes. */
 

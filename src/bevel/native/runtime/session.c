@@ -135,6 +135,7 @@ void bevel_session_trim(bevel_session *session) {
     release_block(session, &session->working);
     for (int64_t at = 0; at < session->model->output_count; ++at) {
         session_output *output = &session->outputs[at];
+        output->dense.data = NULL;
         if (output->is_bound && output->has_value)
             release_block(session, &output->next);
         else
@@ -206,9 +207,16 @@ const bevel_tensor *bevel_session_planned_output(const bevel_session *session, i
     return exists ? &session->outputs[output].planned : NULL;
 }
 
-const bevel_tensor *bevel_session_output(const bevel_session *session, int64_t output) {
+const bevel_tensor *value_of(const bevel_session *session, int64_t output) {
     bool exists = bevel_model_output(session->model, output) && session->outputs[output].has_value;
     return exists ? &session->outputs[output].value : NULL;
+}
+
+/* Calls take turns, so no caller can tell that a cache's copy changes the session. */
+const bevel_tensor *bevel_session_output(const bevel_session *session, int64_t output) {
+    const bevel_tensor *value = value_of(session, output);
+    if (!value || is_dense(&session->outputs[output])) return value;
+    return dense_copy((bevel_session *)session, &session->outputs[output]);
 }
 
 static bool can_feed(const bevel_tensor_info *output, const bevel_tensor_info *input) {

@@ -55,10 +55,22 @@ typedef struct {
     bevel_error error;
 } bevel_needs;
 
+/* A cache is an output that begins with an input, its past. It is `rows` rows of `length` positions,
+ * each of `step_bytes`. Its pitch is the number of positions from one row's start to the next. */
+typedef struct {
+    int64_t output, input;
+    int64_t axis;       /* Of the positions, or -1 where their number never changes. */
+    int64_t keeps_past; /* 0 if this run starts the cache anew, and does not read the past. */
+    int64_t rows, length, step_bytes;
+    /* The run writes only beyond the past and, for each row in turn, at this many `positions`. */
+    int64_t position_count;
+    const int64_t *positions;
+} bevel_growth;
+
 typedef struct bevel_context bevel_context;
 
 /* The weights, arena, scratch memory and state are aligned to 64 bytes, and inputs and outputs to
- * their element. All are dense and row-major, and an output overlaps nothing else. */
+ * their element. But for `extend`, all are dense and row-major, and an output overlaps nothing. */
 struct bevel_context {
     int64_t size;
     const int64_t *dimensions;
@@ -89,6 +101,12 @@ struct bevel_context {
 
     bevel_error error;
     volatile int64_t kernel; /* The number of the kernel now running, or -1. */
+
+    /* Called once for each cache, before it is written, unless null. 0 leaves it dense and apart, and
+     * -1 is for want of memory. Otherwise the host has set the output's address, and returns its pitch.
+     * If it has set the input's to the same, the past is there already, with that pitch. */
+    int64_t (*extend)(bevel_context *context, const bevel_growth *growth);
+    void *extend_data;
 };
 
 int32_t bevel_plan(const int64_t *dimensions, int64_t threads, bevel_needs *needs);

@@ -183,6 +183,17 @@ static inline __attribute__((unused)) int resize(bevel_context *context, void **
     return *block || !bytes;
 }
 
+/* Returns the cache's pitch, or -1. Unless the host has it bound, it is an output like any other. */
+static inline __attribute__((unused)) int64_t
+extend(bevel_context *context, int64_t output, int64_t input, int64_t axis, int64_t keeps_past,
+       int64_t rows, int64_t length, int64_t step_bytes, int64_t count, const int64_t *positions) {
+    const bevel_growth growth = {output, input, axis, keeps_past, rows, length, step_bytes, count, positions};
+    const int64_t pitch = context->extend ? context->extend(context, &growth) : 0;
+    if (pitch) return pitch;
+    void **place = &context->outputs[output];
+    return *place || resize(context, place, rows * length * step_bytes) ? length : -1;
+}
+
 /* Vectors. A vector of bool is one of int32, with all bits set in the lanes that are true. */
 
 #define BEVEL_EACH_LANE(count) for (int lane = 0; lane < (count); ++lane)

@@ -43,6 +43,7 @@ from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.module import Lowered
 from bevel.compiler.passes.blocks import settle_blocks
+from bevel.compiler.passes.caches import grow_caches_in_place
 from bevel.compiler.passes.copies import coalesce_copies
 from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
@@ -78,6 +79,8 @@ class CpuBackend(Backend):
         yield self.choose_overlap_add
         # After all that cuts or rearranges weights.
         yield share_weights
+        # After fusion, which leaves plain copies; and before layouts, since a cache is an output.
+        yield grow_caches_in_place
         # Before encodings, whose roundings are not the model's own.
         yield from (allow_winograd, allow_strassen)
         # After fusion, which has gathered them.

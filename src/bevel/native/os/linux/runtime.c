@@ -61,6 +61,84 @@ void *os_allocate_pages(int64_t bytes) {
     return start + before;
 }
 
+#define LINUX_TEXT_BYTES 4096
+#define LINUX_ADDRESS_SPACE_LIMIT 9
+#define LINUX_STRICT_OVERCOMMIT 2
+
+/* The start of a file in a folder. It is empty after a failure. */
+static char *read_setting(char text[LINUX_TEXT_BYTES], const char *folder, const char *name) {
+    snprintf(text, LINUX_TEXT_BYTES, "%s/%s", folder, name);
+    int file = open(text, O_RDONLY | UNIX_OPEN_FLAGS);
+    long bytes = file < 0 ? 0 : read(file, text, LINUX_TEXT_BYTES - 1);
+    if (file >= 0) close(file);
+    text[bytes < 0 ? 0 : bytes] = 0;
+    return text;
+}
+
+/* Or 0, as for "max". */
+static int64_t number_after(const char *text, const char *label) {
+    const char *place = strstr(text, label);
+    return place ? strtoll(place + strlen(label), NULL, 10) : 0;
+}
+
+void *os_reserve_pages(int64_t bytes) {
+    char text[LINUX_TEXT_BYTES];
+    uint64_t limits[2] = {0};
+    syscall(__NR_prlimit64, 0L, (long)LINUX_ADDRESS_SPACE_LIMIT, NULL, limits);
+    if (sizeof(void *) < 8 || limits[0] != UINT64_MAX) return NULL;
+    if (number_after(read_setting(text, "/proc/sys/vm", "overcommit_memory"), "") == LINUX_STRICT_OVERCOMMIT) return NULL;
+    size_t size = in_whole_pages(bytes);
+    char *start = map_pages(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
+    if (start) madvise(start, size, MADV_NOHUGEPAGE);
+    return start;
+}
+
+typedef struct {
+    const char *line, *mount, *limit, *usage, *cached[2];
+} cgroup_files;
+
+/* Cached files count as used, but the kernel drops them before it kills. */
+static int64_t left_in_cgroup(const char *folder, const cgroup_files *files) {
+    char text[LINUX_TEXT_BYTES];
+    int64_t limit = number_after(read_setting(text, folder, files->limit), "");
+    if (limit <= 0 || limit > INT64_MAX / 2) return INT64_MAX;
+    int64_t usage = number_after(read_setting(text, folder, files->usage), "");
+    read_setting(text, folder, "memory.stat");
+    return limit - usage + number_after(text, files->cached[0]) + number_after(text, files->cached[1]);
+}
+
+/* The least in the process's group and those above it. `groups` is /proc/self/cgroup. */
+static int64_t left_in_cgroups(const char *groups, const cgroup_files *files) {
+    const char *name = strstr(groups, files->line), *end = name ? strstr(name, "\n") : NULL;
+    if (!end) return INT64_MAX;
+    name += strlen(files->line);
+    int64_t least = INT64_MAX;
+    for (const char *cut = name; cut <= end; ++cut) {
+        if (*cut != '/' && cut < end) continue;
+        char folder[512];
+        snprintf(folder, sizeof folder, "/sys/fs/cgroup%s%.*s", files->mount, (int)(cut - name), name);
+        int64_t left = left_in_cgroup(folder, files);
+        if (left < least) least = left;
+    }
+    return least;
+}
+
+int64_t os_free_memory(void) {
+    static const cgroup_files versions[] = {
+        {":memory:", "/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", {"total_active_file", "total_inactive_file"}},
+        {"0::", "", "memory.max", "memory.current", {"\nactive_file", "\ninactive_file"}},
+    };
+    char text[LINUX_TEXT_BYTES];
+    int64_t least = 1024 * number_after(read_setting(text, "/proc", "meminfo"), "MemAvailable:");
+    if (!least) least = INT64_MAX;
+    read_setting(text, "/proc/self", "cgroup");
+    for (int version = 0; version < 2; ++version) {
+        int64_t left = left_in_cgroups(text, &versions[version]);
+        if (left < least) least = left;
+    }
+    return least;
+}
+
 static void flush_instructions(char *start, size_t bytes) {
 #if defined(__aarch64__)
     flush_arm64_instructions(start, bytes);

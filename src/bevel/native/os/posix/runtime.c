@@ -57,6 +57,13 @@ void *os_allocate_pages(int64_t bytes) {
     return map_pages(NULL, in_whole_pages(bytes), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1);
 }
 
+/* iOS gives an app few addresses. */
+void *os_reserve_pages(int64_t bytes) {
+    return sizeof(void *) < 8 || !strcmp(os_name(), "ios") ? NULL : os_allocate_pages(bytes);
+}
+
+int64_t os_free_memory(void) { return INT64_MAX; }
+
 bool os_make_executable(void *pages, int64_t bytes) {
     if (mprotect(pages, (size_t)bytes, PROT_READ | PROT_EXEC)) return false;
     flush_instructions(pages, (size_t)bytes);

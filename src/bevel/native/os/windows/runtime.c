@@ -97,6 +97,9 @@ void *os_allocate_pages(int64_t bytes) {
     return VirtualAlloc(NULL, bytes ? (size_t)bytes : 1, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
 }
 
+void *os_reserve_pages(int64_t bytes) { return (void)bytes, NULL; }
+int64_t os_free_memory(void) { return INT64_MAX; }
+
 void os_free_pages(void *pages, int64_t bytes) {
     (void)bytes;
     if (pages) VirtualFree(pages, 0, MEM_RELEASE);

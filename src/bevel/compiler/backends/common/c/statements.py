@@ -49,6 +49,8 @@ class StatementPrinter:
                 yield from ("for (;;) {", *self._block(body), "}")
             case loops.Launch():
                 yield from self._launch(statement)
+            case loops.Extend():
+                yield from self._extend(statement)
             case loops.Fail(number, values):
                 yield f"{self._error}failure = {number};"
                 for at, value in enumerate(values):
@@ -112,6 +114,16 @@ class StatementPrinter:
         if address.area in _TABLES:
             return f"{_TABLES[address.area]}[{address.number}]"
         return self._plus(address.area.name.lower(), address.offset)
+
+    def _extend(self, extend: loops.Extend) -> Iterator[str]:
+        text, output = self._print.text, extend.output
+        places = f"(const int64_t *)({self._address(extend.positions)})" if extend.positions else 0
+        sizes = map(text, (extend.rows, extend.length, extend.step_bytes, extend.position_count))
+        fields = [output, extend.input, extend.axis, int(extend.keeps_past), *sizes, places]
+        yield f"{text(extend.pitch)} = extend(context, {', '.join(map(str, fields))});"
+        yield f"if ({text(extend.pitch)} < 0) return BEVEL_OUT_OF_MEMORY;"
+        is_shared = f"context->outputs[{output}] == context->inputs[{extend.input}]"
+        yield f"{text(extend.is_in_place)} = {is_shared};"
 
     def _launch(self, launch: loops.Launch) -> Iterator[str]:
         values = [f"pointer = (void *)({self._address(address)})" for address in launch.buffers]

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator
 from bevel.compiler.frontends.onnx.open_lengths import with_length_among
-from bevel.compiler.ir.arithmetic import cast, load, maximum, minimum, select
+from bevel.compiler.ir.arithmetic import cast, maximum, minimum, select
 from bevel.compiler.ir.expression import Expression, Reduction, constant
-from bevel.compiler.ir.graph import Indices, Tensor
+from bevel.compiler.ir.graph import Scatter, Tensor, axes_for
 from bevel.compiler.ops import compaction, indexing, movement
 from bevel.compiler.ops.elementwise import map_elements, remainder
 from bevel.compiler.ops.sizes import replaced
@@ -143,12 +143,11 @@ def _write_into_cache(call: OnnxCall) -> Tensor:
         if not wraps:
             indexing.require_lengths(builder, starts, room - count)
 
-    def element(at: Indices) -> Expression:
-        size = cast(maximum(room, 1), INT64)
-        start = remainder(starts[at[0]], size, sign_of_divisor=True) if starts else 0
-        step = cast(at[axis], INT64) - start
-        step = select(step < 0, step + size, step)
-        is_new = step < cast(count, INT64)
-        return select(is_new, load(update, replaced(at, axis, cast(step, INDEX)), is_new), past[at])
-
-    return builder.compute(past.shape, element)
+    at, size = axes_for(update.shape), cast(maximum(room, 1), INT64)
+    position = cast(at[axis], INT64)
+    if starts:
+        start = remainder(builder.resolve(starts[at[0]]), size, sign_of_divisor=True)
+        position = select(start + position < size, start + position, start + position - size)
+    present, place = builder.materialize(past), replaced(at, axis, cast(position, INDEX))
+    builder.add(Scatter(present, at, builder.resolve(update[at]), place))
+    return present

@@ -100,21 +100,14 @@ def _attend_to_itself(
     projected = plus(call, projected, call.optional(2))
     thirds = movement.split(builder, projected, 2, given or [weights.shape[1] // 3] * 3)
     parts = [split_heads(builder, one, call.attribute("num_heads")) for one in thirds]
-    for at in (1, 2) if past else ():
-        assert past
-        builder.require_same_shape(past.shape[:1], (constant(2),))
-        parts[at] = movement.concatenate(
-            builder, [movement.pick(builder, past, 0, at - 1), parts[at]], 2
-        )
-    result, _ = _masked_attention(call, parts, mask, bias)
-    if call.outputs_wanted < 2:
-        return [result]
-    return [
-        result,
-        movement.concatenate(
-            builder, [movement.insert_axes(builder, one, [0]) for one in parts[1:]], 0
-        ),
-    ]
+    if not past and call.outputs_wanted < 2:
+        return [_masked_attention(call, parts, mask, bias)[0]]
+    stacked = [movement.insert_axes(builder, one, [0]) for one in parts[1:]]
+    present = movement.concatenate(builder, stacked, 0)
+    if past:
+        present = movement.concatenate(builder, [past, present], 3)
+        parts[1:] = (movement.pick(builder, present, 0, side) for side in (0, 1))
+    return [_masked_attention(call, parts, mask, bias)[0], present]
 
 
 @operator("com.microsoft.MultiHeadAttention")

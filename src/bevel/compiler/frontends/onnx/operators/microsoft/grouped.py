@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.operators.microsoft.attention import rotated, scale_of
-from bevel.compiler.ir.arithmetic import cast, load, maximum, select
+from bevel.compiler.ir.arithmetic import cast, load, maximum, minimum, select
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
-from bevel.compiler.ir.graph import Indices, Tensor
+from bevel.compiler.ir.graph import Compute, Indices, Scatter, Tensor, axes_for
 from bevel.compiler.ops import attention, blocks, indexing, movement, reduction
 from bevel.compiler.ops.attention import join_heads, split_heads
 from bevel.compiler.ops.elementwise import tanh
@@ -42,6 +42,7 @@ def _attend_in_groups(call: OnnxCall) -> list[Tensor]:
     (stored_keys, keys), (stored_values, values) = (
         _cached(call, side, new, starts, total) for side, new in enumerate((keys, values))
     )
+    keys, values = (movement.narrow(builder, one, 2, 0, total) for one in (keys, values))
     plain, is_seen = attention.scores(builder, queries, keys), _mask(call, starts, lasts)
     adjust = _scaling(call, queries, plain)
 
@@ -143,13 +144,24 @@ def _appended(
             raise ModelError(f"its cache must be of {new.dtype}, not of {past.dtype}")
         builder.require_same_shape(replaced(past.shape, 2), replaced(new.shape, 2))
 
-    def element(at: Indices) -> Expression:
-        step = at[2] - cast(starts[at[0]], INDEX)
-        value = load(new, replaced(at, 2, step), (step >= 0) & (step < new.shape[2]))
-        return select(step < 0, load(past, at, step < 0), value) if past else value
+    kept = past.shape[2] if past else ZERO
+    length = builder.dimension(maximum(total, kept))
+    cache = builder.result(new.dtype, replaced(new.shape, 2, length))
 
-    length = builder.dimension(maximum(total, past.shape[2])) if past else total
-    return builder.compute(replaced(new.shape, 2, length), element)
+    def start(at: Indices) -> Expression:
+        return cast(builder.resolve(starts[at[0]]), INDEX)
+
+    if past:
+        at = axes_for(replaced(new.shape, 2, kept))
+        builder.add(Compute(cache, at, load(past, at, at[2] < start(at)), clears_unused=True))
+    at, corner = axes_for(replaced(new.shape, 2, length - kept)), (ZERO, ZERO, kept, ZERO)
+    builder.add(Compute(cache, at, constant(0, new.dtype), corner))
+    # With counts, an item's padding may reach past the end. It then repeats the last that fits.
+    at = axes_for(new.shape)
+    step = minimum(at[2], length - 1 - start(at)) if call.optional(16) else at[2]
+    value = builder.resolve(new[replaced(at, 2, step)])
+    builder.add(Scatter(cache, at, value, replaced(at, 2, start(at) + step)))
+    return cache
 
 
 def _mask(call: OnnxCall, starts: Tensor, lasts: Tensor) -> Callable[[Indices], Expression]:

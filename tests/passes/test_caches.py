@@ -1,0 +1,166 @@
+"""Caches grow in place, in each spelling. The reference is ONNX Runtime, with a dense cache."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import bevel
+from tests.support import Graph, assert_close, reference_runner
+
+DOMAIN = {"domain": "com.microsoft"}
+
+
+class Decoder:
+    """A bound model beside the reference. `pairs` are from outputs to inputs."""
+
+    def __init__(self, g, pairs, tolerance=1e-5):
+        self.artifact, self.pairs, self.tolerance = bevel.compile(g.model()), pairs, tolerance
+        self.model, self.expect = bevel.load(self.artifact, threads=2), reference_runner(g.model())
+        self.cache = {past: g.feed[past] for past in pairs.values()}
+        assert_close(self.model.run(g.feed), g.expected(), tolerance)
+        self.model.bind(pairs)
+
+    def step(self, feed, by_hand=False):
+        expected = self.expect(self.cache | feed)
+        results = self.model.run(self.cache | feed if by_hand else feed)
+        self.cache = {past: expected.pop(present) for present, past in self.pairs.items()}
+        assert_close(results, expected, self.tolerance)
+
+    @property
+    def axes(self):
+        return {cache.output: cache.axis for cache in self.artifact.manifest.caches}
+
+
+def attend(g, x, keys):
+    return g.MatMul(g.Softmax(g.MatMul(x, g.Transpose(keys, perm=[0, 1, 3, 2]))), keys)
+
+
+@pytest.mark.parametrize(("axis", "kind"), [(0, "f"), (1, "b"), (2, "e"), (3, "f")])
+def test_a_concat_along_any_axis(axis, kind):
+    def shape(length):
+        return [length if at == axis else size for at, size in enumerate((2, 3, 4, 16))]
+
+    g = Graph()
+    past = g.input(np.zeros(shape(0), kind), shape("past"))
+    x = g.input(np.zeros(shape(1), kind), shape("tokens"))
+    present = g.Concat(past, x, axis=axis)
+    read = [g.Neg(g.Cast(one, to=TensorProto.FLOAT)) for one in (present, past)]
+    decoder = Decoder(g.output(g.Identity(present), *read), {g.outputs[0]: past})
+    assert decoder.axes == {g.outputs[0]: axis}
+    for tokens in 3, 1, 0, 40, 1, 9000, 1:  # It outgrows its room.
+        decoder.step({x: (20 * g.normal(*shape(tokens))).astype(kind)}, by_hand=tokens == 40)
+
+
+@pytest.mark.parametrize("operator", ["Attention", "MultiHeadAttention"])
+def test_attention_with_a_past(operator):
+    g = Graph(opset=23)
+    x = g.input((2, 3, 32), ["batch", "tokens", 32])
+    pasts = [g.input((2, 2, 0, 16), ["batch", 2, "past", 16]) for _ in range(2)]
+    if operator == "Attention":
+        operands, options = [None], {"q_num_heads": 2, "kv_num_heads": 2, "is_causal": 1}
+    else:
+        operands, options = [None] * 3, {"num_heads": 2, **DOMAIN}
+    g.output(*getattr(g, operator)(x, x, g.Neg(x), *operands, *pasts, outputs=3, **options))
+    decoder = Decoder(g, dict(zip(g.outputs[1:], pasts, strict=True)))
+    assert list(decoder.axes.values()) == [2, 2]
+    for tokens in 3, 1, 1, 2:
+        decoder.step({x: g.normal(2, tokens, 32)})
+
+
+def test_keys_and_values_in_one_tensor():
+    g = Graph()
+    x = g.input((1, 3, 16), [1, "tokens", 16])
+    past = g.input((2, 1, 2, 0, 8), [2, 1, 2, "past", 8])
+    weights = g.normal(16, 48) / 4, g.normal(48)
+    g.output(*g.Attention(x, *weights, None, past, num_heads=2, outputs=2, **DOMAIN))
+    decoder = Decoder(g, {g.outputs[1]: past})
+    assert list(decoder.axes.values()) == [3]
+    for tokens in 3, 1, 1:
+        decoder.step({x: g.normal(1, tokens, 16)})
+
+
+def grouped(room, kind="f"):
+    """A check of `late` comes after the cache is written. `room` is a fixed length, or None."""
+    g = Graph()
+    x = g.input(g.normal(2, 4, 128).astype(kind), [2, "tokens", 128], "x")
+    zeros = np.zeros((2, 2, room or 0, 16), kind)
+    pasts = [g.input(zeros, [2, 2, room or "past", 16]) for _ in range(2)]
+    lengths = g.input(np.int32([3, 1]), name="lasts"), g.input(np.int32(4), name="total")
+    tables = g.normal(2, 12, 8).astype(kind)
+    options = {"num_heads": 4, "kv_num_heads": 2, "do_rotary": 1, "outputs": 3, **DOMAIN}
+    result, *presents = g.GroupQueryAttention(x, None, None, *pasts, *lengths, *tables, **options)
+    chosen = g.Gather(result, g.input(np.int64([0]), name="late"), axis=1)
+    pairs = dict(zip(presents, pasts, strict=True))
+    return g, Decoder(g.output(chosen, *presents), pairs, 1e-5 if kind == "f" else 4e-3)
+
+
+@pytest.mark.parametrize(("room", "kind"), [(None, "f"), (10, "f"), (None, "e")])
+def test_a_failed_run_leaves_a_padded_batch_as_it_was(room, kind):
+    g, decoder = grouped(room, kind)
+    assert list(decoder.axes.values()) == [2, 2]
+
+    def token(*lasts, late=0):
+        lengths = {"lasts": np.int32(lasts), "total": np.array(max(lasts) + 1, "i")}
+        return {"x": g.normal(2, 1, 128).astype(kind), "late": np.int64([late]), **lengths}
+
+    decoder.step({name: g.feed[name] for name in ("x", "lasts", "total", "late")})
+    decoder.step(token(4, 2))
+    for lasts in (2, 1), (5, 3):  # The first writes over tokens that are in use.
+        with pytest.raises(bevel.InputError, match="Gather"):
+            decoder.model.run(token(*lasts, late=7))
+    for lasts in (5, 3), (3, 2), (4, 3):
+        decoder.step(token(*lasts))
+
+
+def merged():
+    """As optimum writes it: one side starts the caches, and the other gives a placeholder."""
+    g = Graph()
+    x, audio = (g.input((1, 2, 3, 16), ["batch", 2, one, 16], one) for one in ("x", "audio"))
+    past, cross = (g.input((1, 2, 0, 16), ["batch", 2, one, 16], one) for one in ("past", "cross"))
+    first, later = Graph(prefix="first"), Graph(prefix="later")
+    keys, heard = first.Neg(x), first.Neg(audio)
+    first.output(attend(first, attend(first, x, keys), heard), keys, heard)
+    keys, nothing = later.Concat(past, later.Neg(x), axis=2), np.zeros((0, 2, 1, 16), "f")
+    later.output(attend(later, attend(later, x, keys), cross), keys, later.Identity(nothing))
+    sides = {"then_branch": later.graph(), "else_branch": first.graph()}
+    return g.output(*g.If(g.input(np.array([False]), name="has_cache"), outputs=3, **sides))
+
+
+def test_the_branches_of_a_merged_decoder():
+    g = merged()
+    decoder = Decoder(g, {g.outputs[1]: "past", g.outputs[2]: "cross"})
+    assert decoder.axes == {g.outputs[1]: 2}
+    for has_cache in False, True, True, False, True, True:
+        cross = decoder.cache["cross"]
+        feed = {"x": g.normal(1, 2, 2, 16), "audio": g.normal(1, 2, 5, 16)}
+        decoder.step(feed | {"has_cache": np.array([has_cache])})
+        decoder.cache |= {"cross": cross} if has_cache else {}
+
+
+def test_a_value_that_is_passed_through():
+    g = Graph()
+    held, x = g.input((2, 5), [2, "length"]), g.input((2, 1))
+    decoder = Decoder(g.output(g.Identity(held), g.Mul(held, x)), {g.outputs[0]: held})
+    assert decoder.axes == {g.outputs[0]: None}
+    for by_hand in True, False, False:
+        decoder.step({x: g.normal(2, 1)}, by_hand)
+
+
+def test_caches_that_are_bound_to_each_other_s_past():
+    g = Graph()
+    x = g.input((2, 1, 8))
+    pasts = [g.input((2, 0, 8), [2, "past", 8]) for _ in range(2)]
+    presents = g.Concat(pasts[0], x, axis=1), g.Concat(pasts[1], g.Neg(x), axis=1)
+    g.output(*presents, g.Concat(*presents, axis=2))
+    decoder = Decoder(g, dict(zip(presents, pasts[::-1], strict=True)))
+    for _ in range(4):
+        decoder.step({x: g.normal(2, 1, 8)})
+
+
+def test_what_does_not_begin_with_the_whole_input_is_no_cache():
+    g = Graph()
+    x, pasts = g.input((2, 1)), [g.input((2, 3), [2, "past"]) for _ in range(3)]
+    window = g.Slice(pasts[0], [0], [-1], [1])
+    parts = (window, x), (x, pasts[1]), (g.Neg(pasts[2]), x)
+    g.output(*(g.Concat(*pair, axis=1) for pair in parts))
+    assert not bevel.compile(g.model()).manifest.caches
