@@ -122,3 +122,17 @@ def test_inputs_and_outputs_need_no_pass_of_their_own(half):
     expected = np.float64(keys) @ np.float64(query)
     assert actual.dtype == half
     np.testing.assert_allclose(np.float64(actual), expected, rtol=ml_dtypes.finfo(half).eps / 1.9)
+
+
+@both_halves
+def test_float32_weights_that_a_gemv_reads_are_stored_as_halves_if_that_is_exact(half):
+    def size_of(change=0, rows=1):
+        g = Graph()
+        table = g.normal(2100, 256).astype(half).astype(np.float32)
+        table[-1, -1] = change or table[-1, -1]
+        x = g.Gather(table, g.input(np.arange(2100 - rows, 2100)))
+        g.output(g.MatMul(x, g.Transpose(table))).check()
+        return round(bevel.compile(g.model()).weights.size / table.nbytes, 1)
+
+    assert size_of() == 0.5
+    assert size_of(change=1 + 2**-12) == size_of(change=2**17 + 2**7) == size_of(rows=9) == 1

@@ -26,6 +26,7 @@ from bevel.compiler.backends.cpu.passes.activations import quantize_activations
 from bevel.compiler.backends.cpu.passes.affine import shorten_affine_epilogues
 from bevel.compiler.backends.cpu.passes.attention import group_attention
 from bevel.compiler.backends.cpu.passes.batches import loop_over_batches
+from bevel.compiler.backends.cpu.passes.exact_halves import narrow_exact_weights
 from bevel.compiler.backends.cpu.passes.hoisting import hoist_from_loops
 from bevel.compiler.backends.cpu.passes.line_buffers import group_line_buffers
 from bevel.compiler.backends.cpu.passes.overlap_add import split_into_overlap_add
@@ -79,6 +80,8 @@ class CpuBackend(Backend):
         yield self.choose_overlap_add
         # After all that cuts or rearranges weights.
         yield share_weights
+        # After that, so that a table and its transpose stay one.
+        yield self.narrow_exact_weights
         # After fusion, which leaves plain copies; and before layouts, since a cache is an output.
         yield grow_caches_in_place
         # Before encodings, whose roundings are not the model's own.
@@ -101,6 +104,9 @@ class CpuBackend(Backend):
 
     def choose_overlap_add(self, graph: Graph) -> None:
         split_into_overlap_add(graph, self.context_for(graph))
+
+    def narrow_exact_weights(self, graph: Graph) -> None:
+        narrow_exact_weights(graph, self.context_for(graph))
 
     def choose_line_buffers(self, graph: Graph) -> None:
         group_line_buffers(graph, self.context_for(graph))
