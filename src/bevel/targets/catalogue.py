@@ -58,7 +58,9 @@ _X86_V4 = replace(_X86_V3, name="x86-64-v4", core=_SERVER_CORE).with_isa(
     instructions=(*multiply_adds(64), *dots_of_x86(16)),
 )
 # From counted instructions, since additions take the multipliers' pipes here. None has been timed.
-_NEON_PRICES = Prices(summed_vector=2.5, screened_vector=4, strassen_margin=0.05)
+_NEON_PRICES = Prices(
+    unpacking=0.5, scaled_vector=2.5, summed_vector=2.5, screened_vector=4, strassen_margin=0.05
+)
 _AARCH64 = Target(
     "aarch64-linux",
     "aarch64",
@@ -71,7 +73,7 @@ _AARCH64 = Target(
         instructions=(
             *multiply_adds(16, left_bytes=16),
             widening_multiply_add(2, 8),
-            widening_of_bytes(2),
+            instructions.SMLAL_OF_BYTES,
         ),
         multiply_high=instructions.SQRDMULH,
         half_conversions=instructions.FCVT,
@@ -109,7 +111,7 @@ _ARMV7 = Target(
         instructions=(
             *multiply_adds(16, per_cycle=1, left_bytes=8),
             instructions.VMLAL,
-            widening_of_bytes(1),
+            instructions.VMLAL_OF_BYTES,
         ),
         # Later cores have one, but only the one that rounds twice takes an element from a lane.
         has_fused_multiply_add=False,

@@ -98,9 +98,21 @@ def widening_multiply_add(per_cycle: int, left_lanes: int) -> Instruction:
     return Instruction(INT32, 4, 4, per_cycle, left_lanes, Dot("widening", INT16, INT16, 1))
 
 
-def widening_of_bytes(per_cycle: int) -> Instruction:
-    """Likewise, into 16 bits."""
-    return Instruction(INT16, 8, 4, per_cycle, dot=Dot("widening", INT8, INT8, 1))
+def widening_of_bytes(per_cycle: int, text: str = "") -> Instruction:
+    """Likewise, into 16 bits. `text` takes registers of bytes, %2 and %3, into sums %0 and %1."""
+    half = "int16_t __attribute__((vector_size(16)))"
+    spelling = (
+        f"union {{ __typeof__(result) whole; {half} low_and_high[2]; }} both = {{result}}; "
+        f'__asm__ volatile("{text}" : "+&w"(both.low_and_high[0]), "+&w"(both.low_and_high[1]) '
+        ': "w"(left), "w"(right)); result = both.whole'
+    )
+    return Instruction(
+        INT16, 8, 4, per_cycle, dot=Dot("widening", INT8, INT8, 1, text and spelling)
+    )
+
+
+SMLAL_OF_BYTES = widening_of_bytes(2, "smlal %0.8h, %2.8b, %3.8b\\n smlal2 %1.8h, %2.16b, %3.16b")
+VMLAL_OF_BYTES = widening_of_bytes(1, "vmlal.s8 %q0, %e2, %e3\\n vmlal.s8 %q1, %f2, %f3")
 
 
 _SDOT = _assembly("sdot %0.4s, %2.16b, %1.4b[%3]", "w")

@@ -54,12 +54,15 @@ class DispatchGenerator:
         return self._paired(self._large.all_schedules(), replace(self._context, threads=1))
 
     def cost(self, schedule: DispatchSchedule) -> float:
-        def cost_at(sizes: Context) -> float:
-            if sizes.typical(self._size) < schedule.threshold:
-                return self._small.cost_at(schedule.small, sizes)
-            return self._large.cost_at(schedule.large, sizes)
+        return costs.over_likely_sizes(self._context, functools.partial(self.cost_at, schedule))
 
-        return costs.over_likely_sizes(self._context, cost_at)
+    def cost_at(self, schedule: DispatchSchedule, sizes: Context) -> float:
+        if sizes.typical(self._size) < schedule.threshold:
+            return self._small.cost_at(schedule.small, sizes)
+        return self._large.cost_at(schedule.large, sizes)
+
+    def packing(self, schedule: DispatchSchedule) -> Hashable:
+        return self._large.packing(schedule.large)
 
     def build(self, schedule: DispatchSchedule) -> Plan:
         small, large = self._small.build(schedule.small), self._large.build(schedule.large)

@@ -12,7 +12,7 @@ from bevel.compiler.backends.common.maps.generator import MapGenerator
 from bevel.compiler.backends.common.nest import GroupNest, Nest, normalize
 from bevel.compiler.backends.cpu import source
 from bevel.compiler.backends.cpu.attention import AttentionGenerator, as_attention
-from bevel.compiler.backends.cpu.blocks import QuantizerGenerator, as_block_gemm, block_generator
+from bevel.compiler.backends.cpu.blocks import QuantizerGenerator, as_block_gemm, block_generators
 from bevel.compiler.backends.cpu.columns import ColumnGenerator
 from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
 from bevel.compiler.backends.cpu.gemm.tiling import as_tiled_gemm
@@ -140,7 +140,7 @@ class CpuBackend(Backend):
         elif isinstance(nest.output.encoding, ActivationEncoding):
             yield QuantizerGenerator(nest, context)
         elif of_blocks := as_block_gemm(nest, context):
-            yield block_generator(of_blocks, context)
+            yield from block_generators(of_blocks, context)
         else:
             if window := as_window(nest, context):
                 yield WinogradGenerator(window, context)

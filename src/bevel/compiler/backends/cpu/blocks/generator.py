@@ -13,12 +13,14 @@ from typing import Any
 
 from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
-from bevel.compiler.backends.common.dispatch import DispatchGenerator
+from bevel.compiler.backends.common.dispatch import DispatchGenerator, Side
 from bevel.compiler.backends.common.generator import Generator
-from bevel.compiler.backends.common.nest import Plan
+from bevel.compiler.backends.common.nest import Plan, normalize
 from bevel.compiler.backends.cpu.blocks.loops import BlockLoops, BlockSchedule
 from bevel.compiler.backends.cpu.blocks.products import Products, products_for
 from bevel.compiler.backends.cpu.blocks.recognition import BlockGemm
+from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
+from bevel.compiler.backends.cpu.gemm.tiling import as_tiled_gemm
 from bevel.compiler.ir.blocks import PANEL
 from bevel.compiler.ir.graph import points_in
 
@@ -29,12 +31,17 @@ _TILES_IN_BLOCK = (4, 40)  # The least and the most.
 _MOST_STREAMS = 4
 
 
-def block_generator(gemm: BlockGemm, context: Context) -> Generator[Any]:
+def block_generators(gemm: BlockGemm, context: Context) -> Iterator[Generator[Any]]:
+    """With many rows of floats, the plain GEMM gains, since it widens each weight only once."""
     rows = points_in(gemm.m)
-    general = BlockGenerator(gemm, context, max(context.likely_values(rows)))
-    if rows.is_constant:
-        return general
-    return DispatchGenerator(rows, BlockGenerator(gemm, context, 1), general, context)
+    plain = None if gemm.activations else as_tiled_gemm(normalize(gemm.nest, context), context)
+    own: Side = BlockGenerator(gemm, context, max(context.likely_values(rows)))
+    if not rows.is_constant:
+        own = DispatchGenerator(rows, BlockGenerator(gemm, context, 1), own, context)
+    yield own
+    if plain:
+        large = GemmGenerator(plain, context)
+        yield large if rows.is_constant else DispatchGenerator(rows, own, large, context)
 
 
 class BlockGenerator:
@@ -98,16 +105,23 @@ class BlockGenerator:
         return math.ceil(self._columns / (schedule.vectors * self._lanes))
 
     def _cost_for(self, schedule: BlockSchedule, rows: int) -> float:
+        """Only the first tile waits for the weights."""
         target, encoding = self._context.target, self._gemm.matrix.encoding
-        products, prices = self._products[schedule.instruction], target.core.prices
-        steps, vectors = encoding.blocks * products.steps, schedule.vectors
-        registers = vectors * products.registers
-        each = costs.of_tiles(target, products.instruction, rows, schedule.rows, registers, steps)
-        tiles = math.ceil(rows / schedule.rows)
-        operands = tiles * vectors * products.unpacking + rows / products.instruction.left_lanes
-        each += steps * operands * prices.unpacking
-        each += rows * vectors * encoding.blocks * prices.scaled_vector
-        streams = math.ceil(vectors * self._lanes / PANEL)
-        weights = self._columns * encoding.depth * encoding.bits / 8
-        weights *= 1 + prices.lone_stream / streams
-        return costs.with_streaming(target, self._tiles_across(schedule) * each, weights)
+        tiles, streams = math.ceil(rows / schedule.rows), schedule.vectors * self._lanes / PANEL
+        each = self._tiles_across(schedule) * self._of_tile(schedule, rows / tiles)
+        weights = encoding.size_in_bytes(self._columns * encoding.depth)
+        slowing = 1 + target.core.prices.lone_stream / math.ceil(streams)
+        return costs.with_streaming(target, each, weights * slowing) + (tiles - 1) * each
+
+    def _of_tile(self, schedule: BlockSchedule, height: float) -> float:
+        """Unpacking and scaling take the same pipes as multiplying, so their times add up."""
+        products, prices = self._products[schedule.instruction], self._context.target.core.prices
+        instruction, vectors = products.instruction, schedule.vectors
+        height += -height % instruction.rows if instruction.rows > 1 else 0
+        operands = vectors * products.unpacking + height / instruction.left_lanes
+        step = height * vectors * products.registers / instruction.per_cycle
+        step = max(step + operands * prices.unpacking, instruction.latency)
+        scaling = prices.scaled_vector + (instruction.rows - 1) * prices.shuffle
+        block = products.depth * step + height * vectors * scaling
+        ends = prices.starting_tile + height * vectors * prices.finishing_vector
+        return self._gemm.matrix.encoding.blocks * block + ends

@@ -11,7 +11,6 @@ from bevel.compiler.backends.common.nest import Plan, coordinates
 from bevel.compiler.backends.cpu.blocks.microkernel import BlockMicrokernel
 from bevel.compiler.backends.cpu.blocks.products import Products
 from bevel.compiler.backends.cpu.blocks.recognition import BlockGemm
-from bevel.compiler.backends.cpu.gemm.microkernel import Accumulators
 from bevel.compiler.backends.cpu.gemm.row_tiles import RowTiles
 from bevel.compiler.backends.cpu.gemm.tile_epilogue import TileEpilogue
 from bevel.compiler.ir.arithmetic import minimum
@@ -77,7 +76,7 @@ class BlockLoops:
         for applies, offsets in tiles.variants(tile):
             for _ in emitter.when(applies):
                 points = (coordinates(top + row, gemm.m) for row in offsets)
-                self._store(sums, microkernel.emit([bind(gemm.left.offset, at) for at in points]))
+                microkernel.emit([bind(gemm.left.offset, at) for at in points], sums, size)
         for stream in emitter.loop("stream", self._streams):
             strip = self._strip(first, stream)
             for _ in emitter.when(strip < self._strips):
@@ -85,11 +84,3 @@ class BlockLoops:
                 epilogue = TileEpilogue(emitter, gemm, self._width, {}, top, strip)
                 for is_whole in emitter.branch(epilogue.is_whole):
                     epilogue.from_memory(own, tiles.height(tile), tallest, is_whole)
-
-    def _store(self, sums: Buffer, totals: Accumulators) -> None:
-        """By strip, row and column."""
-        for row, vectors in enumerate(totals):
-            for number, total in enumerate(vectors):
-                stream, column = divmod(number * total.lanes, self._width)
-                offset = (stream * self._schedule.rows + row) * self._width + column
-                self._emitter.store(sums, offset, total)

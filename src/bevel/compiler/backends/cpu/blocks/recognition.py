@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.gemm import as_gemm
+from bevel.compiler.backends.common.long_sums import LONGEST_PLAIN_DEPTH
 from bevel.compiler.backends.common.nest import Nest, flat_position
 from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm
 from bevel.compiler.ir import index
@@ -46,6 +47,7 @@ def column_axes(
     known = {axis: one.known for axis, one in strides.items() if one is not None and one.known}
     n = tuple(sorted(known, key=lambda axis: -known[axis]))
     is_plain = not others and contraction.right.guard is TRUE and k.extent.known == encoding.depth
+    is_plain = is_plain and encoding.blocks <= LONGEST_PLAIN_DEPTH  # Their sum is not compensated.
     return n if n and is_plain and offset is flat_position(n) * encoding.depth + k else None
 
 
@@ -79,6 +81,6 @@ def _with_rows_staged(gemm: BlockGemm) -> BlockGemm:
     position = k // padded * encoding.size + k % padded
     exists = (k % padded < encoding.size) & (position < encoding.depth)
     value = select(exists, guarded(exists, bind(gemm.left, {gemm.k[0]: position})), 0)
-    copy = gemm.nest.prepare("staged", [*gemm.m, k], value)
+    copy = gemm.nest.prepare("padded", [*gemm.m, k], value)
     left = Load.of(copy.output.read(copy.offset))
     return replace(gemm, left=left, k=(k,), preparations=(copy,))

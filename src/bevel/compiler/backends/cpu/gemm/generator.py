@@ -85,8 +85,8 @@ class GemmGenerator:
         multiplying = costs.with_streaming(target, panels * each, weights)
         return sizes.points(gemm.batch) * multiplying + copying
 
-    def packing(self, schedule: GemmSchedule) -> int:
-        return schedule.vectors
+    def packing(self, schedule: GemmSchedule) -> int | None:
+        return schedule.vectors if self._gemm.is_packed else None
 
     def build(self, schedule: GemmSchedule) -> Plan:
         if not schedule.slice and suits_transposing(self._gemm):
