@@ -92,6 +92,16 @@ def test_any_number_of_rows_with_either_way_to_widen(monkeypatch, widens_panel, 
     assert_close(g.load(threads=3).run(feeds[-1]), g.expected(feeds[-1]))
 
 
+@pytest.mark.parametrize("target", ["x86-64-v3", "aarch64-linux"])
+def test_one_row_takes_several_panels_together(monkeypatch, target):
+    prefer(monkeypatch, rows=3, vectors=2, streams=3)
+    g = Graph()
+    x = g.input((1, 70), ["rows", 70])
+    y = g.Add(g.MatMul(x, weights(g, np.float16, 70, 53)), g.normal(53))
+    g.output(y, g.MatMul(g.ReduceMax(y, [0]), g.normal(53, 99)))
+    check_guarded(g, target, [{x: g.normal(rows, 70)} for rows in (1, 2, 3, 4)])
+
+
 @both_halves
 def test_strassen_keeps_small_columns_exact(monkeypatch, half):
     monkeypatch.setattr(GemmGenerator, "cost_at", lambda *_: np.inf)

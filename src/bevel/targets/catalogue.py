@@ -59,7 +59,12 @@ _X86_V4 = replace(_X86_V3, name="x86-64-v4", core=_SERVER_CORE).with_isa(
 )
 # From counted instructions, since additions take the multipliers' pipes here. None has been timed.
 _NEON_PRICES = Prices(
-    unpacking=0.5, scaled_vector=2.5, summed_vector=2.5, screened_vector=4, strassen_margin=0.05
+    widened_vector=0.5,
+    unpacking=0.5,
+    scaled_vector=2.5,
+    summed_vector=2.5,
+    screened_vector=4,
+    strassen_margin=0.05,
 )
 _AARCH64 = Target(
     "aarch64-linux",

@@ -126,7 +126,7 @@ BFDOT = Instruction(FLOAT32, 4, 4, 2, 4, Dot("bfdot", BFLOAT16, BFLOAT16, 2, _BF
 
 F16C = (
     '__asm__("vcvtps2ph $0, %1, %0" : "=v"(result) : "v"(left))',
-    '__asm__("vcvtph2ps %1, %0" : "=v"(result) : "v"(left))',
+    "BEVEL_VCVTPH2PS(result, left)",
 )
 FCVT = (
     '__asm__("fcvtn %0.4h, %1.4s" : "=w"(result) : "w"(left))',

@@ -27,17 +27,17 @@ class Prices:
     starting_padded_run: float = 2  # For each row, whose address may be that of the zeros.
     copied_element: float = 0.8  # Of im2col.
     flipping: float = 0.12  # The share that masks and a list of steps add to a tile.
-    widened_vector: float = 0.15  # Of halves, by one instruction among the multiply-adds.
+    widened_vector: float = 0.1  # Of halves, by one instruction among the multiply-adds.
     finishing_vector: float = 1.5
     level_2_vector: float = 2  # From that cache.
     exposed_limits: float = 0.03  # The share of a step's other limits that the worst does not hide.
     exposed_fetching: float = 0.4  # Likewise, of the shorter of arithmetic and fetching.
+    lone_stream: float = 0.15  # The share that fetching takes longer with one stream than many.
 
     # Block-quantized weights.
     unpacking: float = 0.3  # Each operation that unpacks a vector of weights, or loads a row.
     scaled_vector: float = 1.5  # Of one block's sums, on their way to the accumulators.
     quantized_vector: float = 6  # Of activations.
-    lone_stream: float = 0.15  # The share that fetching takes longer with one stream than many.
 
     # Stencils.
     starting_stencil: float = 3  # For each tile and vector.

@@ -258,6 +258,15 @@ extend(bevel_context *context, int64_t output, int64_t input, int64_t axis, int6
     *(anywhere *)(destination) = *(const anywhere *)(source)
 #endif
 
+/* Only the form that reads memory is free among multiply-adds, and clang never gives it to assembly. */
+#ifdef __clang__
+#define BEVEL_VCVTPH2PS(result, halves)                                                            \
+    typedef __fp16 packed __attribute__((vector_size(sizeof(halves))));                            \
+    result = __builtin_convertvector((packed)(halves), __typeof__(result))
+#else
+#define BEVEL_VCVTPH2PS(result, halves) __asm__("vcvtph2ps %1, %0" : "=v"(result) : "vm"(halves))
+#endif
+
 /* The positions count through the lanes of both vectors. At -1, any value will do. */
 #if __has_builtin(__builtin_shufflevector) /* From gcc 12 on. */
 #define BEVEL_SHUFFLE(name, left, right, ...) (name)__builtin_shufflevector(left, right, __VA_ARGS__)

@@ -39,7 +39,7 @@ from bevel.compiler.backends.cpu.winograd import WinogradGenerator, as_window
 from bevel.compiler.backends.cpu.winograd.one_axis import OneAxisGenerator, as_one_axis_window
 from bevel.compiler.ir.activations import ActivationEncoding
 from bevel.compiler.ir.blocks import BlockBuffers
-from bevel.compiler.ir.graph import Graph, Group, Tensor
+from bevel.compiler.ir.graph import Graph, Group, Tensor, points_in
 from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.module import Lowered
@@ -158,8 +158,9 @@ class CpuBackend(Backend):
                 yield strassen_generator(balanced, context)
 
     def _generators_for_blocks(self, nest: Nest, context: Context) -> Iterator[Generator[Any]]:
-        if gemm := as_tiled_gemm(nest, context):
-            yield GemmGenerator(gemm.packed_in_each_run(), context)
+        """The GEMM widens them a panel at a time, in scratch memory that K sets the size of."""
+        if (gemm := as_tiled_gemm(nest, context)) and context.is_planned(points_in(gemm.k)):
+            yield GemmGenerator(gemm, context)
         else:
             yield MapGenerator(normalize(nest.decoded(), context), context)
 

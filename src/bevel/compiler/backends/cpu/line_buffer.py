@@ -86,7 +86,7 @@ def offers_for_a_line(nest: Nest, context: Context) -> list[Offer]:
         offers += [Offer(maps, one) for one in maps.schedules()]
     elif not gemm.preparations and _is_constant(gemm.right, nest):
         tiles = GemmGenerator(gemm, context)
-        plain = (one for one in tiles.schedules() if not one.widens_panel)
+        plain = (one for one in tiles.schedules() if not one.widens_panel and one.streams == 1)
         offers += [Offer(tiles, replace(one, slice=None, lookahead=0)) for one in plain]
     stencil = as_stencil(nest)
     if stencil and (stencil.weights is None or _is_constant(stencil.weights, nest)):

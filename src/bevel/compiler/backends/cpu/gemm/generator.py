@@ -16,6 +16,7 @@ from dataclasses import replace
 from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.nest import Plan
+from bevel.compiler.backends.cpu.gemm.gemv import suits_streams
 from bevel.compiler.backends.cpu.gemm.loops import GemmLoops, GemmSchedule
 from bevel.compiler.backends.cpu.gemm.microkernel import lines_ahead, steps_in_round
 from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm
@@ -32,6 +33,7 @@ from bevel.compiler.passes.weight_bounds import FLIPPED_VECTORS
 _TUNED_TILES_IN_BLOCK = (3, 6, 12, 24, 48, 128)
 _TILES_IN_BLOCK = (6, 40)  # The least and the most.
 _SHALLOW, _WIDE = 32, 1024  # K and N.
+_MOST_STREAMS = 4
 
 
 class GemmGenerator:
@@ -40,16 +42,18 @@ class GemmGenerator:
         self._row_counts = context.likely_values(points_in(gemm.m))
         self._columns = context.points(gemm.n)
         self._depth = context.typical(index.product(gemm.steps))  # In steps.
+        self._weight_bytes = self._depth * self._columns * gemm.instruction.step_bytes
+        if gemm.narrow:
+            self._weight_bytes = gemm.narrow.size_in_bytes(self._depth * self._columns)
         self._widening = functools.cache(
             lambda vectors: widening_operations(gemm, vectors, context.target)
         )
 
     def schedules(self) -> Iterator[GemmSchedule]:
         for schedule in itertools.starmap(self._with_blocks, self._tile_shapes()):
-            for widens in self._ways_to_widen(schedule.rows):
+            for one in self._ways_to_read(schedule):
                 # Each block widens all panels again.
-                tiles = _TILES_IN_BLOCK[1] if widens else schedule.tiles_in_block
-                yield replace(schedule, tiles_in_block=tiles, widens_panel=widens)
+                yield replace(one, tiles_in_block=_TILES_IN_BLOCK[1]) if one.widens_panel else one
 
     def all_schedules(self) -> Iterator[GemmSchedule]:
         instruction = self._gemm.instruction
@@ -61,9 +65,9 @@ class GemmGenerator:
             for rows in range(max(tallest - 1, 1), tallest + 1) if vectors <= columns else ():
                 blocks = (min(most, math.ceil(most_rows / rows)) for most in _TUNED_TILES_IN_BLOCK)
                 for tiles, length in itertools.product(dict.fromkeys(blocks), slices or [None]):
-                    aheads = 0, lines_ahead(instruction, vectors, tiles)
-                    for ahead, widens in itertools.product(aheads, self._ways_to_widen(rows)):
-                        yield GemmSchedule(rows, vectors, tiles, length, ahead, widens)
+                    for ahead in 0, lines_ahead(instruction, vectors, tiles):
+                        schedule = GemmSchedule(rows, vectors, tiles, length, ahead)
+                        yield from self._ways_to_read(schedule)
 
     def cost(self, schedule: GemmSchedule) -> float:
         return costs.over_likely_sizes(self._context, lambda sizes: self.cost_at(schedule, sizes))
@@ -71,18 +75,18 @@ class GemmGenerator:
     def cost_at(self, schedule: GemmSchedule, sizes: Context) -> float:
         gemm, target, vectors = self._gemm, self._context.target, schedule.vectors
         instruction, rows = gemm.instruction, sizes.points(gemm.m)
-        panels = math.ceil(self._columns / (vectors * instruction.lanes))
+        streams = schedule.streams if rows == 1 else 1
+        passes, vectors = math.ceil(self._panels(schedule) / streams), vectors * streams
         each = costs.of_tiles(target, instruction, rows, schedule.rows, vectors, self._depth)
         prices = target.core.prices
         each *= 1 + prices.flipping * gemm.flips
         if gemm.left.guard is not TRUE:
             each += rows * sizes.points(gemm.k[:-1]) * prices.starting_padded_run
-        weights = self._depth * self._columns * instruction.step_bytes
         if gemm.narrow:
-            each += self._of_widening(schedule, rows)
-            weights = gemm.narrow.size_in_bytes(self._depth * self._columns)
+            each += streams * self._of_widening(schedule, rows)
+        weights = self._weight_bytes * (1 + prices.lone_stream / streams if rows == 1 else 1)
         copying = sum(sizes.points(one.axes) for one in gemm.preparations) * prices.copied_element
-        multiplying = costs.with_streaming(target, panels * each, weights)
+        multiplying = costs.with_streaming(target, passes * each, weights)
         return sizes.points(gemm.batch) * multiplying + copying
 
     def packing(self, schedule: GemmSchedule) -> int | None:
@@ -97,11 +101,25 @@ class GemmGenerator:
             self._gemm, schedule, self._context.target, self._context.points(self._gemm.m)
         ).write()
 
-    def _ways_to_widen(self, tallest: int) -> list[bool]:
-        """The values that `GemmSchedule.widens_panel` can have."""
-        if not self._gemm.is_packed:
-            return [True]
-        return [False, True] if self._gemm.narrow and max(self._row_counts) > tallest else [False]
+    def _ways_to_read(self, schedule: GemmSchedule) -> Iterator[GemmSchedule]:
+        """With each value of `widens_panel` and of `streams` that may pay."""
+        gemm, has_tiles = self._gemm, max(self._row_counts) > schedule.rows
+        widenings = [False] * gemm.is_packed
+        widenings += [True] * (bool(gemm.narrow) and (has_tiles or not gemm.is_packed))
+        for widens, streams in itertools.product(widenings, sorted({1, self._streams(schedule)})):
+            yield replace(schedule, widens_panel=widens, streams=streams)
+
+    def _streams(self, schedule: GemmSchedule) -> int:
+        """As many as leave a register for each sum, and for the weights that it meets."""
+        target = self._context.target
+        is_cached = self._weight_bytes <= target.core.level_2_bytes // 3
+        if is_cached or min(self._row_counts) > 1 or not suits_streams(self._gemm):
+            return 1
+        fitting = (target.isa.registers // 2 - 1) // schedule.vectors
+        return max(min(fitting, self._panels(schedule), _MOST_STREAMS), 1)
+
+    def _panels(self, schedule: GemmSchedule) -> int:
+        return math.ceil(self._columns / (schedule.vectors * self._gemm.instruction.lanes))
 
     def _of_widening(self, schedule: GemmSchedule, rows: int) -> float:
         """For all the rows, against one panel."""

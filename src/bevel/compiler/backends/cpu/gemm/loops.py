@@ -18,6 +18,7 @@ from bevel.compiler.backends.cpu.gemm.flipping import (
     flipped_panels,
     guide_size,
 )
+from bevel.compiler.backends.cpu.gemm.gemv import GemvLoops
 from bevel.compiler.backends.cpu.gemm.microkernel import Lookahead, Microkernel
 from bevel.compiler.backends.cpu.gemm.paired_microkernel import microkernel_for
 from bevel.compiler.backends.cpu.gemm.row_tiles import RowTiles
@@ -45,6 +46,7 @@ class GemmSchedule:
     slice: int | None = None  # Steps of the outermost K that are summed at a time; None is all.
     lookahead: int = 0  # Cache lines of the next slice that each round of a tile asks for.
     widens_panel: bool = False  # Whether narrow weights are widened once for all its tiles.
+    streams: int = 1  # How many panels are read together, if M is 1; see `gemv.py`.
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ class GemmLoops:
         self._dtype, self._lanes = gemm.instruction.dtype, gemm.instruction.lanes
         self._width = schedule.vectors * self._lanes
         self._rows, self._columns = points_in(gemm.m), points_in(gemm.n)
-        self.tiles = RowTiles(self._rows, schedule.rows, schedule.tiles_in_block, typical_m)
+        fewest = 2 if schedule.streams > 1 else 1
+        self.tiles = RowTiles(self._rows, schedule.rows, schedule.tiles_in_block, typical_m, fewest)
         self._panels = index.ceiling_divide(self._columns, self._width)
         is_whole_sum = schedule.slice is None and len(self.tiles.heights()) <= 2
         self._is_direct = is_whole_sum and is_short_epilogue(gemm)
@@ -102,23 +105,30 @@ class GemmLoops:
     def write(self, depth: Expression | None = None) -> Plan:
         """With a `depth`, only that many steps of the outermost axis of K are summed."""
         gemm, schedule, emitter = self._gemm, self._schedule, self._emitter
-        extents = [one.extent for one in gemm.batch]
-        for batch, panel, first_tile, span in self.tiles.passes(emitter, extents, self._panels):
-            point = dict(zip(gemm.batch, batch, strict=True))
-            self._write_pass(
-                point, panel, first_tile, span, self._steps[0] if depth is None else depth
-            )
-        passes = index.product([*extents, self.tiles.blocks, self._panels])
+        gemv = GemvLoops(emitter, gemm, schedule.vectors, schedule.streams)
+        is_gemv = self._rows.equals(1) if schedule.streams > 1 else FALSE
+        for takes_gemv in emitter.branch(is_gemv):
+            if takes_gemv:
+                assert self._packed
+                gemv.write(self._packed, self._corrections)
+            else:
+                self._write_passes(self._steps[0] if depth is None else depth)
+        tasks = points_in(gemm.batch) * self.tiles.blocks * self._panels * self.tiles.in_block
         sums = schedule.rows * schedule.vectors
-        work = index.product(self._steps) * self._cycles_in_step()
+        work = index.product(self._steps) * self._cycles_in_step() + 2 * sums
+        tasks, work = select(is_gemv, gemv.tasks, tasks), select(is_gemv, gemv.work, work)
         waiting = schedule.tiles_in_block * sums * self._lanes if schedule.slice else 0
-        tasks = passes * self.tiles.in_block
         scratch_bytes = (self._sums_start + waiting) * self._dtype.size
-        kernel = emitter.kernel("contract", schedule, tasks, work + 2 * sums, scratch_bytes)
+        kernel = emitter.kernel("contract", schedule, tasks, work, scratch_bytes)
         constants = filter(None, [self._packed, self._guides, self._zeros, self._corrections])
-        return Plan(
-            replace(kernel, has_mark=schedule.widens_panel), [*gemm.preparations, *constants]
-        )
+        kernel = replace(kernel, has_mark=schedule.widens_panel)
+        return Plan(kernel, [*gemm.preparations, *constants])
+
+    def _write_passes(self, depth: Expression) -> None:
+        extents = [one.extent for one in self._gemm.batch]
+        for batch, panel, first, span in self.tiles.passes(self._emitter, extents, self._panels):
+            point = dict(zip(self._gemm.batch, batch, strict=True))
+            self._write_pass(point, panel, first, span, depth)
 
     def _cycles_in_step(self) -> Expression:
         """A tile has no more rows than M, and with only one it waits for the panel."""

@@ -20,10 +20,18 @@ class RowTiles:
     the latency of each. Blocks are made equal in the same spirit."""
 
     def __init__(
-        self, rows: Expression, tallest: int, most_in_block: int, typical: float = 0
+        self,
+        rows: Expression,
+        tallest: int,
+        most_in_block: int,
+        typical: float = 0,
+        fewest: int = 1,
     ) -> None:
-        """A `typical` number of rows that is infinite says that there are never few."""
-        self._rows, self._tallest = rows, tallest
+        """A `typical` number of rows that is infinite says that there are never few.
+
+        A dynamic number is never under `fewest`.
+        """
+        self._rows, self._tallest, self._fewest = rows, tallest, fewest if tallest > 2 else 1
         # From about a tile's height squared on, only the two tallest heights occur.
         self._is_mostly_tall = typical >= _MARGIN * (tallest - 1) ** 2
         self._may_be_few = typical < math.inf
@@ -44,7 +52,7 @@ class RowTiles:
         """Those that get code of their own, from the tallest down."""
         rows = self._rows.known
         if rows is None:
-            every = list(range(self._tallest, 0, -1))
+            every = list(range(self._tallest, self._fewest - 1, -1))
             shortest = every[2:][-1:] if self._may_be_few else []
             return [*every[:2], *shortest] if self._is_mostly_tall else every
         count = max(int(self.count), 1)
@@ -56,7 +64,7 @@ class RowTiles:
         A tile whose height has no code takes the next taller, and repeats its last row.
         """
         height, heights = self.height(tile), self.heights()
-        for own, lower in zip(heights, [*heights[1:], 0], strict=False):
+        for own, lower in zip(heights, [*heights[1:], self._fewest - 1], strict=False):
             rows = list(map(constant, range(own)))
             if self._rows.is_constant or lower == own - 1:
                 yield height.equals(own), rows

@@ -53,16 +53,22 @@ class TiledGemm(Gemm):
         return steps_in(self.instruction, self.k)
 
     @property
+    def has_weights(self) -> bool:
+        """Whether its right operand is known when compiling."""
+        axes = (*self.batch, *self.n, *self.k)
+        return self.right.sources <= self.nest.constants and not symbols_in(self.right, *axes)
+
+    @property
     def narrow(self) -> Encoding | None:
         """That of weights which stay narrow until a float32 instruction needs them."""
-        is_ready = self.right.sources <= self.nest.constants and not symbols_in(self.right)
         is_plain = self.instruction.dtype is FLOAT32 and not self.instruction.dot
-        return buffer_of(self.right).encoding if is_ready and is_plain else None
+        encoding = buffer_of(self.right).encoding
+        return encoding if is_plain and (self.has_weights or not self.is_packed) else None
 
     @property
     def is_packed(self) -> bool:
         """Weights in blocks have one arrangement for all kernels."""
-        return not isinstance(self.narrow, BlockEncoding)
+        return not isinstance(buffer_of(self.right).encoding, BlockEncoding)
 
     def panels(self, width: int) -> Nest:
         """With a small M, widening each element on loading costs less than fetching it wide."""
@@ -75,11 +81,6 @@ class TiledGemm(Gemm):
         )
         overlaps_k = bool(overlap_of(self.instruction, self.k[-1].extent))
         return Panels(self, width, group, overlaps_k=overlaps_k).packed(encoding)
-
-    def packed_in_each_run(self) -> TiledGemm:
-        """So that weights which are narrower than their panels stay so in the artifact."""
-        constants = self.nest.constants - self.right.sources
-        return replace(self, nest=replace(self.nest, constants=constants))
 
     def with_bias_first(self) -> TiledGemm:
         nest, bias = without_bias(self.nest, self.reduction, (*self.batch, *self.n))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.epilogue import operations_in
 from bevel.compiler.backends.common.nest import Plan
@@ -12,8 +13,10 @@ from bevel.compiler.backends.cpu.stencil import operands
 from bevel.compiler.backends.cpu.stencil.loops import StencilLoops, StencilSchedule, row_of_taps
 from bevel.compiler.backends.cpu.stencil.recognition import Stencil
 from bevel.compiler.ir import index
+from bevel.compiler.ir.blocks import BlockBuffers
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import points_in
+from bevel.compiler.ir.loops import buffer_of
 
 _LARGEST_BLOCK = 10  # Each result has its own copy of the epilogue, which takes time to compile.
 _SPARE_REGISTERS = 2
@@ -44,7 +47,8 @@ class StencilGenerator:
         vector, blocked = self._axes[schedule.vector_axis], self._axes[schedule.block_axis]
         others = self._context.points(one for one in self._axes if one not in (vector, blocked))
         tiles = self._pieces(blocked, schedule.block) * self._pieces(vector, self._width)
-        return others * tiles * self._cost_of_tile(schedule) + self._cost_of_padding(vector)
+        cycles = others * tiles * self._cost_of_tile(schedule) + self._cost_of_padding(vector)
+        return costs.with_streaming(self._context.target, cycles, self._widened_bytes())
 
     def build(self, schedule: StencilSchedule) -> Plan:
         loops = StencilLoops(self._stencil, schedule, self._context.target)
@@ -53,6 +57,13 @@ class StencilGenerator:
     def copies(self, schedule: StencilSchedule) -> bool:
         """Whether its input has to be prepared."""
         return not operands.is_contiguous(self._stencil, self._axes[schedule.vector_axis])
+
+    def _widened_bytes(self) -> int:
+        """It takes weights in blocks as float32, which a GEMM does not have to fetch."""
+        weights = self._stencil.weights
+        if weights is None or not BlockBuffers.of(buffer_of(weights)):
+            return 0
+        return self._context.points(weights.variables) * weights.dtype.size
 
     def _axes_to_block(self, vector: Expression) -> list[Expression]:
         """The nearest in memory that shares weights, and the nearest that shares inputs too."""
