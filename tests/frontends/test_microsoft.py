@@ -231,12 +231,16 @@ def test_gathering_from_four_bit_types(kind):
     g.check(tolerance=0)
 
 
-def test_gathering_past_a_table_gives_zeros():
+def test_gathering_past_a_table_is_refused():
     g = Graph()
-    indices = g.input(np.int64([4, 1, -5, 2**62, -(2**63)]))
+    indices = g.input(np.int64([3, 1, -4]))
     table = g.random.integers(0, 256, (4, 16), np.uint8)
     g.output(g.GatherBlockQuantized(table, indices, g.normal(4, 2), block_size=16, **DOMAIN))
-    g.check(tolerance=0)
+    model = g.load()
+    assert_close(model.run(g.feed), g.expected(), 0)
+    for wrong in 4, -5, 2**62, -(2**63):
+        with pytest.raises(bevel.InputError, match=f"index {wrong} is out of range"):
+            model.run(np.int64([3, wrong, -4]))
 
 
 def test_convolutions_with_activations():

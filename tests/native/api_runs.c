@@ -102,6 +102,31 @@ static void check_a_growing_cache(bevel_session *session) {
     FAILS(run(session), BAD_ARGUMENT, "the input 'past' is not set. *");
 }
 
+static void check_cutting_back(bevel_session *session) {
+    SUCCEEDS(bevel_session_bind(session, PRESENT, PAST, &error));
+    bevel_session_reserve(session, 12);
+    HOLDS(!bevel_session_context_length(session) && takes_step(session, 0));
+    const void *place = bevel_session_output(session, PRESENT)->data;
+    HOLDS(takes_step(session, 1) && takes_step(session, 2));
+    FAILS(bevel_session_truncate(session, 7, &error), BAD_ARGUMENT, "the KV cache holds 6 tokens*");
+    FAILS(bevel_session_truncate(session, -1, &error), BAD_ARGUMENT, "*cut back to -1.");
+    SUCCEEDS(bevel_session_truncate(session, 2, &error));
+    HOLDS(bevel_session_context_length(session) == 2 && has_output(session, steps[0], PRESENT));
+    for (int step = 1; step < COUNT(steps); ++step) HOLDS(takes_step(session, step));
+    HOLDS(bevel_session_output(session, PRESENT)->data == place);
+
+    /* Its own first rows, given by hand, are not written over by a run that fails. */
+    bevel_tensor start = *tensor_of(steps[1], "past");
+    start.data = place;
+    set(session, PAST, &start);
+    fail_a_run(session, steps[3]);
+    HOLDS(has_output(session, steps[5], PRESENT) && takes_step(session, 1));
+
+    SUCCEEDS(bevel_session_bind(session, Y, X, &error));
+    SUCCEEDS(run(session));
+    FAILS(bevel_session_truncate(session, 0, &error), BAD_ARGUMENT, "the bound output 'y' cannot*");
+}
+
 static void check_other_bindings(bevel_session *session) {
     SUCCEEDS(bevel_session_bind(session, Y, X, &error));
     SUCCEEDS(bevel_session_bind(session, PICKED, PAST, &error));
@@ -143,7 +168,8 @@ static void check_times(bevel_session *session) {
 void check_runs(void) {
     void (*const checks[])(bevel_session *) = {
         check_sizes, check_plan, check_buffers, check_an_input_under_an_output,
-        check_outputs_as_inputs, check_a_growing_cache, check_other_bindings, check_times};
+        check_outputs_as_inputs, check_a_growing_cache, check_cutting_back, check_other_bindings,
+        check_times};
     for (int at = 0; at < COUNT(checks); ++at) {
         bevel_session *session = new_session((bevel_options){.threads = 2});
         checks[at](session);

@@ -1,11 +1,12 @@
 """Caches grow in place, in each spelling. The reference is ONNX Runtime, with a dense cache."""
 
 import numpy as np
+import psutil
 import pytest
 from onnx import TensorProto
 
 import bevel
-from tests.support import Graph, assert_close, reference_runner
+from tests.support import Graph, assert_close, decoders, reference_runner
 
 DOMAIN = {"domain": "com.microsoft"}
 
@@ -164,3 +165,82 @@ def test_what_does_not_begin_with_the_whole_input_is_no_cache():
     parts = (window, x), (x, pasts[1]), (g.Neg(pasts[2]), x)
     g.output(*(g.Concat(*pair, axis=1) for pair in parts))
     assert not bevel.compile(g.model()).manifest.caches
+
+
+@pytest.mark.parametrize("build", [decoders.genai, decoders.optimum, decoders.merged])
+def test_bad_input_is_named_and_the_cache_stays_usable(build):
+    model, tokens = (g := build()).load(), [1, 2, 3, 4]
+    model.bind()
+
+    def step(new, past):
+        return model.run(model.decoder.inputs(new, past))["logits"]
+
+    step(tokens[:3], 0)
+    assert model.decoder.max_context == decoders.LIMIT
+    with pytest.raises(bevel.InputError, match=r"token 40 in 'input_ids' .* vocabulary of 40"):
+        step([5, decoders.WORDS], 3)
+    with pytest.raises(bevel.InputError, match=r"context of 65 tokens .* limit of 64"):
+        step([5] * 62, 3)
+    np.testing.assert_allclose(step(tokens[3:], 3), decoders.logits_of(g, tokens)[:, 3:], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "limit"), [("slice", 12), ("range", 12), ("offset", 10), ("clipped", None)]
+)
+def test_a_table_that_follows_the_cache_limits_the_context(spelling, limit):
+    g = Graph()
+    x, past = g.input((1, 8), ["tokens", 8], "x"), g.input((0, 8), ["past", 8], "past")
+    start, table = g.Shape(past, end=1), g.normal(12, 8)
+    stop = g.Add(start, g.Shape(x, end=1))
+    places = g.Range(g.Squeeze(start), g.Squeeze(stop), np.int64(1))
+    if spelling == "slice":
+        rows = g.Slice(table, start, stop)
+    else:
+        places = g.Add(places, np.int64(2)) if spelling == "offset" else places
+        rows = g.Gather(table, g.Min(places, np.int64(11)) if spelling == "clipped" else places)
+    present = g.Concat(past, g.Add(x, rows), axis=0)
+    decoder = Decoder(g.output(present, g.Neg(present)), {present: past})
+    assert decoder.artifact.manifest.context_limit == limit
+    decoder.step({x: g.normal((limit or 20) - 1, 8)})
+    if limit:
+        with pytest.raises(bevel.InputError, match=f"of {limit + 1} tokens .* limit of {limit}"):
+            decoder.model.run({x: g.normal(2, 8)})
+    decoder.step({x: g.normal(1, 8)})
+
+
+@pytest.fixture(scope="module")
+def repeating():
+    """Each token of `x` adds 1 MB to a cache, and as much to the arena for each one of `wide`."""
+    g = Graph()
+    x, wide = (g.input((1, 1), [one, 1], one) for one in ("x", "wide"))
+    past = g.input((2, 0, 2**17), [2, "past", 2**17], "past")
+    present = g.Concat(past, g.Expand(x, [2, 1, 2**17]), axis=1)
+    held = g.CumSum(g.Expand(wide, [1, 2**18]), np.int64(1))
+    last = g.Slice(present, [-1], [2**30], [1])
+    return g.output(present, g.ReduceMax(last), g.ReduceMax(held))
+
+
+def test_a_context_past_all_memory_is_refused(repeating):
+    decoder, one = Decoder(repeating, {repeating.outputs[0]: "past"}), repeating.normal(1, 1)
+    tokens = 4 * (psutil.virtual_memory().total + psutil.swap_memory().total) // 2**20
+    for length in 0, 1:
+        with pytest.raises(bevel.OutOfMemoryError, match=f"a context of {tokens + length} tokens"):
+            decoder.model.run({"x": np.ones((tokens, 1), "f"), "wide": one})
+        decoder.model.run({"x": one, "wide": one})
+
+
+def test_what_a_long_prompt_needed_goes_back(repeating):
+    model, process, one = repeating.load(), psutil.Process(), repeating.normal(1, 1)
+    model.bind({repeating.outputs[0]: "past"})
+
+    def megabytes_after(*widths):
+        for width in widths:
+            model.run({"x": one[:0], "wide": np.ones((width, 1), "f")})
+        return process.memory_info().rss / 2**20
+
+    model.run({"x": one, "wide": one})
+    idle = megabytes_after(1)
+    assert megabytes_after(80) > idle + 60
+    assert megabytes_after(1) < idle + 20
+    assert megabytes_after(80, 1, 80, 1) > idle + 60  # Sizes that alternate keep it.
+    assert megabytes_after(1) < idle + 20

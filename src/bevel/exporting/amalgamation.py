@@ -11,7 +11,7 @@ from bevel.toolchain.build import INCLUDE_FOLDER, NATIVE_FOLDER
 from bevel.toolchain.sources import INCLUDED_FOLDERS, os_sources
 
 # Kernels and weights are linked in, so nothing loads a module or reads a file.
-_PARTS = ("support", "cpu", "model", "pool", "heap", "cache", "session", "plan", "run")
+_PARTS = ("support", "cpu", "model", "pool", "heap", "cache", "session", "plan", "shedding", "run")
 _INCLUDE = re.compile(r'^#include "(.*)".*\n+', re.MULTILINE)
 
 

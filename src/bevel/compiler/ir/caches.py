@@ -9,6 +9,7 @@ from bevel.compiler.ir.graph import Node, Tensor
 
 # Not 0 if the last `Extend` has left its cache in the memory of its past.
 IN_PLACE = symbol("is_in_place", "in place", 1)
+PAST_THE_LIMIT = "a context of {} tokens is past the model's limit of {}. Use a shorter one"
 
 
 @dataclass(eq=False)

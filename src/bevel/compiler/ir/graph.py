@@ -445,7 +445,7 @@ class Graph:
     state: list[Tensor] = field(default_factory=list)  # Zero at first, and kept between runs.
     nodes: list[Node] = field(default_factory=list)
     aliases: dict[Tensor, Tensor] = field(default_factory=dict)  # Each lies in an output's memory.
-    context_limit: int | None = None  # The positions in a table that the caches' lengths index.
+    context_limit: int | None = None  # The most tokens that a decoder has positions for.
     # The sizes that are known before a run, each with the value to choose schedules for.
     dimensions: dict[Expression, int] = field(default_factory=dict)
     # Those of them that follow from earlier ones. The rest are the inputs' dynamic dimensions.
@@ -483,6 +483,9 @@ class Graph:
         """Whether these follow from the inputs' dimensions, and so are known before a run."""
         has_loads = any(size.sources for size in sizes)
         return not has_loads and all(one in self.dimensions for one in symbols_in(*sizes))
+
+    def limit_context(self, limit: int) -> None:
+        self.context_limit = min(limit, self.context_limit or limit)
 
     def blocks(self) -> Iterator[list[Node]]:
         """The top level, and then each block of a loop or a branch."""

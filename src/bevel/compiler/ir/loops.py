@@ -241,6 +241,7 @@ class Result(Enum):
     ARENA_BYTES = auto()
     SCRATCH_BYTES = auto()
     OUTPUT_DIMENSION = auto()
+    IS_CACHE = auto()
 
 
 @dataclass

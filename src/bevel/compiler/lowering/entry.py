@@ -55,6 +55,8 @@ class EntryWriter:
         for position, size in enumerate(self._output_dimensions()):
             known = emitter.lower(size) if storage.is_planned(size) else constant(-1)
             emitter.add(loops.Report(Result.OUTPUT_DIMENSION, known, position))
+        for output in dict.fromkeys(step.cache.present for step in self._extends):
+            emitter.add(loops.Report(Result.IS_CACHE, ONE, storage.address(output).number))
         return self._with_derived_sizes(emitter.statements)
 
     def run(self) -> list[Statement]:

@@ -308,6 +308,11 @@ class Builder:
         for one, other in zip(actual, expected, strict=True):
             self.require(one.equals(other), "an operand has a dimension of {}, not {}", one, other)
 
+    def input_behind(self, tensor: Tensor) -> str | None:
+        """The name of the input that it is, or is a view of."""
+        source = self._copied_from.get(tensor, tensor)
+        return next((name for name, one in self.graph.inputs.items() if one is source), None)
+
     def note_index_limit(self, indices: Tensor, extent: Expression) -> None:
         """Records the range of an input that serves as indices, so that one can be made up."""
         source = self._copied_from.get(indices, indices)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from bevel.artifact.decoder_inputs import DecoderInputs
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, identity, select
+from bevel.compiler.ir.caches import PAST_THE_LIMIT
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Opcode, Reduction
 from bevel.compiler.ir.graph import Indices, Scan, Scatter, Tensor, axes_for, points_in
 from bevel.compiler.ir.patterns import is_long_sum
@@ -24,14 +26,39 @@ Merge = Callable[[Expression, Expression], Expression]  # The old element and it
 
 
 def require_in_range(
-    builder: Builder, indices: Tensor, extent: Expression, *, from_end: bool = True
+    builder: Builder,
+    indices: Tensor,
+    extent: Expression,
+    *,
+    from_end: bool = True,
+    are_positions: bool = False,
 ) -> None:
+    """A decoder's tokens and their positions are refused in its user's words."""
+    name, message = builder.input_behind(indices), "index {} is out of range for an axis of size {}"
+    if name and (roles := _roles_of_inputs(builder)):
+        are_positions |= name in roles.positions
+        if name == roles.tokens:
+            message = f"the token {{}} in {name!r} is outside the vocabulary of {{}} tokens"
+    is_empty = indices.size.equals(0)
     for position in _outermost(builder, indices, from_end):
         held = clamp_size(position)
-        fits = (held < extent) & (held >= (-extent if from_end else 0))
-        message = "index {} is out of range for an axis of size {}"
-        builder.require(indices.size.equals(0) | fits, message, position, extent)
+        fits = held >= (-extent if from_end else 0)
+        if are_positions:
+            builder.require(is_empty | (held < extent), PAST_THE_LIMIT, held + 1, extent)
+        else:
+            fits = (held < extent) & fits
+        builder.require(is_empty | fits, message, position, extent)
     builder.note_index_limit(indices, extent)
+    if are_positions and extent.known:
+        builder.graph.limit_context(extent.known)
+
+
+def _roles_of_inputs(builder: Builder) -> DecoderInputs | None:
+    shapes = {
+        name: [str(size) if size.known is None else size.known for size in tensor.shape]
+        for name, tensor in builder.graph.inputs.items()
+    }
+    return DecoderInputs.among(shapes)
 
 
 def _outermost(builder: Builder, indices: Tensor, from_end: bool) -> list[Expression]:
@@ -55,7 +82,7 @@ def require_lengths(builder: Builder, lengths: Tensor, most: Expression) -> None
     require_in_range(builder, lengths, most + 1, from_end=False)
 
 
-def _position(builder: Builder, value: Expression, extent: Expression) -> Expression:
+def position_of(builder: Builder, value: Expression, extent: Expression) -> Expression:
     """Negative indices count from the end."""
     position = as_index(builder.resolve(value))
     return select(position < 0, position + extent, position)
@@ -70,7 +97,7 @@ def gather(builder: Builder, x: Tensor, indices: Tensor, axis: int, batch: int =
     require_in_range(builder, indices, extent)
 
     def element(at: Indices) -> Expression:
-        position = _position(builder, indices[(*at[:batch], *at[axis:end])], extent)
+        position = position_of(builder, indices[(*at[:batch], *at[axis:end])], extent)
         return x[(*at[:axis], position, *at[end:])]
 
     return builder.compute(replaced(x.shape, axis, *indices.shape[batch:]), element)
@@ -84,7 +111,7 @@ def _element_indices(
     for used, extent in zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=True):
         builder.require(used <= extent, "indices span {} of an axis of size {}", used, extent)
     require_in_range(builder, indices, x.shape[axis])
-    return lambda at: replaced(at, axis, _position(builder, indices[at], x.shape[axis]))
+    return lambda at: replaced(at, axis, position_of(builder, indices[at], x.shape[axis]))
 
 
 def gather_elements(builder: Builder, x: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -106,7 +133,7 @@ def _tuple_indices(
         require_in_range(builder, narrow(builder, indices, last, number, ONE), extent)
 
     def locate(at: Indices) -> Indices:
-        picked = [_position(builder, indices[(*at[:last], n)], e) for n, e in enumerate(extents)]
+        picked = [position_of(builder, indices[(*at[:last], n)], e) for n, e in enumerate(extents)]
         return (*at[:batch], *picked, *at[last:])
 
     return (*indices.shape[:last], *x.shape[batch + depth :]), locate
@@ -136,7 +163,7 @@ def scatter_by_position(builder: Builder, x: Tensor, positions: Tensor, updates:
     require_in_range(builder, positions, x.size)
 
     def locate(at: Indices) -> Indices:
-        return tuple(index.unflatten(_position(builder, positions[at], x.size), x.shape))
+        return tuple(index.unflatten(position_of(builder, positions[at], x.size), x.shape))
 
     return _scatter(builder, x, positions.shape, locate, updates, lambda _, new: new)
 

@@ -124,7 +124,10 @@ static int64_t place_tensors(const module *loaded, bevel_session *session, block
 
 static bool take_tensors(channel *link, const module *loaded, bevel_session *session) {
     int64_t bytes = place_tensors(loaded, session, NULL);
-    if (!reserve_block(session, &session->working, bytes)) return refuse_memory(link, bytes);
+    bool is_bound = session == loaded->bound;
+    if (is_bound) shed_memory(session, bytes);
+    if (!(is_bound ? grow_block : reserve_block)(session, &session->working, bytes))
+        return refuse_memory(link, bytes);
     place_tensors(loaded, session, session->working);
     take(link, CONTENTS(session->state), loaded->model->state_bytes);
     for (int64_t at = 0; at < loaded->model->input_count; ++at) {

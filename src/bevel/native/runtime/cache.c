@@ -43,19 +43,16 @@ static block *growing_cache(bevel_session *session, cache_layout *layout, int64_
     if (limit >= length) pitch = least_of(pitch, limit);
     if (session->reserved_context >= length) pitch = most_of(session->reserved_context, 1);
     layout->pitch = pitch;
-    block *made = NULL;
-    if (layout->step_bytes >= LEAST_SPARSE_STEP) made = sparse_cache(session, layout, length);
-    if (!made) reserve_block(session, &made, bytes_for(layout, layout->pitch = pitch));
-    return made;
+    block *made =
+        layout->step_bytes >= LEAST_SPARSE_STEP ? sparse_cache(session, layout, length) : NULL;
+    return made ? made : cache_block(session, bytes_for(layout, layout->pitch = pitch));
 }
 
 static block *new_cache(bevel_session *session, cache_layout *layout, const bevel_growth *growth) {
     int64_t pitch = most_of(growth->length, 1);
     *layout = (cache_layout){growth->input, growth->axis, growth->rows, growth->step_bytes, pitch, 0};
     if (growth->axis >= 0) return growing_cache(session, layout, growth->length);
-    block *made = NULL;
-    reserve_block(session, &made, bytes_for(layout, pitch));
-    return made;
+    return cache_block(session, bytes_for(layout, pitch));
 }
 
 static bool has_room(const bevel_session *session, const cache_layout *layout,

@@ -22,7 +22,7 @@ static bool is_addressable(int64_t capacity) {
 static block *block_at(char *start, int64_t capacity, bool is_paged) {
     if (!start) return NULL;
     block *made = (block *)(start + -(uintptr_t)start % ALIGNMENT);
-    *made = (block){made, made, capacity, start, is_paged};
+    *made = (block){made, made, capacity, start, is_paged, false};
     return made;
 }
 
@@ -44,6 +44,12 @@ static block *new_block(bevel_session *session, int64_t capacity, bool is_lastin
 block *sparse_block(const bevel_session *session, int64_t bytes) {
     if (!session->keeps_spares || !is_addressable(bytes)) return NULL;
     return block_at(os_reserve_pages(ALLOCATION_BYTES(bytes)), bytes, true);
+}
+
+block *cache_block(bevel_session *session, int64_t bytes) {
+    bool is_own = session->keeps_spares && bytes >= LEAST_PAGED_BYTES && is_addressable(bytes);
+    if (!is_own) return new_block(session, bytes, true);
+    return block_at(os_allocate_pages(ALLOCATION_BYTES(bytes)), bytes, true);
 }
 
 bool can_touch(bevel_session *session, int64_t bytes) {
@@ -83,7 +89,17 @@ bool reserve_block(bevel_session *session, block **place, int64_t bytes) {
     return (*place = new_block(session, bytes, true));
 }
 
+bool grow_block(bevel_session *session, block **place, int64_t bytes) {
+    int64_t held = *place ? (*place)->capacity : 0, roomy = held + held / 4;
+    if (*place && held >= bytes) return true;
+    release_block(session, place);
+    if (!session->options.allocate && bytes >= LEAST_PAGED_BYTES && !can_touch(session, bytes))
+        return false;
+    return reserve_block(session, place, bytes > roomy ? bytes : roomy);
+}
+
 static void attach_block(block *ring, block *added) {
+    added->is_idle = false;
     added->previous = ring, added->next = ring->next;
     ring->next = added->next->previous = added;
 }

@@ -67,6 +67,7 @@ bevel_status plan_for(bevel_session *session, const int64_t *dimensions, bevel_m
     if (session->is_planned) return BEVEL_OK;
     bevel_needs *needs = &session->needs;
     *needs = (bevel_needs){.size = sizeof *needs, .output_dimensions = session->planned_sizes};
+    needs->is_cache = session->is_cache;
     int32_t status = model->plan(session->dimensions, pool_threads(session->pool), needs);
     session->failure = needs->error;
     if (status) return explain(session, status, true, error);
@@ -80,8 +81,8 @@ bevel_status plan_for(bevel_session *session, const int64_t *dimensions, bevel_m
 
 bevel_status reserve_working_memory(bevel_session *session, bevel_message *error) {
     int64_t bytes = session->needs.arena_bytes + session->needs.scratch_bytes;
-    return reserve_block(session, &session->working, bytes) ? BEVEL_OK
-                                                            : refuse_bytes(session, bytes, error);
+    if (grow_block(session, &session->working, bytes)) return BEVEL_OK;
+    return refuse_bytes(session, bytes, error);
 }
 
 /* What the caller has set, else the bound output's value, else null. */

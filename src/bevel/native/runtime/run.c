@@ -57,7 +57,7 @@ static bool overlap(const void *one, int64_t one_bytes, const void *other, int64
            second < first + (uint64_t)one_bytes;
 }
 
-static bool holds_an_input(const bevel_session *session, const block *memory) {
+bool holds_an_input(const bevel_session *session, const block *memory) {
     for (int64_t at = 0; memory && at < session->model->input_count; ++at) {
         const bevel_tensor *input = &session->inputs[at].value;
         if (overlap(input->data, input->bytes, CONTENTS(memory), memory->capacity)) return true;
@@ -95,16 +95,13 @@ static bevel_status place_output(bevel_session *session, int64_t number, bevel_m
     session->output_addresses[number] = output->buffer;
     if (!output->is_bound) output->last_layout.pitch = 0;
     if (output->buffer) return check_buffer(session, number, error);
-    if (output->last_layout.pitch) return BEVEL_OK; /* The module will ask. */
+    if (output->is_bound && session->is_cache[number]) return BEVEL_OK; /* The module will ask. */
     if (!output->is_bound && !holds_an_input(session, output->last)) swap_blocks(output);
     if (bytes < 0) {
         release_block(session, &output->next); /* The module will ask for one. */
         return BEVEL_OK;
     }
-    /* With room to spare, since a cache grows a little in every run. */
-    bool grows = output->is_bound && output->next && output->next->capacity < bytes;
-    if (!reserve_block(session, &output->next, grows ? bytes + bytes / 4 : bytes))
-        return refuse_bytes(session, bytes, error);
+    if (!grow_block(session, &output->next, bytes)) return refuse_bytes(session, bytes, error);
     session->output_addresses[number] = CONTENTS(output->next);
     return BEVEL_OK;
 }
@@ -273,6 +270,8 @@ bevel_status bevel_session_run(bevel_session *session, bevel_message *error) {
     forget_outputs(session);
     bevel_status status = bevel_session_plan(session, error);
     if (status) return status;
+    shed_memory(session, session->needs.arena_bytes + session->needs.scratch_bytes);
+    if ((status = reserve_working_memory(session, error))) return status;
     fill_context(session);
     for (int64_t at = 0; at < count && !status; ++at) status = find_input(session, at, error);
     if (!status) status = run_in_context(session, error);

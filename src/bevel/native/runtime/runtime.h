@@ -129,6 +129,7 @@ typedef struct block {
     int64_t capacity;
     void *allocation;
     bool is_paged;
+    bool is_idle; /* Of a spare: that no run has needed it since the last one began. */
 } block;
 
 #define CONTENTS(header) ((char *)(header) + ALIGNMENT)
@@ -138,7 +139,10 @@ typedef struct block {
 
 /* Makes a block that outlasts runs hold at least `bytes`. One that grows loses its contents. */
 BEVEL_PRIVATE bool reserve_block(bevel_session *session, block **place, int64_t bytes);
-/* A block whose pages take no memory until they are touched, or null where there are none such. */
+/* Likewise, for a size that may creep up from run to run, and only if the system can back it. */
+BEVEL_PRIVATE bool grow_block(bevel_session *session, block **place, int64_t bytes);
+/* For caches, or null. The pages of a sparse one cost nothing until they are touched. */
+BEVEL_PRIVATE block *cache_block(bevel_session *session, int64_t bytes);
 BEVEL_PRIVATE block *sparse_block(const bevel_session *session, int64_t bytes);
 /* Whether the system can back this much more. Overcommit would say so only by a kill. */
 BEVEL_PRIVATE bool can_touch(bevel_session *session, int64_t bytes);
@@ -194,7 +198,7 @@ struct bevel_session {
     session_output *outputs;
     const void **input_addresses;
     void **output_addresses;
-    int64_t *wanted_dimensions;
+    int64_t *wanted_dimensions, *is_cache;
     int64_t total_rank, *planned_sizes, *run_sizes, *value_sizes; /* Of all outputs in turn. */
 
     bool is_planned;
@@ -207,6 +211,7 @@ struct bevel_session {
      * everything back at once. */
     bool keeps_spares;
     int64_t allowance;        /* What may be touched before the system is asked again. */
+    int64_t wasteful_runs, patience; /* So far in a row, and how many more than one it takes. */
     int64_t reserved_context; /* The least room for a cache. */
 
     bool is_timed;
@@ -248,7 +253,13 @@ BEVEL_PRIVATE bevel_status explain(const bevel_session *session, int32_t status,
 BEVEL_PRIVATE bevel_status refuse_bytes(bevel_session *session, int64_t bytes,
                                         bevel_message *error);
 
-/* run.c: a run by the current plan. It takes each input's data and bytes on trust. */
+/* shedding.c: before a run, gives back what earlier ones needed and this one is far from needing. */
+BEVEL_PRIVATE void shed_memory(bevel_session *session, int64_t working_bytes);
+
+/* run.c */
+
+BEVEL_PRIVATE bool holds_an_input(const bevel_session *session, const block *memory);
+/* A run by the current plan. It takes each input's data and bytes on trust. */
 BEVEL_PRIVATE bevel_status run_planned(bevel_session *session, bevel_message *error);
 
 #endif

@@ -45,6 +45,7 @@ static bool allocate_tables(bevel_session *session) {
            (session->output_addresses = own(memory, model->output_count, sizeof(void *))) &&
            (session->dimensions = own(memory, model->dimensions.count, word)) &&
            (session->wanted_dimensions = own(memory, model->dimensions.count, word)) &&
+           (session->is_cache = own(memory, model->output_count, word)) &&
            (session->planned_sizes = own(memory, session->total_rank, word)) &&
            (session->run_sizes = own(memory, session->total_rank, word)) &&
            (session->value_sizes = own(memory, session->total_rank, word)) &&

@@ -53,6 +53,9 @@ typedef struct {
     /* The host's array for the dimensions of all outputs in turn. -1 is one that depends on data. */
     int64_t *output_dimensions;
     bevel_error error;
+    /* Unless null, the host's zeros, one for each output. Those of caches become 1. A host that will
+     * `extend` one may leave its address null. */
+    int64_t *is_cache;
 } bevel_needs;
 
 /* A cache is an output that begins with an input, its past. It is `rows` rows of `length` positions,

@@ -62,7 +62,8 @@ void *os_reserve_pages(int64_t bytes) {
     return sizeof(void *) < 8 || !strcmp(os_name(), "ios") ? NULL : os_allocate_pages(bytes);
 }
 
-int64_t os_free_memory(void) { return INT64_MAX; }
+/* Apple's systems compress and swap before they kill, so only what could never fit is refused. */
+int64_t os_free_memory(void) { return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
 
 bool os_make_executable(void *pages, int64_t bytes) {
     if (mprotect(pages, (size_t)bytes, PROT_READ | PROT_EXEC)) return false;

@@ -135,7 +135,9 @@ def rotated(
     builder = call.builder
     builder.require_same_shape(positions.shape, (x.shape[0], x.shape[2]))
     builder.require_same_shape(tables[1].shape, tables[0].shape)
-    indexing.require_in_range(builder, positions, tables[0].shape[0], from_end=False)
+    indexing.require_in_range(
+        builder, positions, tables[0].shape[0], from_end=False, are_positions=True
+    )
     shape = (*positions.shape, tables[0].shape[1])
 
     def angles(table: Tensor) -> Tensor:

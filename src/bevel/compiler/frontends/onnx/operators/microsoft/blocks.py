@@ -11,12 +11,12 @@ from bevel.compiler.frontends.onnx.blocks import allows_int8
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.operators.microsoft.fusions import plus
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import cast, load, select
+from bevel.compiler.ir.arithmetic import cast, load
 from bevel.compiler.ir.blocks import BlockMatrix, bytes_of, unpacked
 from bevel.compiler.ir.expression import Expression, constant
 from bevel.compiler.ir.graph import Indices, Shape, Tensor
-from bevel.compiler.ops import blocks, movement
-from bevel.compiler.ops.sizes import as_index, clamp_size, normal_axis, replaced
+from bevel.compiler.ops import blocks, indexing, movement
+from bevel.compiler.ops.sizes import normal_axis, replaced
 from bevel.errors import ModelError, UnsupportedError
 from bevel.support.machine import require_memory
 from bevel.support.types import FLOAT32, INDEX, INT32, UINT8, Array
@@ -106,7 +106,7 @@ def _matmul_by_levels(call: OnnxCall) -> Tensor:
 
 @operator("com.microsoft.GatherBlockQuantized")
 def _gather(call: OnnxCall) -> Tensor:
-    """Only what is gathered is widened. An index that is out of range gives zeros."""
+    """Only what is gathered is widened."""
     builder, table, indices, scales = call.builder, call[0], call[1], call[2]
     zeros, bits = call.optional(3), _bits_in_table(call)
     shape = (*table.shape[:-1], table.shape[-1] * (8 // bits))
@@ -120,20 +120,18 @@ def _gather(call: OnnxCall) -> Tensor:
     _require_blocks(call, shape, scales, along, block, bits)
     middle = 2 ** (call.attribute("bits", 4) - 1) if call.types.of(table) is UINT8 else 0
     weights = _constant_table(call, along, block, middle)
+    indexing.require_in_range(builder, indices, shape[axis])
 
     def element(at: Indices) -> Expression:
-        row = clamp_size(as_index(builder.resolve(indices[at[axis:end]])))
-        row = select(row < 0, row + shape[axis], row)
-        is_inside = (row >= 0) & (row < shape[axis])
+        row = indexing.position_of(builder, indices[at[axis:end]], shape[axis])
         place = (*at[:axis], row, *at[end:])
         if weights:
-            return load(weights, place, is_inside)
+            return weights[place]
         shared = replaced(place, along, place[along] // block)
         if table.dtype.is_float:
-            return load(table, place, is_inside) * load(scales, shared, is_inside)
-        zero = _field(zeros, shared, bits, is_inside) if zeros else middle
-        centred = cast(_field(table, place, bits, is_inside) - zero, FLOAT32)
-        return centred * load(scales, shared, is_inside)
+            return table[place] * scales[shared]
+        zero = _field(zeros, shared, bits) if zeros else middle
+        return cast(_field(table, place, bits) - zero, FLOAT32) * scales[shared]
 
     return builder.compute(replaced(shape, axis, *indices.shape), element)
 
@@ -185,8 +183,8 @@ def _require_blocks(
         call.builder.require_same_shape(call[3].shape, in_bytes)
 
 
-def _field(x: Tensor, at: Indices, bits: int, guard: Expression) -> Expression:
+def _field(x: Tensor, at: Indices, bits: int) -> Expression:
     """Of a tensor that is packed along its last axis."""
     count = 8 // bits
-    byte = cast(load(x, (*at[:-1], at[-1] // count), guard), INT32)
+    byte = cast(x[(*at[:-1], at[-1] // count)], INT32)
     return blocks.field(byte, at[-1] % count, bits)
