@@ -40,7 +40,7 @@ def test_spellings(spelling, target):
     g = Graph()
     attention(g, spelling)
     kinds = kernel_kinds(bevel.compile(g.model()))
-    assert (kinds.count("attention"), "rows" in kinds) == (1, False)
+    assert ("attention" in kinds, "rows" in kinds) == (True, False)
     check_guarded(g, target)
 
 
@@ -60,13 +60,51 @@ def test_open_sizes_on_any_number_of_threads():
         assert_close(one, three, 0)
 
 
-def test_one_query_beside_a_cache_packs_nothing():
+def cached(heads, shared, head, kind=np.float32, **options):
+    """With feeds for few and many tokens, beside caches that end inside a vector and a chunk."""
+    g = Graph(opset=23)
+    q = g.input(g.normal(2, heads, 1, head).astype(kind), ["n", heads, "tokens", head])
+    declared = ["n", shared, "keys", head]
+    k, v = (g.input(g.normal(2, shared, 9, head).astype(kind), declared) for _ in "kv")
+    g.output(g.Attention(q, k, v, **options))
+    feeds = []
+    for tokens, keys in (1, 1), (1, 300), (5, 131), (16, 16), (53, 203):
+        shapes = [(2, heads, tokens, head), *[(2, shared, keys, head)] * 2]
+        feeds.append(
+            {one: g.normal(*s).astype(kind) for one, s in zip(g.feed, shapes, strict=True)}
+        )
+    return g, feeds
+
+
+@every_target
+def test_tokens_and_prompts_with_grouped_heads(target):
+    g, feeds = cached(6, 2, 20, is_causal=1)
+    check_guarded(g, target, feeds)
+
+
+@pytest.mark.parametrize(("heads", "head"), [(1, 128), (7, 3)])
+def test_a_cache_is_read_as_it_lies_on_any_number_of_threads(heads, head):
+    g, feeds = cached(heads, 1, head)
+    artifact = bevel.compile(g.model())
+    assert set(kernel_kinds(artifact)) == {"attention"}
+    for feed in feeds:
+        one, three = (bevel.load(artifact, threads=count).run(feed) for count in (1, 3))
+        assert_close(one, three, 0)
+        assert_close(one, g.expected(feed), 1e-5)
+
+
+def test_a_float16_cache_is_not_widened_in_a_copy():
+    g, feeds = cached(4, 2, 16, np.float16)
+    assert set(kernel_kinds(bevel.compile(g.model()))) == {"attention"}
+    check_guarded(g, "host", feeds, 2e-3)
+
+
+def test_weights_that_are_no_softmax():
     g = Graph()
-    attention(g, "added mask", (1, 1, 3, 8), 37, ([1, "queries", 3, 8], [1, "keys", 3, 8]))
-    g.check()
-    with bevel.load(bevel.compile(g.model())) as model:
-        rows = model.profile(g.feed, repeat=1, progress=False).rows
-    assert all(row.bytes == 0 for row in rows if row.name.startswith(("attention", "map")))
+    scores = g.MatMul(g.input((2, 23, 8)), g.input((2, 8, 37)))
+    g.output(g.MatMul(g.LpNormalization(scores), g.input((2, 37, 8))))
+    assert "attention" in kernel_kinds(bevel.compile(g.model()))
+    check_guarded(g, "host")
 
 
 def test_the_scores_are_never_stored_whole():

@@ -79,13 +79,21 @@ def folded(
     if count > width:
         return folded(vectors[:width], join) + folded(vectors[width:], join)
     size = 2 ** (count - 1).bit_length()
-    parts, distance = [*vectors, *[vectors[-1]] * (size - count)], width // 2
+    joined = joined_across([*vectors, *[vectors[-1]] * (size - count)], join)
+    return [lane(joined, number * width // size) for number in range(count)]
+
+
+def joined_across(
+    vectors: Sequence[Expression], join: Callable[[Expression, Expression], Expression]
+) -> Expression:
+    """For a power of two of vectors: one whose lanes have their joined lanes, evenly spaced."""
+    distance = vectors[0].lanes // 2
     while distance:
-        half = len(parts) // 2
-        pairs = zip(parts[: half or 1], parts[half:], strict=True)
-        parts = [join(*_exchanged(*pair, distance)) for pair in pairs]
+        half = len(vectors) // 2
+        pairs = zip(vectors[: half or 1], vectors[half:], strict=True)
+        vectors = [join(*_exchanged(*pair, distance)) for pair in pairs]
         distance //= 2
-    return [lane(parts[0], number * width // size) for number in range(count)]
+    return vectors[0]
 
 
 def _exchanged(left: Expression, right: Expression, length: int) -> tuple[Expression, Expression]:

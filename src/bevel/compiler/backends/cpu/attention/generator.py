@@ -46,8 +46,7 @@ class AttentionGenerator:
             operands += size * depth * columns
         height = min(schedule.rows * schedule.tiles_in_block, rows)
         line = sizes.typical(attention.keys) * size
-        copies = 1 if attention.softmax else 2
-        spilled = min(max(copies * height * line / target.core.level_2_bytes - 0.6, 0), 1)
+        spilled = min(max(2 * height * line / target.core.level_2_bytes - 0.6, 0), 1)
         fetched = operands * math.ceil(rows / height) + spilled * 6 * rows * line
         return sizes.points(attention.scores.batch) * costs.with_streaming(
             target, cycles, 0, fetched

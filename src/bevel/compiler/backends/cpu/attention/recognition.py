@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.maps.loops import outer_axes
 from bevel.compiler.backends.common.nest import GroupNest, Nest, flat_position, normalize
-from bevel.compiler.backends.cpu.attention.softmax import STATISTICS, Softmax, as_softmax
 from bevel.compiler.backends.cpu.gemm.tiling import TiledGemm, as_tiled_gemm
 from bevel.compiler.ir import index
 from bevel.compiler.ir.expression import TRUE, Expression, Load, Variable, find_all
@@ -21,7 +20,6 @@ class Attention:
     scores: TiledGemm
     weights: Nest
     mixing: TiledGemm
-    softmax: Softmax | None  # If that is what the weights are.
 
     @property
     def keys(self) -> Expression:
@@ -29,9 +27,9 @@ class Attention:
 
     @property
     def pitch(self) -> Expression:
-        """From one row of a block's scores and statistics to the next: whole cache lines."""
+        """From one row of a block's scores to the next: whole cache lines."""
         multiple = ALIGNMENT // self.weights.output.dtype.size
-        return index.ceiling_divide(self.keys + STATISTICS, multiple) * multiple
+        return index.ceiling_divide(self.keys, multiple) * multiple
 
     @property
     def rows(self) -> Expression:
@@ -45,8 +43,7 @@ def as_attention(chain: GroupNest, context: Context) -> Attention | None:
     if not (scores and mixing and len(scores.n) == len(mixing.k) == 1):
         remark("no attention kernel: its ends are not two GEMMs that share one axis of keys")
         return None
-    softmax = as_softmax(weights, first.output, context.target.isa.lanes)
-    attention, lines = Attention(scores, weights, mixing, softmax), outer_axes(weights)
+    attention, lines = Attention(scores, weights, mixing), outer_axes(weights)
     guard, offset = mixing.left.guard, mixing.left.offset
     is_in_step = (
         first.offset is flat_position((*scores.batch, *scores.m, *scores.n))

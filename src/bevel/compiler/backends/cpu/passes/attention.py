@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 
 from bevel.compiler.ir.arithmetic import load
 from bevel.compiler.ir.expression import (
-    ONE,
-    ZERO,
     Expression,
     Load,
     Variable,
     find_all,
     variable,
 )
-from bevel.compiler.ir.graph import Compute, Graph, Group, If, Node, Tensor, tensor_of
+from bevel.compiler.ir.graph import Compute, Graph, Group, Node, Tensor, tensor_of
 from bevel.compiler.ir.patterns import as_contraction, reductions_in
 from bevel.compiler.ir.rewrite import bind, rewrite_loads
 from bevel.compiler.ir.uses import Uses
@@ -43,40 +40,7 @@ def _grouped(block: list[Node], sole: dict[Tensor, Node], graph: Graph) -> list[
             _repeat_for(weights, node)
             _repeat_for(scores, weights)
     moved = {one for group in groups.values() for one in group.nodes[:-1]}
-    joined = {node: _with_decoding(group, graph) for node, group in groups.items()}
-    return [joined.get(node, node) for node in block if node not in moved]
-
-
-def _with_decoding(group: Group, graph: Graph) -> Node:
-    """A dynamic number of queries beside a KV cache is often 1, and then packing would not pay.
-
-    So that case gets a branch with nodes of its own.
-    """
-    scores, weights, mixing = nodes = [node for node in group.nodes if isinstance(node, Compute)]
-    if scores.output.rank < 2 or scores.corner or weights.corner:
-        return group
-    *_, queries, keys = scores.output.shape
-    held = {node.output: node.output for node in (scores, weights)}
-    loads = (one for one in find_all(Load, weights.value, mixing.value) if one.source in held)
-    rows = {scores.axes[-2], *(one.indices[-2] for one in loads)}
-    is_plain = all(isinstance(row, Variable) and row.extent is queries for row in rows)
-    has_cache = graph.namesakes.get(queries, queries) is not graph.namesakes.get(keys, keys)
-    if queries.is_constant or not (has_cache and is_plain) or rows.isdisjoint(mixing.axes):
-        return group
-    for tensor in held:
-        shape = (*tensor.shape[:-2], ONE, keys)
-        held[tensor] = replace(tensor, name=f"{tensor.name}_of_one", shape=shape)
-
-    def for_one(node: Compute) -> Compute:
-        def moved(one: Load) -> Expression:
-            return load(held.get(tensor_of(one), tensor_of(one)), one.indices, one.guard)
-
-        own = dict.fromkeys(rows.intersection(node.axes), ZERO)
-        axes = tuple(own.get(axis, axis) for axis in node.axes)
-        value = rewrite_loads(bind(node.value, own), moved)
-        return replace(node, output=held.get(node.output, node.output), axes=axes, value=value)
-
-    return If(queries.equals(1), list(map(for_one, nodes)), [group], origins=mixing.origins)
+    return [groups.get(node, node) for node in block if node not in moved]
 
 
 def _repeat_for(producer: Compute, consumer: Node) -> None:

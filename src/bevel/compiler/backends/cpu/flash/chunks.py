@@ -1,0 +1,285 @@
+"""Attention for a few queries, which is bound by reading the keys and the values.
+
+Vectors run along features, so both are read as they lie. A task takes one chunk of a head's keys
+for all its rows, and stores their peaks, totals and sums. A second kernel merges the chunks.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.maps.costs import is_along
+from bevel.compiler.backends.common.nest import BuiltNest, Plan
+from bevel.compiler.backends.common.reduce import emit_reductions, joined_lanes
+from bevel.compiler.backends.common.shuffles import joined_across
+from bevel.compiler.backends.common.vectors import vector_steps
+from bevel.compiler.backends.cpu.flash import masks, softmax
+from bevel.compiler.backends.cpu.flash.recognition import PRODUCT, SoftmaxAttention
+from bevel.compiler.backends.cpu.flash.softmax import NO_PEAK, NOTHING, Vector, read, vector_groups
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import broadcast, minimum, multiply_add, reduce, select
+from bevel.compiler.ir.expression import ZERO, Expression, Reduction, constant, variable
+from bevel.compiler.ir.graph import Point, points_in
+from bevel.compiler.ir.loops import ALIGNMENT, Buffer, Prefetch, buffer_of
+from bevel.compiler.ir.patterns import loads_in
+from bevel.compiler.ir.rewrite import bind
+from bevel.support.types import FLOAT32
+from bevel.targets import Target
+
+_PARTIALS = Buffer("partials", FLOAT32)
+_LINE = ALIGNMENT // FLOAT32.size
+_STREAMS = 4
+_MOST_UNROLLED = 8  # Vectors of a key.
+
+
+@dataclass(frozen=True)
+class ChunkSchedule:
+    rows: int  # That share each load of a key or a value.
+    vectors: int  # Of a value, or as many keys, beside those rows in registers.
+    keys: int  # In a chunk.
+
+
+class ChunkLoops:
+    def __init__(
+        self, attention: SoftmaxAttention, schedule: ChunkSchedule, target: Target
+    ) -> None:
+        self._attention, self._schedule, self._target = attention, schedule, target
+        self._width, self._rows = target.isa.lanes, points_in(attention.rows)
+        self._heads = points_in(attention.heads)
+        self._chunks = index.ceiling_divide(attention.keys, schedule.keys)
+        # A row's sums are followed by its peak and its total.
+        self._peak_at = index.ceiling_divide(attention.feature.extent, self._width) * self._width
+        self._pitch = index.ceiling_divide(self._peak_at + 2, _LINE) * _LINE
+        self._query_pitch = index.ceiling_divide(attention.depth.extent, self._width) * self._width
+
+    def partials(self, is_used: Expression, cycles: float) -> BuiltNest:
+        """The first kernel, which takes `cycles` for each key and tile of rows."""
+        attention, schedule = self._attention, self._schedule
+        emitter, tiles = Emitter(self._target, _PARTIALS), self._tiles
+        sizes = [self._query_pitch, constant(schedule.keys), constant(self._width**2)]
+        *starts, end = itertools.accumulate((one * schedule.rows for one in sizes), initial=ZERO)
+        self._queries, self._scores, self._products = (
+            emitter.temporary(name, FLOAT32, 0, start)
+            for name, start in zip(("queries", "scores", "products"), starts, strict=True)
+        )
+        for head, chunk in emitter.tasks([self._heads, self._chunks]):
+            for tile in emitter.loop("tile", tiles):
+                self._write_tile(emitter, head, chunk, tile)
+        tasks = select(is_used, self._heads * self._chunks, 0)
+        work = tiles * minimum(attention.keys, schedule.keys) * round(cycles)
+        kernel = emitter.kernel("attention_chunks", schedule, tasks, work, end * FLOAT32.size)
+        extents = self._heads, self._chunks, select(is_used, self._rows, 0), self._pitch
+        reads = softmax.for_values(attention, attention.score) + attention.query
+        reads += attention.key + attention.value
+        return BuiltNest.of(Plan(kernel), extents, attention.nest, reads)
+
+    def merge(self, emitter: Emitter) -> tuple[Expression, Expression]:
+        """Writes the second kernel. Returns its tasks, and the work of each."""
+        attention, chunk = self._attention, variable("chunk", self._chunks)
+        for head, row in emitter.tasks([self._heads, self._rows]):
+            start = self._start(head, chunk, row)
+            peaks, totals = (_PARTIALS.read(start + self._peak_at + at) for at in (0, 1))
+            peak = reduce(Reduction.PEAK, peaks, [chunk])
+            share = softmax.weight_of(peaks, peak)
+            total = reduce(Reduction.SUM, totals * share, [chunk])
+            emit_reductions(emitter, [total])
+            sums = functools.partial(self._merged, emitter, start, share, chunk)
+            point = attention.head_at(head) | attention.row_at(row)
+            softmax.write_row(emitter, attention, point, (peak, total), sums)
+        return self._heads * self._rows, (self._chunks + 4) * self._pitch // 2
+
+    def _merged(
+        self,
+        emitter: Emitter,
+        start: Expression,
+        share: Expression,
+        chunk: Expression,
+        vectors: list[Vector],
+    ) -> list[Expression]:
+        share = softmax.for_values(self._attention, share)
+        terms = (read(emitter, _PARTIALS, start + one.start) * share for one in vectors)
+        sums = [reduce(Reduction.SUM, term, [chunk]) for term in terms]
+        emit_reductions(emitter, sums)
+        return sums
+
+    @property
+    def _tiles(self) -> Expression:
+        return index.ceiling_divide(self._rows, self._schedule.rows)
+
+    def _start(self, head: Expression, chunk: Expression, row: Expression) -> Expression:
+        return ((head * self._chunks + chunk) * self._rows + row) * self._pitch
+
+    def _write_tile(
+        self, emitter: Emitter, head: Expression, chunk: Expression, tile: Expression
+    ) -> None:
+        """A last tile that would stick out repeats its last row."""
+        attention, height = self._attention, self._schedule.rows
+        point, first = attention.head_at(head), chunk * self._schedule.keys
+        count = emitter.let(minimum(attention.keys - first, self._schedule.keys), "count")
+
+        def row_of(number: Expression | int) -> Expression:
+            row = tile * height + number
+            return row if self._rows % height is ZERO else minimum(row, self._rows - 1)
+
+        for number in emitter.loop("row", height):
+            query = bind(attention.query, point | attention.row_at(row_of(number)))
+            for vectors in vector_groups(emitter, attention.depth, _MOST_UNROLLED):
+                for one in vectors:
+                    place = number * self._query_pitch + one.start
+                    emitter.store(self._queries, place, one.of(query, attention.depth))
+        ahead = _Lookahead(
+            bind(attention.value, point), attention.position, attention.feature, first, count
+        )
+        for step in emitter.loop("step", index.ceiling_divide(count, self._width)):
+            self._multiply(emitter, point, first, step * self._width, ahead)
+        for number in emitter.loop("row", height):
+            here = point | attention.row_at(row_of(number))
+            statistics = self._weigh(emitter, here, number, first, count)
+            for at, statistic in enumerate(statistics):
+                place = self._start(head, chunk, row_of(number)) + self._peak_at + at
+                emitter.store(_PARTIALS, place, statistic)
+        starts = [self._start(head, chunk, row_of(number)) for number in range(height)]
+        is_last = chunk + 1 >= self._chunks
+        following = bind(
+            attention.key, attention.head_at(emitter.let(select(is_last, head + 1, head)))
+        )
+        start = emitter.let(select(is_last, 0, first + self._schedule.keys))
+        ahead = _Lookahead(following, attention.position, attention.depth, start, count)
+        self._mix(emitter, point, first, count, starts, ahead)
+
+    def _multiply(
+        self, emitter: Emitter, head: Point, first: Expression, at: Expression, ahead: _Lookahead
+    ) -> None:
+        """The products for a vector of keys, of which those past the last repeat it."""
+        attention, width, height = self._attention, self._width, self._schedule.rows
+        loads = loads_in(attention.key)
+        if any(is_along(load.offset, attention.position) for load in loads):
+            self._multiply_across(emitter, head, first, at)
+            return
+        together = min(2 ** (self._schedule.vectors.bit_length() - 1), width)
+        for group in emitter.loop("keys", width // together):
+            numbers = [group * together + one for one in range(together)]
+            places = [minimum(first + at + one, attention.keys - 1) for one in numbers]
+            points = [head | {attention.position: emitter.let(one, "key")} for one in places]
+            sums = _accumulators(emitter, together, height)
+            for number in numbers:
+                ahead.fetch(emitter, at + number, ZERO, int(attention.feature.extent))
+            for vectors in vector_groups(emitter, attention.depth, 1):
+                for one in vectors:
+                    starts = (row * self._query_pitch + one.start for row in range(height))
+                    queries = [read(emitter, self._queries, start) for start in starts]
+                    keys = [one.of(bind(attention.key, at), attention.depth) for at in points]
+                    _add_products(emitter, sums, keys, queries)
+            for number, of_key in zip(numbers, sums, strict=True):
+                for own, total in enumerate(of_key):
+                    emitter.store(self._products, (own * width + number) * width, total)
+        for row in emitter.loop("row", height):
+            parts = [read(emitter, self._products, (row * width + n) * width) for n in range(width)]
+            products = joined_across(parts, lambda left, right: emitter.let(left + right))
+            emitter.store(self._scores, row * self._schedule.keys + at, products)
+
+    def _multiply_across(
+        self, emitter: Emitter, head: Point, first: Expression, at: Expression
+    ) -> None:
+        """Where the keys are stored transposed, so that a vector has one feature of each."""
+        attention, height, step = self._attention, self._schedule.rows, (first + at) // self._width
+        sums = _accumulators(emitter, 1, height)
+        for place, lanes in vector_steps(emitter, attention.keys, self._width, step, step + 1):
+            for depth in emitter.loop("depth", attention.depth.extent):
+                point = head | {attention.position: place, attention.depth: depth}
+                starts = (row * self._query_pitch + depth for row in range(height))
+                queries = list(map(self._queries.read, starts))
+                _add_products(emitter, sums, [lanes.vectorize(bind(attention.key, point))], queries)
+        for row, total in enumerate(sums[0]):
+            emitter.store(self._scores, row * self._schedule.keys + at, total)
+
+    def _weigh(
+        self, emitter: Emitter, point: Point, row: Expression, first: Expression, count: Expression
+    ) -> tuple[Expression, Expression]:
+        """Turns a row's products into weights. Returns its peak and its total."""
+        attention, width, start = self._attention, self._width, row * self._schedule.keys
+        steps, peaks = index.ceiling_divide(count, width), broadcast(NO_PEAK, width)
+        peaks, totals = emitter.mutable(peaks, "peaks"), _accumulators(emitter, 1, 1)[0][0]
+        ranges = {attention.position: (first, first + count - 1)}
+        for version in masks.versions(emitter, bind(attention.score, point), ranges):
+            for place, lanes in vector_steps(emitter, count, width, ZERO, steps):
+                score = bind(version, {attention.position: first + place})
+                slot = start + lanes.at(place, 0)
+                scores = lanes.vectorize(score, {PRODUCT: read(emitter, self._scores, slot)})
+                scores = emitter.let(lanes.or_else(scores, softmax.NO_SCORE))
+                emitter.store(self._scores, slot, scores)
+                emitter.assign(peaks, softmax.raised(peaks, scores))
+        peak = emitter.let(joined_lanes(emitter, Reduction.PEAK, [peaks])[0], "peak")
+        share = emitter.let(1 / softmax.headroom(attention), "share")
+        for step in emitter.loop("step", steps):
+            slot = start + step * width
+            weights = emitter.let(softmax.weight_of(read(emitter, self._scores, slot), peak))
+            emitter.assign(totals, totals + weights)
+            emitter.store(self._scores, slot, softmax.for_values(attention, weights) * share)
+        return peak, joined_lanes(emitter, Reduction.SUM, [totals])[0]
+
+    def _mix(
+        self,
+        emitter: Emitter,
+        head: Point,
+        first: Expression,
+        count: Expression,
+        starts: list[Expression],
+        ahead: _Lookahead,
+    ) -> None:
+        """Meanwhile it fetches the next chunk's keys, as those fetched these values."""
+        attention, size = self._attention, self._schedule.keys
+        for vectors in vector_groups(emitter, attention.feature, self._schedule.vectors):
+            sums = _accumulators(emitter, len(vectors), len(starts))
+            for at in emitter.loop("key", size, 0, count):
+                ahead.fetch(emitter, at, vectors[0].start, len(vectors) * self._width)
+                value = bind(attention.value, head | {attention.position: first + at})
+                values = [one.of(value, attention.feature) for one in vectors]
+                weights = [self._scores.read(row * size + at) for row in range(len(starts))]
+                _add_products(emitter, sums, values, weights)
+            for one, of_vector in zip(vectors, sums, strict=True):
+                for start, total in zip(starts, of_vector, strict=True):
+                    emitter.store(_PARTIALS, start + one.start, total)
+
+
+def _accumulators(emitter: Emitter, outer: int, inner: int) -> list[list[Expression]]:
+    zeros = broadcast(NOTHING, emitter.target.isa.lanes)
+    return [[emitter.mutable(zeros, "sum") for _ in range(inner)] for _ in range(outer)]
+
+
+def _add_products(
+    emitter: Emitter,
+    sums: list[list[Expression]],
+    streamed: list[Expression],
+    held: list[Expression],
+) -> None:
+    held = [emitter.let(broadcast(one, emitter.target.isa.lanes), "held") for one in held]
+    for one, totals in zip(streamed, sums, strict=True):
+        vector = emitter.let(one, "streamed")
+        for other, total in zip(held, totals, strict=True):
+            emitter.assign(total, multiply_add(vector, other, total))
+
+
+class _Lookahead(NamedTuple):
+    """Keys or values to fetch meanwhile. Memory is faster with a few streams than with one."""
+
+    operand: Expression  # Of one head.
+    position: Expression
+    feature: Expression
+    first: Expression
+    keys: Expression
+
+    def fetch(self, emitter: Emitter, step: Expression, start: Expression, length: int) -> None:
+        """Loops of a step for each key fetch them all, if their `length`s of features add up."""
+        features, rows = self.feature.extent, index.ceiling_divide(self.keys, _STREAMS)
+        element = (step % _STREAMS * features + start) * rows + step // _STREAMS * length
+        point = {self.position: self.first + element // features, self.feature: element % features}
+        for load in loads_in(self.operand):
+            if is_along(load.offset, self.feature) and not load.offset.sources:
+                buffer, offset = buffer_of(load).raw, bind(load.offset, point)
+                for at in range(0, length, ALIGNMENT // buffer.dtype.size):
+                    emitter.add(Prefetch(buffer, emitter.lower(offset + at)))

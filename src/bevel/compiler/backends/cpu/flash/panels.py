@@ -1,0 +1,380 @@
+"""Attention for many queries, with an online softmax.
+
+Vectors run along the queries, which are the right operand of both GEMMs, a *panel* at a time. So a
+row's statistics stay in one lane, and only the queries and the results are transposed. A task takes
+a few panels of one head past its keys and values, which it copies a *block* at a time.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bevel.compiler.backends.common.emitter import Emitter
+from bevel.compiler.backends.common.nest import coordinates
+from bevel.compiler.backends.common.reduce import joined_lanes
+from bevel.compiler.backends.common.shuffles import transposed
+from bevel.compiler.backends.common.vectors import Lanes
+from bevel.compiler.backends.cpu.flash import masks, softmax
+from bevel.compiler.backends.cpu.flash.recognition import PRODUCT, SoftmaxAttention
+from bevel.compiler.backends.cpu.flash.softmax import NO_PEAK, NOTHING, read, vector_groups
+from bevel.compiler.backends.cpu.gemm.microkernel import Microkernel
+from bevel.compiler.ir import index
+from bevel.compiler.ir.arithmetic import broadcast, maximum, minimum, multiply_add, select
+from bevel.compiler.ir.expression import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Expression,
+    Index,
+    Reduction,
+    coerce,
+    constant,
+    variable,
+)
+from bevel.compiler.ir.graph import Point, points_in
+from bevel.compiler.ir.loops import ALIGNMENT, Buffer
+from bevel.compiler.ir.rewrite import bind
+from bevel.support.types import FLOAT32
+
+_LINE = ALIGNMENT // FLOAT32.size
+_COPIED_TOGETHER = 8  # Vectors.
+_CHAINS = 4  # Exponentials that are worked out in turns.
+
+
+@dataclass(frozen=True)
+class PanelSchedule:
+    rows: int  # Of the register tiles: keys in the first GEMM, and features in the second.
+    vectors: int  # Of a panel.
+    tiles_in_block: int
+    panels: int  # In a task, at most.
+
+
+@dataclass(frozen=True)
+class _Panel:
+    point: Point  # Of its head, and of the rows' axes but the last.
+    first: Expression  # Along that last axis. A last panel overlaps the one before it.
+    repeated: Expression  # The rows that it so shares.
+    slot: Expression  # Its number within the task.
+
+
+class PanelLoops:
+    """There must be as many tokens as a panel has lanes."""
+
+    def __init__(
+        self, emitter: Emitter, attention: SoftmaxAttention, schedule: PanelSchedule
+    ) -> None:
+        self._emitter, self._attention, self._schedule = emitter, attention, schedule
+        self._lanes = Lanes.full(emitter.target.isa.lanes)
+        self._width = width = schedule.vectors * self._lanes.width
+        self._starts = range(0, width, self._lanes.width)  # Of a panel's vectors.
+        self._block = schedule.rows * schedule.tiles_in_block
+        self._is_hidden = masks.is_hidden(attention)
+        self._in_line = index.ceiling_divide(attention.tokens, width)
+        self._panels = points_in(attention.rows[:-1]) * self._in_line
+        self._tasks = index.ceiling_divide(self._panels, schedule.panels)
+        # An odd number of lines, so that a column of a block does not crowd a few sets of a cache.
+        longest = max(int(attention.depth.extent), int(attention.feature.extent))
+        self._pitch = (math.ceil(longest / _LINE) | 1) * _LINE
+        self._slot_size = self._pitch * width
+        sizes = {
+            "queries": schedule.panels * self._slot_size,
+            "sums": schedule.panels * self._slot_size,
+            "peaks": schedule.panels * width,
+            "totals": schedule.panels * width,
+            "scores": (self._block + _CHAINS) * width,
+            "keys": max(self._block, width) * self._pitch,
+            "values": self._block * self._pitch,
+        }
+        *starts, end = itertools.accumulate(sizes.values(), initial=0)
+        self.scratch_bytes = end * FLOAT32.size
+        (
+            self._queries,
+            self._sums,
+            self._peaks,
+            self._totals,
+            self._scores,
+            self._keys,
+            self._values,
+        ) = (
+            emitter.temporary(name, FLOAT32, 0, constant(start))
+            for name, start in zip(sizes, starts, strict=True)
+        )
+
+    def write(self) -> tuple[Expression, Expression]:
+        """Returns the tasks, and the panels in each. Later tokens see more keys, and go first."""
+        emitter, attention = self._emitter, self._attention
+        extents = [points_in(attention.heads), self._tasks]
+        for head, number in emitter.tasks(extents):
+            first, end = (
+                emitter.let((self._tasks - number - at) * self._panels // self._tasks, "panel")
+                for at in (1, 0)
+            )
+            self._span, self._head = (first, end), attention.head_at(head)
+            squares = self._squares()
+            for panel in self._each_panel():
+                self._take_queries(panel, squares)
+            for may_skip in self._attempts(self._is_bounded(squares)):
+                self._attend(may_skip)
+            for panel in self._each_panel():
+                self._write_results(panel)
+        return index.product(extents), minimum(self._panels, self._schedule.panels)
+
+    def _each_panel(self) -> Iterator[_Panel]:
+        """Those of the same tokens come together, since they see the same keys."""
+        emitter, attention, (first, end) = self._emitter, self._attention, self._span
+        others = attention.rows[:-1]
+        for slot in emitter.loop("slot", self._schedule.panels, 0, end - first):
+            along, across = index.unflatten(first + slot, [self._in_line, points_in(others)])
+            start = minimum(along * self._width, attention.tokens - self._width)
+            start = emitter.let(maximum(start, 0), "token")
+            point = self._head | coordinates(across, others)
+            yield _Panel(point, start, along * self._width - start, slot)
+
+    def _attempts(self, is_bounded: Expression) -> Iterator[Expression]:
+        """Yields whether to skip hidden keys. They count after all where a row sees no other."""
+        emitter = self._emitter
+        if self._is_hidden is FALSE:
+            yield FALSE
+            return
+        may_skip, is_due = emitter.mutable(is_bounded, "may_skip"), emitter.mutable(TRUE, "is_due")
+        for _ in emitter.loop_while(is_due):
+            yield may_skip
+            doubts = self._zeros("doubts")
+            for panel in self._each_panel():
+                for peaks in self._row(self._peaks, panel.slot):
+                    emitter.assign(doubts, select(peaks > masks.LEAST_PEAK, doubts, 1))
+            emitter.assign(is_due, may_skip & (self._sum(doubts) > 0))
+            emitter.assign(may_skip, FALSE)
+
+    def _attend(self, may_skip: Expression) -> None:
+        emitter, attention = self._emitter, self._attention
+        for panel in self._each_panel():
+            self._start(panel)
+        for block in emitter.loop("block", index.ceiling_divide(attention.keys, self._block)):
+            first = block * self._block
+            count = emitter.let(minimum(attention.keys - first, self._block), "count")
+            skips = emitter.let(may_skip & self._take_block(first, count), "skips")
+            for panel in self._each_panel():
+                visible = self._visible(panel, first, count, skips)
+                for _ in emitter.when(visible > 0):
+                    self._multiply(panel, visible)
+                    self._mix(panel, visible, self._weigh(panel, first, visible))
+
+    def _take_queries(self, panel: _Panel, squares: Expression | None) -> None:
+        """They pass through the keys' memory, which is not in use yet."""
+        emitter, attention = self._emitter, self._attention
+        for row in emitter.loop("row", self._width):
+            query = bind(attention.query, panel.point | {attention.rows[-1]: panel.first + row})
+            self._copy(query, attention.depth, self._keys, row, squares)
+        for row, column in self._squares_of(attention.depth):
+            start = panel.slot * self._slot_size + column * self._width + row
+            source = self._keys, row * self._pitch + column, self._pitch
+            self._transpose(source, (self._queries, start, self._width))
+
+    def _start(self, panel: _Panel) -> None:
+        emitter, zeros = self._emitter, [NOTHING] * len(self._starts)
+        self._store(self._peaks, panel.slot, [NO_PEAK] * len(self._starts))
+        self._store(self._totals, panel.slot, zeros)
+        for feature in emitter.loop("feature", self._padded(self._attention.feature)):
+            self._store(self._sums, panel.slot * self._pitch + feature, zeros)
+
+    def _take_block(self, first: Expression, count: Expression) -> Expression:
+        """Returns whether it is bounded. The last key is repeated to fill its tile."""
+        emitter, attention, squares = self._emitter, self._attention, self._squares()
+        rows = self._schedule.rows
+        for at in emitter.loop("key", self._block, 0, index.ceiling_divide(count, rows) * rows):
+            position = emitter.let(first + minimum(at, count - 1), "position")
+            point = self._head | {attention.position: position}
+            self._copy(bind(attention.key, point), attention.depth, self._keys, at, squares)
+            self._copy(bind(attention.value, point), attention.feature, self._values, at, squares)
+        return self._is_bounded(squares)
+
+    def _visible(
+        self, panel: _Panel, first: Expression, count: Expression, skips: Expression
+    ) -> Expression:
+        """How many of the block's keys count. The search goes back from the last, by tiles."""
+        emitter, rows = self._emitter, self._schedule.rows
+        if skips is FALSE:
+            return count
+        visible, goes_on = emitter.counter("visible"), emitter.mutable(skips, "goes_on")
+        is_outside = masks.is_outside(
+            bind(self._is_hidden, panel.point), self._ranges(panel, first, count)
+        )
+        emitter.assign(visible, select(skips & is_outside, 0, count))
+        emitter.assign(goes_on, skips & (visible > 0))
+        for _ in emitter.loop_while(goes_on):
+            start, seen = emitter.let((visible - 1) // rows * rows, "start"), self._zeros("seen")
+            for at in emitter.loop("key", self._block, start, visible):
+                for is_hidden in self._at_key(self._is_hidden, panel, first + at):
+                    emitter.assign(seen, select(self._lanes.vectorize(is_hidden), seen, 1))
+            emitter.assign(goes_on, self._sum(seen).equals(0))
+            emitter.assign(visible, select(goes_on, start, visible))
+            emitter.assign(goes_on, goes_on & (visible > 0))
+        return visible
+
+    def _multiply(self, panel: _Panel, count: Expression) -> None:
+        emitter, depth, rows = self._emitter, self._attention.depth, self._schedule.rows
+        queries = emitter.point(self._queries, self._queries, panel.slot * self._slot_size)
+        for tile in emitter.loop("tile", self._block, 0, index.ceiling_divide(count, rows)):
+            keys = [tile * rows + at for at in range(rows)]
+            lefts = [self._keys.read(key * self._pitch + depth) for key in keys]
+            for key, sums in zip(keys, self._tile(lefts, queries, depth), strict=True):
+                self._store(self._scores, key, sums)
+
+    def _weigh(self, panel: _Panel, first: Expression, count: Expression) -> list[Expression]:
+        """Turns the products into weights. Returns what the earlier sums have shrunk by."""
+        emitter, attention = self._emitter, self._attention
+        before = list(map(emitter.let, self._row(self._peaks, panel.slot)))
+        peaks = [emitter.mutable(one, "peaks") for one in before]
+        ranges = self._ranges(panel, first, count)
+        for score in masks.versions(emitter, bind(attention.score, panel.point), ranges):
+            for at in emitter.loop("key", self._block, 0, count):
+                lanes = self._at_key(score, panel, first + at)
+                pairs = zip(lanes, self._row(self._scores, at), strict=True)
+                scores = [emitter.let(self._lanes.vectorize(s, {PRODUCT: p})) for s, p in pairs]
+                self._store(self._scores, at, scores)
+                for peak, one in zip(peaks, scores, strict=True):
+                    emitter.assign(peak, softmax.raised(peak, one))
+        self._store(self._peaks, panel.slot, peaks)
+        added = self._exponentiate(peaks, count)
+        shrinking = emitter.interleave(list(map(softmax.weight_of, before, peaks)))
+        totals = map(multiply_add, self._row(self._totals, panel.slot), shrinking, added)
+        self._store(self._totals, panel.slot, list(totals))
+        return [emitter.let(softmax.for_values(attention, one)) for one in shrinking]
+
+    def _exponentiate(self, peaks: list[Expression], count: Expression) -> list[Expression]:
+        """Returns the totals. A few keys go together, so hidden ones follow the last."""
+        emitter, attention = self._emitter, self._attention
+        together, totals = math.ceil(_CHAINS / len(peaks)), [self._zeros("total") for _ in peaks]
+        for at in range(together - 1):
+            self._store(self._scores, count + at, [softmax.NO_SCORE] * len(peaks))
+        share = emitter.let(1 / softmax.headroom(attention), "share")
+        for group in emitter.loop("group", self._block, 0, index.ceiling_divide(count, together)):
+            scores = [
+                v for at in range(together) for v in self._row(self._scores, group * together + at)
+            ]
+            weights = emitter.interleave(list(map(softmax.weight_of, scores, peaks * together)))
+            for total, weight in zip(totals * together, weights, strict=True):
+                emitter.assign(total, total + weight)
+            scaled = [softmax.for_values(attention, one) * share for one in weights]
+            self._store(self._scores, group * together, scaled)
+        return totals
+
+    def _mix(self, panel: _Panel, count: Expression, shrinking: list[Expression]) -> None:
+        """A block's sums start from 0, which keeps those of many keys accurate."""
+        emitter, key = self._emitter, variable("key", self._block)
+        extent = int(self._attention.feature.extent)
+        for features in softmax.groups(emitter, extent, self._schedule.rows):
+            lefts = [self._values.read(key * self._pitch + one) for one in features]
+            tile = self._tile(lefts, self._scores, key, count)
+            for feature, added in zip(features, tile, strict=True):
+                row = panel.slot * self._pitch + feature
+                sums = map(multiply_add, self._row(self._sums, row), shrinking, added)
+                self._store(self._sums, row, list(sums))
+
+    def _write_results(self, panel: _Panel) -> None:
+        """These pass through the keys' memory too."""
+        emitter, attention = self._emitter, self._attention
+        for row, column in self._squares_of(attention.feature):
+            source = self._sums, panel.slot * self._slot_size + column * self._width + row
+            target = self._keys, row * self._pitch + column, self._pitch
+            self._transpose((*source, self._width), target)
+        for row in emitter.loop("row", self._width, panel.repeated):
+            place, start = panel.slot * self._width + row, row * self._pitch
+            softmax.write_row(
+                emitter,
+                attention,
+                panel.point | {attention.rows[-1]: panel.first + row},
+                (self._peaks.read(place), self._totals.read(place)),
+                lambda vectors: [read(emitter, self._keys, start + v.start) for v in vectors],  # noqa: B023
+            )
+
+    def _tile(
+        self, lefts: list[Expression], panel: Buffer, k: Expression, steps: Expression | None = None
+    ) -> list[list[Expression]]:
+        instruction = self._emitter.target.isa.instruction_for(FLOAT32)
+        assert instruction
+        microkernel = Microkernel(instruction, self._schedule.vectors, [k], panel, None, None)
+        zeros, span = (
+            broadcast(NOTHING, self._lanes.width),
+            (ZERO, k.extent if steps is None else steps),
+        )
+        return microkernel.emit(self._emitter, lefts, span, lambda *_: zeros)
+
+    def _ranges(self, panel: _Panel, first: Expression, count: Expression) -> masks.Ranges:
+        return {
+            self._attention.rows[-1]: (panel.first, panel.first + self._width - 1),
+            self._attention.position: (first, first + count - 1),
+        }
+
+    def _at_key(self, root: Expression, panel: _Panel, position: Expression) -> list[Expression]:
+        """For each vector of the panel, in terms of its lane."""
+        attention = self._attention
+        root = bind(root, panel.point | {attention.position: position})
+        first = panel.first + self._lanes.position
+        return [bind(root, {attention.rows[-1]: first + start}) for start in self._starts]
+
+    def _copy(
+        self,
+        operand: Expression,
+        axis: Expression,
+        buffer: Buffer,
+        row: Expression,
+        squares: Expression | None,
+    ) -> None:
+        emitter = self._emitter
+        for vectors in vector_groups(emitter, axis, _COPIED_TOGETHER):
+            copies = [emitter.let(one.of(operand, axis)) for one in vectors]
+            for one, copy in zip(vectors, copies, strict=True):
+                emitter.store(buffer, row * self._pitch + one.start, copy)
+            if squares is not None:
+                own = copies[0] * copies[0]
+                for copy in copies[1:]:
+                    own = multiply_add(copy, copy, own)
+                emitter.assign(squares, squares + own)
+
+    def _squares(self) -> Expression | None:
+        """A sum of the squares of operands, where keys may be skipped."""
+        return None if self._is_hidden is FALSE else self._zeros("squares")
+
+    def _is_bounded(self, squares: Expression | None) -> Expression:
+        return FALSE if squares is None else self._sum(squares) < masks.LARGEST_SQUARES
+
+    def _padded(self, axis: Expression) -> Expression:
+        return index.ceiling_divide(axis.extent, self._lanes.width) * self._lanes.width
+
+    def _squares_of(self, axis: Expression) -> Iterator[tuple[Expression, Expression]]:
+        """Loops over the corners of a panel's squares: a row, and a place along the axis."""
+        side = self._lanes.width
+        for row in self._emitter.loop("square", self._schedule.vectors):
+            for column in self._emitter.loop("square", self._padded(axis) // side):
+                yield row * side, column * side
+
+    def _transpose(
+        self, source: tuple[Buffer, Expression, int], target: tuple[Buffer, Expression, int]
+    ) -> None:
+        """One square. Each side is a buffer, a start and a pitch."""
+        emitter, (buffer, start, pitch) = self._emitter, source
+        rows = [read(emitter, buffer, start + at * pitch) for at in range(self._lanes.width)]
+        buffer, start, pitch = target
+        for at, column in enumerate(emitter.interleave(transposed(list(map(emitter.let, rows))))):
+            emitter.store(buffer, start + at * pitch, column)
+
+    def _row(self, buffer: Buffer, row: Index) -> list[Expression]:
+        """The vectors of one row of a panel."""
+        return [read(self._emitter, buffer, coerce(row) * self._width + at) for at in self._starts]
+
+    def _store(self, buffer: Buffer, row: Expression, vectors: list[Expression]) -> None:
+        """From the start of that row on."""
+        for at, vector in enumerate(vectors):
+            start = row * self._width + at * self._lanes.width
+            self._emitter.store(buffer, start, broadcast(vector, self._lanes.width))
+
+    def _zeros(self, hint: str) -> Expression:
+        return self._emitter.mutable(broadcast(NOTHING, self._lanes.width), hint)
+
+    def _sum(self, vector: Expression) -> Expression:
+        return joined_lanes(self._emitter, Reduction.SUM, [vector])[0]
