@@ -346,6 +346,9 @@ class Require(Node):
     def expressions(self) -> tuple[Expression, ...]:
         return (self.condition, *self.values)
 
+    def rewrite(self, change: Callable[[Expression], Expression]) -> None:
+        self.condition, self.values = change(self.condition), tuple(map(change, self.values))
+
 
 @dataclass(eq=False)
 class Measure(Node):

@@ -17,6 +17,7 @@ from bevel.compiler.ir.expression import (
     ZERO,
     Expression,
     Load,
+    Opcode,
     constant,
     find_all,
 )
@@ -222,7 +223,7 @@ def _operations_in(nest: Nest) -> Expression:
         (capped_product(axis.extent for axis in (*part.axes, *node.axes)), 2)
         for part in (nest.parts if isinstance(nest, GroupNest) else [nest])
         for node in reductions_in(part.value)
-        if as_contraction(node)
+        if as_contraction(node) or (part is not nest and node.term.opcode is Opcode.MULTIPLY)
     )
 
 

@@ -50,6 +50,7 @@ from bevel.compiler.passes.contexts import limit_the_context
 from bevel.compiler.passes.copies import coalesce_copies
 from bevel.compiler.passes.dead_channels import remove_dead_channels
 from bevel.compiler.passes.dead_code import remove_dead_code
+from bevel.compiler.passes.duplicates import remove_duplicates
 from bevel.compiler.passes.encodings import multiply_in_bfloat16, narrow_integers
 from bevel.compiler.passes.fusion import fuse_elements, fuse_rows
 from bevel.compiler.passes.halves import keep_weights_narrow, widen_left_operands
@@ -74,6 +75,8 @@ class CpuBackend(Backend):
         # Before rows, so that a bias or a residual goes to the GEMM that it follows, where it is
         # worked out once, and not to the normalization after it, which reads it three times.
         yield from (fuse_elements, fuse_rows)
+        # After fusion, which would not take a map that several nodes had come to read.
+        yield remove_duplicates
         # After fusion, which leaves them few nodes to follow.
         yield from (self.remove_channels, fuse_after_row_programs)
         # After fusion, so that a pool has its padding and its epilogue.
@@ -95,7 +98,7 @@ class CpuBackend(Backend):
         # After those, since a block of activations has to be contiguous.
         yield quantize_activations
         # These keep the layouts, and no other pass has to know what they make.
-        yield from (group_attention, self.choose_line_buffers, loop_over_batches)
+        yield from (self.choose_attention, self.choose_line_buffers, loop_over_batches)
         # After line buffers, which have no room to widen weights in.
         yield self.choose_narrow_weights
         # Last, since it relies on the order of the nodes.
@@ -109,6 +112,9 @@ class CpuBackend(Backend):
 
     def narrow_exact_weights(self, graph: Graph) -> None:
         narrow_exact_weights(graph, self.context_for(graph))
+
+    def choose_attention(self, graph: Graph) -> None:
+        group_attention(graph, self.context_for(graph))
 
     def choose_line_buffers(self, graph: Graph) -> None:
         group_line_buffers(graph, self.context_for(graph))

@@ -22,7 +22,6 @@ from bevel.compiler.ir.expression import (
     Reduce,
     Reduction,
     constant,
-    find_all,
     local,
     variable,
     walk,
@@ -30,7 +29,7 @@ from bevel.compiler.ir.expression import (
 from bevel.compiler.ir.graph import Point, extent_of, points_in
 from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.remarks import holds
-from bevel.compiler.ir.rewrite import bind, guarded, rewrite_loads, substitute
+from bevel.compiler.ir.rewrite import bind, guarded, rewrite, rewrite_loads, substitute
 from bevel.support.types import FLOAT32
 
 # What the parts of an attention are written in, in place of its reductions.
@@ -197,8 +196,14 @@ def _as_softmax(weight: Expression, position: Expression) -> _Softmax | None:
 
 def _plain(root: Expression) -> Expression:
     """With its reductions' variables named by position, so that copies of it are equal."""
-    own = dict.fromkeys(axis for one in find_all(Reduce, root) for axis in one.axes)
-    return substitute(root, {one: variable(f"own{at}", one.extent) for at, one in enumerate(own)})
+
+    def renamed(node: Expression) -> Expression:
+        if not isinstance(node, Reduce):
+            return node
+        level, axes = len(reductions_in(node.term)), enumerate(node.axes)
+        return substitute(node, {one: variable(f"own{level}_{at}", one.extent) for at, one in axes})
+
+    return rewrite(root, renamed)
 
 
 def _without_guard(weight: Expression) -> Expression:

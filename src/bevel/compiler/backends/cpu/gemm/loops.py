@@ -102,8 +102,7 @@ class GemmLoops:
             else transposed_epilogue(self._emitter, gemm, self._width, height)
         )
 
-    def write(self, depth: Expression | None = None) -> Plan:
-        """With a `depth`, only that many steps of the outermost axis of K are summed."""
+    def write(self) -> Plan:
         gemm, schedule, emitter = self._gemm, self._schedule, self._emitter
         gemv = GemvLoops(emitter, gemm, schedule.vectors, schedule.streams)
         is_gemv = self._rows.equals(1) if schedule.streams > 1 else FALSE
@@ -112,7 +111,7 @@ class GemmLoops:
                 assert self._packed
                 gemv.write(self._packed, self._corrections)
             else:
-                self._write_passes(self._steps[0] if depth is None else depth)
+                self._write_passes()
         tasks = points_in(gemm.batch) * self.tiles.blocks * self._panels * self.tiles.in_block
         sums = schedule.rows * schedule.vectors
         work = index.product(self._steps) * self._cycles_in_step() + 2 * sums
@@ -124,11 +123,11 @@ class GemmLoops:
         kernel = replace(kernel, has_mark=schedule.widens_panel)
         return Plan(kernel, [*gemm.preparations, *constants])
 
-    def _write_passes(self, depth: Expression) -> None:
+    def _write_passes(self) -> None:
         extents = [one.extent for one in self._gemm.batch]
         for batch, panel, first, span in self.tiles.passes(self._emitter, extents, self._panels):
             point = dict(zip(self._gemm.batch, batch, strict=True))
-            self._write_pass(point, panel, first, span, depth)
+            self._write_pass(point, panel, first, span)
 
     def _cycles_in_step(self) -> Expression:
         """A tile has no more rows than M, and with only one it waits for the panel."""
@@ -137,14 +136,9 @@ class GemmLoops:
         return maximum(minimum(self._rows, rows) * tallest // rows, vectors)
 
     def _write_pass(
-        self,
-        batch: Point,
-        panel: Expression,
-        first_tile: Expression,
-        tiles: Span,
-        depth: Expression,
+        self, batch: Point, panel: Expression, first_tile: Expression, tiles: Span
     ) -> None:
-        gemm, emitter = self._gemm, self._emitter
+        gemm, emitter, depth = self._gemm, self._emitter, self._steps[0]
         matrix = index.flatten(list(batch.values()), [one.extent for one in batch])
         packed = self._panel(counted := matrix * self._panels + panel)
         zeros, vectors = self._zeros.output if self._zeros else None, self._schedule.vectors

@@ -3,28 +3,88 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
+from bevel.compiler.backends.common.context import Context
+from bevel.compiler.backends.common.nest import GroupNest
+from bevel.compiler.backends.cpu.flash import as_softmax_attention
 from bevel.compiler.ir.arithmetic import load
+from bevel.compiler.ir.elementary import FUNCTIONS
 from bevel.compiler.ir.expression import (
     Expression,
     Load,
+    Opcode,
     Variable,
     find_all,
     variable,
+    walk,
 )
 from bevel.compiler.ir.graph import Compute, Graph, Group, Node, Tensor, tensor_of
 from bevel.compiler.ir.patterns import as_contraction, reductions_in
-from bevel.compiler.ir.rewrite import bind, rewrite_loads
+from bevel.compiler.ir.rewrite import bind, inline, rewrite_loads
 from bevel.compiler.ir.uses import Uses
+from bevel.compiler.lowering.nests import buffer_for, nest_of
 from bevel.compiler.ops.elementwise import stretched_index
+from bevel.compiler.passes.dead_code import remove_dead_code
+from bevel.support.types import INDEX
+
+_MOST_ABSORBED = 24  # Operations of one map.
+_MOST_STEPS = 3  # Back from an attention.
 
 
-def group_attention(graph: Graph) -> None:
+def group_attention(graph: Graph, context: Context) -> None:
     """A GEMM, a node over its rows and another GEMM, each read only by the next."""
-    uses, boundary = Uses(graph.nodes), graph.boundary
+    uses, boundary, has_absorbed = Uses(graph.nodes), graph.boundary, False
     for block in list(graph.blocks()):
         sole = {one: node for node in block for one in node.own_writes if uses.is_private(one)}
         block[:] = _grouped(block, {one: sole[one] for one in sole.keys() - boundary}, graph)
+        maps: dict[Tensor, Compute] = {}
+        for node in block:
+            if isinstance(node, Group):
+                has_absorbed |= _absorb(node, maps, uses, context)
+            elif any(len(uses.writers[one]) > 1 or one in graph.state for one in node.writes):
+                written = set(node.writes)
+                maps = {one: own for one, own in maps.items() if written.isdisjoint(own.reads)}
+            elif isinstance(node, Compute) and node.output not in boundary and _is_cheap(node):
+                maps[node.output] = node
+    if has_absorbed:
+        remove_dead_code(graph)
+
+
+def _is_cheap(node: Compute) -> bool:
+    """Whether it is a map that may be worked out again for each use, to the same values."""
+    parts = [one for one in walk([node.value]) if one.operands and one.dtype is not INDEX]
+    is_plain = not any(one.opcode in FUNCTIONS or one.opcode is Opcode.REDUCE for one in parts)
+    return is_plain and len(parts) <= _MOST_ABSORBED and not (node.corner or node.output.encoding)
+
+
+def _absorb(group: Group, maps: dict[Tensor, Compute], uses: Uses, context: Context) -> bool:
+    """Takes in the maps that fusion keeps out of GEMMs, where an online softmax can have them.
+
+    So a cache is not scaled or dequantized in a copy, and a mask of queries by keys is not stored.
+    """
+    scores, _, _ = group.nodes
+    square = scores.output.shape[-2:]
+
+    def pays(tensor: Tensor) -> bool:
+        return tensor in maps and (uses.is_private(tensor) or tensor.shape[-2:] == square)
+
+    def absorbing(node: Compute) -> Compute:
+        value = node.value
+        for _ in range(_MOST_STEPS):
+            for tensor in sorted(filter(pays, value.sources), key=lambda one: one.name):
+                value = inline(tensor, maps[tensor].axes, maps[tensor].value, value)
+                node = replace(node, value=value, origins=node.origins | maps[tensor].origins)
+        return node
+
+    nodes = list(map(absorbing, group.nodes))
+    buffers = {node.output: buffer_for(node.output, node.output.name) for node in nodes}
+    if nodes == group.nodes:
+        return False
+    nest = GroupNest.of([nest_of(node, buffers) for node in nodes])
+    if as_softmax_attention(nest, context):
+        group.nodes = nodes
+    return group.nodes is nodes
 
 
 def _grouped(block: list[Node], sole: dict[Tensor, Node], graph: Graph) -> list[Node]:

@@ -35,8 +35,10 @@ def loop_over_batches(graph: Graph) -> None:
     def looped(run: list[Node]) -> list[Node]:
         members = [one for node in run for one in _members(node)]
         inner = uses.local_to(members) - graph.boundary if len(members) > 1 else set()
+        groups = (one for one in run if isinstance(one, Group) and one.kind == "attention")
+        stored = inner - {node.output for group in groups for node in group.nodes[:-1]}
         sizes = (
-            estimate(one.size // one.shape[0], graph.dimensions) * one.stored.size for one in inner
+            estimate(one.size // one.shape[0], graph.dimensions) * one.stored.size for one in stored
         )
         is_worthwhile = max(sizes, default=0) >= _SMALLEST_SAVING
         return [_as_loop(run, inner)] if is_worthwhile else run

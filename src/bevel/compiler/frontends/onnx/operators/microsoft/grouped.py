@@ -171,8 +171,8 @@ def _mask(call: OnnxCall, starts: Tensor, lasts: Tensor) -> Callable[[Indices], 
 
     def is_seen(at: Indices) -> Expression:
         if not is_causal:
-            return cast(at[3], INT32) <= cast(lasts[at[0]], INT32)
-        age = cast(starts[at[0]], INT32) + cast(at[2] - at[3], INT32)
+            return at[3] <= cast(lasts[at[0]], INDEX)
+        age = cast(starts[at[0]], INDEX) + at[2] - at[3]
         return (age >= 0) & (age < window if window > 0 else TRUE)
 
     return is_seen
