@@ -230,7 +230,7 @@ class TfliteImporter:
         if not self._depth:
             self.builder.graph.fingerprints[record.name] = fingerprint(data)
         if not record.is_quantized or record.zero_points is None:
-            return self.builder.constant(data.astype(dtype.numpy, copy=False))
+            return self.builder.constant(data.astype(record.stored.numpy, copy=False))
         require_memory(4 * data.size, f"reading {record.name!r}")
         offsets = record.zero_points.astype(np.int32)
         if np.ptp(offsets) == 0:

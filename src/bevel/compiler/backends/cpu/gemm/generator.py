@@ -33,7 +33,7 @@ from bevel.compiler.passes.weight_bounds import FLIPPED_VECTORS
 _TUNED_TILES_IN_BLOCK = (3, 6, 12, 24, 48, 128)
 _TILES_IN_BLOCK = (6, 40)  # The least and the most.
 _SHALLOW, _WIDE = 32, 1024  # K and N.
-_MOST_STREAMS = 4
+_ENOUGH_STREAMS, _MOST_STREAMS = 3, 4
 
 
 class GemmGenerator:
@@ -45,6 +45,8 @@ class GemmGenerator:
         self._weight_bytes = self._depth * self._columns * gemm.instruction.step_bytes
         if gemm.narrow:
             self._weight_bytes = gemm.narrow.size_in_bytes(self._depth * self._columns)
+        # Of all streams of one row. Each takes a register for its sum, and one for its weights.
+        self._most_vectors = context.target.isa.registers // 2 - 1
         self._widening = functools.cache(
             lambda vectors: widening_operations(gemm, vectors, context.target)
         )
@@ -110,12 +112,11 @@ class GemmGenerator:
             yield replace(schedule, widens_panel=widens, streams=streams)
 
     def _streams(self, schedule: GemmSchedule) -> int:
-        """As many as leave a register for each sum, and for the weights that it meets."""
         target = self._context.target
         is_cached = self._weight_bytes <= target.core.level_2_bytes // 3
         if is_cached or min(self._row_counts) > 1 or not suits_streams(self._gemm):
             return 1
-        fitting = (target.isa.registers // 2 - 1) // schedule.vectors
+        fitting = self._most_vectors // schedule.vectors
         return max(min(fitting, self._panels(schedule), _MOST_STREAMS), 1)
 
     def _panels(self, schedule: GemmSchedule) -> int:
@@ -149,6 +150,8 @@ class GemmGenerator:
             panels = math.ceil(self._columns / (shape[1] * instruction.lanes))
             return panels * costs.of_tiles(target, instruction, rows, *shape, self._depth)
 
+        if rows == 1 and not instruction.dot:
+            return max(self._most_vectors // _ENOUGH_STREAMS, 1)
         shapes = costs.tile_shapes(target, instruction, rows)
         return min(
             itertools.islice(shapes, FLIPPED_VECTORS if self._gemm.flips else None), key=cost
