@@ -11,6 +11,7 @@ from bevel.artifact.shapes import Shapes
 from bevel.compiler.ir import graph as ir
 from bevel.compiler.ir.expression import Expression, Opcode, find
 from bevel.compiler.ir.rewrite import estimate
+from bevel.compiler.ir.row_programs import RowProgram
 from bevel.errors import ModelError
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class HostNode:
     def weigh(self, made: Iterable[ir.Node], typical: dict[Expression, int]) -> None:
         """By what its operator has added to Bevel's graph."""
         for node in ir.nodes_in(list(made)):
-            if isinstance(node, ir.RowProgram):  # As worthwhile as a GEMM, even alone.
+            if isinstance(node, RowProgram):  # As worthwhile as a GEMM, even alone.
                 self.work += estimate(ir.points_in(node.axes), typical) * len(node.sweeps)
                 self.has_gemm = True
             elif isinstance(node, ir.Selection):

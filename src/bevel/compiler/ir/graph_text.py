@@ -18,13 +18,12 @@ from bevel.compiler.ir.graph import (
     Node,
     Origin,
     Require,
-    RowProgram,
     Scan,
     Selection,
-    Sweep,
     Tensor,
 )
 from bevel.compiler.ir.printer import show_axis, show_shape
+from bevel.compiler.ir.row_programs import RowProgram, Sweep
 
 
 def show_graph(graph: Graph) -> str:

@@ -21,12 +21,12 @@ from bevel.compiler.ir.graph import (
     Loop,
     Measure,
     Node,
-    RowProgram,
     Selection,
     Tensor,
     tensor_of,
 )
 from bevel.compiler.ir.loops import Buffer, Statement
+from bevel.compiler.ir.row_programs import RowProgram
 
 
 class MalformedError(Exception):

@@ -14,7 +14,6 @@ from bevel.compiler.ir.expression import ZERO, Expression, Load, find_all, varia
 from bevel.compiler.ir.graph import (
     Compute,
     Elementwise,
-    RowProgram,
     Scan,
     Scatter,
     Selection,
@@ -25,6 +24,7 @@ from bevel.compiler.ir.graph import (
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.patterns import contraction_in, reductions_in
 from bevel.compiler.ir.rewrite import rewrite_loads, substitute
+from bevel.compiler.ir.row_programs import RowProgram
 
 
 def buffer_for(tensor: Tensor, name: str) -> Buffer:

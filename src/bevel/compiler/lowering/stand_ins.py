@@ -16,9 +16,10 @@ from bevel.compiler.ir.expression import (
     symbols_in,
     variable,
 )
-from bevel.compiler.ir.graph import Graph, Sweep
+from bevel.compiler.ir.graph import Graph
 from bevel.compiler.ir.loops import Kernel
 from bevel.compiler.ir.rewrite import substitute
+from bevel.compiler.ir.row_programs import Sweep
 
 Renaming = Mapping[Expression, Expression]
 

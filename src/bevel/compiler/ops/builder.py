@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -86,7 +86,7 @@ class Builder:
         self._numbers = itertools.count()
         self._elements: dict[Tensor, list[Expression]] = {}
         self._views: dict[Tensor, tuple[Indices, Load]] = {}  # Of tensors in blocks.
-        self._required: set[Expression] = set()  # So far in this block.
+        self._built: dict[Hashable, Any] = {}  # By `once`, so far in this block.
         self._assumed: set[Expression] = set()  # The conditions of branches that hold here.
         self._is_in_loop = False
         self._copied_from: dict[Tensor, Tensor] = {}
@@ -151,13 +151,20 @@ class Builder:
     @contextmanager
     def block(self, assuming: Expression | None = None) -> Iterator[list[Node]]:
         """Collects the nodes added meanwhile: a loop's body, or a branch `assuming` a condition."""
-        outer = self._block, self._required, self._assumed, self._is_in_loop
-        self._block, self._required, self._is_in_loop = [], set(), assuming is None
+        outer = self._block, self._built, self._assumed, self._is_in_loop
+        self._block, self._built, self._is_in_loop = [], {}, assuming is None
         self._assumed = self._assumed | {TRUE if assuming is None else assuming}
         try:
             yield self._block
         finally:
-            self._block, self._required, self._assumed, self._is_in_loop = outer
+            self._block, self._built, self._assumed, self._is_in_loop = outer
+
+    def once(self, build: Callable[..., Result], *arguments: Hashable) -> Result:
+        """`build(*arguments)`, unless this block has it already, as from an earlier layer."""
+        if (key := (build, *arguments)) not in self._built:
+            self._built[key] = build(*arguments)
+        result: Result = self._built[key]
+        return result
 
     def settled_block(
         self, assuming: Expression, build: Callable[[], Result]
@@ -355,9 +362,7 @@ class Builder:
 
     def _require_within_limit(self, factors: Iterable[Expression]) -> None:
         fits = capped_product(factors) <= limits.TENSOR_BYTES
-        if fits not in self._required:
-            self._required.add(fits)
-            self.require(fits, "a size would be past the limit of 2**48")
+        self.once(self.require, fits, "a size would be past the limit of 2**48")
 
     def _resolve_load(self, load: Load) -> Expression:
         tensor, guard, positions = tensor_of(load), load.guard, load.indices

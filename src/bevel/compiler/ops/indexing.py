@@ -40,14 +40,16 @@ def require_in_range(
         if name == roles.tokens:
             message = f"the token {{}} in {name!r} is outside the vocabulary of {{}} tokens"
     is_empty = indices.size.equals(0)
-    for position in _outermost(builder, indices, from_end):
+    for position in builder.once(_outermost, builder, indices, from_end):
         held = clamp_size(position)
         fits = held >= (-extent if from_end else 0)
         if are_positions:
-            builder.require(is_empty | (held < extent), PAST_THE_LIMIT, held + 1, extent)
+            builder.once(
+                builder.require, is_empty | (held < extent), PAST_THE_LIMIT, held + 1, extent
+            )
         else:
             fits = (held < extent) & fits
-        builder.require(is_empty | fits, message, position, extent)
+        builder.once(builder.require, is_empty | fits, message, position, extent)
     builder.note_index_limit(indices, extent)
     if are_positions and extent.known:
         builder.graph.limit_context(extent.known)

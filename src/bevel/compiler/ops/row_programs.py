@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from bevel.compiler.ir.expression import ZERO, Expression, Index, coerce, constant
-from bevel.compiler.ir.graph import Indices, RowProgram, Shape, Sweep, Tensor, axes_for
+from bevel.compiler.ir.graph import Indices, Shape, Tensor, axes_for
+from bevel.compiler.ir.row_programs import RowProgram, Sweep
 from bevel.compiler.ops.builder import Builder
 
 Store = tuple[Expression, Expression]  # An element of a private tensor, and its value.

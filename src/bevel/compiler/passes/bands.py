@@ -7,18 +7,10 @@ from collections.abc import Callable
 
 from bevel.compiler.ir.arithmetic import cast, reduce, reinterpret, select
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Reduction, constant
-from bevel.compiler.ir.graph import (
-    Compute,
-    Graph,
-    Node,
-    RowProgram,
-    Sweep,
-    Tensor,
-    axes_for,
-    tensor_of,
-)
+from bevel.compiler.ir.graph import Compute, Graph, Node, Tensor, axes_for, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.rewrite import bind, substitute
+from bevel.compiler.ir.row_programs import RowProgram, Sweep
 from bevel.compiler.ops.bands import Bands
 from bevel.support.types import FLOAT32, INDEX, INT32, Array
 

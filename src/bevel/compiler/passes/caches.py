@@ -7,7 +7,7 @@ where it lies. If that is the input's memory, the copy from the input is skipped
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from bevel.compiler.ir import index
@@ -64,6 +64,7 @@ class _Finder:
         self._inputs, self._boundary = set(graph.inputs.values()), graph.boundary
         self._blocks: dict[Node, list[Node]] = {}
         self._branches: dict[Node, If] = {}  # The innermost around a node.
+        self._listings: dict[Hashable, Compute] = {}  # All layers scatter to the same positions.
         self._survey(graph.nodes)
 
     def _survey(self, block: list[Node]) -> None:
@@ -187,8 +188,11 @@ class _Finder:
         place = min(block.index(self._within(one, block) or first) for one in [first, *readers])
         positions = None
         if site.scatter and cache.axis is not None:
-            nodes.append(listing := _positions_of(site.scatter, cache.axis))
-            positions = listing.output
+            listing = _positions_of(site.scatter, cache.axis)
+            earlier = self._listings.setdefault((id(block), listing.axes, listing.value), listing)
+            if earlier is listing or earlier not in block[:place]:
+                nodes.append(earlier := listing)
+            positions = earlier.output
         written = [site.tensor, *(one for copy in site.copies for one in copy.writes)]
         nodes.append(Extend(cache, written, bool(site.past), positions, origins=first.origins))
         if site.past:

@@ -15,14 +15,13 @@ from bevel.compiler.ir.graph import (
     Graph,
     Indices,
     Node,
-    RowProgram,
-    Sweep,
     Tensor,
     axes_for,
     points_in,
 )
 from bevel.compiler.ir.patterns import as_contraction, loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, estimate, inline
+from bevel.compiler.ir.row_programs import RowProgram, Sweep
 from bevel.compiler.ir.uses import Uses
 from bevel.compiler.passes.bands import as_banded
 from bevel.support.types import INDEX

@@ -20,9 +20,10 @@ from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, Opcode, find
-from bevel.compiler.ir.graph import Sweep, extent_of
+from bevel.compiler.ir.graph import extent_of
 from bevel.compiler.ir.loops import ALIGNMENT, FIRST_TASK, SCRATCH, WORKSPACE, Buffer, buffer_of
 from bevel.compiler.ir.rewrite import bind, rewrite_loads
+from bevel.compiler.ir.row_programs import Sweep
 
 _MOST_SCRATCH_BYTES = 2**21
 _FRAMES = 64

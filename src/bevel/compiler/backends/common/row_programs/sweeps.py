@@ -32,10 +32,11 @@ from bevel.compiler.ir.expression import (
     variable,
     walk,
 )
-from bevel.compiler.ir.graph import Indices, Sweep, points_in
+from bevel.compiler.ir.graph import Indices, points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.patterns import loads_in, reductions_in
 from bevel.compiler.ir.rewrite import bind, rewrite, unroll
+from bevel.compiler.ir.row_programs import Sweep
 from bevel.support import limits
 from bevel.support.types import INDEX
 

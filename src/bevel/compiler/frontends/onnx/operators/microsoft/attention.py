@@ -10,6 +10,7 @@ from bevel.compiler.ir.expression import ONE, Expression, constant
 from bevel.compiler.ir.graph import Indices, Shape, Tensor
 from bevel.compiler.ops import attention, indexing, linear, movement, reduction
 from bevel.compiler.ops.attention import join_heads, split_heads
+from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.elementwise import map_elements, square_root
 from bevel.errors import UnsupportedError
 from bevel.support.types import FLOAT32, INDEX
@@ -138,12 +139,13 @@ def rotated(
     indexing.require_in_range(
         builder, positions, tables[0].shape[0], from_end=False, are_positions=True
     )
-    shape = (*positions.shape, tables[0].shape[1])
+    cosines, sines = (builder.once(_rows_at, builder, table, positions) for table in tables)
+    return attention.rotated(builder, x, cosines, sines, interleaved=bool(interleaved))
 
-    def angles(table: Tensor) -> Tensor:
-        return builder.compute(shape, lambda at: table[cast(positions[at[:2]], INDEX), at[2]])
 
-    return attention.rotated(builder, x, *map(angles, tables), interleaved=bool(interleaved))
+def _rows_at(builder: Builder, table: Tensor, positions: Tensor) -> Tensor:
+    shape = (*positions.shape, table.shape[1])
+    return builder.compute(shape, lambda at: table[cast(positions[at[:2]], INDEX), at[2]])
 
 
 @operator("com.microsoft.RotaryEmbedding")

@@ -12,6 +12,7 @@ from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import Compute, Indices, Scatter, Tensor, axes_for
 from bevel.compiler.ops import attention, blocks, indexing, movement, reduction
 from bevel.compiler.ops.attention import join_heads, split_heads
+from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.elementwise import tanh
 from bevel.compiler.ops.quantized import round_within
 from bevel.compiler.ops.sizes import as_index, clamp_size, replaced
@@ -31,8 +32,8 @@ def _attend_in_groups(call: OnnxCall) -> list[Tensor]:
     call.only("sliding_window_cache", 0)
     call.ignore("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
     builder, (queries, keys, values) = call.builder, _grouped_heads(call)
-    total = builder.dimension(clamp_size(as_index(call.scalar(6))))
-    lasts = movement.reshape(builder, call[5], queries.shape[:1])
+    total = builder.once(builder.dimension, clamp_size(as_index(call.scalar(6))))
+    lasts = builder.once(movement.reshape, builder, call[5], queries.shape[:1])
     indexing.require_in_range(builder, lasts, total, from_end=False)
     starts = _starts(call, lasts, queries.shape[2], total)
     if call.attribute("do_rotary"):
@@ -79,22 +80,31 @@ def _starts(call: OnnxCall, lasts: Tensor, tokens: Expression, total: Expression
     builder, counts = call.builder, call.optional(16)
     if counts:
         builder.require_same_shape(counts.shape, lasts.shape)
-
-    def earlier(at: Indices) -> Expression:
-        """Without counts, only a first prompt may be padded at its end."""
-        start = cast(lasts[at], INT64) + 1 - cast(counts[at] if counts else tokens, INT64)
-        return start if counts else select(total.equals(tokens), 0, start)
-
-    starts = builder.compute(lasts.shape, earlier)
+    starts = builder.once(_earlier_tokens, builder, lasts, counts, tokens, total)
     indexing.require_lengths(builder, starts, call[3].shape[2] if call.optional(3) else ZERO)
     return starts
 
 
+def _earlier_tokens(
+    builder: Builder, lasts: Tensor, counts: Tensor | None, tokens: Expression, total: Expression
+) -> Tensor:
+    """Without counts, only a first prompt may be padded at its end."""
+
+    def earlier(at: Indices) -> Expression:
+        start = cast(lasts[at], INT64) + 1 - cast(counts[at] if counts else tokens, INT64)
+        return start if counts else select(total.equals(tokens), 0, start)
+
+    return builder.compute(lasts.shape, earlier)
+
+
 def _at_positions(call: OnnxCall, x: Tensor, starts: Tensor) -> Tensor:
-    positions = call.optional(9) or call.builder.compute(
-        (x.shape[0], x.shape[2]), lambda at: starts[at[0]] + cast(at[1], INT64)
-    )
+    builder = call.builder
+    positions = call.optional(9) or builder.once(_counted_from, builder, starts, x.shape[2])
     return rotated(call, x, positions, (call[7], call[8]), call.attribute("rotary_interleaved", 0))
+
+
+def _counted_from(builder: Builder, starts: Tensor, tokens: Expression) -> Tensor:
+    return builder.compute((*starts.shape, tokens), lambda at: starts[at[0]] + cast(at[1], INT64))
 
 
 def _cached(
