@@ -90,7 +90,7 @@ bevel_status read_table(bevel_model *model, span table, bevel_message *error) {
     model->state_bytes = take_number(&stream);
     model->failures = take_texts(&stream);
     model->kernels = take_texts(&stream);
-    model->context_limit = take_number(&stream);
+    if (stream.next != stream.end) model->context_limit = take_number(&stream); /* Optional. */
     stream.has_failed |= model->state_bytes < 0 || model->state_bytes > LARGEST_BYTES;
     return stream.has_failed ? damaged_table(error) : BEVEL_OK;
 }
