@@ -99,6 +99,37 @@ def test_a_float16_cache_is_not_widened_in_a_copy():
     check_guarded(g, "host", feeds, 2e-3)
 
 
+def test_as_many_keys_as_a_head_has_features():
+    g = Graph()
+    attention(g, "scaled before", (1, 16, 2, 16), 16)
+    assert set(kernel_kinds(bevel.compile(g.model()))) == {"attention"}
+    g.check()
+
+
+def test_an_exported_decoder_stores_no_mask_and_no_copy_of_its_cache():
+    """As PyTorch spells it, with each head repeated and the keys scaled."""
+    g = Graph()
+    q = g.input((1, 4, 30, 8), [1, 4, "tokens", 8])
+    pasts, news = (
+        [g.input((1, 2, size, 8), [1, 2, name, 8]) for _ in "kv"]
+        for size, name in [(150, "past"), (30, "tokens")]
+    )
+    caches = [g.Concat(*pair, axis=2) for pair in zip(pasts, news, strict=True)]
+    k, v = (
+        g.Reshape(g.Expand(g.Unsqueeze(one, [2]), [1, 1, 2, 1, 1]), [1, 4, -1, 8]) for one in caches
+    )
+    past, total = (g.Gather(g.Shape(one), np.int64(2)) for one in (pasts[0], k))
+    keys, tokens = (g.Range(first, total, np.int64(1)) for first in (np.int64(0), past))
+    mask = g.Where(g.LessOrEqual(keys, g.Unsqueeze(tokens, [1])), 0.0, -np.inf)
+    for scale in 0.6, 0.7:
+        scores = g.MatMul(g.Mul(q, scale), g.Mul(g.Transpose(k, perm=[0, 1, 3, 2]), scale))
+        q = g.MatMul(g.Softmax(g.Add(scores, mask)), v)
+    g.output(q, *caches).check()
+    sizes = {"tokens": 1000, "past": 50_000}
+    artifact = bevel.compile(g.model(), typical_shapes=sizes)
+    assert artifact.manifest.typical_arena_bytes < 10**6
+
+
 def test_weights_that_are_no_softmax():
     g = Graph()
     scores = g.MatMul(g.input((2, 23, 8)), g.input((2, 8, 37)))

@@ -14,7 +14,12 @@ from bevel.compiler.backends.cpu import source
 from bevel.compiler.backends.cpu.attention import AttentionGenerator, as_attention
 from bevel.compiler.backends.cpu.blocks import QuantizerGenerator, as_block_gemm, block_generators
 from bevel.compiler.backends.cpu.columns import ColumnGenerator
-from bevel.compiler.backends.cpu.flash import FlashGenerator, as_softmax_attention
+from bevel.compiler.backends.cpu.flash import (
+    AttentionNest,
+    FlashGenerator,
+    as_softmax_attention,
+    attention_nest,
+)
 from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
 from bevel.compiler.backends.cpu.gemm.tiling import as_tiled_gemm
 from bevel.compiler.backends.cpu.line_buffer import (
@@ -133,17 +138,22 @@ class CpuBackend(Backend):
     ) -> GroupNest | None:
         if group.kind == "line buffer":
             return line_buffer_nest(group, parts, buffers, context)
+        if (whole := attention_nest(group.nodes, buffers)) and as_softmax_attention(whole, context):
+            return whole
         nest = GroupNest.of(parts)
-        return nest if as_softmax_attention(nest, context) or as_attention(nest, context) else None
+        return nest if as_attention(nest, context) else None
 
     def generators(self, nest: Nest, context: Context) -> Iterator[Generator[Any]]:
         if isinstance(nest, LineBufferNest):
             yield LineBufferGenerator(nest, context)
+        elif isinstance(nest, AttentionNest):
+            softmax = as_softmax_attention(nest, context)
+            assert softmax
+            yield FlashGenerator(softmax, context)
         elif isinstance(nest, GroupNest):
-            if softmax := as_softmax_attention(nest, context):
-                yield FlashGenerator(softmax, context)
-            elif attention := as_attention(nest, context):
-                yield AttentionGenerator(attention, context)
+            attention = as_attention(nest, context)
+            assert attention
+            yield AttentionGenerator(attention, context)
         elif lookup := as_lookup(nest, context):
             yield LookupGenerator(*lookup, context)
         elif isinstance(nest.output.encoding, ActivationEncoding):

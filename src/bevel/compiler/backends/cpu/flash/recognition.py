@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bevel.compiler.backends.common.context import Context
@@ -10,14 +11,12 @@ from bevel.compiler.backends.common.nest import (
     GroupNest,
     Nest,
     coordinates,
-    flat_position,
     normalize,
 )
-from bevel.compiler.ir.arithmetic import is_nan, select
+from bevel.compiler.ir.arithmetic import is_nan
 from bevel.compiler.ir.expression import (
     ZERO,
     Expression,
-    Load,
     Opcode,
     Reduce,
     Reduction,
@@ -26,16 +25,23 @@ from bevel.compiler.ir.expression import (
     variable,
     walk,
 )
-from bevel.compiler.ir.graph import Point, extent_of, points_in
+from bevel.compiler.ir.graph import Compute, Point, Tensor, extent_of, points_in
+from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.patterns import reductions_in
 from bevel.compiler.ir.remarks import holds
-from bevel.compiler.ir.rewrite import bind, guarded, rewrite, rewrite_loads, substitute
+from bevel.compiler.ir.rewrite import bind, inline, rewrite, substitute
+from bevel.compiler.lowering.nests import nest_of
 from bevel.support.types import FLOAT32
 
 # What the parts of an attention are written in, in place of its reductions.
 PRODUCT, PEAK, TOTAL, MIXED = (
     local(name, FLOAT32) for name in ("product", "peak", "total", "mixed")
 )
+
+
+@dataclass(frozen=True)
+class AttentionNest(GroupNest):
+    whole: Nest  # The last part, with the others in place of its loads.
 
 
 @dataclass(frozen=True)
@@ -81,11 +87,21 @@ class _Softmax:
     zeroes_nan: bool
 
 
-def as_softmax_attention(group: GroupNest, context: Context) -> SoftmaxAttention | None:
-    isa = context.target.isa
-    if not (isa.has_shuffles and isa.instruction_for(FLOAT32) and (nest := _as_one(group))):
+def attention_nest(nodes: Sequence[Compute], buffers: dict[Tensor, Buffer]) -> AttentionNest | None:
+    """None where a result on the way is rounded as it is stored."""
+    *earlier, last = nodes
+    if any(node.output.encoding for node in earlier):
         return None
-    nest = normalize(nest, context)
+    parts, value = [nest_of(node, buffers) for node in nodes], last.value
+    for node in reversed(earlier):
+        value = inline(node.output, node.axes, node.value, value)
+    return AttentionNest.of(parts, nest_of(replace(last, value=value), buffers))
+
+
+def as_softmax_attention(group: AttentionNest, context: Context) -> SoftmaxAttention | None:
+    if not (context.target.isa.has_shuffles and context.target.isa.instruction_for(FLOAT32)):
+        return None
+    nest = normalize(group.whole, context)
     mixed = reductions_in(nest.value)[-1]
     position = variable("position", points_in(mixed.axes))
     term = _along(mixed, position)
@@ -135,30 +151,6 @@ def _with_roles(
         softmax.factor,
         softmax.zeroes_nan,
     )
-
-
-def _as_one(group: GroupNest) -> Nest | None:
-    """The last nest, with the others in place of its loads."""
-    *earlier, last = group.parts
-    value = last.value
-    for part in reversed(earlier):
-        if part.output.encoding or part.offset is not flat_position(part.axes):
-            return None
-        value = _inlined(part, value)
-    return replace(last, value=value, constants=group.constants)
-
-
-def _inlined(part: Nest, root: Expression) -> Expression:
-    def element(load: Load) -> Expression:
-        if load.source != part.output:
-            return load
-        point, rest = {}, load.offset
-        for axis in reversed(part.axes[1:]):
-            point[axis], rest = rest % axis.extent, rest // axis.extent
-        point |= dict.fromkeys(part.axes[:1], rest)
-        return select(load.guard, guarded(load.guard, bind(part.value, point)), 0)
-
-    return rewrite_loads(root, element)
 
 
 def _is_sum_of_products(reduction: Reduce) -> bool:

@@ -6,8 +6,7 @@ import functools
 from dataclasses import replace
 
 from bevel.compiler.backends.common.context import Context
-from bevel.compiler.backends.common.nest import GroupNest
-from bevel.compiler.backends.cpu.flash import as_softmax_attention
+from bevel.compiler.backends.cpu.flash import as_softmax_attention, attention_nest
 from bevel.compiler.ir.arithmetic import load
 from bevel.compiler.ir.elementary import FUNCTIONS
 from bevel.compiler.ir.expression import (
@@ -23,7 +22,7 @@ from bevel.compiler.ir.graph import Compute, Graph, Group, Node, Tensor, tensor_
 from bevel.compiler.ir.patterns import as_contraction, reductions_in
 from bevel.compiler.ir.rewrite import bind, inline, rewrite_loads
 from bevel.compiler.ir.uses import Uses
-from bevel.compiler.lowering.nests import buffer_for, nest_of
+from bevel.compiler.lowering.nests import buffer_for
 from bevel.compiler.ops.elementwise import stretched_index
 from bevel.compiler.passes.dead_code import remove_dead_code
 from bevel.support.types import INDEX
@@ -63,11 +62,13 @@ def _absorb(group: Group, maps: dict[Tensor, Compute], uses: Uses, context: Cont
 
     So a cache is not scaled or dequantized in a copy, and a mask of queries by keys is not stored.
     """
-    scores, _, _ = group.nodes
-    square = scores.output.shape[-2:]
+
+    def last_sizes(tensor: Tensor) -> list[int]:
+        return list(map(context.typical, tensor.shape[-2:]))
 
     def pays(tensor: Tensor) -> bool:
-        return tensor in maps and (uses.is_private(tensor) or tensor.shape[-2:] == square)
+        is_mask = last_sizes(tensor) == last_sizes(group.nodes[0].output)
+        return tensor in maps and (is_mask or uses.is_private(tensor))
 
     def absorbing(node: Compute) -> Compute:
         value = node.value
@@ -81,8 +82,7 @@ def _absorb(group: Group, maps: dict[Tensor, Compute], uses: Uses, context: Cont
     buffers = {node.output: buffer_for(node.output, node.output.name) for node in nodes}
     if nodes == group.nodes:
         return False
-    nest = GroupNest.of([nest_of(node, buffers) for node in nodes])
-    if as_softmax_attention(nest, context):
+    if (nest := attention_nest(nodes, buffers)) and as_softmax_attention(nest, context):
         group.nodes = nodes
     return group.nodes is nodes
 
