@@ -224,7 +224,8 @@ def _appending(tensor: Tensor, writers: list[Node], past: Tensor) -> _Site | Non
     if len(axes) != 1:
         return None
     (axis,) = axes
-    if sizes[axis].is_constant and index.bounds(tensor.shape[axis] - sizes[axis])[0] > 0:
+    may_keep_size = scatter and index.bounds(tensor.shape[axis] - sizes[axis])[0] <= 0
+    if sizes[axis].is_constant and not may_keep_size:
         return None  # The output could not be bound to the input.
     is_beyond = all(
         isinstance(one, Compute)

@@ -139,6 +139,10 @@ BEVEL_INLINE uint64_t divide_unsigned(uint64_t dividend, uint64_t divisor) {
 
 /* The entry points. */
 
+/* Whether the host's structure reaches that field. An older host's ends before the later ones. */
+#define BEVEL_HAS(structure, field)                                                                \
+    ((const char *)(&(structure)->field + 1) - (const char *)(structure) <= (structure)->size)
+
 /* Returns whether to go on. */
 static inline __attribute__((unused)) int
 launch(bevel_context *context, int64_t number, bevel_kernel *kernel, const bevel_argument *arguments,
@@ -183,12 +187,16 @@ static inline __attribute__((unused)) int resize(bevel_context *context, void **
     return *block || !bytes;
 }
 
+static inline __attribute__((unused)) void report_cache(bevel_needs *needs, int64_t output) {
+    if (BEVEL_HAS(needs, is_cache) && needs->is_cache) needs->is_cache[output] = 1;
+}
+
 /* Returns the cache's pitch, or -1. Unless the host has it bound, it is an output like any other. */
 static inline __attribute__((unused)) int64_t
 extend(bevel_context *context, int64_t output, int64_t input, int64_t axis, int64_t keeps_past,
        int64_t rows, int64_t length, int64_t step_bytes, int64_t count, const int64_t *positions) {
     const bevel_growth growth = {output, input, axis, keeps_past, rows, length, step_bytes, count, positions};
-    const int64_t pitch = context->extend ? context->extend(context, &growth) : 0;
+    const int64_t pitch = BEVEL_HAS(context, extend_data) && context->extend ? context->extend(context, &growth) : 0;
     if (pitch) return pitch;
     void **place = &context->outputs[output];
     return *place || resize(context, place, rows * length * step_bytes) ? length : -1;

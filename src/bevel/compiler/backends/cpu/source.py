@@ -78,14 +78,14 @@ def _entry_functions(
         [
             f"{linkage} int32_t",
             f"{name}_plan(const int64_t *dimensions, int64_t threads, bevel_needs *needs) {{",
-            *_prologue("needs"),
+            *_prologue("needs", "error"),
             *dimensions,
             *StatementPrinter(module.plan, printer).lines(),
             "    return BEVEL_OK;\n}",
         ],
         [
             f"{linkage} int32_t {name}_run(bevel_context *context) {{",
-            *_prologue("context"),
+            *_prologue("context", "kernel"),
             "    const int64_t *dimensions = context->dimensions;",
             "    const char *weights = context->weights;",
             "    char *arena = context->arena, *state = context->state;",
@@ -98,9 +98,9 @@ def _entry_functions(
     ]
 
 
-def _prologue(structure: str) -> list[str]:
+def _prologue(structure: str, last_needed: str) -> list[str]:
     return [
-        f"    if ({structure}->size < (int64_t)sizeof *{structure}) return BEVEL_HOST_TOO_OLD;",
+        f"    if (!BEVEL_HAS({structure}, {last_needed})) return BEVEL_HOST_TOO_OLD;",
         f"    bevel_error *error = &{structure}->error;",
         f"    int64_t *output_dimensions = {structure}->output_dimensions;",
     ]

@@ -90,8 +90,8 @@ class StatementPrinter:
             case loops.Resize(block, size):
                 call = f"resize(context, &{self._address(block)}, {text(size)})"
                 return f"if (!{call}) return BEVEL_OUT_OF_MEMORY"
-            case loops.Report(Result.IS_CACHE, value, position):
-                return f"if (needs->is_cache) needs->is_cache[{position}] = {text(value)}"
+            case loops.Report(Result.IS_CACHE, _, position):
+                return f"report_cache(needs, {position})"
             case loops.Report(result, value, position):
                 return f"{_RESULTS.get(result, f'output_dimensions[{position}]')} = {text(value)}"
         raise TypeError(f"{statement} has no spelling in C")
