@@ -18,16 +18,17 @@ NAMES = ("smollm2", "llama_1b")
 _SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def folder_of(name: str) -> Path:
+def folder_of(name: str, precision: str = "int4") -> Path:
     """`llama_1b` has the shape of Llama 3.2 1B, with seeded random weights."""
-    folder = models.folder() / f"{name}_int4"
+    folder = models.folder() / f"{name}_{precision}"
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             source, made = _checkpoint(name, Path(scratch)), Path(scratch, "made")
-            options = ("-i", source, "-o", made, "-c", scratch, "-p", "int4", "-e", "cpu")
+            options = ("-i", source, "-o", made, "-c", scratch, "-p", precision, "-e", "cpu")
             _export("-m", "onnxruntime_genai.models.builder", *options)
-            _write_gguf(source, wide := Path(scratch, "wide.gguf"))
-            _quantize_gguf(wide, made / "model.gguf")
+            if precision == "int4":
+                _write_gguf(source, wide := Path(scratch, "wide.gguf"))
+                _quantize_gguf(wide, made / "model.gguf")
             made.rename(folder)
     return folder
 

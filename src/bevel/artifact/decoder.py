@@ -37,9 +37,9 @@ class Decoder:
         )
 
     @classmethod
-    def of(cls, interface: Interface) -> Decoder | None:
+    def of(cls, interface: Interface, needs_cache: bool = True) -> Decoder | None:
         """None unless it takes tokens, and gives back each part of its cache."""
-        if not (roles := roles_in(interface)):
+        if not (roles := roles_in(interface, needs_cache)):
             return None
         cache = _pairs(interface)
         return cls(interface, roles, cache) if roles.pasts.keys() <= {*cache.values()} else None
@@ -78,10 +78,10 @@ class Decoder:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
 
-def roles_in(interface: Interface) -> DecoderInputs | None:
+def roles_in(interface: Interface, needs_cache: bool = True) -> DecoderInputs | None:
     caches = getattr(interface, "caches", ())
     growing = {one.input: one.axis for one in caches if one.axis is not None}
-    return DecoderInputs.among({info.name: info.shape for info in interface.inputs}, growing)
+    return DecoderInputs.among({info.name: info.shape for info in interface.inputs}, growing, needs_cache)
 
 
 def steering_inputs(

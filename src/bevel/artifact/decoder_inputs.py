@@ -29,7 +29,7 @@ class DecoderInputs:
 
     @classmethod
     def among(
-        cls, inputs: Labelled, growing: Mapping[str, int] | None = None
+        cls, inputs: Labelled, growing: Mapping[str, int] | None = None, needs_cache: bool = True
     ) -> DecoderInputs | None:
         """None without tokens and a cache. Those `growing` are of it, whatever their names."""
 
@@ -47,7 +47,7 @@ class DecoderInputs:
         } | dict(growing or {})
         branch = _BRANCH if _BRANCH in inputs else None
         masks, positions = named(_MASK, 2), named(_POSITIONS, 1, 2, 3)
-        return cls(tokens, pasts, masks, positions, branch) if pasts else None
+        return cls(tokens, pasts, masks, positions, branch) if pasts or not needs_cache else None
 
     def sizes(self, tokens: int, past: int) -> dict[Place, int]:
         """Of the axes that count tokens, in a run on so many new ones after so many others."""

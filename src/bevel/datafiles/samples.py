@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from bevel.artifact.decoder import Decoder
 from bevel.artifact.interface import Interface
 from bevel.datafiles.images import Normalization
 from bevel.datafiles.narrow import narrowed, widened
 from bevel.datafiles.tensors import FileReader, assign
+from bevel.datafiles.tokens import TokenSamples
 from bevel.errors import InputError
 from bevel.runtime.arrays import by_name, prepare_inputs
 from bevel.support import limits
@@ -32,6 +34,9 @@ class Samples:
 
     def __init__(self, data: object, manifest: Interface, normalization: Normalization) -> None:
         self._manifest, self._reader = manifest, FileReader(manifest, normalization)
+        decoder = Decoder.of(manifest, needs_cache=False)
+        self._tokens = decoder and TokenSamples(manifest, decoder)
+        self._first = self._tokens.info if self._tokens else next(iter(manifest.inputs), None)
         self.skipped: list[str] = []
         # What cannot be read twice, or not cheaply, waits on disk.
         self._spool = tempfile.TemporaryFile(prefix="bevel-samples-")  # noqa: SIM115
@@ -97,17 +102,27 @@ class Samples:
                 yield repr(str(path)), self._read(path)
 
     def _read(self, path: Path) -> Feed:
-        inputs = self._manifest.inputs
+        inputs = sorted(self._manifest.inputs, key=lambda one: one is not self._first)
         return assign(self._reader.read(path, inputs[0]), inputs, path)
 
     def _add(self, label: str, given: Any) -> None:
         try:
-            for feed in _one_by_one(by_name(given, self._manifest.inputs, "input"), self._manifest):
+            for feed in self._feeds(given):
                 arrays, _ = prepare_inputs(self._manifest, feed)
                 self._keep(arrays)
                 self.labels.append(label)
         except InputError as error:
             raise InputError(f"{label}: {error}") from None
+
+    def _feeds(self, given: Any) -> Iterator[Mapping[str, Any]]:
+        tokens, inputs = self._tokens, self._manifest.inputs
+        if tokens is None:
+            return _one_by_one(by_name(given, inputs, "input"), self._manifest)
+        name = tokens.info.name
+        named = by_name(given, inputs, "input") if isinstance(given, Mapping) else {name: given}
+        if list(named) == [name] and len(tokens.info.shape) == 2 and "int" in tokens.info.type:
+            return map(tokens.completed, tokens.passages(named[name]))
+        return map(tokens.completed, _one_by_one(named, self._manifest))
 
     def _keep(self, arrays: list[Array]) -> None:
         if len(self._starts) >= limits.SAMPLES:

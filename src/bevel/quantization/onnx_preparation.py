@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.version_converter
 from onnx import numpy_helper
 
 from bevel.compiler.frontends.onnx import OnnxModel, structure
@@ -123,27 +122,3 @@ def _without_batch_normalization(graph: onnx.GraphProto) -> Iterator[onnx.NodePr
         before.output[0] = node.output[0]
         for array, name in zip(folded, before.input[1:], strict=True):
             graph.initializer.append(numpy_helper.from_array(array.astype(np.float32), name))
-
-
-def at_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
-    """A copy. Scales for each channel need opset 13, and blocks or 16 bits need 21."""
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    if (opset := structure.opset_of(model)) >= least:
-        return copy
-    try:
-        copy = onnx.version_converter.convert_version(copy, least)
-    except (
-        RuntimeError,
-        onnx.version_converter.ConvertError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
-        raise UnsupportedError(
-            f"this needs opset {least}, and the model's opset {opset} cannot be converted: "
-            f"{' '.join(str(error).split())} Export the model for opset {least}."
-        ) from error
-    copy.ir_version = max(
-        copy.ir_version, onnx.helper.find_min_ir_version_for(copy.opset_import, True)
-    )
-    del copy.graph.value_info[:]
-    return copy

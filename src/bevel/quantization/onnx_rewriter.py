@@ -20,9 +20,9 @@ from bevel.quantization.layers import (
     is_moderate,
     refuse_integer,
 )
+from bevel.quantization.onnx_opsets import at_opset
 from bevel.quantization.onnx_preparation import (
     Names,
-    at_opset,
     attributes_of,
     prepared,
     set_all,

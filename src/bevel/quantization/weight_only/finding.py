@@ -44,6 +44,7 @@ class Use:
     position: int
     shape: tuple[int, ...]
     element_type: int
+    is_nested: bool  # In a subgraph.
     name: str = ""
 
     @property
@@ -140,7 +141,7 @@ class WeightFinder:
                 continue
             for position, name in enumerate(node.input):
                 if view := views.get(name):
-                    self._note(node, position, view)
+                    self._note(node, position, view, len(views.maps) > 2)
             for inner in structure.subgraphs(node):
                 self._visit(inner, views)
         for view in filter(None, (views.get(one.name) for one in graph.output)):
@@ -162,11 +163,12 @@ class WeightFinder:
             return view._replace(types=(*view.types, attributes_of(node)["to"]))
         return view if operator == "Identity" else None
 
-    def _note(self, node: onnx.NodeProto, position: int, view: _View) -> None:
+    def _note(self, node: onnx.NodeProto, position: int, view: _View, is_nested: bool) -> None:
         is_weight = position in _DEPTH_AXES.get(structure.operator_of(node), ())
         if is_weight and len(view.axes) > 1 and set(view.types) <= set(_FLOATS):
             shape = tuple(self._tensors[view.source][1].dims[at] for at in view.axes)
-            self._uses[view.source].append((Use(node, position, shape, view.types[-1]), view))
+            use = Use(node, position, shape, view.types[-1], is_nested)
+            self._uses[view.source].append((use, view))
         else:
             self._other_readers[view.source] = node.op_type
 

@@ -38,9 +38,8 @@ class Moments:
 
     @property
     def is_usable(self) -> bool:
-        return bool(
-            self.hessian.any() and np.isfinite([self.hessian.sum(), self.drift.sum()]).all()
-        )
+        is_finite = np.isfinite(self.hessian).all() and np.isfinite(self.drift).all()
+        return bool(is_finite and self.hessian.any())
 
 
 class _Factors(NamedTuple):

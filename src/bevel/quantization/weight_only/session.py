@@ -17,7 +17,8 @@ from bevel.datafiles.images import Normalization
 from bevel.errors import InputError, ModelError
 from bevel.options import CompileOptions
 from bevel.quantization.layers import matching
-from bevel.quantization.onnx_preparation import Names, at_opset, set_all
+from bevel.quantization.onnx_opsets import at_opset
+from bevel.quantization.onnx_preparation import Names, set_all
 from bevel.quantization.weight_only import blocks, calibration
 from bevel.quantization.weight_only.blocks import BlockFormat, Blocks
 from bevel.quantization.weight_only.finding import Weight, WeightFinder, without_unread

@@ -75,6 +75,7 @@ class WeightWriter:
                 operands = [self._rows(one, use, main) for one in operands]
                 real = self._node("DequantizeLinear", *operands, axis=-1, block_size=size)
             else:
+                operands = [self._local(one, use) for one in operands]
                 real = self._node("DequantizeLinear", *operands, axis=main.axis, block_size=size)
                 real = self._turned(real, use, main)
             if self._allows_int8 and use.node.op_type in ("MatMul", "Gemm"):
@@ -95,6 +96,11 @@ class WeightWriter:
             return real
 
         return widened
+
+    def _local(self, name: str, use: Use) -> str:
+        """ONNX Runtime fails to fuse a constant of an outer graph, but folds this to an inner."""
+        is_outer = use.is_nested and not any(name in one.output for one in self._nodes)
+        return self._node("Transpose", name, perm=range(len(use.stored_shape))) if is_outer else name
 
     def _rows(self, table: str, use: Use, main: Use) -> str:
         return self._node("Gather", self._turned(table, use, main), use.node.input[1])
