@@ -251,6 +251,17 @@ def test_token_ids_alone_calibrate_a_decoder(make):
         bevel.quantize(g.model(), [[1, 2], [3, 40]], weights=4)
 
 
+def test_a_decoder_of_single_tokens_is_calibrated_as_if_it_took_them_all():
+    model, texts = decoders.optimum().model(), np.arange(60).reshape(2, 30) * 7 % decoders.WORDS
+    whole = bevel.quantize(model, texts, weights=8)
+    for value in model.graph.input[:2]:
+        value.type.tensor_type.shape.dim[1].dim_value = 1
+    stepwise = bevel.quantize(model, texts, weights=8)
+    assert (whole.samples, stepwise.samples) == (2, 60)
+    errors = [[one.error for one in result.weights] for result in (whole, stepwise)]
+    np.testing.assert_allclose(*errors, rtol=0.01)
+
+
 def test_a_large_model_has_a_data_file_and_is_written_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_files, "MOST_BYTES_INSIDE", 1000)
     g, source, path = tied("twice"), tmp_path / "float.onnx", tmp_path / "q.onnx"

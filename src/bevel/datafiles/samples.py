@@ -15,7 +15,7 @@ from bevel.artifact.interface import Interface
 from bevel.datafiles.images import Normalization
 from bevel.datafiles.narrow import narrowed, widened
 from bevel.datafiles.tensors import FileReader, assign
-from bevel.datafiles.tokens import TokenSamples
+from bevel.datafiles.tokens import Step, TokenSamples
 from bevel.errors import InputError
 from bevel.runtime.arrays import by_name, prepare_inputs
 from bevel.support import limits
@@ -34,14 +34,15 @@ class Samples:
 
     def __init__(self, data: object, manifest: Interface, normalization: Normalization) -> None:
         self._manifest, self._reader = manifest, FileReader(manifest, normalization)
-        decoder = Decoder.of(manifest, needs_cache=False)
-        self._tokens = decoder and TokenSamples(manifest, decoder)
-        self._first = self._tokens.info if self._tokens else next(iter(manifest.inputs), None)
+        self.decoder = Decoder.of(manifest, needs_cache=False)
+        self._tokens = self.decoder and TokenSamples(manifest, self.decoder)
         self.skipped: list[str] = []
         # What cannot be read twice, or not cheaply, waits on disk.
         self._spool = tempfile.TemporaryFile(prefix="bevel-samples-")  # noqa: SIM115
         self._starts: list[int] = []
         self.labels: list[str] = []
+        # For each, the tokens of earlier samples that it continues. Its own cache is left empty.
+        self.pasts: list[int] = []
         try:
             for label, given in self._sources(data):
                 self._add(label, given)
@@ -102,27 +103,29 @@ class Samples:
                 yield repr(str(path)), self._read(path)
 
     def _read(self, path: Path) -> Feed:
-        inputs = sorted(self._manifest.inputs, key=lambda one: one is not self._first)
+        first = self.decoder and self.decoder.tokens
+        inputs = sorted(self._manifest.inputs, key=lambda one: one.name != first)
         return assign(self._reader.read(path, inputs[0]), inputs, path)
 
     def _add(self, label: str, given: Any) -> None:
         try:
-            for feed in self._feeds(given):
+            for feed, past in self._steps(given):
                 arrays, _ = prepare_inputs(self._manifest, feed)
                 self._keep(arrays)
                 self.labels.append(label)
+                self.pasts.append(past)
         except InputError as error:
             raise InputError(f"{label}: {error}") from None
 
-    def _feeds(self, given: Any) -> Iterator[Mapping[str, Any]]:
+    def _steps(self, given: Any) -> Iterator[Step]:
         tokens, inputs = self._tokens, self._manifest.inputs
-        if tokens is None:
-            return _one_by_one(by_name(given, inputs, "input"), self._manifest)
-        name = tokens.info.name
-        named = by_name(given, inputs, "input") if isinstance(given, Mapping) else {name: given}
-        if list(named) == [name] and len(tokens.info.shape) == 2 and "int" in tokens.info.type:
-            return map(tokens.completed, tokens.passages(named[name]))
-        return map(tokens.completed, _one_by_one(named, self._manifest))
+        if tokens and not isinstance(given, Mapping):
+            inputs = (tokens.info,)
+        named = by_name(given, inputs, "input")
+        if tokens and list(named) == [tokens.info.name] and tokens.are_ids:
+            return tokens.steps(named[tokens.info.name])
+        feeds = _one_by_one(named, self._manifest)
+        return ((tokens.completed(one) if tokens else one, 0) for one in feeds)
 
     def _keep(self, arrays: list[Array]) -> None:
         if len(self._starts) >= limits.SAMPLES:

@@ -14,6 +14,8 @@ from bevel.support.types import Array
 
 _LONGEST_PASSAGE = 2048  # Attention's time grows with the square.
 
+Step = tuple[Mapping[str, Any], int]  # Inputs, and how many tokens before them it continues.
+
 
 class TokenSamples:
     """Makes up the mask, the positions and the empty cache that a sample lacks."""
@@ -21,33 +23,30 @@ class TokenSamples:
     def __init__(self, interface: Interface, decoder: Decoder) -> None:
         self._decoder, self._limit = decoder, interface.index_limits.get(decoder.tokens)
         self.info = next(one for one in interface.inputs if one.name == decoder.tokens)
+        self.are_ids = len(self.info.shape) == 2 and self.info.type in ("int32", "int64")
 
-    def passages(self, given: Any) -> Iterator[dict[str, Array]]:
-        """Each row along the last axis is a text, and a long one is cut."""
-        tokens, length = self._checked(given), self.info.shape[1]
-        if length == 1 and self._decoder.cache:
-            raise InputError(
-                "the model takes one token at a time, so token ids alone would give it no context. "
-                "Export it with an open number of tokens, or give its cache in each sample."
-            )
+    def steps(self, given: Any) -> Iterator[Step]:
+        """Each row along the last axis is a text. It is cut as the model's sizes require."""
+        tokens, (batch, length) = self._checked(given), self.info.shape
         if isinstance(length, int) and tokens.shape[-1] < length:
             raise InputError(f"the model takes {length} tokens, and this has {tokens.shape[-1]}.")
         longest = min(self._decoder.max_context or _LONGEST_PASSAGE, _LONGEST_PASSAGE)
-        step, least = (length, length) if isinstance(length, int) else (longest, 1)
-        batch = size if isinstance(size := self.info.shape[0], int) else 1
-        rows = tokens.reshape(-1, tokens.shape[-1])
+        count, least = (length, length) if isinstance(length, int) else (longest, 1)
+        steps_in_passage = max(longest // count, 1) if self._decoder.cache else 1
+        rows, batch = tokens.reshape(-1, tokens.shape[-1]), batch if isinstance(batch, int) else 1
         for first in range(0, len(rows), batch):
             group = rows.take(range(first, first + batch), 0, mode="wrap")
-            for start in range(0, group.shape[1] - least + 1, step):
-                yield {self.info.name: group[:, start : start + step]}
+            for number, start in enumerate(range(0, group.shape[1] - least + 1, count)):
+                past = number % steps_in_passage * count
+                feed = self._decoder.inputs(group[:, start : start + count], past)
+                yield feed | self._decoder.empty_cache(batch), past
 
     def completed(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A sample with a cache of its own must have all the rest too."""
         tokens = np.asarray(given.get(self.info.name, ()))
-        if tokens.ndim != len(self.info.shape):
+        if tokens.ndim != len(self.info.shape) or given.keys() & self._decoder.cache.values():
             return given
-        made_up = self._decoder.inputs(tokens) | self._decoder.empty_cache(len(tokens))
-        # With a cache of the user's, they would have to say how long it is.
-        return made_up | dict(given) if given.keys().isdisjoint(self._decoder.cache.values()) else given
+        return self._decoder.inputs(tokens) | self._decoder.empty_cache(len(tokens)) | dict(given)
 
     def _checked(self, given: Any) -> Array:
         try:

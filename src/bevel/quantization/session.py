@@ -178,6 +178,11 @@ class _Session:
     ) -> None:
         self._rewriter, self._request, self._exposed = rewriter, request, exposed
         self._samples, self._load, self._progress = samples, load, progress
+        if any(samples.pasts):
+            raise InputError(
+                "the model takes a fixed number of tokens, so its activations can only be "
+                "calibrated on samples that hold their cache. Give those, or use --weights."
+            )
         everything = range(len(samples))
         if request.max_error is not None and len(samples) < 2:
             raise InputError("--max-error needs at least 2 samples, since it sets some aside.")

@@ -22,11 +22,13 @@ from bevel.quantization.onnx_preparation import attributes_of
 from bevel.quantization.weight_only.blocks import Blocks
 from bevel.quantization.weight_only.finding import Use, Weight, without_unread
 from bevel.quantization.weight_only.gptq import Gptq, Moments
-from bevel.quantization.weight_only.stages import Pair, Stages, declared
+from bevel.quantization.weight_only.stages import Stages, declared
+from bevel.quantization.weight_only.spools import Pair
 from bevel.support.machine import require_memory
 from bevel.support.types import Array
 
 _MOST_IN_PATCHES = 2**24  # Elements, from one sample.
+_LEAST_ROWS = 256  # For one update of the moments to be worth going through them.
 _BYTES_PER_MOMENT = 32  # Two sums, and the copies in float64 that factoring takes.
 
 
@@ -71,7 +73,7 @@ def calibrated(
 
     operands = {name: functools.partial(operand, *owner) for name, owner in owners.items()}
     load = functools.partial(loaded, options=replace(options, shapes={}, typical_shapes={}))
-    with Stages.on(samples, model, operands, load) as stages:
+    with closing(Stages(model, operands, samples, load)) as stages:
         latest: dict[object, Gptq] = {}  # Queries, keys and values often have one input.
         for node in stages.nodes():
             weight, use = owners.get(node.input[1] if node.input[1:] else "", (None, None))
@@ -103,15 +105,18 @@ def _has_inputs(use: Use) -> bool:
 def _moments_of(use: Use, stages: Stages, labels: Sequence[str]) -> Moments:
     depth, name = use.stored_shape[use.axis], structure.name_of(use.node)
     require_memory(_BYTES_PER_MOMENT * depth**2, f"GPTQ of the {depth:,} inputs of {name!r}")
-    moments = Moments(depth)
-    for label, pair in zip(labels, stages.values(use.node.input[0]), strict=True):
+    moments, waiting = Moments(depth), list[Pair]()
+    for number, pair in enumerate(stages.values(use.node.input[0])):
         exact, actual = (_rows_of(np.asarray(one, np.float32), use) for one in pair)
         if not np.isfinite(exact).all():
             raise InputError(
-                f"{label}: the float model gives NaN or infinity in {use.node.input[0]!r}. "
+                f"{labels[number]}: the float model gives NaN or infinity in {use.node.input[0]!r}. "
                 f"Leave that sample out, or keep {name!r} in float."
             )
-        moments.add(exact, actual if actual.shape == exact.shape else exact)
+        waiting.append((exact, actual if actual.shape == exact.shape else exact))
+        if len(waiting) * len(exact) >= _LEAST_ROWS or number == len(labels) - 1:
+            moments.add(*map(np.concatenate, zip(*waiting, strict=True)))
+            waiting.clear()
     return moments
 
 

@@ -22,53 +22,15 @@ from onnx import helper
 from bevel.compiler.frontends.onnx import OnnxModel, structure
 from bevel.datafiles.samples import Samples
 from bevel.errors import InputError
+from bevel.quantization.weight_only.spools import Pair, Spool
 from bevel.runtime import Model
 from bevel.support.types import Array
-
-Pair = tuple[Array, Array]  # In the float model, and in the quantized one.
 
 _OF_SHAPES = ("Shape", "Size")
 _NO_TENSORS = (
     *("Optional", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert"),
     *("SequenceMap", "SplitToSequence"),
 )
-
-
-class _Spool:
-    """One tensor's pair of values for each sample."""
-
-    def __init__(self, path: Path) -> None:
-        self.path, self.dtype = path, np.dtype[Any](np.float32)
-        self.shapes: list[tuple[int, ...]] = []
-        self._starts = [0]
-
-    def add(self, pair: Pair) -> None:
-        try:
-            with self.path.open("ab") as stream:
-                for array in pair:
-                    stream.write(array.tobytes())
-                    self._starts.append(self._starts[-1] + array.nbytes)
-                    self.shapes.append(array.shape)
-        except OSError as error:
-            raise InputError(
-                f"cannot keep the activations in {tempfile.gettempdir()!r}: {error}. "
-                "Set TMPDIR to a folder with room, or use fewer samples."
-            ) from error
-        self.dtype = pair[0].dtype
-
-    def __getitem__(self, sample: int) -> Pair:
-        return self._read(2 * sample), self._read(2 * sample + 1)
-
-    def _read(self, at: int) -> Array:
-        start, end = self._starts[at : at + 2]
-        contents = np.fromfile(self.path, np.uint8, end - start, offset=start)
-        return contents.view(self.dtype).reshape(self.shapes[at])
-
-    def declared(self, name: str, labels: Mapping[tuple[int, ...], str]) -> onnx.ValueInfoProto:
-        """Axes whose sizes vary, and vary alike, share a label."""
-        axes = zip(*self.shapes, strict=True)
-        shape = [sizes[0] if len(set(sizes)) == 1 else labels[sizes] for sizes in axes]
-        return declared(name, self.dtype, shape)
 
 
 def declared(name: str, dtype: np.dtype[Any], shape: Sequence[int | str]) -> onnx.ValueInfoProto:
@@ -82,36 +44,27 @@ class Stages:
         self,
         model: OnnxModel,
         operands: Mapping[str, Callable[[], Pair]],
-        load: Callable[[OnnxModel], Model],
-        folder: Path,
-    ) -> None:
-        self._model, self._operands, self._load = model, operands, load
-        self._paths = (folder / str(number) for number in itertools.count())
-        self._constants = {one.name: one for one in model.proto.graph.initializer}
-        self._nodes = list(model.proto.graph.node)
-        self._reads: dict[int, set[str]] = {}
-        self._spools: dict[str, _Spool] = {}
-        self._count = self._at = 0
-
-    @classmethod
-    @contextmanager
-    def on(
-        cls,
         samples: Samples,
-        model: OnnxModel,
-        operands: Mapping[str, Callable[[], Pair]],
         load: Callable[[OnnxModel], Model],
-    ) -> Iterator[Stages]:
-        with tempfile.TemporaryDirectory(prefix="bevel-activations-") as folder:
-            stages = cls(model, operands, load, Path(folder))
-            for number in range(len(samples)):
-                feed = samples[number]
-                stages._keep(feed, feed)
-            stages._count = len(samples)
-            yield stages
+    ) -> None:
+        self._model, self._operands, self._samples, self._load = model, operands, samples, load
+        self._constants = {one.name: one for one in model.proto.graph.initializer}
+        self._nodes, self._at = list(model.proto.graph.node), 0
+        self._reads: dict[int, set[str]] = {}
+        self._spools: dict[str, Spool] = {}
+        # Where a text takes several steps, its cache passes from each to the next within a stage.
+        caches = samples.decoder.cache if samples.decoder and any(samples.pasts) else {}
+        self._presents = {past: present for present, past in caches.items()}
+        self._folder = tempfile.TemporaryDirectory(prefix="bevel-activations-")
+        self._paths = (Path(self._folder.name, str(number)) for number in itertools.count())
+
+    def close(self) -> None:
+        self._folder.cleanup()
 
     def nodes(self) -> Iterator[onnx.NodeProto]:
         """In running order. An If with weights gives way to the branch that all samples take."""
+        for number in range(len(self._samples)):
+            self._keep(feed := self._samples[number], feed)
         while self._at < len(self._nodes):
             node = self._nodes[self._at]
             if (branch := self._branch_of(node)) is None:
@@ -132,7 +85,7 @@ class Stages:
         """For each sample. It is an input of the node that `nodes` has come to."""
         if name not in self._spools:
             self._run_to(name)
-        return (self._spools[name][sample] for sample in range(self._count))
+        return (self._spools[name][sample] for sample in range(len(self._samples)))
 
     def _branch_of(self, node: onnx.NodeProto) -> onnx.GraphProto | None:
         if node.op_type != "If" or self._operands.keys().isdisjoint(self._read_by(node)):
@@ -148,19 +101,36 @@ class Stages:
 
     def _run_to(self, name: str) -> None:
         nodes, read = self._behind({name}, self._spools.keys())
+        contents = (self._read_by(one) for one in nodes if one.op_type not in _OF_SHAPES)
+        carried = {one: self._presents[one] for one in self._presents.keys() & set().union(*contents)}
+        nodes, read = self._behind({name, *carried.values()}, self._spools.keys())
         made = {one for node in nodes for one in node.output} & self._storable()
         later = set().union(*map(self._read_by, self._nodes[self._at :]))
-        live = self._behind(later, made | self._spools.keys())[1]
-        inputs = sorted(read & self._spools.keys())
+        live = self._behind(later, made | self._spools.keys())[1] | {name}
+        inputs = {one: self._shapes_of(one) for one in sorted(read & self._spools.keys())}
         weights = {one: self._operands[one]() for one in sorted(read & self._operands.keys())}
-        stage = self._stage(nodes, read, inputs, weights, sorted(made & live | {name}))
-        with self._load(stage) as model:
-            for sample in range(self._count):
+        kept = sorted(made & live | {name})
+        with self._load(self._stage(nodes, read, inputs, weights, [*kept, *carried.values()])) as model:
+            results: list[dict[str, Array]] = []
+            for sample, past in enumerate(self._samples.pasts):
                 pairs = weights | {one: self._spools[one][sample] for one in inputs}
+                for one in self._presents.keys() & inputs.keys() if past else ():
+                    blank = np.empty(inputs[one][2 * sample], self._spools[one].dtype)
+                    first, second = (side.get(carried.get(one, ""), blank) for side in results)
+                    pairs[one] = first, second
                 feeds = ({one: pair[side] for one, pair in pairs.items()} for side in (0, 1))
-                self._keep(*map(model._run_tensors, feeds))
-        for dead in self._spools.keys() - live - {name}:
+                results = list(map(model._run_tensors, feeds))
+                self._keep(*({one: side[one] for one in kept} for side in results))
+        for dead in self._spools.keys() - live:
             self._spools.pop(dead).path.unlink()
+
+    def _shapes_of(self, name: str) -> list[tuple[int, ...]]:
+        """Two for each sample. A cache that is passed on is empty in its spool."""
+        shapes = self._spools[name].shapes
+        if name not in self._presents:
+            return shapes
+        pasts = (past for past in self._samples.pasts for _ in range(2))
+        return [tuple(size or past for size in shapes[0]) for past in pasts]
 
     def _behind(
         self, names: set[str], known: Iterable[str]
@@ -188,18 +158,23 @@ class Stages:
         self,
         nodes: Sequence[onnx.NodeProto],
         read: set[str],
-        inputs: Sequence[str],
+        inputs: Mapping[str, Sequence[tuple[int, ...]]],
         weights: Mapping[str, Pair],
         outputs: Sequence[str],
     ) -> OnnxModel:
+        """Axes whose sizes vary, and vary alike, share a label."""
         labels: dict[tuple[int, ...], str] = defaultdict(lambda: f"size{len(labels)}")
-        declarations = [self._spools[name].declared(name, labels) for name in inputs]
+        declarations = []
+        for name, shapes in inputs.items():
+            axes = zip(*shapes, strict=True)
+            shape = [sizes[0] if len(set(sizes)) == 1 else labels[sizes] for sizes in axes]
+            declarations.append(declared(name, self._spools[name].dtype, shape))
         declarations += [declared(name, one.dtype, one.shape) for name, (one, _) in weights.items()]
         graph = helper.make_graph(
             nodes,
             "stage",
             declarations,
-            [onnx.ValueInfoProto(name=name) for name in outputs],
+            [onnx.ValueInfoProto(name=name) for name in dict.fromkeys(outputs)],
             [self._constants[name] for name in sorted(read & self._constants.keys())],
         )
         opsets = self._model.proto.opset_import
@@ -208,7 +183,7 @@ class Stages:
     def _keep(self, exact: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
         for name in exact:
             if name not in self._spools:
-                self._spools[name] = _Spool(next(self._paths))
+                self._spools[name] = Spool(next(self._paths))
             self._spools[name].add((exact[name], actual[name]))
 
 
