@@ -39,7 +39,7 @@ def of_smollm2() -> Rows:
         figures = f"{np.exp(ours.mean()):.2f}", f"{100 * rise:.2f} ± {spread:.2%}"
         return name, f"{size / 1e6:.0f}", *figures, f"{rise / plain_rise:.2f}"
 
-    yield row("float32", small.bytes_before, exact)[:3] + ("", "")
+    yield *row("float32", small.bytes_before, exact)[:3], "", ""
     yield row("4 bits, plain rounding", small.bytes_after, plain)
     variants: dict[str, Callable[[], Any]] = {
         "`--weights 4`": lambda: small,

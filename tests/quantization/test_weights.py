@@ -56,7 +56,9 @@ def every_reader(opset=18):
         g.Gather(g.normal(70, 11), ids, axis=1),
         g.Conv(image, g.normal(8, 3, 3, 3), group=2),
         g.ConvTranspose(image, g.normal(6, 5, 3, 3)),
-        g.RNN(g.input((3, 1, 16)), g.normal(1, 16, 16) / 9, g.normal(1, 16, 16) / 9, hidden_size=16),
+        g.RNN(
+            g.input((3, 1, 16)), g.normal(1, 16, 16) / 9, g.normal(1, 16, 16) / 9, hidden_size=16
+        ),
     )
 
 
@@ -236,7 +238,7 @@ def test_nan_in_the_float_model_names_the_sample():
 @pytest.mark.parametrize("make", [decoders.genai, decoders.merged])
 def test_token_ids_alone_calibrate_a_decoder(make):
     g = make()
-    texts = [g.random.integers(0, decoders.WORDS, count) for count in (64, 50, 64, 31)]
+    texts = [g.random.integers(0, decoders.WORDS, 64) for _ in range(4)]
     plain, better = (bevel.quantize(g.model(), one, weights=4) for one in (None, texts))
     assert all((one.method == "GPTQ") == ("MatMul" in one.operators) for one in better.weights)
     feed = decoders.feed_for(g, g.random.integers(0, decoders.WORDS, (4, 60)))

@@ -81,7 +81,9 @@ class Decoder:
 def roles_in(interface: Interface, needs_cache: bool = True) -> DecoderInputs | None:
     caches = getattr(interface, "caches", ())
     growing = {one.input: one.axis for one in caches if one.axis is not None}
-    return DecoderInputs.among({info.name: info.shape for info in interface.inputs}, growing, needs_cache)
+    return DecoderInputs.among(
+        {info.name: info.shape for info in interface.inputs}, growing, needs_cache
+    )
 
 
 def steering_inputs(

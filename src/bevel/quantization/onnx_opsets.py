@@ -58,7 +58,9 @@ def _converted(model: onnx.ModelProto, opset: int, least: int) -> onnx.ModelProt
 def _shrinking_resizes(graph: onnx.GraphProto) -> set[str]:
     """Their results. Before opset 11, runtimes round up to the nearest element when shrinking."""
     nodes, found = list(structure.all_nodes(graph)), set()
-    constants = {one.name: one for inner in structure.all_graphs(graph) for one in inner.initializer}
+    constants = {
+        one.name: one for inner in structure.all_graphs(graph) for one in inner.initializer
+    }
     constants |= {one.output[0]: one.attribute[0].t for one in nodes if one.op_type == "Constant"}
     for node in (one for one in nodes if one.op_type == "Resize" and one.input[1] in constants):
         scales = numpy_helper.to_array(constants[node.input[1]])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 from bevel.artifact import manifest
-from bevel.artifact.interface import Cache, Dimension, TensorInfo, TypeName
+from bevel.artifact.interface import Cache, Dimension, Interface, TensorInfo, TypeName
 from bevel.compiler.ir.caches import Extend
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Graph, Origin, Shape, Tensor
@@ -30,20 +30,10 @@ def describe(
     origins = sorted({origin for call in lowered.calls for origin in call.origins})
     positions = {origin: position for position, origin in enumerate(origins)}
     return manifest.Manifest(
+        **vars(interface_of(graph, lowered.storage.state_bytes)),
         compiler_version=VERSION,
         interface_version=manifest.INTERFACE_VERSION,
         system=manifest.TargetInfo.of(target),
-        dimensions=tuple(_dimensions(graph)),
-        inputs=tuple(_tensors(graph, graph.inputs, graph.input_aliases)),
-        outputs=tuple(_tensors(graph, graph.outputs, graph.output_aliases)),
-        index_limits={
-            name: graph.index_limits[tensor]
-            for name, tensor in graph.inputs.items()
-            if tensor in graph.index_limits
-        },
-        caches=tuple(_caches(lowered)),
-        context_limit=graph.context_limit,
-        state_bytes=lowered.storage.state_bytes,
         typical_arena_bytes=lowered.storage.typical_arena_bytes,
         typical_boundary_bytes=sum(
             estimate(size_in_bytes(tensor.shape, tensor), graph.dimensions, otherwise=0)
@@ -52,14 +42,30 @@ def describe(
         nodes=tuple(map(_node, origins)),
         kernels=tuple(_calls(graph, lowered.calls, positions)),
         records=records,
-        fingerprints=graph.fingerprints,
-        input_forms=graph.input_forms,
-        output_forms=graph.output_forms,
         static=static,
         failures=tuple(
             manifest.Failure(node=next(map(_node, check.origins), None), message=check.message)
             for check in lowered.failures
         ),
+    )
+
+
+def interface_of(graph: Graph, state_bytes: int = 0) -> Interface:
+    return Interface(
+        dimensions=tuple(_dimensions(graph)),
+        inputs=tuple(_tensors(graph, graph.inputs, graph.input_aliases)),
+        outputs=tuple(_tensors(graph, graph.outputs, graph.output_aliases)),
+        index_limits={
+            name: graph.index_limits[tensor]
+            for name, tensor in graph.inputs.items()
+            if tensor in graph.index_limits
+        },
+        caches=tuple(_caches(graph)),
+        context_limit=graph.context_limit,
+        state_bytes=state_bytes,
+        fingerprints=graph.fingerprints,
+        input_forms=graph.input_forms,
+        output_forms=graph.output_forms,
     )
 
 
@@ -73,10 +79,10 @@ def _dimensions(graph: Graph) -> Iterator[Dimension]:
         yield Dimension(name=str(size), typical=typical, places=tuple(places[size]))
 
 
-def _caches(lowered: Lowered) -> Iterator[Cache]:
-    sides = lowered.graph.inputs, lowered.graph.outputs
+def _caches(graph: Graph) -> Iterator[Cache]:
+    sides = graph.inputs, graph.outputs
     names = {tensor: name for side in sides for name, tensor in side.items()}
-    for one in dict.fromkeys(step.cache for step in lowered.steps if isinstance(step, Extend)):
+    for one in dict.fromkeys(node.cache for node in graph.all_nodes() if isinstance(node, Extend)):
         yield Cache(names[one.past], names[one.present], one.axis)
 
 

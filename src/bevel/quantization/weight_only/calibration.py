@@ -10,9 +10,10 @@ from dataclasses import replace
 import numpy as np
 from onnx import helper
 
-from bevel.artifact.interface import Interface
+from bevel.artifact.shapes import with_names
 from bevel.compiler.frontends.onnx import OnnxModel, structure
-from bevel.compiler.pipeline import compile_model
+from bevel.compiler.lowering.description import interface_of
+from bevel.compiler.pipeline import Pipeline
 from bevel.datafiles.images import Normalization
 from bevel.datafiles.samples import Samples
 from bevel.errors import InputError
@@ -22,8 +23,8 @@ from bevel.quantization.onnx_preparation import attributes_of
 from bevel.quantization.weight_only.blocks import Blocks
 from bevel.quantization.weight_only.finding import Use, Weight, without_unread
 from bevel.quantization.weight_only.gptq import Gptq, Moments
-from bevel.quantization.weight_only.stages import Stages, declared
 from bevel.quantization.weight_only.spools import Pair
+from bevel.quantization.weight_only.stages import Stages, declared
 from bevel.support.machine import require_memory
 from bevel.support.types import Array
 
@@ -40,16 +41,18 @@ def samples_for(
     normalization: Normalization,
     options: CompileOptions,
 ) -> Iterator[Samples]:
-    """The model is compiled with its weights as inputs, which takes no memory for them."""
-    hollow = model.with_outputs([])
+    """The compiler sees the whole model, with its weights as inputs, and refuses what it must."""
+    hollow, inputs = model.with_outputs([]), {one.name: one for one in model.proto.graph.input}
+    shapes, typical = (with_names(one, inputs) for one in (options.shapes, options.typical_shapes))
+    options = replace(options, shapes=shapes, typical_shapes=typical)
     uses = {use.name: use for weight in weights for use in weight.uses}
     hollow.proto.graph.input.extend(
         declared(name, _type_of(use), use.shape) for name, use in uses.items()
     )
     without_unread(hollow.proto.graph)
-    manifest: Interface = compile_model(hollow, options).manifest
-    own = tuple(one for one in manifest.inputs if one.name not in uses)
-    with closing(Samples(data, replace(manifest, inputs=own), normalization)) as samples:
+    interface = interface_of(Pipeline(options).optimize(hollow))
+    own = tuple(one for one in interface.inputs if one.name not in uses)
+    with closing(Samples(data, replace(interface, inputs=own), normalization)) as samples:
         yield samples
 
 
@@ -105,12 +108,13 @@ def _has_inputs(use: Use) -> bool:
 def _moments_of(use: Use, stages: Stages, labels: Sequence[str]) -> Moments:
     depth, name = use.stored_shape[use.axis], structure.name_of(use.node)
     require_memory(_BYTES_PER_MOMENT * depth**2, f"GPTQ of the {depth:,} inputs of {name!r}")
+    source = use.node.input[0]
     moments, waiting = Moments(depth), list[Pair]()
-    for number, pair in enumerate(stages.values(use.node.input[0])):
+    for number, pair in enumerate(stages.values(source)):
         exact, actual = (_rows_of(np.asarray(one, np.float32), use) for one in pair)
         if not np.isfinite(exact).all():
             raise InputError(
-                f"{labels[number]}: the float model gives NaN or infinity in {use.node.input[0]!r}. "
+                f"{labels[number]}: the float model gives NaN or infinity in {source!r}. "
                 f"Leave that sample out, or keep {name!r} in float."
             )
         waiting.append((exact, actual if actual.shape == exact.shape else exact))

@@ -168,7 +168,7 @@ class _Session:
         self, weights: Sequence[Weight], options: CompileOptions
     ) -> tuple[int, tuple[str, ...]]:
         """Gives the number of samples, and the files that were none."""
-        self._progress("compiling the float model", 0, 1)
+        self._progress("reading the samples", 0, 1)
         request, options = self._request, options.on_host()
         with calibration.samples_for(
             self._model, weights, request.data, request.normalization, options

@@ -10,7 +10,6 @@ import itertools
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,6 @@ from onnx import helper
 
 from bevel.compiler.frontends.onnx import OnnxModel, structure
 from bevel.datafiles.samples import Samples
-from bevel.errors import InputError
 from bevel.quantization.weight_only.spools import Pair, Spool
 from bevel.runtime import Model
 from bevel.support.types import Array
@@ -102,7 +100,9 @@ class Stages:
     def _run_to(self, name: str) -> None:
         nodes, read = self._behind({name}, self._spools.keys())
         contents = (self._read_by(one) for one in nodes if one.op_type not in _OF_SHAPES)
-        carried = {one: self._presents[one] for one in self._presents.keys() & set().union(*contents)}
+        carried = {
+            one: self._presents[one] for one in self._presents.keys() & set().union(*contents)
+        }
         nodes, read = self._behind({name, *carried.values()}, self._spools.keys())
         made = {one for node in nodes for one in node.output} & self._storable()
         later = set().union(*map(self._read_by, self._nodes[self._at :]))
@@ -110,7 +110,9 @@ class Stages:
         inputs = {one: self._shapes_of(one) for one in sorted(read & self._spools.keys())}
         weights = {one: self._operands[one]() for one in sorted(read & self._operands.keys())}
         kept = sorted(made & live | {name})
-        with self._load(self._stage(nodes, read, inputs, weights, [*kept, *carried.values()])) as model:
+        with self._load(
+            self._stage(nodes, read, inputs, weights, [*kept, *carried.values()])
+        ) as model:
             results: list[dict[str, Array]] = []
             for sample, past in enumerate(self._samples.pasts):
                 pairs = weights | {one: self._spools[one][sample] for one in inputs}

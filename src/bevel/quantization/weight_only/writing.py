@@ -100,7 +100,9 @@ class WeightWriter:
     def _local(self, name: str, use: Use) -> str:
         """ONNX Runtime fails to fuse a constant of an outer graph, but folds this to an inner."""
         is_outer = use.is_nested and not any(name in one.output for one in self._nodes)
-        return self._node("Transpose", name, perm=range(len(use.stored_shape))) if is_outer else name
+        return (
+            self._node("Transpose", name, perm=range(len(use.stored_shape))) if is_outer else name
+        )
 
     def _rows(self, table: str, use: Use, main: Use) -> str:
         return self._node("Gather", self._turned(table, use, main), use.node.input[1])
