@@ -96,7 +96,7 @@ def test_float16_weights_stay_narrow():
     f = Flat()
     narrow = f.constant(np.random.default_rng(0).standard_normal((96, 64)), "float16")
     weights = f("DEQUANTIZE", [narrow], (96, 64), inner=True)
-    f("FULLY_CONNECTED", [f.input((5, 64)), weights, None], (5, 96), "FullyConnected")
+    f("FULLY_CONNECTED", [f.input((5, 64)), weights], (5, 96), "FullyConnected")
     f.check("litert")
     assert bevel.compile(f.contents()).weights.nbytes == 96 * 64 * 2
 
