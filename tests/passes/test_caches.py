@@ -244,3 +244,8 @@ def test_what_a_long_prompt_needed_goes_back(repeating):
     assert megabytes_after(1) < idle + 20
     assert megabytes_after(80, 1, 80, 1) > idle + 60  # Sizes that alternate keep it.
     assert megabytes_after(1) < idle + 20
+
+
+def test_a_merged_decoder_of_single_tokens_grows_its_values_in_place_too():
+    artifact = bevel.compile(decoders.merged().model(), shapes={"sequence": 1})
+    assert [cache.axis for cache in artifact.manifest.caches] == [2, 2]

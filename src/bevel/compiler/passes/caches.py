@@ -31,7 +31,7 @@ from bevel.compiler.ir.remarks import about, holds
 from bevel.compiler.ir.rewrite import rewrite_loads
 from bevel.compiler.ir.uses import Uses
 from bevel.support import limits
-from bevel.support.types import INT64
+from bevel.support.types import INDEX, INT64
 
 
 @dataclass(eq=False)
@@ -119,7 +119,7 @@ class _Finder:
             return True
         equal = {one}
         checks = (check.condition for check in self._blocks[node] if isinstance(check, Require))
-        pairs = [set(check.operands) for check in checks if check.opcode is Opcode.EQUAL]
+        pairs = [_sides_of(check) for check in checks if check.opcode is Opcode.EQUAL]
         while more := [pair for pair in pairs if len(pair & equal) == 1 < len(pair)]:
             equal.update(*more)
         return other in equal
@@ -206,6 +206,16 @@ class _Finder:
         for reader in readers:
             if reader is not first:
                 reader.rewrite(lambda root: rewrite_loads(root, from_present))
+
+
+def _sides_of(equality: Expression) -> set[Expression]:
+    """Less what both have, as in `keys + 1 == values + 1`."""
+    left, right = equality.operands
+    if left.dtype is not INDEX:
+        return set()
+    ours, theirs = index.terms_of(left), index.terms_of(right)
+    common = index.from_terms(dict(ours.items() & theirs.items()))
+    return {left - common, right - common}
 
 
 def _appending(tensor: Tensor, writers: list[Node], past: Tensor) -> _Site | None:

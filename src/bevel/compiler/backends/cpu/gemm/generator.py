@@ -147,8 +147,11 @@ class GemmGenerator:
         target, instruction = self._context.target, self._gemm.instruction
 
         def cost(shape: tuple[int, int]) -> float:
-            panels = math.ceil(self._columns / (shape[1] * instruction.lanes))
-            return panels * costs.of_tiles(target, instruction, rows, *shape, self._depth)
+            schedule = GemmSchedule(*shape, 1)
+            if rows == 1:  # Then it is the streams that matter.
+                return min(self.cost_at(one, self._context) for one in self._ways_to_read(schedule))
+            tiles = costs.of_tiles(target, instruction, rows, *shape, self._depth)
+            return self._panels(schedule) * tiles
 
         if rows == 1 and not instruction.dot:
             return max(self._most_vectors // _ENOUGH_STREAMS, 1)
