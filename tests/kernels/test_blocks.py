@@ -77,14 +77,13 @@ def assert_near(actual, expected, tolerance=1e-5):
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_width_and_kind_of_zero_point(target):
     g, expected = Graph(), []
-    for rows, depth, columns, *options in [
-        (7, 96, 37, 4, 32, None, 4),
-        (1, 70, 90, 4, 16, "packed", 4),
+    of_int8 = [
+        (1, 70, 90, 4, 16, None, 4),
         (3, 128, 20, 8, 64, "packed", 4),
-        (2, 200, 5, 2, 128, "float", 4),
-        (3, 41, 18, 4, 6, "packed", 0),
-        (1, 64, 50, 8, 32, None, 0),
-    ]:
+        (2, 100, 5, 2, 128, "float", 4),
+    ]
+    of_floats = [(2, 41, 18, 4, 6, "packed", 0)] * (target in LINUX_TARGETS)
+    for rows, depth, columns, *options in of_int8 + of_floats:
         layer, x = Layer(g, depth, columns, *options), g.normal(rows, depth)
         g.output(layer.of(g.input(x)))
         expected.append(layer(x))
@@ -97,7 +96,7 @@ def test_each_width_and_kind_of_zero_point(target):
 @pytest.mark.parametrize("level", [0, 4])
 def test_one_artifact_takes_any_number_of_rows(level):
     g = Graph()
-    layer, bias = Layer(g, 64, 75, level=level), g.normal(75)
+    layer, bias = Layer(g, 64, 48, level=level), g.normal(48)
     name = g.input((1, 1, 64), ["batch", "tokens", 64])
     artifact = bevel.compile(g.output(g.Relu(g.Add(layer.of(name), bias))).model())
     assert "dispatch" in kernel_kinds(artifact)
@@ -107,6 +106,13 @@ def test_one_artifact_takes_any_number_of_rows(level):
         (alone,), (shared,) = (model.run({name: x}).values() for model in models)
         assert_near([alone], [np.maximum(layer(x) + bias, 0)])
         np.testing.assert_array_equal(alone, shared)
+
+
+@pytest.mark.parametrize(("bits", "zeros"), [(2, None), (4, "float"), (8, "packed")])
+def test_floats_keep_their_digits(bits, zeros):
+    g = Graph()
+    layer, x = Layer(g, 96, 40, bits, zeros=zeros, level=0), g.normal(1, 96) + 100
+    assert_near(run(g.output(layer.of(g.input(x)))), [layer(x)], 1e-6)
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from bevel.compiler.ir import index
 from bevel.compiler.ir.encodings import Encoding
 from bevel.compiler.ir.expression import Expression
 from bevel.support.types import INT32, DataType
@@ -37,7 +38,7 @@ class ActivationEncoding(Encoding):
         return self.sum_word + 1
 
     def length(self, elements: Expression) -> Expression:
-        return elements // self.size * self.record_words
+        return index.ceiling_divide(elements, self.size) * self.record_words
 
     def encode(self, value: Expression) -> Expression:
         raise AssertionError("a block is quantized as a whole")

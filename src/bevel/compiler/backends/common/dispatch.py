@@ -50,8 +50,16 @@ class DispatchGenerator:
         return self._paired(sorted(self._large.schedules(), key=cost)[:1], self._context)
 
     def all_schedules(self) -> Iterator[DispatchSchedule]:
-        """With the thresholds for one thread, so that a record applies with any number."""
-        return self._paired(self._large.all_schedules(), replace(self._context, threads=1))
+        """With the thresholds for one thread, so that a record applies with any number.
+
+        The tuner times the typical size, so where that is small, it gets those of `small` too.
+        """
+        context = replace(self._context, threads=1)
+        yield from (paired := list(self._paired(self._large.all_schedules(), context)))
+        best = min(paired, key=self.cost, default=None)
+        if best and context.typical(self._size) < best.threshold:
+            alike = self._packed_like(best.large, self._small.all_schedules())
+            yield from (replace(best, small=one) for one in alike)
 
     def cost(self, schedule: DispatchSchedule) -> float:
         return costs.over_likely_sizes(self._context, functools.partial(self.cost_at, schedule))
@@ -82,12 +90,15 @@ class DispatchGenerator:
 
     def _paired(self, schedules: Iterable[Any], context: Context) -> Iterator[DispatchSchedule]:
         for large in schedules:
-            packing = self._large.packing(large)
-            alike = (one for one in self._small.schedules() if self._small.packing(one) == packing)
+            alike = self._packed_like(large, self._small.schedules())
             if (small := min(alike, key=self._small.cost, default=None)) and (
                 threshold := self._threshold(small, large, context)
             ):
                 yield DispatchSchedule(small, large, threshold)
+
+    def _packed_like(self, large: Any, smalls: Iterable[Any]) -> Iterator[Any]:
+        packing = self._large.packing(large)
+        return (one for one in smalls if self._small.packing(one) == packing)
 
     def _threshold(self, small: Any, large: Any, context: Context) -> int | None:
         def gains(sizes: Context) -> bool:

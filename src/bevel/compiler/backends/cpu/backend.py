@@ -100,10 +100,10 @@ class CpuBackend(Backend):
         yield shorten_affine_epilogues
         # After fusion, since only tensors that are still stored have a layout or an encoding.
         yield from (choose_layouts, self.choose_encodings)
-        # After those, since a block of activations has to be contiguous.
-        yield quantize_activations
         # These keep the layouts, and no other pass has to know what they make.
         yield from (self.choose_attention, self.choose_line_buffers, loop_over_batches)
+        # After those, so that only its own generators meet a tensor that it has quantized.
+        yield quantize_activations
         # After line buffers, which have no room to widen weights in.
         yield self.choose_narrow_weights
         # Last, since it relies on the order of the nodes.

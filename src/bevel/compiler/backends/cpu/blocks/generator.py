@@ -13,7 +13,7 @@ from typing import Any
 
 from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
-from bevel.compiler.backends.common.dispatch import DispatchGenerator, Side
+from bevel.compiler.backends.common.dispatch import DispatchGenerator
 from bevel.compiler.backends.common.generator import Generator
 from bevel.compiler.backends.common.nest import Plan, normalize
 from bevel.compiler.backends.cpu.blocks.loops import BlockLoops, BlockSchedule
@@ -34,14 +34,15 @@ _MOST_STREAMS = 4
 def block_generators(gemm: BlockGemm, context: Context) -> Iterator[Generator[Any]]:
     """With many rows of floats, the plain GEMM gains, since it widens each weight only once."""
     rows = points_in(gemm.m)
-    plain = None if gemm.activations else as_tiled_gemm(normalize(gemm.nest, context), context)
-    own: Side = BlockGenerator(gemm, context, max(context.likely_values(rows)))
-    if not rows.is_constant:
-        own = DispatchGenerator(rows, BlockGenerator(gemm, context, 1), own, context)
-    yield own
-    if plain:
-        large = GemmGenerator(plain, context)
-        yield large if rows.is_constant else DispatchGenerator(rows, own, large, context)
+    general = BlockGenerator(gemm, context, max(context.likely_values(rows)))
+    tiled = None if gemm.activations else as_tiled_gemm(normalize(gemm.nest, context), context)
+    plain = [GemmGenerator(tiled, context)] if tiled else []
+    if rows.is_constant or not context.is_planned(rows):
+        yield from (general, *plain)
+        return
+    both = DispatchGenerator(rows, BlockGenerator(gemm, context, 1), general, context)
+    yield from (DispatchGenerator(rows, both, one, context) for one in plain)
+    yield from (both, general)
 
 
 class BlockGenerator:
@@ -99,7 +100,7 @@ class BlockGenerator:
         depth = gemm.k[0].extent
         row_bytes = 4 * int(gemm.activations.length(depth) if gemm.activations else depth)
         fitting = self._context.target.core.level_2_bytes // 3 // (rows * row_bytes)
-        return min(max(fitting, fewest), most)
+        return max(min(fitting, most, math.ceil(self._most_rows / rows)), fewest)
 
     def _tiles_across(self, schedule: BlockSchedule) -> int:
         return math.ceil(self._columns / (schedule.vectors * self._lanes))
