@@ -26,6 +26,7 @@ from bevel.errors import (
 )
 from bevel.results import (
     Comparison,
+    Decoding,
     Difference,
     KeptWeight,
     LayerError,
@@ -49,6 +50,7 @@ __all__ = [
     "Comparison",
     "CompileError",
     "Decoder",
+    "Decoding",
     "Device",
     "DeviceCrashed",
     "DeviceDisconnected",

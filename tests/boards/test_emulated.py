@@ -176,3 +176,18 @@ def test_through_a_socket_where_qemu_would_damage_its_input(monkeypatch, tmp_pat
         pytest.raises(bevel.DeviceDisconnected, match=r"(?s)board file's emulator.*machine"),
     ):
         load(graph, device)
+
+
+def test_the_host_keeps_a_cache_of_a_fixed_length():
+    g = Graph()
+    new = g.Gather(table := g.normal(5, 4), g.input(np.int32([1]), name="token"))
+    window = g.Concat(g.Slice(g.input((3, 4), name="past"), [1], [3]), new, axis=0)
+    g.output(window, total := g.ReduceSum(window, [0], keepdims=0))
+    with emulated("cortex-m4") as device, load(g, device) as model:
+        model.bind({window: "past"})
+        model.run(np.int32([2]))
+        with pytest.raises(bevel.InputError, match="index 5 is out of range"):
+            model.run(np.int32([5]))
+        with pytest.raises(bevel.InputError, match="grows in place, and this model has none"):
+            model.truncate(0)
+        assert_close(model.run(np.int32([4])), {total: table[2] + table[4]})

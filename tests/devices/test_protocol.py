@@ -66,7 +66,10 @@ def requests(handle=0, state=b"12345678"):
         (Kind.MEASURE, pack(2, 2, 0, 0, 3) + job),
         (Kind.CLOSE_COUNTERS, b""),
         (Kind.RUN_BOUND, plan + pack(-1, -1, 1, 0) + state + bytes(24)),
+        (Kind.TRUNCATE, pack(handle, 0)),
         (Kind.RUN_BOUND, plan + pack(0, -1, 1, 1) + state + bytes(16)),
+        (Kind.RESERVE, pack(handle, 64, 32, 0)),
+        (Kind.MEASURE_STEP, pack(2, 2, 0, 0, 3, 0) + plan + pack(0, -1, 1, 0) + state + bytes(16)),
         (Kind.RUN, job),
         (Kind.UNLOAD, pack(handle)),
     ]
@@ -157,9 +160,10 @@ def test_a_session_through_small_frames(agent, tmp_path, capacity):
         b"".join(framed(*one, capacity) for one in requests(state=state)) for state in states
     ]
     for state, answers in zip(states, replies(agent, tmp_path, capacity, streams), strict=True):
-        assert [kind for kind, _ in answers] == [Kind.DONE] * 7 + [Kind.SAMPLE] * 2 + [
-            Kind.DONE
-        ] * 6
+        done, samples = [Kind.DONE], [Kind.SAMPLE] * 2
+        uncut = [Kind.FAILED]  # What this module keeps does not grow.
+        kinds = done * 7 + samples + done * 3 + uncut + done * 2 + samples + done * 3
+        assert [kind for kind, _ in answers] == kinds
         assert answers[4][1] == pack(0)  # Both came from the store.
         assert answers[-2][1].endswith(state)
 

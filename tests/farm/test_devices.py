@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import bevel
-from tests.support import Graph, adb, assert_close
+from tests.support import Graph, adb, assert_close, decoders
 from tests.support.boards import Bench, by_hand, integer_layers, require_qemu, words
 from tests.support.farm import Farm
 from tests.support.machines import require_emulator
@@ -274,3 +274,10 @@ def test_a_board_on_a_serial_port_is_flashed_by_its_worker(farm, tmp_path):
         worker.terminate()
     finally:
         bench.unplug()
+
+
+def test_a_decoder_keeps_its_cache_and_is_timed_on_a_leased_device(farm):
+    g = decoders.optimum()
+    with bevel.load(bevel.compile(g.model()), device=farm.url("pc")) as model:
+        decoders.converse(model, g)
+        assert model.benchmark(prompt=4, context=8, repeat=1).decoding.context == 8

@@ -1,8 +1,10 @@
 """A language model of one small layer, as each kind of exporter spells it."""
 
 import numpy as np
+import pytest
 
-from tests.support import Graph
+import bevel
+from tests.support import Graph, assert_close
 
 WORDS, LIMIT, HEADS, HEAD = 40, 64, 2, 16
 WIDTH = HEADS * HEAD
@@ -108,3 +110,51 @@ def feed_for(g, tokens):
 def logits_of(g, tokens):
     """By ONNX Runtime, with no cache."""
     return g.expected(feed_for(g, tokens))["logits"]
+
+
+def step(model, g, seen, tokens):
+    """Feeds a bound model, and compares it with a reference that has only ever seen these."""
+    results = model.run(model.decoder.inputs(tokens, past=model.cache_length))
+    expected = logits_of(g, [*seen, *tokens])[:, len(seen) :]
+    assert_close(results, {"logits": expected}, 1e-4)
+    assert model.cache_length == len(seen) + len(tokens)
+    return [*seen, *tokens]
+
+
+def converse(model, g):
+    """A prompt and tokens, with failures between them, and a change of mind."""
+    model.bind()
+    model.reserve(LIMIT // 2)
+    seen = step(model, g, step(model, g, [], [3, 1, 4, 1, 5]), [9])
+    with pytest.raises(bevel.InputError, match=f"the token {WORDS} in .input_ids."):
+        model.run(model.decoder.inputs([2, WORDS], past=len(seen)))
+    with pytest.raises(bevel.InputError, match=f"context of {LIMIT + 6} tokens.*limit of {LIMIT}"):
+        model.run(model.decoder.inputs([2] * LIMIT, past=len(seen)))
+    with pytest.raises(bevel.InputError, match="holds 6 tokens, so it cannot be cut back to 7"):
+        model.truncate(7)
+    seen = step(model, g, seen, [2])
+    model.truncate(3)
+    step(model, g, step(model, g, seen[:3], [7]), [8])
+    for start_again in lambda: model.truncate(0), model.reset:
+        start_again()
+        step(model, g, [], [6, 6])
+
+
+WIDE_BYTES = 2**25
+
+
+def wide():
+    """Its cache takes `WIDE_BYTES` after 8 runs of 16 tokens."""
+    g = Graph()
+    new = g.Gather(g.normal(2, 2**16), g.input(np.int64([[1]]), [1, "new"], "tokens"))
+    present = g.Concat(g.input((1, 0, 2**16), [1, "seen", 2**16], "memory"), new, axis=1)
+    return g.output(g.ReduceMax(present), present)
+
+
+def assert_one_copy(process, feed):
+    """A cache that each run copied would be in memory twice."""
+    feed(1)
+    before = process.memory_info().rss
+    for count in [16] * 8 + [1] * 3:
+        feed(count)
+    assert process.memory_info().rss - before < 1.5 * WIDE_BYTES

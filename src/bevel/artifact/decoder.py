@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,8 @@ class Decoder:
         self.tokens, self.cache = roles.tokens, cache  # From outputs to inputs.
         others = [info.name for info in interface.outputs if info.name not in cache]
         self.logits = "logits" if "logits" in others else next(iter(others), None)
-        self.max_context: int | None = getattr(interface, "context_limit", None)
-        sizes = interface.typical_sizes | roles.sizes(1, 1)
-        self.bytes_per_token = sum(
-            np.dtype(info.type).itemsize
-            * math.prod(int(sizes.get((info.name, at), one)) for at, one in enumerate(info.shape))
-            for info in map(self._inputs.__getitem__, roles.pasts)
-        )
+        self.max_context = interface.context_limit
+        self.bytes_per_token = bytes_per_token(interface, roles.pasts)
 
     @classmethod
     def of(cls, interface: Interface, needs_cache: bool = True) -> Decoder | None:
@@ -71,6 +67,16 @@ class Decoder:
 
         return {name: empty(self._inputs[name]) for name in self.cache.values()}
 
+    def _completed(self, given: dict[str, Array]) -> dict[str, Array]:
+        """With what follows from the tokens, and from any cache that comes with them."""
+        if self.tokens not in given:
+            return given
+        pasts = ((given[one], at) for one, at in self._roles.pasts.items() if one in given)
+        past = next((one.shape[at] for one, at in pasts if one.ndim > at), None)
+        step = self.inputs(given[self.tokens], past or 0)
+        cache = self.empty_cache(len(step[self.tokens])) if past is None else {}
+        return cache | step | given | {self.tokens: step[self.tokens]}
+
     def __repr__(self) -> str:
         return f"<bevel.Decoder: {self.tokens!r} -> {self.logits!r}, {len(self.cache)} cached>"
 
@@ -79,11 +85,40 @@ class Decoder:
 
 
 def roles_in(interface: Interface, needs_cache: bool = True) -> DecoderInputs | None:
-    caches = getattr(interface, "caches", ())
-    growing = {one.input: one.axis for one in caches if one.axis is not None}
-    return DecoderInputs.among(
-        {info.name: info.shape for info in interface.inputs}, growing, needs_cache
+    growing = growing_axes(interface)
+    steady = {one.input for one in interface.caches} - growing.keys()
+    shapes = {info.name: info.shape for info in interface.inputs if info.name not in steady}
+    return DecoderInputs.among(shapes, growing, needs_cache)
+
+
+def growing_axes(interface: Interface) -> dict[str, int]:
+    """Of the caches that runs append to, by input. Others keep a length that the caller chose."""
+    pasts, presents = (
+        {one.name: one for one in side} for side in (interface.inputs, interface.outputs)
     )
+    return {
+        one.input: one.axis
+        for one in interface.caches
+        if one.axis is not None
+        and isinstance(length := pasts[one.input].shape[one.axis], str)
+        and presents[one.output].shape[one.axis] != length
+    }
+
+
+def bytes_per_token(interface: Interface, axes: Mapping[str, int]) -> int:
+    """In the inputs that grow along these, for the typical batch."""
+    sizes = interface.typical_sizes | dict.fromkeys(axes.items(), 1)
+    return sum(
+        np.dtype(info.type).itemsize
+        * math.prod(int(sizes.get((info.name, at), one)) for at, one in enumerate(info.shape))
+        for info in interface.inputs
+        if info.name in axes
+    )
+
+
+def require_context(interface: Interface, tokens: int) -> None:
+    if (limit := interface.context_limit) and tokens > limit:
+        raise InputError(f"a context of {tokens} tokens is past the model's limit of {limit}.")
 
 
 def steering_inputs(
@@ -117,7 +152,7 @@ def token_count(given: Any, least: int = 0, name: str = "a number of tokens") ->
 def _pairs(interface: Interface) -> dict[str, str]:
     """Those that the compiler has seen grow, and those whose names correspond."""
     pasts = {_stem(one.name): one.name for one in interface.inputs if PAST.search(one.name)}
-    seen = {one.output: one.input for one in getattr(interface, "caches", ())}
+    seen = {one.output: one.input for one in interface.caches}
     named = {
         one.name: past
         for one in interface.outputs

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import typer
 
-from bevel.artifact import Artifact, is_artifact, read_artifact
+from bevel.artifact import Artifact, Manifest, is_artifact, read_artifact
 from bevel.artifact.budgets import require_fit
+from bevel.artifact.decoder import Decoder
 from bevel.artifact.interface import Interface
 from bevel.cli import options
 from bevel.cli.console import notice
@@ -21,6 +22,7 @@ from bevel.devices.transports.local import WITHOUT_STORE
 from bevel.options import CompileOptions, Keywords, budget_for
 from bevel.runtime import Model
 from bevel.runtime.arrays import made_up_inputs
+from bevel.runtime.decoding import Phases
 from bevel.runtime.model import load_model
 from bevel.support.progress import Progress
 from bevel.support.types import Array
@@ -87,6 +89,22 @@ class InputFlags:
         )
         return read_inputs(self.inputs or (), manifest, Normalization(*numbers))
 
+    def read_all(self, manifest: Interface) -> dict[str, Array]:
+        """For a run. A decoder needs only its tokens, and without any it gets some made up."""
+        inputs = self.read(manifest)
+        if not (decoder := Decoder.of(manifest)):
+            return inputs
+        if not inputs:
+            notice("No tokens were given, so all inputs are made up.")
+            return made_up_inputs(manifest)
+        return decoder._completed(inputs)
+
+
+@dataclass(frozen=True)
+class DecoderFlags:
+    prompt: options.Prompt = None
+    context: options.ContextLength = None
+
 
 class ModelJob:
     """A model or an artifact, on its way to a device."""
@@ -150,3 +168,14 @@ class ModelJob:
         return made_up_inputs(
             manifest, given.read(manifest), self._shapes if self.is_artifact else {}
         )
+
+    def work(
+        self, given: InputFlags, lengths: DecoderFlags, manifest: Manifest
+    ) -> Phases | dict[str, Array]:
+        """What to measure. Inputs, or sizes that were not compiled in, ask for just that run."""
+        inputs, shapes = given.read(manifest), self._shapes if self.is_artifact else {}
+        asks_for_one_run = self._flags.typical_shape and lengths == DecoderFlags()
+        phases = not asks_for_one_run and Phases.of(
+            manifest, lengths.prompt, lengths.context, inputs or None, shapes
+        )
+        return phases or made_up_inputs(manifest, inputs, shapes)

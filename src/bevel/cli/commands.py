@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from bevel.cli import destinations, drawings, farm, options
-from bevel.cli.build import CompileFlags, InputFlags, ModelFlags, ModelJob
+from bevel.cli.build import CompileFlags, DecoderFlags, InputFlags, ModelFlags, ModelJob
 from bevel.cli.calibration import CalibrationFlags
 from bevel.cli.console import show, working
 from bevel.cli.exporting import export
@@ -157,7 +157,7 @@ def _run(
             manifest = loaded.manifest
             path = output and destinations.outputs_destination(output, given.inputs or (), manifest)
             progress("running", 0, 1)
-            results = loaded._run_tensors(given.read(manifest))
+            results = loaded._run_tensors(given.read_all(manifest))
         if path:
             write_outputs(path, results, manifest.outputs)
     outputs = previews(results, manifest)
@@ -181,16 +181,17 @@ def _bench(
     *,
     repeat: options.Repeat = 20,
     samples: _SampleFlags,
+    lengths: DecoderFlags,
     flags: CompileFlags,
     as_json: options.AsJson = False,
 ) -> None:
-    """Measure latency, spread and peak memory. Inputs that are not given are made up."""
+    """Measure latency and peak memory, or a decoder's tokens a second. Inputs may be made up."""
     with working(as_json) as progress:
         schedule = schedule_of(repeat=repeat, **vars(samples))
         job = ModelJob(model, flags.with_agent(), progress)
         with job.loaded() as loaded:
-            feed = job.feed(given, loaded.manifest)
-            with loaded._measuring(feed, schedule, progress) as measurement:
+            work = job.work(given, lengths, loaded.manifest)
+            with loaded._measuring(work, schedule, progress) as measurement:
                 result = measurement.benchmark()
     show([tables.facts(timing.facts(result))], as_json, result)
 
@@ -203,6 +204,7 @@ def _profile(
     *,
     repeat: options.Repeat = 10,
     samples: _SampleFlags,
+    lengths: DecoderFlags,
     top: Annotated[int, typer.Option(min=0, help="How many kernels to list; 0 is all.")] = 15,
     output: Annotated[
         list[str] | None,
@@ -227,8 +229,8 @@ def _profile(
         schedule = schedule_of(repeat=repeat, **vars(samples))
         job = ModelJob(model, flags.with_agent(), progress)
         with job.loaded() as loaded:
-            feed = job.feed(given, loaded.manifest)
-            with loaded._measuring(feed, schedule, progress) as measurement:
+            work = job.work(given, lengths, loaded.manifest)
+            with loaded._measuring(work, schedule, progress) as measurement:
                 result = measurement.profile(events)
         for path in paths:
             result.save(path)

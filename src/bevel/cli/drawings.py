@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from rich.table import Table
 
 from bevel.artifact import Manifest, TensorInfo
+from bevel.artifact.decoder import Decoder
 from bevel.artifact.forms import Form
 from bevel.cli.summaries import ArtifactSummary, LayerMemory, MemoryUse, OutputPreview
 from bevel.report.tables import Drawing, facts, plain, table
@@ -62,6 +63,7 @@ def of_artifact(summary: ArtifactSummary) -> Drawing:
             "target": f"{system.target} ({', '.join(system.features)})".removesuffix(" ()"),
             "also for": ", ".join(summary.targets[1:]),
             **{f"{name!r} stands for": _form(one) for name, one in summary.forms.items()},
+            **(_decoder_facts(summary.decoder) if summary.decoder else {}),
             "operators": pairs(summary.operators, " "),
             "kernels": f"{summary.kernels}, in {show_count(len(manifest.kernels), 'call')}",
             "figures are for": pairs(manifest.open_dimensions, "="),
@@ -73,6 +75,17 @@ def of_artifact(summary: ArtifactSummary) -> Drawing:
     )
     if summary.memory_by_layer:
         yield from ("", _memory_chart(summary.memory_by_layer))
+
+
+def _decoder_facts(decoder: Decoder) -> Facts:
+    each, limit = decoder.bytes_per_token, decoder.max_context
+    longest = limit and f"{limit:,} tokens, whose cache takes {show_bytes(limit * each)}"
+    tensors = show_count(len(decoder.cache), "tensor")
+    return {
+        "decoder": f"from {decoder.tokens!r} to {decoder.logits!r}",
+        "KV cache": f"{show_bytes(each)} for a token, in {tensors}",
+        "longest context": longest or "the model implies no limit",
+    }
 
 
 def _type_of(tensor: TensorInfo) -> str:

@@ -152,6 +152,16 @@ Cooldown = Annotated[float, typer.Option("--cooldown-ms", min=0, help="Rest befo
 Timeout = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="Give up on a measurement after this long.")
 ]
+Prompt = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="TOKENS", help="The length of a decoder's prompt; 128 by default."),
+]
+ContextLength = Annotated[
+    int | None,
+    typer.Option(
+        min=0, metavar="TOKENS", help="What its cache holds before a new token; 256 by default."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value, and nothing else.")]
 
 

@@ -9,6 +9,7 @@ from typing import Self
 
 from bevel.artifact import Artifact, Manifest
 from bevel.artifact.budgets import ram_bytes
+from bevel.artifact.decoder import Decoder
 from bevel.runtime.presentation import presented
 from bevel.support.types import Array
 
@@ -51,6 +52,7 @@ class ArtifactSummary:
         self.manifest = manifest = artifact.manifest
         self.targets = artifact.targets
         self.forms = manifest.input_forms | manifest.output_forms
+        self.decoder = Decoder.of(manifest)
         self.operators = dict(Counter(node.operator for node in manifest.nodes).most_common())
         self.operations = sum(call.typical_operations for call in manifest.kernels)
         self.kernels = len({call.function for call in manifest.kernels})
@@ -71,6 +73,7 @@ class ArtifactSummary:
             "inputs": manifest.inputs,
             "outputs": manifest.outputs,
             "forms": self.forms,
+            "decoder": self.decoder,
             "open_dimensions": manifest.open_dimensions,
             "operators": self.operators,
             "operations": self.operations,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from bevel.devices.link import Link, Refused
 from bevel.devices.protocol import Bytes, Damaged, FailureCode, Kind, pack
 from bevel.devices.suitability import require_device
 from bevel.errors import BevelError, DeviceError, InputError
-from bevel.support import resources
+from bevel.support import limits, resources
 from bevel.support.progress import Progress, silent
 from bevel.support.types import Array
 
@@ -49,8 +50,7 @@ class Sample(NamedTuple):
     tallies: Array  # For one run: by kernel, its seconds, operations, bytes and counters.
 
 
-@dataclass(frozen=True)
-class Kept:
+class Kept(NamedTuple):
     """An output that has stayed in an agent, to be an input of the next run."""
 
     agent: Agent
@@ -59,10 +59,26 @@ class Kept:
     nbytes: int
 
 
+class CacheStep(NamedTuple):
+    """For timing a decoder: before each run, the agent's own caches hold `past` tokens."""
+
+    past: int
+    sources: Sequence[int]  # For each input, the output that is its cache, or -1.
+
+
 class AgentJob(NamedTuple):
     plan: RunPlan
     inputs: Sequence[Array]
     state: Array | None
+    step: CacheStep | None = None
+
+
+class BoundJob(NamedTuple):
+    dimensions: tuple[int, ...]
+    plan: RunPlan | None  # None if it is known to fit.
+    inputs: Sequence[Array | Kept]
+    state: Array | None
+    is_kept: Sequence[bool]  # For each output.
 
 
 class AgentModule:
@@ -76,7 +92,10 @@ class AgentModule:
         self._rank = sum(len(info.shape) for info in outputs)
         counts = map(len, (self.manifest.dimensions, self.manifest.inputs, outputs))
         self._counts = pack(self._handle, *counts, self._rank, self.manifest.state_bytes)
-        self._forms = b"".join(pack(len(one.shape), np.dtype(one.type).itemsize) for one in outputs)
+        self._item_bytes = [np.dtype(one.type).itemsize for one in outputs]
+        self._forms = b"".join(map(pack, (len(one.shape) for one in outputs), self._item_bytes))
+        caches = {one.output for one in self.manifest.caches}
+        self._cache_positions = [at for at, one in enumerate(outputs) if one.name in caches]
         self._running = Activity("running the model", self.manifest)
         # Collection may come in the midst of any call, so it only leaves word for the next.
         self._forget = weakref.finalize(self, device._unwanted.append, self._handle)
@@ -103,7 +122,8 @@ class AgentModule:
         """Where an output is None, its size depends on data. The job's state moves on."""
         with self.device._using(self._running) as agent:
             self._require_loaded(agent)
-            agent.link.send(Kind.RUN, *self._encode(agent, *job))
+            self._require_room(agent, job.plan, job.inputs)
+            agent.link.send(Kind.RUN, *self._encode(job.plan.dimensions, job.inputs, job.state))
             sizes = self._await_sizes(agent)
             if job.plan.has_open_outputs:
                 described = zip(outputs, self.manifest.outputs, self._shapes(sizes), strict=True)
@@ -112,32 +132,51 @@ class AgentModule:
             _read_results(agent.link, results, job.state)
         return results
 
-    def run_bound(
-        self,
-        plan: RunPlan,
-        inputs: Sequence[Array | Kept],
-        state: Array | None,
-        outputs: Sequence[Array | None],
-        is_kept: Sequence[bool],
-    ) -> list[Array | Kept]:
+    def run_bound(self, job: BoundJob, outputs: Sequence[Array | None]) -> list[Array | Kept]:
         """As `run`, but some outputs stay in the agent, and some inputs have."""
         with self.device._using(self._running) as agent:
-            if any(isinstance(one, Kept) and one.agent is not agent for one in inputs):
-                raise DeviceError(
-                    f"the bound outputs were lost with the earlier agent on {self.device.url}. "
-                    "Call reset() and start again, or pass the bound inputs yourself."
-                )
-            self._require_loaded(agent)
-            sources = [one.position if isinstance(one, Kept) else -1 for one in inputs]
-            tables, *tensors = self._encode(agent, plan, inputs, state)
-            agent.link.send(Kind.RUN_BOUND, tables, pack(*sources, *is_kept), *tensors)
-            shapes, results = self._shapes(self._await_sizes(agent)), list[Array | Kept]()
-            for at, (info, shape) in enumerate(zip(self.manifest.outputs, shapes, strict=True)):
-                size = math.prod(shape) * np.dtype(info.type).itemsize
-                kept = Kept(agent, at, shape, size)
-                results.append(kept if is_kept[at] else _or_empty(outputs[at], shape, info))
-            _read_results(agent.link, [one for one in results if not isinstance(one, Kept)], state)
+            sources = [one.position if isinstance(one, Kept) else -1 for one in job.inputs]
+            self._require_kept(agent, job.inputs)
+            if job.plan:
+                self._require_room(agent, job.plan, job.inputs, job.is_kept)
+            else:
+                agent.working_bytes = 0  # It may give up a prompt's.
+            tables, *tensors = self._encode(job.dimensions, job.inputs, job.state, sources)
+            agent.link.send(Kind.RUN_BOUND, tables, pack(*sources, *job.is_kept), *tensors)
+            shapes, infos = self._shapes(self._await_sizes(agent)), self.manifest.outputs
+            results = [
+                self._kept(agent, at, shape)
+                if is_kept
+                else _or_empty(outputs[at], shape, infos[at])
+                for at, (shape, is_kept) in enumerate(zip(shapes, job.is_kept, strict=True))
+            ]
+            returned = [one for one in results if not isinstance(one, Kept)]
+            _read_results(agent.link, returned, job.state)
         return results
+
+    def reserve(self, tokens: int, *, empties: bool) -> None:
+        """An older agent, as a farm's worker may have, finds room as it goes."""
+        with self.using(Activity("reserving a context")) as agent, suppress(Refused):
+            limit = min(self.manifest.context_limit or 0, limits.OPEN_DIMENSION)
+            agent.link.send(Kind.RESERVE, pack(self._handle, limit, tokens, empties))
+            agent.link.receive(Kind.DONE)
+            agent.link.end()
+
+    def truncate(self, kept: Sequence[Kept], tokens: int) -> list[Kept]:
+        with self.device._using(Activity("cutting back the KV cache")) as agent:
+            self._require_kept(agent, kept)
+            agent.link.send(Kind.TRUNCATE, pack(self._handle, tokens))
+            try:
+                agent.link.receive(Kind.DONE)
+            except Refused as refusal:
+                raise self._uncut(refusal, kept) from None
+            shapes = self._shapes(agent.link.read(8 * self._rank))
+            agent.link.end()
+        return [self._kept(agent, one.position, shapes[one.position]) for one in kept]
+
+    def require_memory(self, needed: int, purpose: str) -> None:
+        with self.device._using(Activity("reading its free memory")) as agent:
+            self.device._require_memory(agent, needed, purpose)
 
     def measure(
         self,
@@ -150,16 +189,32 @@ class AgentModule:
         """Within `using`. With `counters`, the number of those that are open, it times kernels."""
         link, kernels = agent.link, 0 if counters is None else len(self.manifest.kernels)
         times = (round(1e9 * schedule.least_time), round(1e9 * schedule.cooldown))
-        request = (
-            pack(schedule.number, schedule.repeat, *times, kernels),
-            *self._encode(agent, *job),
-        )
-        link.send(Kind.MEASURE, *request)
-        for _ in range(schedule.repeat):
-            self._await(agent, Kind.SAMPLE)
+        self._begin_samples(agent, job, pack(schedule.number, schedule.repeat, *times, kernels))
+        for left in reversed(range(schedule.repeat)):
             on_sample(_read_sample(link, kernels, _TALLIES + (counters or 0)))
-        link.receive(Kind.DONE)
+            self._await(agent, Kind.SAMPLE if left else Kind.DONE)
         link.end()
+
+    def _begin_samples(self, agent: Agent, job: AgentJob, schedule: bytes) -> None:
+        """An older agent knows no steps. Its runs copy the cache, as a plain measurement's do."""
+        plan, inputs, state, step = job
+        if step:
+            is_kept = [at in step.sources for at in range(len(self.manifest.outputs))]
+            sent = [one for one, at in zip(inputs, step.sources, strict=True) if at < 0]
+            cache_bytes = sum(one.nbytes for one in inputs) - sum(one.nbytes for one in sent)
+            purpose = f"the KV cache for a context of {step.past} tokens"
+            self.device._require_memory(agent, cache_bytes, purpose, freed=agent.working_bytes)
+            self._require_room(agent, plan, sent, is_kept)
+            agent.working_bytes = 0  # It gives a step's up.
+            tables, *tensors = self._encode(plan.dimensions, inputs, state, step.sources)
+            request = schedule, pack(step.past), tables, pack(*step.sources, *is_kept), *tensors
+            agent.link.send(Kind.MEASURE_STEP, *request)
+            with suppress(Refused):
+                return self._await(agent, Kind.SAMPLE)
+        self._require_room(agent, plan, inputs)
+        inputs = [np.ascontiguousarray(one) for one in inputs] if step else inputs
+        agent.link.send(Kind.MEASURE, schedule, *self._encode(plan.dimensions, inputs, state))
+        return self._await(agent, Kind.SAMPLE)
 
     def peak_memory(self, agent: Agent) -> int:
         (status,) = read_files(agent.link, ["/proc/self/status"])
@@ -224,18 +279,62 @@ class AgentModule:
         link.end()
         return missing
 
-    def _encode(
-        self, agent: Agent, plan: RunPlan, inputs: Sequence[Array | Kept], state: Array | None
-    ) -> list[Bytes]:
-        """A job's tables and then its tensors, once it is known to fit."""
-        sizes = [array.nbytes for array in inputs]
-        needed = plan.working_bytes + plan.output_bytes + sum(sizes)
+    def _require_kept(self, agent: Agent, values: Sequence[Array | Kept]) -> None:
+        if any(isinstance(one, Kept) and one.agent is not agent for one in values):
+            raise DeviceError(
+                f"the bound outputs were lost with the earlier agent on {self.device.url}. "
+                "Call reset() and start again, or pass the bound inputs yourself."
+            )
+        self._require_loaded(agent)
+
+    def _kept(self, agent: Agent, position: int, shape: tuple[int, ...]) -> Kept:
+        return Kept(agent, position, shape, math.prod(shape) * self._item_bytes[position])
+
+    def _uncut(self, refusal: Refused, kept: Sequence[Kept]) -> BevelError:
+        if refusal.code == FailureCode.BAD_REQUEST:
+            return DeviceError(
+                f"the agent on {self.device.url} is too old to cut a cache back. Upgrade Bevel on "
+                "its worker, or call reset and give the model the tokens again."
+            )
+        caches = {one.output for one in self.manifest.caches}
+        names = [self.manifest.outputs[one.position].name for one in kept]
+        return InputError(
+            f"the bound outputs {[one for one in names if one not in caches] or names} cannot be "
+            "cut back, since they do not just grow. Reset the model, and give it the tokens again."
+        )
+
+    def _require_room(
+        self,
+        agent: Agent,
+        plan: RunPlan,
+        inputs: Sequence[Array | Kept],
+        is_kept: Sequence[bool] = (),
+    ) -> None:
+        """The agent itself sees to a kept cache, which takes only what it grows by."""
+        caches = [at for at in self._cache_positions if is_kept and is_kept[at]]
+        shapes = ((at, plan.output_shapes[at]) for at in caches if -1 not in plan.output_shapes[at])
+        needed = plan.working_bytes + plan.output_bytes
+        needed -= sum(self._kept(agent, *pair).nbytes for pair in shapes)
+        needed += sum(
+            one.nbytes for one in inputs if not (isinstance(one, Kept) and one.position in caches)
+        )
         if needed > agent.working_bytes:
             purpose = "running the model on these inputs"
             self.device._require_memory(agent, needed, purpose, freed=agent.working_bytes)
             agent.working_bytes = needed
-        sent = (one for one in (state, *inputs) if isinstance(one, np.ndarray))
-        return [self._counts + pack(*plan.dimensions, *sizes) + self._forms, *map(flat, sent)]
+
+    def _encode(
+        self,
+        dimensions: tuple[int, ...],
+        inputs: Sequence[Array | Kept],
+        state: Array | None,
+        sources: Sequence[int] = (),
+    ) -> list[Bytes]:
+        """A job's tables, and then its tensors but for those that have a source in the agent."""
+        sizes = [array.nbytes for array in inputs]
+        sent = itertools.compress(inputs, (at < 0 for at in sources)) if sources else inputs
+        tensors = (flat(one) for one in (state, *sent) if isinstance(one, np.ndarray))
+        return [self._counts + pack(*dimensions, *sizes) + self._forms, *tensors]
 
     def _await_sizes(self, agent: Agent) -> bytes:
         agent.link.pipe.spin()

@@ -36,6 +36,9 @@ class Kind(IntEnum):
     CLOSE_COUNTERS = 9
     RUN_BOUND = 10
     CLEAR_STORE = 11
+    RESERVE = 12
+    TRUNCATE = 13
+    MEASURE_STEP = 14
 
     OPEN = 32
     PUT = 33

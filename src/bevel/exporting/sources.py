@@ -11,6 +11,8 @@ from typing import Any
 import jinja2
 
 from bevel.artifact import table
+from bevel.artifact.decoder import Decoder
+from bevel.artifact.interface import Interface
 from bevel.compiler.backends.cpu import source as cpu_source
 from bevel.compiler.backends.mcu import source as mcu_source
 from bevel.exporting import spelling
@@ -55,6 +57,7 @@ def _library(
     render = functools.partial(
         render, system=platform.system, names=names, unplanned=variants[0].unplanned_outputs
     )
+    render = functools.partial(render, cache_pairs=_cache_pairs(variants[0].manifest))
     header = render("library.h.jinja")
     public = set(re.findall(rf"\b(?:{prefix}|{prefix.upper()})_\w+", header.decode()))
     files = {
@@ -72,6 +75,14 @@ def _library(
     if platform.system in ("ios", "macos"):
         files["module.modulemap"] = render("module.modulemap.jinja")
     return files
+
+
+def _cache_pairs(interface: Interface) -> list[tuple[int, int]]:
+    """The numbers of each output and its input."""
+    decoder = Decoder.of(interface)
+    pairs = decoder.cache if decoder else {one.output: one.input for one in interface.caches}
+    inputs, outputs = ([one.name for one in side] for side in (interface.inputs, interface.outputs))
+    return [(outputs.index(output), inputs.index(given)) for output, given in pairs.items()]
 
 
 def _names_of_weights(prefix: str, variants: Sequence[ExportVariant]) -> dict[bytes, str]:

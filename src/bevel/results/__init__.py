@@ -4,13 +4,14 @@ from bevel.results.comparison import DEFAULT_TOLERANCE, Comparison, Difference
 from bevel.results.profile import Profile
 from bevel.results.profile_rows import ProfileRow
 from bevel.results.quantization import LayerError, Quantization, QuantizationErrors
-from bevel.results.timing import Timing
+from bevel.results.timing import Decoding, Timing
 from bevel.results.tuning import Tuning
 from bevel.results.weight_quantization import KeptWeight, QuantizedWeight, WeightQuantization
 
 __all__ = [
     "DEFAULT_TOLERANCE",
     "Comparison",
+    "Decoding",
     "Difference",
     "KeptWeight",
     "LayerError",

@@ -16,7 +16,7 @@ from bevel.report import graph_drawing, notebook, roofline, serialize
 from bevel.report.wording import Facts, rate
 from bevel.results import profile_rows, timing
 from bevel.results.profile_rows import ProfileRow, ratio
-from bevel.results.timing import Timing
+from bevel.results.timing import Decoding, Timing
 from bevel.support.files import as_path, write_file
 from bevel.support.text import (
     printable,
@@ -58,6 +58,11 @@ class Profile:
     peak_bytes_per_second: float = 0.0  # Read from memory.
     peak_cache_bytes_per_second: float = 0.0  # Read from the second-level caches.
     notes: tuple[str, ...] = ()  # Why counters that were asked for are missing.
+    prompt: Profile | None = None  # Of a decoder. The rest is then of one generated token.
+
+    @property
+    def decoding(self) -> Decoding | None:
+        return self.whole.decoding
 
     @property
     def seconds(self) -> float:
@@ -79,13 +84,17 @@ class Profile:
         return f"<bevel.Profile: {len(self.rows)} kernels take {times}>"
 
     def _repr_html_(self) -> str:
+        tables = (notebook.paragraph(name) + one._as_html() for name, one in _phases(self).items())
+        return "".join(tables) + notebook.facts(_facts(self))
+
+    def _as_html(self) -> str:
         (shown, rest), numbers = _slowest(self, _NOTEBOOK_ROWS), _headings(self)
         rows = [
             [*_figures(self, row), profile_rows.nodes(row), profile_rows.row_shapes(row)]
             for row in shown
         ]
         table = notebook.table([*numbers, "source nodes", "shapes"], rows, len(numbers))
-        return table + notebook.paragraph(rest) + notebook.facts(_facts(self))
+        return table + notebook.paragraph(rest)
 
     def _json_fields(self) -> Mapping[str, object]:
         return {
@@ -96,6 +105,7 @@ class Profile:
             "peak_cache_gigabytes_per_second": self.peak_cache_bytes_per_second / 1e9,
             "notes": self.notes,
             "rows": list(map(self._row_fields, self.rows)),
+            **({"prompt": self.prompt} if self.prompt else {}),
         }
 
     def _row_fields(self, row: ProfileRow) -> Mapping[str, object]:
@@ -124,8 +134,23 @@ def format_of(path: Path) -> str:
     )
 
 
+def _phases(profile: Profile) -> dict[str, Profile]:
+    """By name, which is empty where there is only one."""
+    return {"prompt": profile.prompt, "generation": profile} if profile.prompt else {"": profile}
+
+
 def drawing(profile: Profile, top: int, width: int) -> Drawing:
     from bevel.report import tables  # As with the page, its library is slow to import.
+
+    for name, phase in _phases(profile).items():
+        if name:
+            yield tables.plain(name.capitalize(), "bold")
+        yield from (*_slowest_kernels(phase, top, width), "")
+    yield tables.facts(_facts(profile))
+
+
+def _slowest_kernels(profile: Profile, top: int, width: int) -> Drawing:
+    from bevel.report import tables
 
     (shown, rest), numbers = _slowest(profile, top), _headings(profile)
     words = 1 + (width >= _WIDTH_FOR_SHAPES) + (width >= _WIDTH_FOR_NAMES)
@@ -138,7 +163,6 @@ def drawing(profile: Profile, top: int, width: int) -> Drawing:
     yield tables.table(headings, map(cells, shown), range(len(numbers)))
     if rest:
         yield tables.plain(f"{rest} --top 0 shows all.", "dim")
-    yield from ("", tables.facts(_facts(profile)))
 
 
 def _facts(profile: Profile) -> Facts:
@@ -157,8 +181,8 @@ def _facts(profile: Profile) -> Facts:
     return {
         **timing.conditions(profile.whole),
         **peaks,
-        "all kernels": kernels,
-        "whole model": whole,
+        "all kernels": kernels + " for a token" * bool(profile.decoding),
+        "whole model": whole + " for a token" * bool(profile.decoding),
         "counters": " ".join(profile.notes),
     }
 
@@ -230,12 +254,14 @@ def _as_page(profile: Profile) -> str:
 def _as_csv(profile: Profile) -> str:
     stream = io.StringIO()
     writer, words = csv.writer(stream), ("name", "nodes", "operators", "input_shapes", "shape")
-    writer.writerow([*words, *_CSV_FIGURES, *_counter_names(profile)])
-    for row in profile.rows:
-        lists = (row.nodes, row.operators, map(show_shape, row.input_shapes))
-        texts = map(_inert, [row.name, *map("; ".join, lists), show_shape(row.shape)])
-        fields = profile._row_fields(row)
-        writer.writerow([*texts, *(fields[name] for name in _CSV_FIGURES), *row.counters.values()])
+    has_phases = bool(profile.prompt)
+    writer.writerow([*words, *_CSV_FIGURES, *_counter_names(profile), *["phase"] * has_phases])
+    for name, phase in _phases(profile).items():
+        for row in phase.rows:
+            lists = (row.nodes, row.operators, map(show_shape, row.input_shapes))
+            texts = map(_inert, [row.name, *map("; ".join, lists), show_shape(row.shape)])
+            figures = map(phase._row_fields(row).__getitem__, _CSV_FIGURES)
+            writer.writerow([*texts, *figures, *row.counters.values(), *[name] * has_phases])
     return stream.getvalue()
 
 
@@ -248,18 +274,19 @@ def _inert(text: str) -> str:
 
 
 def _as_trace(profile: Profile) -> str:
-    """The Trace Event format: one run, with each kernel at its median time."""
+    """The Trace Event format: one run of each phase, with each kernel at its median time."""
     place, start = {"pid": 1, "tid": 1}, 0.0
     names = {"process_name": profile.whole.device, "thread_name": "kernels"}
     events = [
         {**place, "ph": "M", "name": key, "args": {"name": one}} for key, one in names.items()
     ]
-    for row in profile.rows:
-        length = round(1e6 * row.seconds, 3)  # Whole nanoseconds, so that slices never overlap.
-        span = {"ph": "X", "ts": start, "dur": length}
-        about = {"name": profile_rows.nodes(row), "cat": "kernel", "args": profile._row_fields(row)}
-        events.append({**place, **span, **about})
-        start = round(start + length + 0.001, 3)
+    for name, phase in _phases(profile).items():
+        for row in phase.rows:
+            length = round(1e6 * row.seconds, 3)  # Whole nanoseconds, so that slices never overlap.
+            span = {"ph": "X", "ts": start, "dur": length, "cat": name or "kernel"}
+            about = {"name": profile_rows.nodes(row), "args": phase._row_fields(row)}
+            events.append({**place, **span, **about})
+            start = round(start + length + 0.001, 3)
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}) + "\n"
 
 

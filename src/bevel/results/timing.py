@@ -7,12 +7,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from bevel.report import notebook
-from bevel.report.wording import Facts, megahertz, pairs, shapes
+from bevel.report.wording import Facts, megahertz, pairs, rate, shapes
 from bevel.support.text import (
     show_bytes,
     show_count,
     show_milliseconds,
 )
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """A decoder's two phases. Rates are by the median, and count the tokens of a whole batch."""
+
+    context: int  # The tokens in the cache before the one that is timed.
+    generation_tokens_per_second: float
+    # None for a model that takes a fixed number of tokens.
+    prompt: int | None = None
+    prompt_tokens_per_second: float | None = None
+    prompt_timing: Timing | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,7 @@ class Timing:
     cycles: int | None = None  # On hardware.
     instructions: int | None = None  # Under an emulator, where the rate is only nominal.
     clock_hz: int | None = None
+    decoding: Decoding | None = None  # With it, the rest is of one generated token.
 
     @property
     def median(self) -> float:
@@ -58,6 +71,8 @@ class Timing:
             return f"<bevel.Timing: {self.instructions:,} instructions, emulated>"
         median, least, most = (1e3 * value for value in (self.median, self.min, self.max))
         spread = f"{least:.4g} to {most:.4g} ms in {len(self.samples)} samples"
+        if self.decoding:
+            spread += f", {rate(self.decoding.generation_tokens_per_second)} tokens/s"
         return f"<bevel.Timing: median {median:.4g} ms, {spread}{', emulated' * self.is_emulated}>"
 
     def _repr_html_(self) -> str:
@@ -83,7 +98,7 @@ def facts(timing: Timing) -> Facts:
     return {
         **conditions(timing),
         **{unit: f"{count:,} in one run" for unit, count in counts(timing).items()},
-        "median": median,
+        "median": median + " for a token" * bool(timing.decoding),
         "mean": f"{mean}, with a standard deviation of {spread}",
         "range": f"{least} to {most} in {samples} of {show_count(timing.number, 'run')}",
         "peak memory": _peak_memory(timing),
@@ -98,13 +113,29 @@ def counts(timing: Timing) -> dict[str, int]:
 
 def conditions(timing: Timing) -> Facts:
     sizes, threads = pairs(timing.open_dimensions, "="), show_count(timing.threads, "thread")
+    inputs = {
+        "inputs": shapes(timing.shapes),
+        "dynamic sizes": sizes and f"{sizes} (choose others with --typical-shape)",
+    }
     return {
         "running on": f"{timing.device}: {timing.target}, {threads}",
         "emulated": timing.is_emulated and _emulation(timing),
         "clock": timing.cycles is not None and timing.clock_hz and megahertz(timing.clock_hz),
-        "inputs": shapes(timing.shapes),
-        "dynamic sizes": sizes and f"{sizes} (choose others with --typical-shape)",
+        **(_phases(timing, timing.decoding) if timing.decoding else inputs),
     }
+
+
+def _phases(token: Timing, decoding: Decoding) -> Facts:
+    def speed(each_second: float, timing: Timing, what: str) -> str:
+        return f"{rate(each_second)} tokens/s: {show_milliseconds(1e3 * timing.median)} for {what}"
+
+    context = f"one after a context of {decoding.context:,} (choose another with --context)"
+    prompt = "not timed, since the model takes a fixed number of tokens"
+    if decoding.prompt_timing and decoding.prompt_tokens_per_second:
+        tokens = f"{decoding.prompt:,} (choose another length with --prompt)"
+        prompt = speed(decoding.prompt_tokens_per_second, decoding.prompt_timing, tokens)
+    generation = speed(decoding.generation_tokens_per_second, token, context)
+    return {"prompt": prompt, "generation": generation}
 
 
 def _emulation(timing: Timing) -> str:
@@ -117,4 +148,6 @@ def _emulation(timing: Timing) -> str:
 def _peak_memory(timing: Timing) -> str:
     if timing.clock_hz is not None:
         return f"{timing.peak_memory_bytes:,} bytes, with the stack and the agent"
-    return f"{show_bytes(timing.peak_memory_bytes)}, for the whole agent"
+    prompt = timing.decoding and timing.decoding.prompt_timing
+    after = f", and {show_bytes(prompt.peak_memory_bytes)} with the prompt" if prompt else ""
+    return f"{show_bytes(timing.peak_memory_bytes)}, for the whole agent{after}"

@@ -213,11 +213,15 @@ def check_output(
 
 
 def made_up_inputs(
-    interface: Interface, given: Any = None, shapes: Shapes | None = None
+    interface: Interface,
+    given: Any = None,
+    shapes: Shapes | None = None,
+    counts: tuple[int, int] | None = None,
 ) -> dict[str, Array]:
     """`given`, and valid values for the other inputs.
 
     Dynamic dimensions take their size from `given`, from `shapes`, or else their typical one.
+    For a decoder, `counts` are the new tokens and those in a cache of zeros.
     """
     given = presentation.flattened(interface, given, omitted_is_empty=False)
     inputs = dict(
@@ -229,7 +233,8 @@ def made_up_inputs(
     generator, kept = np.random.default_rng(_MADE_UP_SEED), set(inputs)
     sizes = interface.typical_sizes | settled
     if roles := roles_in(interface):
-        inputs, sizes = _as_a_step(interface, roles, inputs, settled)
+        sizes, step = _step_of(interface, roles, settled, counts)
+        inputs = step | inputs
     for info in interface.inputs:
         if info.name not in inputs:
             shape = shape_of(info, sizes)
@@ -243,21 +248,40 @@ def made_up_inputs(
     return inputs | presentation.made_up_structure(forms, inputs)
 
 
-def _as_a_step(
-    interface: Interface, roles: DecoderInputs, given: dict[str, Any], settled: dict[Place, int]
-) -> tuple[dict[str, Any], dict[Place, int]]:
-    """A decoder's mask and positions must suit its tokens and its cache, and those its limit."""
+def _step_of(
+    interface: Interface,
+    roles: DecoderInputs,
+    settled: dict[Place, int],
+    counts: tuple[int, int] | None,
+) -> tuple[dict[Place, int], dict[str, Array]]:
+    """All sizes for one run of a decoder, and the inputs that follow from them."""
     infos = {info.name: info for info in interface.inputs}
-    fixed = fixed_axes({name: info.shape for name, info in infos.items()})
-    tokens, past = roles.counts(interface.typical_sizes | fixed)
-    if limit := getattr(interface, "context_limit", None):
-        tokens = roles.counts(settled | fixed, min(tokens, max(limit // 2, 1)))[0]
-        past = max(min(past, limit - tokens), 0)
-    tokens, past = roles.counts(settled | fixed, tokens, past)
-    sizes = interface.typical_sizes | roles.sizes(tokens, past) | settled | fixed
-    steering = steering_inputs(roles, infos, sizes[roles.tokens, 0], tokens, past)
-    fits = (one for one in steering if list(steering[one].shape) == shape_of(infos[one], sizes))
-    return {name: steering[name] for name in fits} | given, sizes
+    known = settled | fixed_axes({name: info.shape for name, info in infos.items()})
+    tokens, past = roles.counts(known, *(counts or _typical_counts(interface, roles, known)))
+    if counts not in (None, (tokens, past)):
+        raise InputError(
+            "the inputs or shapes that were given settle the number of tokens. Leave those out, "
+            "or else the prompt and the context."
+        )
+    sizes = interface.typical_sizes | roles.sizes(tokens, past) | known
+    span = 8 * sizes[roles.tokens, 0] * (past + tokens)
+    require_memory(span, f"making up the inputs for a context of {past + tokens} tokens")
+    step = steering_inputs(roles, infos, sizes[roles.tokens, 0], tokens, past)
+    step = {name: one for name, one in step.items() if [*one.shape] == shape_of(infos[name], sizes)}
+    for info in map(infos.__getitem__, roles.pasts if counts else ()):
+        step[info.name] = np.broadcast_to(np.zeros((), info.type), shape_of(info, sizes))
+    return sizes, step
+
+
+def _typical_counts(
+    interface: Interface, roles: DecoderInputs, known: dict[Place, int]
+) -> tuple[int, int]:
+    """Within the model's limit."""
+    tokens, past = roles.counts(interface.typical_sizes)
+    if not (limit := interface.context_limit):
+        return tokens, past
+    tokens, earlier = roles.counts(known, min(tokens, limit), 0)
+    return max(min(tokens, limit - earlier), 1), max(min(past, limit - tokens), 0)
 
 
 def _made_up(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from bevel.artifact.decoder import growing_axes
 from bevel.artifact.interface import Interface, TensorInfo
 from bevel.errors import InputError
 from bevel.runtime import arrays
@@ -20,6 +21,9 @@ class Binding:
         self.inputs = dict[str, TensorInfo]()  # By their outputs' names.
         for output in (info for info in interface.outputs if info.name in pairs):
             self._add(output, inputs[str(pairs[output.name])])
+        caches = {one.input for one in interface.caches if pairs.get(one.output) == one.input}
+        # The axes that grow in place, by input.
+        self.growing = {name: at for name, at in growing_axes(interface).items() if name in caches}
         self._all = interface.inputs
         self._free = [info for info in interface.inputs if info not in self.inputs.values()]
         self._returned = [info for info in interface.outputs if info.name not in pairs]

@@ -14,6 +14,7 @@ from bevel.runtime import arrays
 from bevel.runtime.binding import Binding
 from bevel.runtime.native import NativeModel, NativePool, NativeSession, error_for
 from bevel.runtime.session import Session, closed, fresh_seed
+from bevel.support.machine import require_memory
 from bevel.support.types import Array
 
 _Place = Callable[[str, tuple[int, ...]], Array | None]
@@ -112,6 +113,7 @@ class InProcessSession(Session):
         session = self._own or self._new_session()
         for position in range(len(self._outputs)):
             session.bind(position, -1)
+        session.reserve(0)
         for position, name in enumerate(self._outputs):
             if binding and name in binding.inputs:
                 session.bind(position, self.interface.inputs.index(binding.inputs[name]))
@@ -125,6 +127,21 @@ class InProcessSession(Session):
     def _seed(self, seed: int) -> None:
         if session := self._own:
             session.seed(seed)
+
+    def _cache_length(self) -> int:
+        return self._bound_session().context_length()
+
+    def _reserve(self, tokens: int, needed: int, purpose: str) -> None:
+        require_memory(needed, purpose)
+        self._bound_session().reserve(tokens)
+
+    def _truncate(self, tokens: int) -> None:
+        self._bound_session().truncate(tokens)
+
+    def _bound_session(self) -> NativeSession:
+        if session := self._own:
+            return session
+        raise closed()
 
     # C calls the rest.
 

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,20 @@ def schedule_of(
     return Schedule(int(number), int(repeat), *times, timeout and float(timeout))
 
 
-class Measurement(ABC):
+class Measurable(ABC):
+    @abstractmethod
+    def benchmark(self) -> Timing: ...
+
+    @abstractmethod
+    def samples_by_kernel(self) -> list[Sample]: ...
+
+    @abstractmethod
+    def profile(self, counters: Sequence[str]) -> Profile: ...
+
+
+class Measurement(Measurable):
+    """Of one job."""
+
     def __init__(
         self, manifest: Manifest, job: AgentJob, schedule: Schedule, progress: Progress
     ) -> None:
@@ -55,15 +69,6 @@ class Measurement(ABC):
             progress,
         )
         self._activity = Activity("timing the model", manifest, schedule.repeat, schedule.timeout)
-
-    @abstractmethod
-    def benchmark(self) -> Timing: ...
-
-    @abstractmethod
-    def samples_by_kernel(self) -> list[Sample]: ...
-
-    @abstractmethod
-    def profile(self, counters: Sequence[str]) -> Profile: ...
 
     @contextmanager
     def _keeping_samples(self) -> Iterator[None]:
@@ -87,7 +92,7 @@ class Measurement(ABC):
         threads: int,
         samples: Sequence[Sample],
         peak_bytes: int,
-        **counts: int,
+        **counts: Any,
     ) -> Timing:
         job, manifest = self._job, self._manifest
         return Timing(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import Any
 
 from bevel import targets
@@ -22,8 +22,9 @@ from bevel.errors import ArtifactError
 from bevel.report import notebook
 from bevel.results import Profile, Timing
 from bevel.runtime import arrays
+from bevel.runtime.decoding import DecodingMeasurement, Phases
 from bevel.runtime.in_process import InProcessSession
-from bevel.runtime.measuring import Measurement, schedule_of
+from bevel.runtime.measuring import Measurable, schedule_of
 from bevel.runtime.native import Library, NativeModel
 from bevel.runtime.remote import DeviceSession, RemoteSession
 from bevel.runtime.runnable import RunnableModel
@@ -147,15 +148,19 @@ class Model(RunnableModel):
         min_repeat_ms: float = 0,
         cooldown_ms: float = 0,
         timeout: float | None = None,
+        prompt: int | None = None,
+        context: int | None = None,
         progress: bool = True,
     ) -> Timing:
         """Takes `repeat` samples after a warm-up, each the mean of `number` runs.
 
         `number` is raised until a sample lasts `min_repeat_ms`. The device rests for `cooldown_ms`
         before each, and all must be done in `timeout` seconds. Inputs not given are made up.
+        A decoder is timed on a `prompt` of so many tokens, and on one after a `context`.
         """
         schedule = schedule_of(number, repeat, min_repeat_ms, cooldown_ms, timeout)
-        with progress_bar(progress) as bar, self._measuring(inputs, schedule, bar) as measurement:
+        work = Phases.of(self.manifest, prompt, context, inputs) or inputs
+        with progress_bar(progress) as bar, self._measuring(work, schedule, bar) as measurement:
             return measurement.benchmark()
 
     def profile(
@@ -168,6 +173,8 @@ class Model(RunnableModel):
         cooldown_ms: float = 0,
         timeout: float | None = None,
         counters: bool | str | Iterable[str] | None = None,
+        prompt: int | None = None,
+        context: int | None = None,
         progress: bool = True,
     ) -> Profile:
         """Times each kernel: the median over samples that are taken as by `benchmark`.
@@ -175,8 +182,8 @@ class Model(RunnableModel):
         `counters` is True for cycles, instructions and cache misses, or the names of events.
         """
         schedule = schedule_of(number, repeat, min_repeat_ms, cooldown_ms, timeout)
-        names = chosen(counters)
-        with progress_bar(progress) as bar, self._measuring(inputs, schedule, bar) as measurement:
+        names, work = chosen(counters), Phases.of(self.manifest, prompt, context, inputs) or inputs
+        with progress_bar(progress) as bar, self._measuring(work, schedule, bar) as measurement:
             return measurement.profile(names)
 
     def close(self) -> None:
@@ -195,19 +202,25 @@ class Model(RunnableModel):
         return {info.name: array for info, array in zip(self.inputs, dense, strict=True)}
 
     @contextmanager
-    def _measuring(
-        self, inputs: Any, schedule: Schedule, progress: Progress
-    ) -> Iterator[Measurement]:
-        """From this process, in a new agent each time: its copy of the weights is soon let go."""
-        feed, session = self._feed(inputs), self._session
-        if isinstance(session, RemoteSession):
-            yield session.measurement(feed, schedule, progress)
+    def _measuring(self, work: Any, schedule: Schedule, progress: Progress) -> Iterator[Measurable]:
+        """`work` is a run's inputs, or a decoder's `Phases`."""
+        if isinstance(work, Phases):
+            with self._remote(progress) as remote:
+                yield DecodingMeasurement(work, remote, schedule, progress)
             return
+        feed = self._feed(work)
+        with self._remote(progress) as remote:
+            yield remote.measurement(feed, schedule, progress)
+
+    def _remote(self, progress: Progress) -> AbstractContextManager[RemoteSession]:
+        """From this process, a new agent each time: its copy of the weights is soon let go."""
+        session = self._session
+        if isinstance(session, RemoteSession):
+            return nullcontext(session)
         if not (variant := self._variant):
             raise closed()
         if self._file:
             self._file.sections()  # It fails if those weights have been overwritten.
         assert isinstance(session, InProcessSession)
         session.release_memory()  # The agent may need it.
-        with closing(_on_device(variant, self.threads, WITHOUT_STORE, progress)[0]) as remote:
-            yield remote.measurement(feed, schedule, progress)
+        return closing(_on_device(variant, self.threads, WITHOUT_STORE, progress)[0])

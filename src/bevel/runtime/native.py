@@ -34,6 +34,9 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "pool_create": (c_int32, c_int64, *_POINTERS),
     "pool_destroy": (None, c_void_p),
     "session_bind": (c_int32, c_void_p, c_int64, c_int64, c_void_p),
+    "session_context_length": (c_int64, c_void_p),
+    "session_reserve": (None, c_void_p, c_int64),
+    "session_truncate": (c_int32, c_void_p, c_int64, c_void_p),
     "session_reset": (None, c_void_p),
     "session_trim": (None, c_void_p),
     "session_seed": (None, c_void_p, c_uint64),
@@ -155,6 +158,15 @@ class NativeSession(_Handle):
 
     def bind(self, output: int, target: int) -> None:
         self.library.call("session_bind", self._session, output, target)
+
+    def context_length(self) -> int:
+        return int(self.library.functions["session_context_length"](self._session))
+
+    def reserve(self, length: int) -> None:
+        self.library.functions["session_reserve"](self._session, length)
+
+    def truncate(self, length: int) -> None:
+        self.library.call("session_truncate", self._session, length)
 
     def reset(self) -> None:
         self.library.functions["session_reset"](self._session)

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from bevel.artifact import Artifact, Manifest
+from bevel.artifact.decoder import growing_axes
 from bevel.artifact.memory import allocate, empty
 from bevel.artifact.plans import RunPlan
 from bevel.devices import Device
 from bevel.devices.device import AgentDevice
-from bevel.devices.module import AgentJob, AgentModule, Kept, Schedule
+from bevel.devices.module import AgentJob, AgentModule, BoundJob, CacheStep, Kept, Schedule
 from bevel.runtime import arrays
 from bevel.runtime.binding import Binding
 from bevel.runtime.measuring import AgentMeasurement, Measurement
@@ -43,7 +44,7 @@ class RemoteSession(Session):
                 return self._run(inputs, out)
             given, reused = binding.named(inputs, out)
             feed = {**(self._bound or self._beginnings(binding, given)), **given}
-            results = self._run_bound(feed, reused, binding.inputs)
+            results = self._run_bound(feed, reused, binding)
             self._bound = {info.name: results.pop(name) for name, info in binding.inputs.items()}
             return results
 
@@ -53,11 +54,25 @@ class RemoteSession(Session):
         job = AgentJob(self.plan(dimensions), dense, self._new_state())
         return self._measurement(job, schedule, progress)
 
+    def step_measurement(
+        self, inputs: Any, past: int, schedule: Schedule, progress: Progress
+    ) -> Measurement:
+        """Of a decoder. Each run grows a cache of its own in place, from `past` tokens of zeros."""
+        growing, names = growing_axes(self.manifest), [one.name for one in self.manifest.outputs]
+        shapes = {name: inputs[name].shape for name in growing}
+        given, dimensions = arrays.prepare_inputs(self.manifest, inputs, shapes)
+        ordered = self._in_order(inputs, given, growing)
+        outputs = {one.input: names.index(one.output) for one in self.manifest.caches}
+        sources = [outputs[name] if name in growing else -1 for name, *_ in self._takes]
+        step = CacheStep(past, sources) if growing else None
+        job = AgentJob(self.plan(dimensions), ordered, self._new_state(), step)
+        return self._measurement(job, schedule, progress)
+
     @abstractmethod
     def _run(self, inputs: Any, out: Any) -> dict[str, Array]: ...
 
-    def _run_bound(self, inputs: dict[str, Any], out: Any, bound: Container[str]) -> dict[str, Any]:
-        """What it returns for a `bound` output need only serve as an input of the next call."""
+    def _run_bound(self, inputs: dict[str, Any], out: Any, binding: Binding) -> dict[str, Any]:
+        """What it returns for a bound output need only serve as an input of the next call."""
         return self._run(inputs, out)
 
     @abstractmethod
@@ -79,6 +94,10 @@ class RemoteSession(Session):
     def _seed(self, seed: int) -> None:
         if self._state is not None:
             _put_seed(self._state, seed)
+
+    def _cache_length(self) -> int:
+        growing = self._binding.growing if self._binding and self._bound else {}
+        return max((self._bound[name].shape[axis] for name, axis in growing.items()), default=0)
 
     def _new_state(self) -> Array | None:
         if not self.manifest.state_bytes:
@@ -119,6 +138,12 @@ class RemoteSession(Session):
                 return ready, ()
         return arrays.prepare_inputs(self.manifest, inputs)
 
+    def _in_order(
+        self, inputs: Mapping[str, Any], dense: Sequence[Array], elsewhere: Container[str]
+    ) -> list[Any]:
+        remaining = iter(dense)
+        return [inputs[name] if name in elsewhere else next(remaining) for name, *_ in self._takes]
+
     def _outputs(
         self, plan: RunPlan, out: Any, inputs: Sequence[Array], elsewhere: Container[str] = ()
     ) -> list[Array | None]:
@@ -154,6 +179,8 @@ class DeviceSession(RemoteSession):
         self._owns_device = owns_device
         self._open: AgentModule | None = AgentModule(device, artifact, threads, progress)
         self._names = [info.name for info in self.manifest.outputs]
+        self._reserved = 0  # Tokens.
+        self._last_sent: list[tuple[int, ...]] = []  # The shapes that the last bound run was given.
 
     def _run(self, inputs: Any, out: Any) -> dict[str, Array]:
         given, dimensions = self._prepared(inputs)
@@ -162,15 +189,37 @@ class DeviceSession(RemoteSession):
         results = self._module.run(job, self._outputs(plan, out, given))
         return dict(zip(self._names, results, strict=True))
 
-    def _run_bound(self, inputs: dict[str, Any], out: Any, bound: Container[str]) -> dict[str, Any]:
+    def _run_bound(self, inputs: dict[str, Any], out: Any, binding: Binding) -> dict[str, Any]:
         shapes = {name: one.shape for name, one in inputs.items() if isinstance(one, Kept)}
         given, dimensions = arrays.prepare_inputs(self.manifest, inputs, shapes)
-        plan, dense = self.plan(dimensions), iter(given)
-        ordered = [inputs[name] if name in shapes else next(dense) for name, *_ in self._takes]
-        outputs = self._outputs(plan, out, given, bound)
-        is_kept = [name in bound for name in self._names]
-        results = self._module.run_bound(plan, ordered, self._state, outputs, is_kept)
+        ordered = self._in_order(inputs, given, shapes)
+        is_kept = [name in binding.inputs for name in self._names]
+        if binding.growing and not self._bound:
+            self._module.reserve(self._reserved, empties=True)
+        # Each token has new sizes, and a plan would double its round trips. Only a run that may
+        # need more memory than the last has to be planned.
+        sent = [array.shape for array in given]
+        is_step = binding.growing.keys() & shapes.keys() and _is_no_larger(sent, self._last_sent)
+        plan = None if is_step and out is None else self.plan(dimensions)
+        outputs = self._outputs(plan, out, given, binding.inputs) if plan else [None] * len(is_kept)
+        job = BoundJob(dimensions, plan, ordered, self._state, is_kept)
+        results = self._module.run_bound(job, outputs)
+        self._last_sent = sent
         return dict(zip(self._names, results, strict=True))
+
+    def _rebind(self, binding: Binding | None) -> None:
+        super()._rebind(binding)
+        self._reserved = 0
+
+    def _reserve(self, tokens: int, needed: int, purpose: str) -> None:
+        self._module.require_memory(needed, purpose)
+        self._module.reserve(tokens, empties=False)
+        self._reserved = tokens
+
+    def _truncate(self, tokens: int) -> None:
+        if self._bound:
+            kept = self._module.truncate(list(self._bound.values()), tokens)
+            self._bound = dict(zip(self._bound, kept, strict=True))
 
     def _measurement(self, job: AgentJob, schedule: Schedule, progress: Progress) -> Measurement:
         return AgentMeasurement(self._module, job, schedule, progress)
@@ -189,6 +238,14 @@ class DeviceSession(RemoteSession):
         if module is None:
             raise closed()
         return module
+
+
+def _is_no_larger(shapes: Sequence[tuple[int, ...]], before: Sequence[tuple[int, ...]]) -> bool:
+    """But for one more position, as a mask gains with each token."""
+    sizes, earlier = ([size for shape in side for size in shape] for side in (shapes, before))
+    return len(sizes) == len(earlier) and all(
+        size <= other + 1 for size, other in zip(sizes, earlier, strict=True)
+    )
 
 
 def _put_seed(state: Array, seed: int) -> None:

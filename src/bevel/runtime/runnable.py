@@ -75,6 +75,19 @@ class RunnableModel:
             raise InputError("bind takes a dict from the names of outputs to those of inputs.")
         self._session.bind(outputs_to_inputs)
 
+    @property
+    def cache_length(self) -> int:
+        """The tokens in the bound KV cache, or 0."""
+        return self._session.cache_length
+
+    def reserve(self, tokens: int) -> None:
+        """Checks that a context of this length fits, and keeps the bound KV cache from moving."""
+        self._session.reserve(tokens)
+
+    def truncate(self, tokens: int) -> None:
+        """Cuts the bound KV cache back to its first tokens. It copies nothing."""
+        self._session.truncate(tokens)
+
     def reset(self) -> None:
         """Clears the model's state, such as an LSTM's memory, and its bound inputs."""
         self._session.reset()

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
+from bevel.artifact.decoder import bytes_per_token, growing_axes, require_context, token_count
 from bevel.artifact.interface import Interface
 from bevel.errors import InputError
 from bevel.runtime.binding import Binding
@@ -43,6 +44,38 @@ class Session(ABC):
             if seed is not None:
                 self._seed(seed)
 
+    @property
+    def cache_length(self) -> int:
+        with self._turn:
+            return self._cache_length() if self._binding and self._binding.growing else 0
+
+    def reserve(self, tokens: int) -> None:
+        require_context(self.interface, tokens := token_count(tokens))
+        with self._turn:
+            each = bytes_per_token(self.interface, self._growing("reserve"))
+            more = each * (tokens - self._cache_length())
+            self._reserve(tokens, more, f"the KV cache for a context of {tokens} tokens")
+
+    def truncate(self, tokens: int) -> None:
+        tokens = token_count(tokens)
+        with self._turn:
+            self._growing("truncate")
+            if tokens > (length := self._cache_length()):
+                raise InputError(
+                    f"the KV cache holds {length} tokens, so it cannot be cut back to {tokens}."
+                )
+            self._truncate(tokens)
+
+    def _growing(self, action: str) -> dict[str, int]:
+        if self._binding and self._binding.growing:
+            return self._binding.growing
+        if growing_axes(self.interface):
+            raise InputError(f"{action} is for a bound KV cache. Call bind first.")
+        raise InputError(
+            f"{action} is for a KV cache that grows in place, and this model has none. To go "
+            "back, call reset and give it the tokens again, or pass the bound inputs yourself."
+        )
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -54,6 +87,18 @@ class Session(ABC):
 
     @abstractmethod
     def _seed(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def _cache_length(self) -> int: ...
+
+    # Only where a cache can grow. On a board all shapes are fixed.
+
+    def _reserve(self, tokens: int, needed: int, purpose: str) -> None:
+        """Unless the `needed` bytes are not free."""
+        raise NotImplementedError
+
+    def _truncate(self, tokens: int) -> None:
+        raise NotImplementedError
 
 
 def closed() -> InputError:

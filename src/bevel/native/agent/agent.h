@@ -83,13 +83,17 @@ void serve(channel *link);
 
 /* modules.c */
 
+/* Each kind has a session of its own, so that other runs leave its kept outputs alone. A step is a
+ * decoder's run that is being timed. */
+typedef enum { JOB_PLAIN, JOB_BOUND, JOB_STEP, JOB_KINDS } job_kind;
+
 typedef struct module {
     struct module *next;
     int64_t handle, threads;
     uint8_t cores[OS_CORE_MASK_BYTES];
     bevel_model *model;
-    /* Bound runs have a session of their own, so that other runs leave their kept outputs alone. */
-    bevel_session *plain, *bound;
+    bevel_session *sessions[JOB_KINDS];
+    int64_t reserved_context; /* For bound runs. */
 
     /* Of the last job. */
     owned *tables;
@@ -104,7 +108,8 @@ void answer_unload(channel *link);
 /* sessions.c: one session runs at a time, so they share a pool and their working memory. */
 
 /* The module's, ready to plan and run, or null for want of memory. */
-bevel_session *enter_session(module *loaded, bool is_bound);
+bevel_session *enter_session(module *loaded, job_kind kind);
+void end_session(module *loaded, job_kind kind);
 void end_sessions(module *loaded);
 void release_working_memory(void);
 void restart_threads(void);
@@ -112,15 +117,25 @@ void restart_threads(void);
 /* job.c */
 
 /* Reads the rest of a request to run. If it returns null, it has refused it. */
-bevel_session *take_job(channel *link, bool is_bound);
+bevel_session *take_job(channel *link, job_kind kind, module **loaded);
 /* If it returns false, it has refused the request. */
 bool run_job(channel *link, bevel_session *session);
 void answer_plan(channel *link);
 void answer_run(channel *link);
 void answer_run_bound(channel *link);
 
+/* caches.c */
+
+void answer_reserve(channel *link);
+void answer_truncate(channel *link);
+/* Gives a step's caches their first values, in pages to free. Those are null for want of memory. */
+span begin_with_zeros(bevel_session *session);
+/* Makes a step fit to run again, in place. False if its caches never had that length. */
+bool rewind_caches(bevel_session *session, int64_t length);
+
 /* measure.c */
 void answer_measure(channel *link);
+void answer_measure_step(channel *link);
 
 /* counters.c */
 extern int64_t counter_count;

@@ -66,23 +66,24 @@ static bool succeeded(channel *link, const bevel_session *session, bevel_status 
     return !status || refuse_status(link, status, session->failure);
 }
 
-static bool take_plan(channel *link, bool is_bound, module **loaded, bevel_session **session) {
+static bool take_plan(channel *link, job_kind kind, module **loaded, bevel_session **session) {
     job_counts counts;
     if (!(*loaded = take_counts(link, &counts))) return refuse_request(link);
     if (!has_counts(*loaded, &counts) && !describe_model(*loaded, &counts))
         return refuse_memory(link, (counts.inputs + counts.outputs) * sizeof(bevel_tensor_info));
     if (!take_tables(link, *loaded, &counts)) return refuse_request(link);
-    if (!(*session = enter_session(*loaded, is_bound)))
+    if (!(*session = enter_session(*loaded, kind)))
         return refuse_memory(link, counts.state_bytes + sizeof **session);
     return succeeded(link, *session, plan_for(*session, (*loaded)->dimensions, NULL));
 }
 
-static bool take_bindings(channel *link, const module *loaded, bevel_session *session) {
+static bool take_bindings(channel *link, const module *loaded, job_kind kind) {
+    bevel_session *session = loaded->sessions[kind];
     const bevel_model *model = loaded->model;
     for (int64_t at = 0; at < model->input_count; ++at) {
         session_input *input = &session->inputs[at];
         if (!take_number_within(link, &input->source, -1, model->output_count - 1)) return false;
-        if (input->source < 0) continue;
+        if (input->source < 0 || kind == JOB_STEP) continue;
         const session_output *kept = &session->outputs[input->source];
         if (!kept->has_value || !kept->is_bound || kept->value.bytes != loaded->input_bytes[at])
             return false;
@@ -124,7 +125,7 @@ static int64_t place_tensors(const module *loaded, bevel_session *session, block
 
 static bool take_tensors(channel *link, const module *loaded, bevel_session *session) {
     int64_t bytes = place_tensors(loaded, session, NULL);
-    bool is_bound = session == loaded->bound;
+    bool is_bound = session == loaded->sessions[JOB_BOUND];
     if (is_bound) shed_memory(session, bytes);
     if (!(is_bound ? grow_block : reserve_block)(session, &session->working, bytes))
         return refuse_memory(link, bytes);
@@ -137,12 +138,12 @@ static bool take_tensors(channel *link, const module *loaded, bevel_session *ses
     return take_end(link);
 }
 
-bevel_session *take_job(channel *link, bool is_bound) {
-    module *loaded;
+bevel_session *take_job(channel *link, job_kind kind, module **loaded) {
     bevel_session *session = NULL;
-    bool is_taken = take_plan(link, is_bound, &loaded, &session) &&
-                    (!is_bound || take_bindings(link, loaded, session) || refuse_request(link)) &&
-                    take_tensors(link, loaded, session);
+    bool is_taken =
+        take_plan(link, kind, loaded, &session) &&
+        (kind == JOB_PLAIN || take_bindings(link, *loaded, kind) || refuse_request(link)) &&
+        take_tensors(link, *loaded, session);
     return is_taken ? session : NULL;
 }
 
@@ -153,7 +154,7 @@ bool run_job(channel *link, bevel_session *session) {
 void answer_plan(channel *link) {
     module *loaded;
     bevel_session *session = NULL;
-    if (!take_plan(link, false, &loaded, &session) || !take_end(link)) return;
+    if (!take_plan(link, JOB_PLAIN, &loaded, &session) || !take_end(link)) return;
     begin_reply(link, REPLY_DONE);
     put_number(link, session->needs.arena_bytes);
     put_number(link, session->needs.scratch_bytes);
@@ -172,11 +173,13 @@ static void send_results(channel *link, const bevel_session *session) {
     end_reply(link);
 }
 
-static void run_and_answer(channel *link, bevel_session *session) {
+static void run_and_answer(channel *link, job_kind kind) {
+    module *loaded;
+    bevel_session *session = take_job(link, kind, &loaded);
     if (!session) return;
     if (run_job(link, session)) send_results(link, session);
     drop_outputs(session);
 }
 
-void answer_run(channel *link) { run_and_answer(link, take_job(link, false)); }
-void answer_run_bound(channel *link) { run_and_answer(link, take_job(link, true)); }
+void answer_run(channel *link) { run_and_answer(link, JOB_PLAIN); }
+void answer_run_bound(channel *link) { run_and_answer(link, JOB_BOUND); }

@@ -9,6 +9,7 @@ typedef struct {
     int64_t number, repeat;
     int64_t least_time, cooldown; /* In nanoseconds. */
     int64_t kernels;              /* To profile, or 0. */
+    int64_t past;                 /* The tokens in a step's caches before each run, or -1. */
 } schedule;
 
 typedef int64_t event_counts[MOST_COUNTERS];
@@ -49,15 +50,21 @@ static bool repeat_run(channel *link, bevel_session *session) {
     return !status || refuse_status(link, status, session->context->error);
 }
 
+static bool run_again(channel *link, bevel_session *session, int64_t past) {
+    return (past < 0 || rewind_caches(session, past) || refuse_request(link)) &&
+           run_job(link, session);
+}
+
 /* Returns the nanoseconds, or -1 once it has refused the request. */
-static int64_t time_runs(channel *link, bevel_session *session, int64_t number) {
+static int64_t time_runs(channel *link, bevel_session *session, const schedule *plan) {
     int64_t kernels = session->model->kernels.count;
     bevel_session_time_kernels(session, kernels > 0);
     if (counter_count) memset(session->options.data, 0, kernels * sizeof(event_counts));
     bool is_repeated = can_repeat(session);
     int64_t start = os_nanoseconds();
-    while (number--) {
-        if (!(is_repeated ? repeat_run(link, session) : run_job(link, session))) return -1;
+    for (int64_t left = plan->number; left; --left) {
+        if (!(is_repeated ? repeat_run(link, session) : run_again(link, session, plan->past)))
+            return -1;
     }
     return os_nanoseconds() - start;
 }
@@ -89,7 +96,7 @@ static bool take_samples(channel *link, bevel_session *session, schedule *plan) 
     session->context->should_stop = NULL;      /* The host stops a run by hanging up. */
     for (int64_t taken = 0; taken < plan->repeat;) {
         if (plan->cooldown) os_sleep(plan->cooldown);
-        int64_t time = time_runs(link, session, plan->number);
+        int64_t time = time_runs(link, session, plan);
         if (time < 0) return false;
         if (time < plan->least_time && plan->number < MOST_RUNS) {
             plan->number = raised_number(plan, time);
@@ -101,20 +108,33 @@ static bool take_samples(channel *link, bevel_session *session, schedule *plan) 
     return true;
 }
 
-void answer_measure(channel *link) {
-    schedule plan;
+static void measure_job(channel *link, bevel_session *session, schedule *plan) {
+    owned *totals = NULL;
+    span zeros = begin_with_zeros(session);
+    if (zeros.bytes && !zeros.start)
+        refuse_memory(link, zeros.bytes);
+    else if (!begin_profile(session, plan->kernels, &totals))
+        refuse_memory(link, plan->kernels * sizeof(event_counts));
+    else if (take_samples(link, session, plan))
+        reply_done(link);
+    os_free_pages((void *)zeros.start, zeros.bytes);
+    end_profile(session, &totals);
+    drop_outputs(session);
+}
+
+static void measure(channel *link, job_kind kind) {
+    schedule plan = {.past = -1};
     take_number_within(link, &plan.number, 1, MOST_RUNS);
     take_number_within(link, &plan.repeat, 1, MOST_RUNS);
     take_number_within(link, &plan.least_time, 0, LONGEST_TIME);
     take_number_within(link, &plan.cooldown, 0, LONGEST_TIME);
     take_number_within(link, &plan.kernels, 0, MOST_KERNELS);
-    bevel_session *session = take_job(link, false);
-    if (!session) return;
-    owned *totals = NULL;
-    if (!begin_profile(session, plan.kernels, &totals))
-        refuse_memory(link, plan.kernels * sizeof(event_counts));
-    else if (take_samples(link, session, &plan))
-        reply_done(link);
-    end_profile(session, &totals);
-    drop_outputs(session);
+    if (kind == JOB_STEP) take_number_within(link, &plan.past, 0, LARGEST_DIMENSION);
+    module *loaded;
+    bevel_session *session = take_job(link, kind, &loaded);
+    if (session) measure_job(link, session, &plan);
+    if (loaded) end_session(loaded, JOB_STEP);
 }
+
+void answer_measure(channel *link) { measure(link, JOB_PLAIN); }
+void answer_measure_step(channel *link) { measure(link, JOB_STEP); }

@@ -27,6 +27,9 @@ typedef enum {
     REQUEST_CLOSE_COUNTERS = 9,
     REQUEST_RUN_BOUND = 10,
     REQUEST_CLEAR_STORE = 11,
+    REQUEST_RESERVE = 12,
+    REQUEST_TRUNCATE = 13,
+    REQUEST_MEASURE_STEP = 14,
     /* From the host to a microcontroller: see ../firmware/agent.c. */
     REQUEST_OPEN = 32,
     REQUEST_PUT = 33,

@@ -13,6 +13,9 @@ static void (*const answers[])(channel *) = {
     [REQUEST_CLOSE_COUNTERS] = answer_close_counters,
     [REQUEST_RUN_BOUND] = answer_run_bound,
     [REQUEST_CLEAR_STORE] = answer_clear_store,
+    [REQUEST_RESERVE] = answer_reserve,
+    [REQUEST_TRUNCATE] = answer_truncate,
+    [REQUEST_MEASURE_STEP] = answer_measure_step,
 };
 
 static void greet(channel *link) {

@@ -23,14 +23,15 @@ static bool find_pool(const module *loaded) {
     return !bevel_pool_create(loaded->threads, &pool, NULL);
 }
 
-bevel_session *enter_session(module *loaded, bool is_bound) {
-    bevel_session **place = is_bound ? &loaded->bound : &loaded->plain;
+bevel_session *enter_session(module *loaded, job_kind kind) {
+    bevel_session **place = &loaded->sessions[kind];
     if (!find_pool(loaded)) return NULL;
     bevel_options options = {.size = sizeof options, .pool = pool};
     if (!*place && bevel_session_create(loaded->model, &options, place, NULL)) return NULL;
     bevel_session *session = *place;
     session->pool = session->options.pool = pool;
     session->context = &progress->context;
+    if (kind == JOB_BOUND) bevel_session_reserve(session, loaded->reserved_context);
     /* Handed on and not freed, so that models which take turns do not pay for fresh pages. */
     if (current && current != session) session->working = current->working, current->working = NULL;
     return current = session;
@@ -40,9 +41,12 @@ void release_working_memory(void) {
     if (current) bevel_session_trim(current);
 }
 
+void end_session(module *loaded, job_kind kind) {
+    if (current == loaded->sessions[kind]) current = NULL;
+    bevel_session_destroy(loaded->sessions[kind]);
+    loaded->sessions[kind] = NULL;
+}
+
 void end_sessions(module *loaded) {
-    if (current == loaded->plain || current == loaded->bound) current = NULL;
-    bevel_session_destroy(loaded->plain);
-    bevel_session_destroy(loaded->bound);
-    loaded->plain = loaded->bound = NULL;
+    for (job_kind kind = 0; kind < JOB_KINDS; ++kind) end_session(loaded, kind);
 }
