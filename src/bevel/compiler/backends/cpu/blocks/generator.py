@@ -38,7 +38,8 @@ def block_generators(gemm: BlockGemm, context: Context) -> Iterator[Generator[An
     tiled = None if gemm.activations else as_tiled_gemm(normalize(gemm.nest, context), context)
     plain = [GemmGenerator(tiled, context)] if tiled else []
     if rows.is_constant or not context.is_planned(rows):
-        yield from (general, *plain)
+        yield general
+        yield from plain
         return
     both = DispatchGenerator(rows, BlockGenerator(gemm, context, 1), general, context)
     yield from (DispatchGenerator(rows, both, one, context) for one in plain)
@@ -119,7 +120,8 @@ class BlockGenerator:
         products, prices = self._products[schedule.instruction], self._context.target.core.prices
         instruction, vectors = products.instruction, schedule.vectors
         height += -height % instruction.rows if instruction.rows > 1 else 0
-        operands = vectors * products.unpacking + height / instruction.left_lanes
+        loads = height / instruction.left_lanes / self._context.target.core.loads_per_cycle
+        operands = vectors * products.unpacking + loads
         step = height * vectors * products.registers / instruction.per_cycle
         step = max(step + operands * prices.unpacking, instruction.latency)
         scaling = prices.scaled_vector + (instruction.rows - 1) * prices.shuffle
