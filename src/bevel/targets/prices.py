@@ -35,7 +35,7 @@ class Prices:
     lone_stream: float = 0.15  # The share that fetching takes longer with one stream than many.
 
     # Block-quantized weights.
-    unpacking: float = 0.3  # Each operation that unpacks weights, and each cycle of loading rows.
+    unpacking: float = 0.3  # Each operation that unpacks a vector of weights, or loads a row.
     scaled_vector: float = 1.5  # Of one block's sums, on their way to the accumulators.
     quantized_vector: float = 6  # Of activations.
 

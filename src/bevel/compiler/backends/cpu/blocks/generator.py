@@ -120,8 +120,7 @@ class BlockGenerator:
         products, prices = self._products[schedule.instruction], self._context.target.core.prices
         instruction, vectors = products.instruction, schedule.vectors
         height += -height % instruction.rows if instruction.rows > 1 else 0
-        loads = height / instruction.left_lanes / self._context.target.core.loads_per_cycle
-        operands = vectors * products.unpacking + loads
+        operands = vectors * products.unpacking + height / instruction.left_lanes
         step = height * vectors * products.registers / instruction.per_cycle
         step = max(step + operands * prices.unpacking, instruction.latency)
         scaling = prices.scaled_vector + (instruction.rows - 1) * prices.shuffle
