@@ -78,6 +78,19 @@ def test_a_bound_cache_grows_until_a_reset(decoder):
         step(instance, reference, [8], EMPTY)
 
 
+def test_a_cache_with_gaps_between_its_rows_is_read_dense(tmp_path):
+    g = Graph()
+    past, new = g.input((3, 0, 8), [3, "past", 8]), g.input((3, 1, 8))
+    bevel.export(g.output(g.Concat(past, new, axis=1)).model(), tmp_path)
+    tokens = g.normal(3, 4, 8)
+    with Instance(tmp_path) as instance:
+        instance.call("bind", 0, 0)
+        for length in range(1, 5):
+            assert instance.call("resize", np.int64([0])) == 0
+            assert instance.call("run", None, tokens[:, length - 1].copy(), None) == 0
+            np.testing.assert_array_equal(instance.held(0, tokens), tokens[:, :length])
+
+
 def test_a_run_that_fails_or_is_stopped_says_why_and_keeps_the_cache(decoder):
     folder, reference = decoder
     buffers = np.float32([0] * 4), None, np.float32([0] * 3)

@@ -80,6 +80,53 @@ def test_keys_and_values_in_one_tensor():
         decoder.step({x: g.normal(1, tokens, 16)})
 
 
+def stacked(g, past, x):
+    keys, values = (
+        g.Concat(g.Gather(past, np.int64(at)), new, axis=2) for at, new in enumerate((x, g.Neg(x)))
+    )
+    return g.Concat(g.Unsqueeze(keys, [0]), g.Unsqueeze(values, [0]), axis=0), g.Sub(keys, values)
+
+
+def transposed(g, past, x):
+    keys = g.Concat(*(g.Transpose(one, perm=[1, 0, 3, 2]) for one in (past, x)), axis=3)
+    return g.Transpose(keys, perm=[1, 0, 3, 2]), g.Neg(keys)
+
+
+def halved(g, past, x):
+    keys = g.Concat(*(g.Cast(one, to=TensorProto.FLOAT16) for one in (past, x)), axis=2)
+    return g.Cast(keys, to=TensorProto.FLOAT), g.Cast(g.Neg(keys), to=TensorProto.FLOAT)
+
+
+@pytest.mark.parametrize("spell", [stacked, transposed, halved])
+def test_a_cache_that_is_extended_through_views(spell):
+    g, outer = Graph(), [2] * (spell is stacked)
+    ids = g.input(np.int64([[1]] * 3), [3, "tokens"], "input_ids")
+    x = g.Transpose(g.Gather(g.normal(9, 2, 16), ids), perm=[0, 2, 1, 3])
+    past = g.input((*outer, 3, 2, 0, 16), [*outer, 3, 2, "past", 16], "past")
+    decoder = Decoder(g.output(*spell(g, past, x)), {g.outputs[0]: past}, 1e-3)
+    assert list(decoder.axes.values()) == [2 + len(outer)]
+    for tokens in 3, 1, 2:
+        decoder.step({ids: g.random.integers(9, size=(3, tokens))}, by_hand=tokens == 2)
+
+
+def test_a_quantized_cache_and_one_that_is_written_in_a_circle():
+    g = Graph(opset=24)
+    x, total = g.input((1, 2, 128), [1, "tokens", 128]), g.input(np.int32(2))
+    pasts = [g.input(np.zeros((1, 2, 0, 8), "B"), [1, 2, "past", 8]) for _ in range(2)]
+    last, scale = g.Reshape(g.Sub(total, np.int32(1)), [1]), np.float32([0.3])
+    kinds = {"k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR", "kv_cache_bit_width": 4}
+    options = {"num_heads": 4, "kv_num_heads": 2, "outputs": 3, **kinds, **DOMAIN}
+    operands = x, None, None, *pasts, last, total, *[None] * 5, scale, scale
+    result, *presents = g.GroupQueryAttention(*operands, **options)
+    pasts.append(g.input(np.zeros((1, 3, 64), "f")))
+    ring = g.TensorScatter(pasts[2], result, g.Cast(last, to=TensorProto.INT64), mode="circular")
+    g.output(g.Neg(ring), *presents, ring)
+    decoder = Decoder(g, dict(zip(g.outputs[1:], pasts, strict=True)))
+    assert list(decoder.axes.values()) == [2, 2, 1]
+    for tokens, length in (2, 2), (1, 3), (2, 5):
+        decoder.step({x: g.normal(1, tokens, 128), total: np.array(length, "i")})
+
+
 def grouped(room, kind="f"):
     """A check of `late` comes after the cache is written. `room` is a fixed length, or None."""
     g = Graph()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from bevel.artifact.decoder_inputs import DecoderInputs
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, identity, select
 from bevel.compiler.ir.caches import PAST_THE_LIMIT
@@ -13,6 +12,7 @@ from bevel.compiler.ir.graph import Indices, Scan, Scatter, Tensor, axes_for, po
 from bevel.compiler.ir.patterns import is_long_sum
 from bevel.compiler.ir.rewrite import estimate
 from bevel.compiler.ops.builder import Builder
+from bevel.compiler.ops.decoders import role_of
 from bevel.compiler.ops.elementwise import map_elements
 from bevel.compiler.ops.movement import narrow, pad
 from bevel.compiler.ops.reduction import reduce_all
@@ -34,11 +34,11 @@ def require_in_range(
     are_positions: bool = False,
 ) -> None:
     """A decoder's tokens and their positions are refused in its user's words."""
-    name, message = builder.input_behind(indices), "index {} is out of range for an axis of size {}"
-    if name and (roles := _roles_of_inputs(builder)):
-        are_positions |= name in roles.positions
-        if name == roles.tokens:
-            message = f"the token {{}} in {name!r} is outside the vocabulary of {{}} tokens"
+    role, message = role_of(builder, indices), "index {} is out of range for an axis of size {}"
+    are_positions |= role == "positions"
+    if role == "tokens":
+        name = builder.input_behind(indices)
+        message = f"the token {{}} in {name!r} is outside the vocabulary of {{}} tokens"
     is_empty = indices.size.equals(0)
     for position in builder.once(_outermost, builder, indices, from_end):
         held = clamp_size(position)
@@ -53,14 +53,6 @@ def require_in_range(
     builder.note_index_limit(indices, extent)
     if are_positions and extent.known:
         builder.graph.limit_context(extent.known)
-
-
-def _roles_of_inputs(builder: Builder) -> DecoderInputs | None:
-    shapes = {
-        name: [str(size) if size.known is None else size.known for size in tensor.shape]
-        for name, tensor in builder.graph.inputs.items()
-    }
-    return DecoderInputs.among(shapes)
 
 
 def _outermost(builder: Builder, indices: Tensor, from_end: bool) -> list[Expression]:

@@ -50,6 +50,7 @@ from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.module import Lowered
 from bevel.compiler.passes.blocks import settle_blocks
+from bevel.compiler.passes.cache_views import straighten_caches
 from bevel.compiler.passes.caches import grow_caches_in_place
 from bevel.compiler.passes.contexts import limit_the_context
 from bevel.compiler.passes.copies import coalesce_copies
@@ -93,7 +94,7 @@ class CpuBackend(Backend):
         # After that, so that a table and its transpose stay one.
         yield self.narrow_exact_weights
         # After fusion, which leaves plain copies; and before layouts, since a cache is an output.
-        yield from (grow_caches_in_place, limit_the_context)
+        yield from (straighten_caches, grow_caches_in_place, limit_the_context)
         # Before encodings, whose roundings are not the model's own.
         yield from (allow_winograd, allow_strassen)
         # After fusion, which has gathered them.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.operators.microsoft.attention import rotated, scale_of
 from bevel.compiler.ir.arithmetic import cast, load, maximum, minimum, select
+from bevel.compiler.ir.caches import PAST_THE_LIMIT
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import Compute, Indices, Scatter, Tensor, axes_for
 from bevel.compiler.ops import attention, blocks, indexing, movement, reduction
@@ -37,7 +38,7 @@ def _attend_in_groups(call: OnnxCall) -> list[Tensor]:
     indexing.require_in_range(builder, lasts, total, from_end=False)
     starts = _starts(call, lasts, queries.shape[2], total)
     if call.attribute("do_rotary"):
-        queries, keys = (_at_positions(call, one, starts) for one in (queries, keys))
+        queries, keys = (_at_positions(call, one, starts, total) for one in (queries, keys))
     else:
         call.ignore(7, 8, 9)
     (stored_keys, keys), (stored_values, values) = (
@@ -97,9 +98,12 @@ def _earlier_tokens(
     return builder.compute(lasts.shape, earlier)
 
 
-def _at_positions(call: OnnxCall, x: Tensor, starts: Tensor) -> Tensor:
-    builder = call.builder
-    positions = call.optional(9) or builder.once(_counted_from, builder, starts, x.shape[2])
+def _at_positions(call: OnnxCall, x: Tensor, starts: Tensor, total: Expression) -> Tensor:
+    builder, tokens, limit = call.builder, x.shape[2], call[7].shape[0]
+    if not (positions := call.optional(9)):
+        # Known before the run, so a prompt that is far too long is not refused for its memory.
+        builder.once(builder.require, tokens <= limit, PAST_THE_LIMIT, total, limit)
+        positions = builder.once(_counted_from, builder, starts, tokens)
     return rotated(call, x, positions, (call[7], call[8]), call.attribute("rotary_interleaved", 0))
 
 
