@@ -213,6 +213,7 @@ TABLES = {
     "perplexity": lambda _: perplexity.of_smollm2(),
     "decoder-sizes": lambda given: decoding.of_sizes(given.models),
     "fp16": functools.partial(latency, ["minilm_fp16"], tolerance=1e-2),
+    "transcription": lambda given: later("transcription").of_whisper(given.threads, given.rounds),
     "building": building,
     "runtime": lambda options: later("runtime").of_runtime(options.rounds),
     "devices": agents,

@@ -31,6 +31,17 @@ def require_links():
     _skip_unless(can_link(), "symbolic links, which Windows allows in Developer Mode")
 
 
+def require_hub(repository, *names):
+    """Returns the folder with those files. Even CI may be cut off from the Hub."""
+    import huggingface_hub
+
+    try:
+        paths = [Path(huggingface_hub.hf_hub_download(repository, name)) for name in names]
+    except Exception as error:  # The Hub's errors and its HTTP client's share no base.
+        _skip_unless(False, f"{repository} from the Hugging Face Hub ({type(error).__name__})")
+    return paths[0].parents[names[0].count("/")]
+
+
 def needs_linux(what):
     return pytest.mark.skipif(not IS_LINUX, reason=f"this needs Linux, for {what}")
 
