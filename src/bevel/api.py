@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, overload
 
 from bevel.artifact import Artifact
 from bevel.artifact.manifest import RecordUse
@@ -153,7 +153,15 @@ def _calibrated(
     return result
 
 
+@overload
 def quantize(
+    model: object, data: object, *, weights: None = None, **keywords: Any
+) -> Quantization: ...
+@overload
+def quantize(
+    model: object, data: object = None, *, weights: int | str, **keywords: Any
+) -> WeightQuantization: ...
+def quantize(  # type: ignore[misc]
     model: object,
     data: object = None,
     *,

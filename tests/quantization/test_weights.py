@@ -54,6 +54,7 @@ def every_reader(opset=18):
         g.Gemm(g.normal(9, 30), x, g.normal(75), transA=1),
         g.Gather(g.normal(11, 70), ids),
         g.Gather(g.normal(70, 11), ids, axis=1),
+        g.Gather(g.normal(11, 32), g.input(np.int64(2))),
         g.Conv(image, g.normal(8, 3, 3, 3), group=2),
         g.ConvTranspose(image, g.normal(6, 5, 3, 3)),
         g.RNN(
@@ -66,7 +67,7 @@ def every_reader(opset=18):
 def test_every_kind_of_reader(weights, opset):
     g = every_reader(opset)
     result = bevel.quantize(model := typed(g), weights=weights, int8_activations=False)
-    assert len(result.weights) == 11
+    assert len(result.weights) == 12
     assert not result.kept
     assert ERRORS[weights] / 2 < judged(result, model, g.feed) < 1.2 * ERRORS[weights]
     assert all(0.5 < one.error / ERRORS[weights] < 1 for one in result.weights)

@@ -58,6 +58,9 @@ class TokenSamples:
                 f"a sample for {self.info.name!r} is a list or an array of token ids, and this is "
                 f"{tokens.dtype}{list(tokens.shape)}."
             )
-        if self._limit and (wrong := tokens[(tokens < 0) | (tokens >= self._limit)]).size:
+        if (
+            self._limit
+            and (wrong := tokens[(tokens < -self._limit) | (tokens >= self._limit)]).size
+        ):
             raise InputError(f"it has the token {wrong[0]}, and the model has {self._limit:,}.")
         return tokens

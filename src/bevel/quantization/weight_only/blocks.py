@@ -12,6 +12,7 @@ from bevel.support.types import Array
 # A block's largest weight is tried at each of these distances from 0, on either side.
 _REACHES = {4: (-8, -8.5, -9, -7.5, -7, 7, 7.5, 6.5), 8: (127,)}
 _CACHED_ELEMENTS = 2**15
+_LEAST_COST = 0.25
 _LEAST_HALF_SCALE = 2**-18  # float16 still has 6 bits there.
 
 
@@ -66,16 +67,16 @@ def rounded(matrix: Array, format: BlockFormat) -> Blocks:
     result = empty_blocks(matrix.shape, format)
     for part in column_runs(matrix, 2**22):
         values = np.ascontiguousarray(matrix[:, part], np.float32)
-        result.scales[:, part] = scales = best_scales(values, format)
+        result.scales[:, part] = scales = best_scales(values, format, _likely_costs(values))
         steps = _in_blocks(values, format.size) * inverse(scales)[:, None]
         result.integers[:, part] = format.nearest(steps).reshape(-1, values.shape[1])[: len(values)]
     return result
 
 
-def best_scales(matrix: Array, format: BlockFormat, costs: Array | None = None) -> Array:
+def best_scales(matrix: Array, format: BlockFormat, costs: Array) -> Array:
     """As float32 values that their type holds. `costs` weighs each row's squared errors."""
     blocks = _in_blocks(matrix, format.size)
-    weights = _in_blocks((np.ones(len(matrix)) if costs is None else costs)[:, None], format.size)
+    weights = _in_blocks(costs[:, None], format.size)
     scales = np.empty((len(blocks), matrix.shape[1]), np.float32)
     count = max(_CACHED_ELEMENTS // blocks[0].size, 1)
     for rows in (slice(start, start + count) for start in range(0, len(blocks), count)):
@@ -89,6 +90,12 @@ def inverse(scales: Array) -> Array:
     """A block whose scale is 0, or all but, holds zeros."""
     is_normal = np.abs(scales) >= np.finfo(np.float32).tiny
     return np.asarray(np.divide(1, scales, out=np.zeros_like(scales), where=is_normal))
+
+
+def _likely_costs(matrix: Array) -> Array:
+    """With no data to say so, large weights in a row suggest that its input matters."""
+    squares = np.einsum("kn,kn->k", matrix, matrix, dtype=np.float64)
+    return np.asarray(squares / (squares.mean() or 1) + _LEAST_COST)
 
 
 def _searched(blocks: Array, weights: Array, format: BlockFormat) -> Array:

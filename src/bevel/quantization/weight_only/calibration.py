@@ -16,7 +16,7 @@ from bevel.compiler.lowering.description import interface_of
 from bevel.compiler.pipeline import Pipeline
 from bevel.datafiles.images import Normalization
 from bevel.datafiles.samples import Samples
-from bevel.errors import InputError
+from bevel.errors import InputError, UnsupportedError
 from bevel.options import CompileOptions
 from bevel.quantization.measuring import loaded
 from bevel.quantization.onnx_preparation import attributes_of
@@ -51,6 +51,10 @@ def samples_for(
     )
     without_unread(hollow.proto.graph)
     interface = interface_of(Pipeline(options).optimize(hollow))
+    if name := next(iter(interface.input_forms), None):
+        raise UnsupportedError(
+            f"GPTQ needs plain tensors as inputs, and {name!r} is none. Leave out the data."
+        )
     own = tuple(one for one in interface.inputs if one.name not in uses)
     with closing(Samples(data, replace(interface, inputs=own), normalization)) as samples:
         yield samples

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -33,6 +34,7 @@ _DEPTH_AXES = {
     "com.microsoft.Attention": {1: -2},
     "com.microsoft.EmbedLayerNormalization": {2: -1, 3: -1},
 }
+_OF_INTEGERS = re.compile("(?i)quantize|QLinear|NBits|Bnb4|Integer")
 _VIEWS = ("Cast", "Concat", "Expand", "Identity", "Reshape", "Slice", "Transpose", "Unsqueeze")
 
 
@@ -94,12 +96,13 @@ class _View(NamedTuple):
 
 
 class WeightFinder:
-    """`uses` and `weights` point into the model's nodes, which must stay in place meanwhile."""
+    """What it finds points into the model's nodes, which must stay in place meanwhile."""
 
     def __init__(self, model: OnnxModel) -> None:
         self._model = model
         self._tensors: list[tuple[str, onnx.TensorProto]] = []
         self._uses: dict[int, list[tuple[Use, _View]]] = defaultdict(list)
+        self._constants = {""}  # With all that follows from them alone.
         self._other_readers: dict[int, str] = {}
         self._readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         for node in structure.all_nodes(model.proto.graph):
@@ -114,15 +117,14 @@ class WeightFinder:
     def cut_out(
         self, kept: set[str], refusal: Callable[[Array], str | None], names: Names
     ) -> tuple[list[Weight], list[tuple[str, onnx.TensorProto, str]]]:
-        """The weights, in running order, and the tensors that stay as they are, with the reason."""
+        """The weights, and the tensors that stay as they are, with the reason."""
         reasons = {at: self._reason_to_leave(at, kept, refusal) for at in range(len(self._tensors))}
         alike: dict[Any, list[Weight]] = defaultdict(list)
         for source in (one for one in list(self._uses) if not reasons[one]):
             for use, view in self._uses[source]:
                 self._weight_for(use, view, alike).uses.append(use)
-                use.name = use.node.input[use.position] = names.new(
-                    self._tensors[source][0], "real"
-                )
+                use.name = names.new(self._tensors[source][0], "real")
+                use.node.input[use.position] = use.name
         left = [
             (name, tensor, reason)
             for at, (name, tensor) in enumerate(self._tensors)
@@ -134,8 +136,11 @@ class WeightFinder:
         views = outer.new_child(dict.fromkeys(one.name for one in graph.input))
         for tensor in graph.initializer:
             views[tensor.name] = self._view_of(tensor.name, tensor)
+            self._constants.add(tensor.name)
         for node in graph.node:
             views.update(dict.fromkeys(node.output))
+            if structure.names_used(node) <= self._constants:
+                self._constants.update(node.output)
             if view := self._view_from(node, views):
                 views[node.output[0]] = view
                 continue
@@ -182,32 +187,30 @@ class WeightFinder:
     ) -> str | None:
         tensor, uses = self._tensors[source][1], [use for use, _ in self._uses[source]]
         if reader := self._other_readers.get(source):
-            is_quantized = any(
-                word in reader for word in ("uantize", "QLinear", "NBits", "Integer")
+            return (
+                "it is quantized already"
+                if _OF_INTEGERS.search(reader)
+                else f"it is read by {reader}"
             )
-            return "it is quantized already" if is_quantized else f"it is read by {reader}"
         if not uses:
             return None
         if not kept.isdisjoint(self._names_of(source)):
             return "it was asked to stay"
         if 0 in tensor.dims or any(use.stored_shape[use.axis] < _LEAST_DEPTH for use in uses):
             return f"its rows have fewer than {_LEAST_DEPTH} weights"
-        if any(
-            use.node.op_type == "Gather" and self._is_factor(use.node.output[0]) for use in uses
-        ):
+        if all(use.is_lookup and self._is_factor(use.node.output[0]) for use in uses):
             return "it is a table of factors, as for rotary positions"
         self._model.close_data_files()
         return refusal(self._model.array(tensor))
 
     def _is_factor(self, name: str) -> bool:
         """Whether it multiplies data. An embedding is only added, or scaled by a constant."""
-        constants = {one for one, _ in self._tensors}
         pending, seen = [name], {name}
         while pending:
             for node in self._readers[current := pending.pop()]:
                 if node.op_type == "RotaryEmbedding" and current != node.input[0]:
                     return True
-                if node.op_type == "Mul" and constants.isdisjoint(node.input):
+                if node.op_type == "Mul" and self._constants.isdisjoint(node.input):
                     return True
                 if node.op_type in _VIEWS and node.output[0] not in seen:
                     seen.add(node.output[0])

@@ -24,6 +24,8 @@ from bevel.quantization.weight_only.spools import Pair, Spool
 from bevel.runtime import Model
 from bevel.support.types import Array
 
+_Shapes = Mapping[str, Sequence[tuple[int, ...]]]  # Of each tensor, in each run.
+
 _OF_SHAPES = ("Shape", "Size")
 _NO_TENSORS = (
     *("Optional", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert"),
@@ -98,33 +100,43 @@ class Stages:
         return self._reads[id(node)]
 
     def _run_to(self, name: str) -> None:
-        nodes, read = self._behind({name}, self._spools.keys())
-        contents = (self._read_by(one) for one in nodes if one.op_type not in _OF_SHAPES)
-        carried = {
-            one: self._presents[one] for one in self._presents.keys() & set().union(*contents)
-        }
+        carried = self._caches_behind(name)
         nodes, read = self._behind({name, *carried.values()}, self._spools.keys())
-        made = {one for node in nodes for one in node.output} & self._storable()
+        made = {one for node in nodes for one in node.output}
+        at_hand = made & self._storable() | self._spools.keys()
         later = set().union(*map(self._read_by, self._nodes[self._at :]))
-        live = self._behind(later, made | self._spools.keys())[1] | {name}
-        inputs = {one: self._shapes_of(one) for one in sorted(read & self._spools.keys())}
+        live = self._behind(later, at_hand)[1] & at_hand | {name}
+        kept = sorted(live - self._spools.keys())
+        inputs = {one: self._shapes_of(one) for one in sorted(read & self._spools.keys() - made)}
         weights = {one: self._operands[one]() for one in sorted(read & self._operands.keys())}
-        kept = sorted(made & live | {name})
-        with self._load(
-            self._stage(nodes, read, inputs, weights, [*kept, *carried.values()])
-        ) as model:
-            results: list[dict[str, Array]] = []
-            for sample, past in enumerate(self._samples.pasts):
-                pairs = weights | {one: self._spools[one][sample] for one in inputs}
-                for one in self._presents.keys() & inputs.keys() if past else ():
-                    blank = np.empty(inputs[one][2 * sample], self._spools[one].dtype)
-                    first, second = (side.get(carried.get(one, ""), blank) for side in results)
-                    pairs[one] = first, second
-                feeds = ({one: pair[side] for one, pair in pairs.items()} for side in (0, 1))
-                results = list(map(model._run_tensors, feeds))
+        stage = self._stage(nodes, read, inputs, weights, [*kept, *carried.values()])
+        with self._load(stage) as model:
+            for results in self._runs(model, inputs, weights, carried):
                 self._keep(*({one: side[one] for one in kept} for side in results))
         for dead in self._spools.keys() - live:
             self._spools.pop(dead).path.unlink()
+
+    def _caches_behind(self, name: str) -> dict[str, str]:
+        """Those whose contents it needs, and not only their shapes."""
+        nodes = self._behind({name}, self._spools.keys())[0]
+        read = set().union(*(self._read_by(one) for one in nodes if one.op_type not in _OF_SHAPES))
+        return {past: present for past, present in self._presents.items() if past in read}
+
+    def _runs(
+        self, model: Model, inputs: _Shapes, weights: Mapping[str, Pair], carried: Mapping[str, str]
+    ) -> Iterator[list[dict[str, Array]]]:
+        """For each sample, the outputs of both streams."""
+        results: list[dict[str, Array]] = []
+        for sample, past in enumerate(self._samples.pasts):
+            pairs = {**weights, **{one: self._spools[one][sample] for one in inputs}}
+            for one in self._presents.keys() & inputs.keys() if past else ():
+                if one in carried:
+                    pairs[one] = results[0][carried[one]], results[1][carried[one]]
+                else:
+                    blank = np.empty(inputs[one][2 * sample], self._spools[one].dtype)
+                    pairs[one] = blank, blank
+            feeds = ({one: pair[side] for one, pair in pairs.items()} for side in (0, 1))
+            yield (results := list(map(model._run_tensors, feeds)))
 
     def _shapes_of(self, name: str) -> list[tuple[int, ...]]:
         """Two for each sample. A cache that is passed on is empty in its spool."""
@@ -160,7 +172,7 @@ class Stages:
         self,
         nodes: Sequence[onnx.NodeProto],
         read: set[str],
-        inputs: Mapping[str, Sequence[tuple[int, ...]]],
+        inputs: _Shapes,
         weights: Mapping[str, Pair],
         outputs: Sequence[str],
     ) -> OnnxModel:

@@ -37,17 +37,21 @@ class WeightWriter:
             _untranspose(use)
         # It lies as a GEMM wants it, since ONNX Runtime fuses only what it finds that way round.
         main = min(weight.uses, key=lambda use: use.axis)
-        store = self._stored_blocks if isinstance(narrowed, Blocks) else self._stored_halves
-        widened = store(narrowed, main)  # type: ignore[arg-type]
+        if isinstance(narrowed, Blocks):
+            widened = self._stored_blocks(narrowed, main)
+        else:
+            widened = self._stored_halves(narrowed, main)
         sizes = [self._model.bytes_of(one).size for one in self._constants[count:]]
         for use in weight.uses:
             self._nodes = self._before[use.name] = []
             result = widened(use)
             if use.stored_shape != use.shape:
-                result = self._node("Reshape", result, self._constant("shape", np.array(use.shape)))
-            assert result == self._nodes[-1].output[0]
+                self._node(
+                    "Reshape", result, self._constant("shape", np.array(use.shape, np.int64))
+                )
             self._nodes[-1].output[0] = use.node.output[0] if use.is_lookup else use.name
-            self._replaced |= {use.name} if use.is_lookup else set()
+            if use.is_lookup:  # The Gather itself is among the new nodes.
+                self._replaced.add(use.name)
         return sum(sizes)
 
     def finish(self) -> None:
@@ -72,13 +76,14 @@ class WeightWriter:
             if use.is_lookup:  # Gather takes no int4. Runtimes fold all that comes before it.
                 stored = _TYPES.INT4 if blocks.format.bits == 4 else _TYPES.INT8
                 operands[0] = self._cast(integers, stored, _TYPES.INT8)
-                operands = [self._rows(one, use, main) for one in operands]
-                real = self._node("DequantizeLinear", *operands, axis=-1, block_size=size)
+                real = self._looked_up(
+                    [self._turned(one, use, main) for one in operands], use, size
+                )
             else:
                 operands = [self._local(one, use) for one in operands]
                 real = self._node("DequantizeLinear", *operands, axis=main.axis, block_size=size)
                 real = self._turned(real, use, main)
-            if self._allows_int8 and use.node.op_type in ("MatMul", "Gemm"):
+            if self._allows_int8 and use.position == 1 and use.node.op_type in ("MatMul", "Gemm"):
                 use.node.metadata_props.add(key="accuracy_level", value="4")
             return self._cast(real, kind, use.element_type)
 
@@ -97,12 +102,20 @@ class WeightWriter:
 
         return widened
 
+    def _looked_up(self, tables: Sequence[str], use: Use, size: int) -> str:
+        """A lone scale of rank 1 would count as the whole tensor's, so short rows get an axis."""
+        indices = use.node.input[1]
+        if axes := use.shape[1] <= size and self._constant("axes", np.zeros(1, np.int64)):
+            indices = self._node("Unsqueeze", indices, axes)
+        rows = [self._node("Gather", one, indices) for one in tables]
+        real = self._node("DequantizeLinear", *rows, axis=-1, block_size=size)
+        return self._node("Squeeze", real, axes) if axes else real
+
     def _local(self, name: str, use: Use) -> str:
         """ONNX Runtime fails to fuse a constant of an outer graph, but folds this to an inner."""
-        is_outer = use.is_nested and not any(name in one.output for one in self._nodes)
-        return (
-            self._node("Transpose", name, perm=range(len(use.stored_shape))) if is_outer else name
-        )
+        if not use.is_nested or any(name in one.output for one in self._nodes):
+            return name
+        return self._node("Transpose", name, perm=range(len(use.stored_shape)))
 
     def _rows(self, table: str, use: Use, main: Use) -> str:
         return self._node("Gather", self._turned(table, use, main), use.node.input[1])

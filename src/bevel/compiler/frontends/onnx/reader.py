@@ -6,7 +6,8 @@ import errno
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -38,14 +39,10 @@ class OnnxModel:
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         kind = element_type(tensor.data_type)
-        if min(tensor.dims, default=0) < 0:
-            raise ModelError(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
-        try:
+        with _reading(tensor):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 return self._external(tensor, kind)
             return onnx.numpy_helper.to_array(tensor)
-        except ValueError as error:
-            raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -72,7 +69,8 @@ class OnnxModel:
         """As `raw_data` has them."""
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             bits = bits_in(element_type(tensor.data_type))
-            return self._external_bytes(tensor, -(-math.prod(tensor.dims) * bits // 8))
+            with _reading(tensor):
+                return self._external_bytes(tensor, -(-math.prod(tensor.dims) * bits // 8))
         return np.frombuffer(onnx.numpy_helper.from_array(self.array(tensor)).raw_data, np.uint8)
 
     def hold(self, tensor: onnx.TensorProto, contents: Array) -> None:
@@ -139,6 +137,16 @@ class OnnxModel:
             raise kind(f"cannot read {str(path)!r}: {error.strerror}.") from error
         other_formats.refuse_pointer(contents, repr(str(path)))
         return np.frombuffer(contents, np.uint8)
+
+
+@contextmanager
+def _reading(tensor: onnx.TensorProto) -> Iterator[None]:
+    if min(tensor.dims, default=0) < 0:
+        raise ModelError(f"the tensor {tensor.name!r} has the shape {list(tensor.dims)}")
+    try:
+        yield
+    except ValueError as error:
+        raise ModelError(f"the tensor {tensor.name!r} is damaged: {error}") from error
 
 
 def read_model(source: object, is_in_place: bool = False) -> OnnxModel:
