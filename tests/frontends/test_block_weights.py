@@ -121,3 +121,12 @@ def test_a_table_in_blocks_that_is_also_the_head():
     g.output(g.MatMulNBits(g.input((2, 128)), table, scales, K=128, N=96, **sizes))
     g.output(g.GatherBlockQuantized(g.Reshape(table, [96, 64]), tokens(g, 96), scales, **sizes))
     check_with_size(g)
+
+
+def test_a_result_of_a_half_type_is_rounded():
+    g = Graph(opset=21)
+    table, scales = numbers(g, np.int8, 40, 64), g.normal(40, 2).astype(np.float16)
+    ids = tokens(g, 40)
+    g.output(g.Cast(g.Gather(g.DequantizeLinear(table, scales, block_size=32), ids), to=1))
+    expected = table.astype(np.float16) * scales.repeat(32, 1)
+    np.testing.assert_array_equal(g.run()[0], expected[g.feed[ids]])

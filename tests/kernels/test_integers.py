@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import bevel
 from bevel import targets
@@ -119,6 +120,21 @@ def test_the_few_pairs_that_could_saturate_are_flipped(target, tmp_path):
     (graph,) = tmp_path.glob("*encodings.txt")
     assert graph.read_text("utf-8").count("flipped") == 2
     assert_close(run_guarded(artifact, g.feed, expected), expected)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "aarch64-linux", "armv7-linux"])
+def test_weights_stay_bytes(target):
+    """Also with a zero point, which takes them past the range of a byte."""
+    g = Graph()
+    signed = g.random.integers(-128, 128, (131, 96), np.int8)
+    unsigned = g.random.integers(0, 256, (48, 40, 2, 2), np.uint8)
+    g.output(g.MatMulInteger(g.input(g.random.integers(0, 256, (70, 131), np.uint8)), signed))
+    x = g.input(g.random.integers(0, 256, (1, 40, 9, 9), np.uint8))
+    g.output(g.ConvInteger(x, unsigned, np.uint8(3), np.uint8(101), pads=[1, 0, 0, 1]))
+    artifact = compile_for(g.model(), target=runnable(target))
+    expected = dict(zip(g.outputs, ReferenceEvaluator(g.model()).run(None, g.feed), strict=True))
+    assert_close(run_guarded(artifact, g.feed, expected), expected)
+    assert artifact.weights.size <= 1.1 * (signed.size + unsigned.size)
 
 
 def test_weights_that_are_summed_along_two_axes_are_not_paired():

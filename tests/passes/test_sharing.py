@@ -5,7 +5,7 @@ import pytest
 
 import bevel
 from tests.support import Graph, assert_close
-from tests.support.machines import check_guarded, every_target
+from tests.support.machines import check_guarded
 
 
 def check_stored_once(graph, size, tolerance=1e-5):
@@ -48,8 +48,8 @@ def test_tied_integers():
     check_stored_once(tied_integers(Graph()), 301 * 40)
 
 
-@every_target
-def test_reading_the_panels_of_every_target(target):
+@pytest.mark.parametrize("target", ["x86-64-v4+vnni", "aarch64-linux+i8mm", "armv7-linux"])
+def test_reading_the_panels_of_other_instructions(target):
     g = Graph()
     check_guarded(tied_integers(tied(g, g.normal(103, 41), "Gemm")), target)
 

@@ -71,9 +71,14 @@ class Instruction:
         return self.dot.rows if self.dot else 1
 
     @property
+    def right(self) -> DataType:
+        """The type that it takes its right operand's elements in."""
+        return self.dot.right if self.dot else self.dtype
+
+    @property
     def step_bytes(self) -> int:
         """Of one row, or of one column."""
-        return self.dot.depth * self.dot.right.size if self.dot else self.dtype.size
+        return self.depth * self.right.size
 
 
 @dataclass(frozen=True)

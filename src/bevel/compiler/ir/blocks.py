@@ -17,12 +17,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from bevel.compiler.ir.arithmetic import cast, select
+from bevel.compiler.ir.arithmetic import cast, rounded_to, select
 from bevel.compiler.ir.encodings import Encoding, FloatEncoding
 from bevel.compiler.ir.expression import Expression, Load, constant
 from bevel.compiler.ir.loops import Buffer, buffer_of
@@ -47,6 +47,8 @@ class BlockEncoding(Encoding):
     scales: FloatEncoding | None
     zero: float | DataType  # The zero point of all blocks, or else the type that stores each one's.
     levels: tuple[float, ...]  # What each number stands for, in place of a zero point.
+    # The half type that an element is rounded to. A GEMM that scales whole sums may pass over it.
+    rounding: DataType | None
 
     def __str__(self) -> str:
         return f"blocks of {self.size} in {self.bits} bits"
@@ -129,7 +131,8 @@ class BlockBuffers(NamedTuple):
         shift = cast(8 * (at % 4) + encoding.bits * (at // 4), INT32)
         level = self.level(bits >> shift & 2**encoding.bits - 1)
         centred = level - self.zero(column, block) if encoding.zero else level
-        return centred * self.scale(column, block)
+        value = centred * self.scale(column, block)
+        return rounded_to(value, encoding.rounding) if encoding.rounding else value
 
 
 def _in_panels(column: Expression, position: Expression, length: int) -> Expression:
@@ -160,6 +163,7 @@ class BlockMatrix:
     scales: Array  # By column and block.
     zeros: Array  # Likewise.
     levels: tuple[float, ...] = ()
+    rounding: DataType | None = None
 
     @functools.cached_property
     def encoding(self) -> BlockEncoding:
@@ -171,6 +175,7 @@ class BlockMatrix:
             scales=next((one for one in _HALVES if _holds(one, self.scales)), None),
             zero=self._zero,
             levels=self.levels,
+            rounding=self.rounding,
         )
 
     @property
@@ -194,6 +199,8 @@ class BlockMatrix:
         with np.errstate(all="ignore"):
             levels -= self._zeros(slice(None))[..., None]
             levels *= self.scales[..., None].astype(np.float32)
+            if self.rounding:
+                levels[...] = levels.astype(self.rounding.numpy)
         return levels.reshape(len(levels), -1)[:, : self.depth]
 
     def transposed(self) -> BlockMatrix | None:
@@ -206,7 +213,7 @@ class BlockMatrix:
             np.broadcast_to(one, rows.shape[:2]) for one in (self.scales[0, 0], self.encoding.zero)
         )
         data = bytes_of(rows, self.bits)
-        return BlockMatrix(self.bits, depth, depth, data, scales, zeros, self.levels)
+        return replace(self, size=depth, depth=depth, numbers=data, scales=scales, zeros=zeros)
 
     def arrays(self, buffer: Buffer) -> Iterator[tuple[Buffer, BlockArray]]:
         """What each buffer beneath one of this matrix holds."""

@@ -63,6 +63,7 @@ class IntegerEncoding(Encoding):
     # Of weights, unless it is 0: cut into runs of this length, each even run plus the one after it
     # lies within LARGEST_PAIR of 0.
     pair_stride: int = 0
+    offset_to_byte: int | None = None  # Of int16 weights: what would bring them within uint8.
     may_flip: bool = False  # Of weights: whether few pairs are larger, and each can be negated.
 
     def __str__(self) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from bevel.compiler.ir import index
@@ -10,7 +12,7 @@ from bevel.compiler.ir.blocks import BlockMatrix, bytes_of
 from bevel.compiler.ir.expression import Expression, Reduction, coerce
 from bevel.compiler.ir.graph import Indices, Tensor
 from bevel.compiler.ops.builder import Builder
-from bevel.support.types import INT32, Array
+from bevel.support.types import INT32, Array, DataType
 
 _FEWEST_WEIGHTS = 2**10  # Any fewer are widened, since their code would outweigh them.
 
@@ -36,31 +38,37 @@ def suits_blocks(numbers: Array) -> bool:
     return is_bytes and numbers.ndim > 1 and numbers.size >= _FEWEST_WEIGHTS
 
 
-def dequantized(
-    builder: Builder, numbers: Array, scales: Array, zeros: Array, axis: int, size: int
-) -> Tensor:
-    """From one number in each byte, with blocks of `size` along `axis`."""
-    rows, scales, zeros = (
-        np.moveaxis(one, axis, -1).reshape(-1, one.shape[axis])
-        for one in (numbers, scales, np.broadcast_to(zeros, scales.shape))
-    )
-    return shaped(builder, _matrix(rows, size, scales, zeros), numbers.shape, [axis])
+@dataclass(frozen=True)
+class Quantized:
+    """Weights with one number in each byte."""
 
+    numbers: Array
+    scales: Array
+    zeros: Array
+    rounding: DataType | None = None  # See `BlockEncoding`.
 
-def dequantized_by_channel(
-    builder: Builder, numbers: Array, scales: Array, zeros: Array, axis: int
-) -> Tensor:
-    """With one block for each position of `axis`. One scale or zero point may serve them all."""
-    rows = np.moveaxis(numbers, axis, 0).reshape(numbers.shape[axis], -1)
-    scales, zeros = (np.broadcast_to(one.reshape(-1, 1), (len(rows), 1)) for one in (scales, zeros))
-    along = [at for at in range(numbers.ndim) if at != axis]
-    return shaped(builder, _matrix(rows, rows.shape[1], scales, zeros), numbers.shape, along)
+    def by_block(self, builder: Builder, axis: int, size: int) -> Tensor:
+        """Dequantized, with blocks of `size` along `axis`."""
+        arrays = self.numbers, self.scales, np.broadcast_to(self.zeros, self.scales.shape)
+        rows, scales, zeros = (
+            np.moveaxis(one, axis, -1).reshape(-1, one.shape[axis]) for one in arrays
+        )
+        return shaped(builder, self._matrix(rows, size, scales, zeros), self.numbers.shape, [axis])
 
+    def by_channel(self, builder: Builder, axis: int) -> Tensor:
+        """With one block for each position of `axis`. One scale or zero point may serve all."""
+        shape = self.numbers.shape
+        rows = np.moveaxis(self.numbers, axis, 0).reshape(shape[axis], -1)
+        scales, zeros = (
+            np.broadcast_to(one.reshape(-1, 1), (len(rows), 1)) for one in (self.scales, self.zeros)
+        )
+        along = [at for at in range(len(shape)) if at != axis]
+        return shaped(builder, self._matrix(rows, rows.shape[1], scales, zeros), shape, along)
 
-def _matrix(rows: Array, size: int, scales: Array, zeros: Array) -> BlockMatrix:
-    bits, size = _fewest_bits(rows), min(size, rows.shape[1])
-    numbers = bytes_of(in_blocks(rows, size), bits)
-    return BlockMatrix(bits, size, rows.shape[1], numbers, scales, zeros)
+    def _matrix(self, rows: Array, size: int, scales: Array, zeros: Array) -> BlockMatrix:
+        bits, depth = _fewest_bits(rows), rows.shape[1]
+        numbers = bytes_of(in_blocks(rows, size := min(size, depth)), bits)
+        return BlockMatrix(bits, size, depth, numbers, scales, zeros, rounding=self.rounding)
 
 
 def _fewest_bits(numbers: Array) -> int:

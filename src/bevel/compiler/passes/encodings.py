@@ -59,7 +59,11 @@ def narrow_integers(graph: Graph, target: Target) -> None:
         tensor.encoding = max(encodings, key=lambda encoding: encoding.stored.size)
     for tensor, (low, high) in ranges.items():
         if narrow := of_integers(tensor.encoding):
-            tensor.encoding = replace(narrow, is_small=max(-low, high) <= SMALL_VALUE)
+            is_small, offset = max(-low, high) <= SMALL_VALUE, _offset_to_fit((low, high), UINT8)
+            is_wide = tensor.data is not None and narrow.stored is INT16
+            tensor.encoding = replace(
+                narrow, is_small=is_small, offset_to_byte=offset if is_wide else None
+            )
 
 
 def _lookup_arguments(graph: Graph) -> set[Tensor]:

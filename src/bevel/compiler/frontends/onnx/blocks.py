@@ -11,6 +11,7 @@ from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops import blocks, indexing
 from bevel.compiler.ops.builder import Builder
 from bevel.compiler.ops.sizes import normal_axis
+from bevel.support.types import FLOAT32, DataType
 
 _INT8_LEVEL = "4"  # Lower ones allow only half types, which float32 serves for.
 
@@ -21,36 +22,37 @@ def allows_int8(call: OnnxCall) -> bool:
     return str(level) == _INT8_LEVEL
 
 
-def weights_in_blocks(call: OnnxCall) -> Tensor | None:
+def weights_in_blocks(call: OnnxCall, result: DataType) -> Tensor | None:
     """The result of a DequantizeLinear of weights, or of rows that are gathered from them."""
+    if result.wide is not FLOAT32:
+        return None
     operands = [one for one in map(call.optional, range(3)) if one]
     axis, size = call.attribute("axis", 1), call.attribute("block_size", 0)
     if call[0].data is not None:
-        return _dequantized(call.builder, operands, axis, size)
+        return _dequantized(call.builder, operands, axis, size, result)
     found = (call.producer(at, "Gather") for at in range(len(operands)))
     gathers = [one for one in found if one and one.axis(one[0].rank) == 0]
     if size <= 0 or len(gathers) < len(operands) or len({one[1] for one in gathers}) > 1:
         return None
     tables, indices = [one[0] for one in gathers], gathers[0][1]
     axis = normal_axis(axis, call[0].rank) - indices.rank + 1
-    table = _dequantized(call.builder, tables, axis, size) if axis > 0 else None
+    table = _dequantized(call.builder, tables, axis, size, result) if axis > 0 else None
     return table and indexing.gather(call.builder, table, indices, 0)
 
 
 def _dequantized(
-    builder: Builder, operands: Sequence[Tensor], axis: int, size: int
+    builder: Builder, operands: Sequence[Tensor], axis: int, size: int, result: DataType
 ) -> Tensor | None:
     """None leaves it to the general form, which also names any shape that does not fit."""
     arrays = [one.data for one in operands if one.data is not None]
     if len(arrays) < len(operands) or not blocks.suits_blocks(arrays[0]):
         return None
     numbers, scales, zeros, *_ = *arrays, np.zeros((), np.uint8)
+    weights = blocks.Quantized(numbers, scales, zeros, result if result.is_half else None)
     if scales.size == zeros.size == 1 and size <= 0:
-        return blocks.dequantized_by_channel(builder, numbers, scales, zeros, 0)
+        return weights.by_channel(builder, 0)
     axis, shape = normal_axis(axis, numbers.ndim), list(numbers.shape)
     shape[axis] = -(-shape[axis] // max(size, 1))
     if any(list(one.shape) != (shape if size > 0 else [shape[axis]]) for one in arrays[1:]):
         return None
-    if size <= 0:
-        return blocks.dequantized_by_channel(builder, numbers, scales, zeros, axis)
-    return blocks.dequantized(builder, numbers, scales, zeros, axis, size)
+    return weights.by_block(builder, axis, size) if size > 0 else weights.by_channel(builder, axis)

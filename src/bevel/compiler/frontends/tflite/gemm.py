@@ -126,7 +126,7 @@ def dequantized_blocks(builder: Builder, record: TensorRecord) -> Tensor:
     if data is None or data.itemsize > 1:
         raise UnsupportedError("weights in blocks must be constant, and of at most 8 bits")
     zeros = np.zeros((), np.uint8) if zero_points is None else zero_points
-    return blocks.dequantized(builder, data, scales, zeros, data.ndim - 1, size)
+    return blocks.Quantized(data, scales, zeros).by_block(builder, data.ndim - 1, size)
 
 
 def packed_integers(builder: Builder, weights: Value) -> Tensor | None:
@@ -135,7 +135,7 @@ def packed_integers(builder: Builder, weights: Value) -> Tensor | None:
     if not record.bits or tensor.data is None or tensor.rank != 2 or not tensor.data.size:
         return None
     one, zero = np.ones((), np.float32), np.zeros((), np.int8)
-    return blocks.dequantized_by_channel(builder, tensor.data.astype(np.int8), one, zero, 0)
+    return blocks.Quantized(tensor.data.astype(np.int8), one, zero).by_channel(builder, 0)
 
 
 def signed_weights(builder: Builder, weights: Value) -> Tensor:

@@ -25,15 +25,23 @@ from bevel.compiler.backends.cpu.gemm.microkernel import (
     steps_in,
 )
 from bevel.compiler.ir import loops
-from bevel.compiler.ir.arithmetic import absolute, cast, reduce, select
+from bevel.compiler.ir.arithmetic import (
+    absolute,
+    broadcast,
+    cast,
+    reduce,
+    reinterpret,
+    select,
+    vector_of,
+)
 from bevel.compiler.ir.encodings import LARGEST_PAIR, DotStep
-from bevel.compiler.ir.expression import Expression, Reduction
+from bevel.compiler.ir.expression import Expression, Reduction, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
-from bevel.support.types import INDEX, INT32, UINT8, Array
+from bevel.support.types import INDEX, INT32, UINT8, UINT16, UINT32, Array, DataType
 
-_LINE = loops.ALIGNMENT // INT32.size
+_PAIRS_IN_WORD = 16
 
 
 def flipped_sum(weight: Expression, k: Axes) -> Expression:
@@ -48,10 +56,11 @@ def flipped_sum(weight: Expression, k: Axes) -> Expression:
 def flipped_panels(packed: Nest, steps: int, width: int) -> tuple[Nest, Nest]:
     """The weights in their new order, and a *guide* for each run of `steps` in each panel.
 
-    A guide has each step's offset in the row, the number of steps that have masks, and those masks.
+    A guide has the number of steps that have masks, the order of the steps, and for each of them a
+    bit for each pair, from which its masks are made.
     """
     runs = int(points_in(packed.axes)) // (steps * width * 4)
-    shape, guides = (runs, steps, width, 2, 2), Buffer("guides", INT32)
+    shape, guides = (runs, steps, width, 2, 2), Buffer("guides", _type_of_guides(steps))
     return (
         DerivedNest.of(packed, shape, _weights, packed.output, runs * steps * width * 4),
         DerivedNest.of(packed, shape, _guides, guides, runs * guide_size(steps, width)),
@@ -59,11 +68,15 @@ def flipped_panels(packed: Nest, steps: int, width: int) -> tuple[Nest, Nest]:
 
 
 def guide_size(steps: int, width: int) -> int:
-    return _first_mask(steps) + steps * width
+    return 1 + steps + steps * _words_in_step(width)
 
 
-def _first_mask(steps: int) -> int:
-    return (steps // _LINE + 1) * _LINE
+def _type_of_guides(steps: int) -> DataType:
+    return UINT16 if steps <= UINT16.highest else UINT32
+
+
+def _words_in_step(width: int) -> int:
+    return math.ceil(2 * width / _PAIRS_IN_WORD)
 
 
 def _sorted(weights: Array) -> tuple[Array, Array, Array]:
@@ -83,11 +96,19 @@ def _weights(weights: Array) -> Array:
 
 def _guides(weights: Array) -> Array:
     (runs, steps, width, *_), (order, _, flips) = weights.shape, _sorted(weights)
-    guides = np.zeros((runs, guide_size(steps, width)), np.int32)
-    guides[:, :steps], guides[:, steps] = 4 * order, flips.any((2, 3)).sum(1)
-    masks = guides[:, _first_mask(steps) :].view(np.uint8)
-    masks[:, 1::2] = flips.reshape(runs, -1) * np.uint8(255)
-    return guides
+    pairs = np.zeros((runs, steps, _words_in_step(width) * _PAIRS_IN_WORD), bool)
+    pairs[..., : 2 * width] = flips.reshape(runs, steps, -1)
+    words = np.packbits(pairs.reshape(runs, -1), axis=1, bitorder="little").view(np.uint16)
+    return np.column_stack([flips.any((2, 3)).sum(1), order, words])
+
+
+def _mask(guide: Buffer, place: Expression, first: int, count: int) -> Expression:
+    """Has the second byte set in each of `count` pairs that is flipped."""
+    lanes = Lanes.full(count)
+    words = cast(guide.read(place + (first + lanes.position) // _PAIRS_IN_WORD), UINT16)
+    bits = vector_of([constant(1 << (first + at) % _PAIRS_IN_WORD, UINT16) for at in range(count)])
+    second_byte = broadcast(constant(0xFF00, UINT16), count)
+    return reinterpret(select((lanes.vectorize(words) & bits).equals(bits), second_byte, 0), INT32)
 
 
 @dataclass(frozen=True)
@@ -104,27 +125,26 @@ class FlippingMicrokernel(Microkernel):
         span: Span,
     ) -> None:
         """Always a whole one."""
-        *runs, steps = map(int, steps_in(self.instruction, self.k))
+        steps = int(steps_in(self.instruction, self.k)[-1])
         lanes = Lanes.full(self.instruction.lanes)
         size = guide_size(steps, width := self.vectors * lanes.width)
-        guide = emitter.point(Buffer("guide", INT32), self.guides, position // steps * size)
-        count = emitter.let(cast(guide.read(steps), INDEX), "count")
+        guide = emitter.point(
+            Buffer("guide", self.guides.dtype), self.guides, position // steps * size
+        )
+        count = emitter.let(cast(guide.read(0), INDEX), "count")
 
         def operands(step: Expression) -> tuple[list[Expression], list[Expression]]:
-            offset = emitter.let(cast(guide.read(step), INDEX), "offset")
+            offset = 4 * emitter.let(cast(guide.read(1 + step), INDEX), "place")
             lefts = self._load_rows(emitter, rows, offset, Lanes.full(self.instruction.depth))
             return lefts, self._columns(self.panel, (position + step) * self.step_size)
 
         # A vector at a time, since the registers would not hold all of a step's masks and weights.
         for vector, totals in enumerate(zip(*accumulators, strict=True)):
             for step in emitter.loop("step", steps, 0, count):
-                place, (lefts, rights) = _first_mask(steps) + step * width, operands(step)
-                mask = lanes.vectorize(guide.read(place + vector * lanes.width + lanes.position))
+                place, (lefts, rights) = 1 + steps + step * _words_in_step(width), operands(step)
+                mask = _mask(guide, place, 2 * vector * lanes.width, 2 * lanes.width)
                 self._add_flipped(emitter, totals, lefts, emitter.let(mask, "mask"), rights[vector])
-                if self.lookahead and not vector:  # With the same masks of the next panel.
-                    emitter.add(
-                        loops.Prefetch(guide, emitter.lower(place + math.prod(runs) * size))
-                    )
+                if not vector:
                     self._fetch(emitter, position + step)
         for step in emitter.loop("step", steps, count):
             lefts, rights = operands(step)

@@ -44,7 +44,8 @@ class GemmGenerator:
         self._depth = context.typical(index.product(gemm.steps))  # In steps.
         self._weight_bytes = self._depth * self._columns * gemm.instruction.step_bytes
         if gemm.narrow:
-            self._weight_bytes = gemm.narrow.size_in_bytes(self._depth * self._columns)
+            weights = self._depth * gemm.instruction.depth * self._columns
+            self._weight_bytes = gemm.narrow.size_in_bytes(weights)
         # Of all streams of one row. Each takes a register for its sum, and one for its weights.
         self._most_vectors = context.target.isa.registers // 2 - 1
         self._widening = functools.cache(

@@ -28,6 +28,7 @@ from bevel.compiler.backends.cpu.gemm.transposed_epilogue import transposed_epil
 from bevel.compiler.backends.cpu.gemm.widening import WidePanel
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import maximum, minimum, select
+from bevel.compiler.ir.encodings import offset_of
 from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, variable
 from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import Buffer
@@ -186,7 +187,8 @@ class GemmLoops:
 
     def _microkernel(self, panel_in_all: Expression) -> Callable[..., Microkernel]:
         if not self._guides:
-            return microkernel_for(self._gemm.instruction)
+            added = offset_of(self._packed.output.encoding if self._packed else None)
+            return functools.partial(microkernel_for(self._gemm.instruction), added=added)
         *runs, steps = self._steps
         start = panel_in_all * index.product(runs) * guide_size(int(steps), self._width)
         guides = self._emitter.point(self._guides.output, self._guides.output, start)
@@ -240,7 +242,7 @@ class GemmLoops:
                 points = [coordinates(place.top + row, gemm.m) for row in offsets]
                 rows = [bind(gemm.left, place.batch | point) for point in points]
                 wide = self._wide if len(rows) > self._lone_rows else None
-                own = replace(tile, panel=wide.buffer) if wide else tile
+                own = replace(tile, panel=wide.buffer, added=0) if wide else tile
                 yield own.emit(emitter, rows, span, start_from)
 
     def _store(self, sums: Buffer, totals: list[list[Expression]], top: Expression = ZERO) -> None:

@@ -29,7 +29,7 @@ from bevel.compiler.ir.encodings import DotStep, dot_add
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Opcode, constant
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
-from bevel.support.types import INT32
+from bevel.support.types import INT32, DataType
 from bevel.targets import Instruction
 
 _LONGEST_WHOLLY_UNROLLED = 9
@@ -41,7 +41,7 @@ Accumulators = list[list[Expression]]
 class Lookahead:
     """Memory to fetch meanwhile: `stride` elements a step, in `lines` requests a round.
 
-    Halves that are widened take half as many.
+    Elements that are widened take half as many.
     """
 
     buffer: Buffer
@@ -67,6 +67,7 @@ class Microkernel:
     panel: Buffer  # For each step of K in turn, `vectors` vectors.
     zeros: Buffer | None  # What a row reads where its guard is false.
     lookahead: Lookahead | None
+    added: int = field(default=0, kw_only=True)  # To each weight, so that it fits in a byte.
     is_compact: bool = field(default=False, kw_only=True)  # Unrolled no more than loads need.
 
     @property
@@ -196,7 +197,7 @@ class Microkernel:
 
     def _look_ahead(self, emitter: Emitter, position: Expression, step: Expression) -> None:
         if ahead := self.lookahead:
-            is_widened = ahead.buffer.dtype.is_half and not self.instruction.dot
+            is_widened = ahead.buffer.dtype.size < self.instruction.right.size
             lines = math.ceil(ahead.lines / 2) if is_widened else ahead.lines
             spacing = ahead.stride * steps_in_round(self.instruction) // lines
             for number in range(lines):
@@ -244,9 +245,9 @@ class Microkernel:
         instruction = self.instruction
         lanes = Lanes.full(instruction.lanes * instruction.depth // instruction.rows)
         starts = range(0, self.step_size, lanes.width)
-        loads = (lanes.vectorize(panel.read(offset + start + lanes.position)) for start in starts)
-        dtype = instruction.dot.right if instruction.dot else instruction.dtype
-        return [self._words(cast(load, dtype)) for load in loads]
+        offsets = (offset + start + lanes.position for start in starts)
+        loads = (read_wide(panel, one, instruction.right, self.added) for one in offsets)
+        return [self._words(lanes.vectorize(load)) for load in loads]
 
     def _words(self, elements: Expression) -> Expression:
         return elements if self.instruction.depth == 1 else reinterpret(elements, INT32)
@@ -299,6 +300,12 @@ def _added(
     if step is None:
         return multiply_add(left, right, total)
     return dot_add(step, broadcast(left, total.lanes) if step.lane is None else left, right, total)
+
+
+def read_wide(panel: Buffer, offset: Expression, dtype: DataType, added: int) -> Expression:
+    """An element of a raw panel as an instruction takes it, less what was `added` to store it."""
+    wide = cast(panel.read(offset), dtype)
+    return wide - added if added else wide
 
 
 def steps_in(instruction: Instruction, k: Sequence[Expression]) -> list[Expression]:

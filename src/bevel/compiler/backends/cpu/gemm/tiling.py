@@ -15,7 +15,14 @@ from bevel.compiler.backends.cpu.gemm.flipping import flipped_sum
 from bevel.compiler.backends.cpu.gemm.microkernel import overlap_of, steps_in
 from bevel.compiler.ir import index
 from bevel.compiler.ir.blocks import BlockEncoding
-from bevel.compiler.ir.encodings import Encoding, for_dot, is_widened, of_integers, offset_of
+from bevel.compiler.ir.encodings import (
+    Encoding,
+    IntegerEncoding,
+    for_dot,
+    is_widened,
+    of_integers,
+    offset_of,
+)
 from bevel.compiler.ir.expression import (
     ONE,
     TRUE,
@@ -29,7 +36,7 @@ from bevel.compiler.ir.graph import points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.remarks import holds
 from bevel.compiler.ir.rewrite import bind
-from bevel.support.types import FLOAT32
+from bevel.support.types import FLOAT32, UINT8
 from bevel.targets import Instruction
 
 _LEAST_N = 3
@@ -37,6 +44,7 @@ _MIRRORING_RATIO = 8  # Of N to K.
 _LEAST_MIRRORED_M = 32
 _LEAST_M_FOR_PACKING = 4  # Of floats. Integers gain more from a microkernel's instructions.
 _SMALL_M = 12
+_MOST_WIDE_WEIGHTS = 4096  # So few save no more room than the code to widen them takes.
 
 
 @dataclass(frozen=True)
@@ -60,10 +68,22 @@ class TiledGemm(Gemm):
 
     @property
     def narrow(self) -> Encoding | None:
-        """That of weights which stay narrow until a float32 instruction needs them."""
-        is_plain = self.instruction.dtype is FLOAT32 and not self.instruction.dot
+        """That of weights which stay narrow until the instruction needs them wider."""
         encoding = buffer_of(self.right).encoding
-        return encoding if is_plain and (self.has_weights or not self.is_packed) else None
+        if self.instruction.dot:
+            return self._as_bytes(of_integers(encoding))
+        is_float = self.instruction.dtype is FLOAT32
+        return encoding if is_float and (self.has_weights or not self.is_packed) else None
+
+    def _as_bytes(self, encoding: IntegerEncoding | None) -> Encoding | None:
+        if not (encoding and self.has_weights and self.instruction.right.size > 1):
+            return None
+        if int(points_in([*self.batch, *self.n, *self.k])) <= _MOST_WIDE_WEIGHTS:
+            return None
+        if encoding.stored.size == 1:
+            return encoding
+        offset = encoding.offset_to_byte
+        return None if offset is None else IntegerEncoding(UINT8, offset)
 
     @property
     def is_packed(self) -> bool:
@@ -72,15 +92,13 @@ class TiledGemm(Gemm):
 
     def panels(self, width: int) -> Nest:
         """With a small M, widening each element on loading costs less than fetching it wide."""
-        if self.narrow and self.is_packed:
-            return Panels(self, width).packed(self.narrow)
         dot, group = self.instruction.dot, self.instruction.depth
         is_small = index.bounds(points_in(self.m))[1] <= _SMALL_M
         encoding = dot and (
             buffer_of(self.right).encoding if is_small else for_dot(self.right.dtype, dot.right)
         )
         overlaps_k = bool(overlap_of(self.instruction, self.k[-1].extent))
-        return Panels(self, width, group, overlaps_k=overlaps_k).packed(encoding)
+        return Panels(self, width, group, overlaps_k=overlaps_k).packed(self.narrow or encoding)
 
     def with_bias_first(self) -> TiledGemm:
         nest, bias = without_bias(self.nest, self.reduction, (*self.batch, *self.n))

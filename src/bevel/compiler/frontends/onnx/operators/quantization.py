@@ -93,12 +93,9 @@ def _quantize(call: OnnxCall) -> Tensor:
 def _dequantize(call: OnnxCall) -> Tensor:
     named = call.attribute("output_dtype", 0)
     kind = element_type(named) if named else call.types.of(call[1])
-    if weights := weights_in_blocks(call):
-        # Like any result of a half type, it keeps the digits of float32.
-        is_per_channel = call.attribute("block_size", 0) <= 0
-        weights = call.scope.integers.note(
-            weights, lambda: _scaled(call) if is_per_channel else None
-        )
+    if isinstance(kind, DataType) and (weights := weights_in_blocks(call, kind)):
+        if kind is FLOAT32 and call.attribute("block_size", 0) <= 0:
+            call.scope.integers.note(weights, lambda: _scaled(call))
         return call.types.declare(weights, kind)
     if not call[0].dtype.is_float:
         return call.types.converted(call.scope.integers.real(_scaled(call)), kind)

@@ -110,9 +110,7 @@ def dequantized(call: TfliteCall, value: Value) -> Tensor:
     scales = _scales_along_axis(call, value)
     if record.data is not None and blocks.suits_blocks(record.data):
         axis, zero = record.axis if scales.rank else 0, np.asarray(record.zero_points)
-        return blocks.dequantized_by_channel(
-            call.builder, record.data, scales.contents(), zero, axis
-        )
+        return blocks.Quantized(record.data, scales.contents(), zero).by_channel(call.builder, axis)
     return call.map(lambda one, factor: cast(one, FLOAT32) * factor, x, scales)
 
 

@@ -143,11 +143,11 @@ def _constant_table(call: OnnxCall, along: int, block: int, middle: int) -> Tens
     if table is None or scales is None or zeros is None or call[0].dtype.is_float or not table.size:
         return None
     if call.types.of(call[0]) is not UINT8:
-        return blocks.dequantized(call.builder, table, scales, zeros, along, block)
+        return blocks.Quantized(table, scales, zeros).by_block(call.builder, along, block)
     zeros = unpacked(zeros, bits)[..., : scales.shape[-1]] if given else zeros
     if along != table.ndim - 1 or block * bits % 8:
         numbers = unpacked(table, bits)
-        return blocks.dequantized(call.builder, numbers, scales, zeros, along, block)
+        return blocks.Quantized(numbers, scales, zeros).by_block(call.builder, along, block)
     depth, rows = table.shape[-1] * 8 // bits, table.reshape(-1, table.shape[-1])
     block, scales = min(block, depth), scales.reshape(len(rows), -1)
     zeros = zeros.reshape(scales.shape) if given else np.broadcast_to(zeros, scales.shape)
