@@ -18,7 +18,7 @@ from bevel.compiler.backends.common.reduce import emit_reductions, joined_lanes
 from bevel.compiler.backends.common.shuffles import joined_across
 from bevel.compiler.backends.common.vectors import vector_steps
 from bevel.compiler.backends.cpu.flash import masks, softmax
-from bevel.compiler.backends.cpu.flash.recognition import PRODUCT, SoftmaxAttention
+from bevel.compiler.backends.cpu.flash.recognition import PEAK, PRODUCT, TOTAL, SoftmaxAttention
 from bevel.compiler.backends.cpu.flash.softmax import NO_PEAK, NOTHING, Vector, read, vector_groups
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import broadcast, minimum, multiply_add, reduce, select
@@ -26,7 +26,7 @@ from bevel.compiler.ir.expression import ZERO, Expression, Reduction, constant, 
 from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import ALIGNMENT, Buffer, Prefetch, buffer_of
 from bevel.compiler.ir.patterns import loads_in
-from bevel.compiler.ir.rewrite import bind
+from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import FLOAT32
 from bevel.targets import Target
 
@@ -89,7 +89,9 @@ class ChunkLoops:
             emit_reductions(emitter, [total])
             sums = functools.partial(self._merged, emitter, start, share, chunk)
             point = attention.head_at(head) | attention.row_at(row)
-            softmax.write_row(emitter, attention, point, (peak, total), sums)
+            statistics = {PEAK: emitter.let(peak), TOTAL: emitter.let(total)}
+            scale = substitute(bind(softmax.final_scale(attention), point), statistics)
+            softmax.write_row(emitter, attention, point, scale, sums)
         return self._heads * self._rows, (self._chunks + 4) * self._pitch // 2
 
     def _merged(
@@ -205,7 +207,7 @@ class ChunkLoops:
         steps, peaks = index.ceiling_divide(count, width), broadcast(NO_PEAK, width)
         peaks, totals = emitter.mutable(peaks, "peaks"), _accumulators(emitter, 1, 1)[0][0]
         ranges = {attention.position: (first, first + count - 1)}
-        for version in masks.versions(emitter, bind(attention.score, point), ranges):
+        for version in masks.Mask(attention).scores(emitter, point, ranges):
             for place, lanes in vector_steps(emitter, count, width, ZERO, steps):
                 score = bind(version, {attention.position: first + place})
                 slot = start + lanes.at(place, 0)

@@ -18,7 +18,7 @@ from bevel.compiler.backends.cpu.flash.panels import PanelLoops, PanelSchedule
 from bevel.compiler.backends.cpu.flash.recognition import SoftmaxAttention
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import select
-from bevel.compiler.ir.expression import FALSE, TRUE, Expression
+from bevel.compiler.ir.expression import TRUE, Expression
 from bevel.compiler.ir.graph import points_in
 from bevel.support.types import FLOAT32
 
@@ -31,11 +31,12 @@ _MOST_ROWS = 8  # Of a chunk's tile.
 
 @dataclass(frozen=True)
 class FlashSchedule:
-    """Fewer tokens than a panel has lanes take chunks. A side that cannot happen is None."""
+    """A side that cannot happen is None."""
 
     kind: ClassVar = "flash attention"
     few: ChunkSchedule | None
     many: PanelSchedule | None
+    threshold: int = 0  # With both, the fewest tokens that take panels.
 
 
 class FlashGenerator:
@@ -60,7 +61,7 @@ class FlashGenerator:
 
     def build(self, schedule: FlashSchedule) -> Plan:
         attention, few, many = self._attention, schedule.few, schedule.many
-        emitter, is_few = Emitter(self._target, attention.nest.output), self._is_few(many)
+        emitter, is_few = Emitter(self._target, attention.nest.output), self._is_few(schedule)
         sides, preparations, scratch_bytes = [], [], 0
         for side in emitter.branch(is_few):
             if side:
@@ -76,17 +77,28 @@ class FlashGenerator:
         tasks, work = (select(is_few, *pair) for pair in zip(sides[0], sides[-1], strict=True))
         return Plan(emitter.kernel("attention", schedule, tasks, work, scratch_bytes), preparations)
 
-    def _is_few(self, many: PanelSchedule | None) -> Expression:
-        return self._attention.tokens < many.vectors * self._lanes if many else TRUE
+    def _is_few(self, schedule: FlashSchedule) -> Expression:
+        return self._attention.tokens < schedule.threshold if schedule.many else TRUE
 
     def _paired(
         self, chunks: list[ChunkSchedule], panels: list[PanelSchedule]
     ) -> Iterator[FlashSchedule]:
-        """Chunks alone are only for few tokens, since their memory grows with tokens times keys."""
-        is_few = index.bounds(self._attention.tokens)[1] <= _MOST_VECTORS * self._lanes
-        for many in [*panels, None] if is_few else panels:
-            fews = [None] if self._is_few(many) is FALSE else chunks
-            yield from (FlashSchedule(few, many) for few in fews)
+        """Chunks are only for few tokens, since their memory grows with tokens times keys."""
+        tokens = self._attention.tokens
+        if index.bounds(tokens)[1] <= _MOST_VECTORS * self._lanes:
+            yield from (FlashSchedule(few, None) for few in chunks)
+        for many in panels:
+            if tokens.is_constant or tokens is self._attention.keys:
+                yield FlashSchedule(None, many)
+            else:
+                yield from (FlashSchedule(few, many, self._threshold(few, many)) for few in chunks)
+
+    def _threshold(self, few: ChunkSchedule, many: PanelSchedule) -> int:
+        """For short rows, where the two differ most."""
+        group, keys = self._context.points(self._attention.rows[:-1]), 2 * self._lanes
+        panels = group * self._of_task(many, 1, keys)
+        counts = range(1, many.vectors * self._lanes)
+        return 1 + sum(self._of_chunk(few, group * tokens, keys) < panels for tokens in counts)
 
     def _chunks(self, sizes: tuple[int, ...]) -> Iterator[ChunkSchedule]:
         """Besides the sums, registers hold an operand of each row, and one that passes them."""
@@ -97,31 +109,44 @@ class FlashGenerator:
 
     def _panels(self, sizes: tuple[int, ...]) -> Iterator[PanelSchedule]:
         for rows, vectors in costs.tile_shapes(self._target, self._instruction, self._features):
-            is_filled = index.bounds(self._attention.tokens)[1] >= vectors * self._lanes
-            if is_filled and vectors <= _MOST_VECTORS:
+            if vectors <= _MOST_VECTORS:
                 for keys, panels in itertools.product(sizes, _PANELS):
-                    yield PanelSchedule(rows, vectors, keys // rows, panels)
+                    yield PanelSchedule(rows, vectors, self._tiles_in_block(keys, rows), panels)
+
+    def _tiles_in_block(self, usual: int, rows: int) -> int:
+        """A fixed number of keys is cut into equal blocks."""
+        keys = self._attention.keys.known or usual
+        return max(math.ceil(keys / max(round(keys / usual), 1) / rows), 1)
 
     def _cost(self, schedule: FlashSchedule, sizes: Context) -> float:
         """Of all threads together, for as long as the slowest takes."""
         attention, few, many = self._attention, schedule.few, schedule.many
         heads, keys = sizes.points(attention.heads), sizes.typical(attention.keys)
-        tokens, prices = sizes.typical(attention.tokens), self._target.core.prices
-        if many and tokens >= many.vectors * self._lanes:
-            panels = sizes.points(attention.rows[:-1]) * math.ceil(
-                tokens / (many.vectors * self._lanes)
-            )
+        tokens = sizes.typical(attention.tokens)
+        if many and tokens >= schedule.threshold:
+            in_line = math.ceil(tokens / (many.vectors * self._lanes))
+            panels = sizes.points(attention.rows[:-1]) * in_line
             tasks = math.ceil(panels / many.panels)
-            each = keys * (panels / tasks * self._of_panel(many) + self._of_copying())
+            each = self._of_task(many, panels / tasks, keys)
         else:
             assert few
-            rows, tasks = sizes.points(attention.rows), math.ceil(keys / few.keys)
-            each = keys / tasks * self._of_rows(few, rows) + rows * 2 * prices.joining_lanes
+            tasks = math.ceil(keys / few.keys)
+            each = self._of_chunk(few, sizes.points(attention.rows), math.ceil(keys / tasks))
         return math.ceil(heads * tasks / sizes.threads) * sizes.threads * each
 
-    def _of_copying(self) -> float:
-        size = (self._depth + self._features) * FLOAT32.size
-        return size / self._target.core.last_cache_bytes_per_cycle
+    def _of_task(self, many: PanelSchedule, panels: float, keys: int) -> float:
+        """With copying the keys and values, and transposing the queries and results."""
+        core, size = self._target.core, self._depth + self._features
+        copying = keys * size * FLOAT32.size / core.last_cache_bytes_per_cycle
+        each = 4 * core.prices.operation + math.log2(self._lanes) * core.prices.shuffle
+        return copying + panels * (keys * self._of_panel(many) + many.vectors * size * each)
+
+    def _of_chunk(self, few: ChunkSchedule, rows: int, keys: int) -> float:
+        """Each row's statistics are joined, and later merged, in steps that wait for each other."""
+        prices = self._target.core.prices
+        each = 2 * prices.joining_lanes + 5 * prices.function * prices.latency
+        whole = math.ceil(keys / self._lanes) * self._lanes
+        return whole * self._of_rows(few, rows) + rows * each
 
     def _of_panel(self, many: PanelSchedule) -> float:
         """For each key."""

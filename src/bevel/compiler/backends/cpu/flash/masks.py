@@ -12,9 +12,12 @@ from collections.abc import Iterator, Mapping
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.cpu.flash.recognition import PRODUCT, SoftmaxAttention
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import all_of
-from bevel.compiler.ir.expression import FALSE, TRUE, ZERO, Expression, Opcode, constant, find, walk
-from bevel.compiler.ir.rewrite import bind, substitute
+from bevel.compiler.ir.arithmetic import all_of, apply
+from bevel.compiler.ir.expression import FALSE, TRUE, Expression, Opcode, constant, find, walk
+from bevel.compiler.ir.graph import Point
+from bevel.compiler.ir.rewrite import bind, rewrite, substitute
+from bevel.support import limits
+from bevel.support.types import INDEX, INT64
 
 Ranges = Mapping[Expression, tuple[Expression, Expression]]  # The first and last of each axis.
 
@@ -33,48 +36,62 @@ _MONOTONIC = {
 }
 
 
-def is_hidden(attention: SoftmaxAttention) -> Expression:
-    """At a row and a key. It is FALSE where the score has no mask."""
-    score = attention.score
-    if attention.position not in score.variables or not _is_monotonic(score, PRODUCT):
-        return FALSE
-    bounds = (constant(sign * 2 * LARGEST_SQUARES, PRODUCT.dtype) for sign in (-1, 1))
-    low, high = (substitute(score, {PRODUCT: bound}) < _HIDDEN for bound in bounds)
-    return low & high
+class Mask:
+    def __init__(self, attention: SoftmaxAttention) -> None:
+        self._score = score = rewrite(attention.score, _between_indices)
+        self.is_hidden = FALSE  # At a row and a key.
+        if attention.position in score.variables and _is_monotonic(score, PRODUCT):
+            bounds = (constant(sign * 2 * LARGEST_SQUARES, PRODUCT.dtype) for sign in (-1, 1))
+            self.is_hidden = all_of(substitute(score, {PRODUCT: one}) < _HIDDEN for one in bounds)
+        # Tests of positions that hide a key by themselves, each with the value that does not.
+        self._usual = {
+            test: ~hiding
+            for test in find(Opcode.NONNEGATIVE, score)
+            for hiding in (FALSE, TRUE)
+            if substitute(self.is_hidden, {test: hiding}) is TRUE
+        }
+
+    def scores(self, emitter: Emitter, point: Point, ranges: Ranges) -> Iterator[Expression]:
+        """Yields the score without those tests, where none hides anything, and then as it is."""
+        always = {test: _always(test, usual, ranges) for test, usual in self._usual.items()}
+        passed = {test: self._usual[test] for test, one in always.items() if one is not FALSE}
+        for is_inside in emitter.branch(bind(all_of(map(always.__getitem__, passed)), point)):
+            yield bind(substitute(self._score, passed) if is_inside else self._score, point)
+
+    def hides_all(self, point: Point, ranges: Ranges) -> Expression:
+        """Whether one of those tests is enough for that."""
+        hiding = (_always(test, ~usual, ranges) for test, usual in self._usual.items())
+        return bind(~all_of(~one for one in hiding), point)
 
 
-def versions(emitter: Emitter, score: Expression, ranges: Ranges) -> Iterator[Expression]:
-    """Yields the score without its tests of positions where all those hold, and then as it is."""
-    margins = _extreme_margins(score, ranges, is_least=True)
-    for is_inside in emitter.branch(all_of(margin >= 0 for margin in margins.values())):
-        yield substitute(score, dict.fromkeys(margins, TRUE)) if is_inside else score
+def _always(test: Expression, value: Expression, ranges: Ranges) -> Expression:
+    """Whether `margin >= 0` has that value all through the ranges. FALSE if that is not known."""
+    margin = test.operands[0] if value is TRUE else -1 - test.operands[0]
+    for axis, (first, last) in ranges.items():
+        if (stride := index.stride_along(margin, axis)) is None:
+            return FALSE
+        if not (index.is_nonnegative(stride) or index.is_nonnegative(-stride)):
+            return FALSE
+        margin = bind(margin, {axis: first if index.is_nonnegative(stride) else last})
+    return margin >= 0
 
 
-def is_outside(is_hidden: Expression, ranges: Ranges) -> Expression:
-    """Whether a test of positions is enough to hide all that is in the ranges."""
-    margins = _extreme_margins(is_hidden, ranges, is_least=False)
-    return ~all_of(
-        margin >= 0
-        for test, margin in margins.items()
-        if substitute(is_hidden, {test: FALSE}) is TRUE
-    )
+def _between_indices(node: Expression) -> Expression:
+    """Exporters compare positions as int64."""
+    if node.opcode not in (Opcode.LESS, Opcode.LESS_EQUAL) or node.operands[0].dtype is not INT64:
+        return node
+    left, right = map(_as_index, node.operands)
+    return node if left is None or right is None else apply(node.opcode, left, right)
 
 
-def _extreme_margins(
-    root: Expression, ranges: Ranges, *, is_least: bool
-) -> dict[Expression, Expression]:
-    """For each test `margin >= 0` that is linear in the ranges' axes, its least or greatest."""
-    margins = {}
-    for test in find(Opcode.NONNEGATIVE, root):
-        (margin,) = test.operands
-        strides = {axis: index.stride_along(margin, axis) for axis in ranges if axis is not ZERO}
-        steps = {axis: one.known for axis, one in strides.items() if one is not None}
-        if len(steps) == len(strides) and None not in steps.values() and any(steps.values()):
-            ends = {
-                axis: ranges[axis][((step or 0) < 0) == is_least] for axis, step in steps.items()
-            }
-            margins[test] = bind(margin, ends)
-    return margins
+def _as_index(value: Expression) -> Expression | None:
+    if value.opcode in (Opcode.ADD, Opcode.SUBTRACT):
+        left, right = map(_as_index, value.operands)
+        return None if left is None or right is None else apply(value.opcode, left, right)
+    found = value.operands[0] if value.opcode is Opcode.CAST else value
+    found = found if found.known is None else constant(found.known)
+    is_small = found.dtype is INDEX and max(map(abs, index.bounds(found))) <= limits.TENSOR_BYTES
+    return found if is_small else None
 
 
 def _is_monotonic(root: Expression, along: Expression) -> bool:

@@ -7,6 +7,7 @@ a few panels of one head past its keys and values, which it copies a *block* at 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -18,25 +19,27 @@ from bevel.compiler.backends.common.reduce import joined_lanes
 from bevel.compiler.backends.common.shuffles import transposed
 from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.flash import masks, softmax
-from bevel.compiler.backends.cpu.flash.recognition import PRODUCT, SoftmaxAttention
-from bevel.compiler.backends.cpu.flash.softmax import NO_PEAK, NOTHING, read, vector_groups
+from bevel.compiler.backends.cpu.flash.recognition import PEAK, PRODUCT, TOTAL, SoftmaxAttention
+from bevel.compiler.backends.cpu.flash.softmax import NO_PEAK, NOTHING, Vector, read, vector_groups
 from bevel.compiler.backends.cpu.gemm.microkernel import Microkernel
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import broadcast, maximum, minimum, multiply_add, select
+from bevel.compiler.ir.arithmetic import broadcast, minimum, multiply_add, select
 from bevel.compiler.ir.expression import (
     FALSE,
     TRUE,
     ZERO,
     Expression,
     Index,
+    Load,
     Reduction,
     coerce,
     constant,
+    find_all,
     variable,
 )
 from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import ALIGNMENT, Buffer
-from bevel.compiler.ir.rewrite import bind
+from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import FLOAT32
 
 _LINE = ALIGNMENT // FLOAT32.size
@@ -55,14 +58,11 @@ class PanelSchedule:
 @dataclass(frozen=True)
 class _Panel:
     point: Point  # Of its head, and of the rows' axes but the last.
-    first: Expression  # Along that last axis. A last panel overlaps the one before it.
-    repeated: Expression  # The rows that it so shares.
+    first: Expression  # Along that last axis. Lanes past its end repeat the last query.
     slot: Expression  # Its number within the task.
 
 
 class PanelLoops:
-    """There must be as many tokens as a panel has lanes."""
-
     def __init__(
         self, emitter: Emitter, attention: SoftmaxAttention, schedule: PanelSchedule
     ) -> None:
@@ -71,7 +71,7 @@ class PanelLoops:
         self._width = width = schedule.vectors * self._lanes.width
         self._starts = range(0, width, self._lanes.width)  # Of a panel's vectors.
         self._block = schedule.rows * schedule.tiles_in_block
-        self._is_hidden = masks.is_hidden(attention)
+        self._mask = masks.Mask(attention)
         self._in_line = index.ceiling_divide(attention.tokens, width)
         self._panels = points_in(attention.rows[:-1]) * self._in_line
         self._tasks = index.ceiling_divide(self._panels, schedule.panels)
@@ -128,15 +128,13 @@ class PanelLoops:
         others = attention.rows[:-1]
         for slot in emitter.loop("slot", self._schedule.panels, 0, end - first):
             along, across = index.unflatten(first + slot, [self._in_line, points_in(others)])
-            start = minimum(along * self._width, attention.tokens - self._width)
-            start = emitter.let(maximum(start, 0), "token")
             point = self._head | coordinates(across, others)
-            yield _Panel(point, start, along * self._width - start, slot)
+            yield _Panel(point, emitter.let(along * self._width, "token"), slot)
 
     def _attempts(self, is_bounded: Expression) -> Iterator[Expression]:
         """Yields whether to skip hidden keys. They count after all where a row sees no other."""
         emitter = self._emitter
-        if self._is_hidden is FALSE:
+        if self._mask.is_hidden is FALSE:
             yield FALSE
             return
         may_skip, is_due = emitter.mutable(is_bounded, "may_skip"), emitter.mutable(TRUE, "is_due")
@@ -167,7 +165,7 @@ class PanelLoops:
         """They pass through the keys' memory, which is not in use yet."""
         emitter, attention = self._emitter, self._attention
         for row in emitter.loop("row", self._width):
-            query = bind(attention.query, panel.point | {attention.rows[-1]: panel.first + row})
+            query = self._at_row(attention.query, panel, row)
             self._copy(query, attention.depth, self._keys, row, squares)
         for row, column in self._squares_of(attention.depth):
             start = panel.slot * self._slot_size + column * self._width + row
@@ -200,15 +198,13 @@ class PanelLoops:
         if skips is FALSE:
             return count
         visible, goes_on = emitter.counter("visible"), emitter.mutable(skips, "goes_on")
-        is_outside = masks.is_outside(
-            bind(self._is_hidden, panel.point), self._ranges(panel, first, count)
-        )
+        is_outside = self._mask.hides_all(panel.point, self._ranges(panel, first, count))
         emitter.assign(visible, select(skips & is_outside, 0, count))
         emitter.assign(goes_on, skips & (visible > 0))
         for _ in emitter.loop_while(goes_on):
             start, seen = emitter.let((visible - 1) // rows * rows, "start"), self._zeros("seen")
             for at in emitter.loop("key", self._block, start, visible):
-                for is_hidden in self._at_key(self._is_hidden, panel, first + at):
+                for is_hidden in self._at_key(self._mask.is_hidden, panel, first + at):
                     emitter.assign(seen, select(self._lanes.vectorize(is_hidden), seen, 1))
             emitter.assign(goes_on, self._sum(seen).equals(0))
             emitter.assign(visible, select(goes_on, start, visible))
@@ -230,7 +226,7 @@ class PanelLoops:
         before = list(map(emitter.let, self._row(self._peaks, panel.slot)))
         peaks = [emitter.mutable(one, "peaks") for one in before]
         ranges = self._ranges(panel, first, count)
-        for score in masks.versions(emitter, bind(attention.score, panel.point), ranges):
+        for score in self._mask.scores(emitter, panel.point, ranges):
             for at in emitter.loop("key", self._block, 0, count):
                 lanes = self._at_key(score, panel, first + at)
                 pairs = zip(lanes, self._row(self._scores, at), strict=True)
@@ -282,15 +278,36 @@ class PanelLoops:
             source = self._sums, panel.slot * self._slot_size + column * self._width + row
             target = self._keys, row * self._pitch + column, self._pitch
             self._transpose((*source, self._width), target)
-        for row in emitter.loop("row", self._width, panel.repeated):
-            place, start = panel.slot * self._width + row, row * self._pitch
-            softmax.write_row(
-                emitter,
-                attention,
-                panel.point | {attention.rows[-1]: panel.first + row},
-                (self._peaks.read(place), self._totals.read(place)),
-                lambda vectors: [read(emitter, self._keys, start + v.start) for v in vectors],  # noqa: B023
-            )
+        for vector in emitter.loop("vector", self._schedule.vectors):
+            row, lanes = vector * self._lanes.width, self._lanes
+            place = panel.slot * self._width + row
+            peaks, totals = (read(emitter, one, place) for one in (self._peaks, self._totals))
+            scale = self._at_row(softmax.final_scale(attention), panel, row + lanes.position)
+            emitter.store(self._totals, place, lanes.vectorize(scale, {PEAK: peaks, TOTAL: totals}))
+        for row in emitter.loop("row", self._width, 0, self._rows_of(panel)):
+            scale = self._totals.read(panel.slot * self._width + row)
+            sums = functools.partial(self._transposed_sums, row)
+            softmax.write_row(emitter, attention, self._point(panel, row), scale, sums)
+
+    def _transposed_sums(self, row: Expression, vectors: list[Vector]) -> list[Expression]:
+        return [read(self._emitter, self._keys, row * self._pitch + one.start) for one in vectors]
+
+    def _rows_of(self, panel: _Panel) -> Expression:
+        tokens = self._attention.tokens
+        return (
+            constant(self._width)
+            if tokens % self._width is ZERO
+            else minimum(tokens - panel.first, self._width)
+        )
+
+    def _at_row(self, root: Expression, panel: _Panel, row: Expression) -> Expression:
+        """Only loads have to keep to the tokens that there are."""
+        own = self._point(panel, row)
+        inside = self._point(panel, minimum(row, self._rows_of(panel) - 1))
+        return bind(substitute(root, {one: bind(one, inside) for one in find_all(Load, root)}), own)
+
+    def _point(self, panel: _Panel, row: Expression) -> Point:
+        return panel.point | {self._attention.rows[-1]: panel.first + row}
 
     def _tile(
         self, lefts: list[Expression], panel: Buffer, k: Expression, steps: Expression | None = None
@@ -306,16 +323,14 @@ class PanelLoops:
 
     def _ranges(self, panel: _Panel, first: Expression, count: Expression) -> masks.Ranges:
         return {
-            self._attention.rows[-1]: (panel.first, panel.first + self._width - 1),
+            self._attention.rows[-1]: (panel.first, panel.first + self._rows_of(panel) - 1),
             self._attention.position: (first, first + count - 1),
         }
 
     def _at_key(self, root: Expression, panel: _Panel, position: Expression) -> list[Expression]:
         """For each vector of the panel, in terms of its lane."""
-        attention = self._attention
-        root = bind(root, panel.point | {attention.position: position})
-        first = panel.first + self._lanes.position
-        return [bind(root, {attention.rows[-1]: first + start}) for start in self._starts]
+        root, lane = bind(root, {self._attention.position: position}), self._lanes.position
+        return [self._at_row(root, panel, start + lane) for start in self._starts]
 
     def _copy(
         self,
@@ -338,7 +353,7 @@ class PanelLoops:
 
     def _squares(self) -> Expression | None:
         """A sum of the squares of operands, where keys may be skipped."""
-        return None if self._is_hidden is FALSE else self._zeros("squares")
+        return None if self._mask.is_hidden is FALSE else self._zeros("squares")
 
     def _is_bounded(self, squares: Expression | None) -> Expression:
         return FALSE if squares is None else self._sum(squares) < masks.LARGEST_SQUARES

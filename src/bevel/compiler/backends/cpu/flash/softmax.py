@@ -91,21 +91,24 @@ def headroom(attention: SoftmaxAttention) -> Expression:
     return reinterpret(bits & _EXPONENT_BITS, FLOAT32)
 
 
+def final_scale(attention: SoftmaxAttention) -> Expression:
+    """What a row's sums are multiplied by, from its PEAK and its TOTAL."""
+    peak = select(TOTAL.equals(0), -math.inf, PEAK)
+    top = apply(Opcode.EXP_OF_NONPOSITIVE, substitute(attention.lowered_peak, {PEAK: peak}))
+    scale = top * substitute(attention.factor, {PEAK: peak, TOTAL: TOTAL * top})
+    scale = select(scale.equals(scale), scale, 0) if attention.zeroes_nan else scale
+    return select(attention.keys > 0, scale * headroom(attention), 0)
+
+
 def write_row(
     emitter: Emitter,
     attention: SoftmaxAttention,
     point: Point,
-    statistics: tuple[Expression, Expression],
+    scale: Expression,
     sums: Callable[[list[Vector]], list[Expression]],
 ) -> None:
-    """From the row's peak and total, and its sums for some vectors of features."""
-    peak, total = statistics
-    peak = emitter.let(select(total.equals(0), -math.inf, peak), "peak")
-    exponent = substitute(bind(attention.lowered_peak, point), {PEAK: peak})
-    top = emitter.let(apply(Opcode.EXP_OF_NONPOSITIVE, exponent), "top")
-    scale = top * substitute(bind(attention.factor, point), {PEAK: peak, TOTAL: total * top})
-    scale = select(scale.equals(scale), scale, 0) if attention.zeroes_nan else scale
-    scale = emitter.let(select(attention.keys > 0, scale * headroom(attention), 0), "scale")
+    """`sums` gives the row's for some vectors of features."""
+    scale = emitter.let(scale, "scale")
     for vectors in vector_groups(emitter, attention.feature, emitter.target.isa.registers // 2):
         places = [point | {attention.feature: one.place} for one in vectors]
         results = [{MIXED: emitter.let(one * scale)} for one in sums(vectors)]
