@@ -83,7 +83,7 @@ class BlockGenerator:
         gemm, context = self._gemm, self._context
         loops = BlockLoops(gemm, schedule, self._products[schedule.instruction], context.target)
         cycles = self._cost_for(schedule, schedule.rows) / self._tiles_across(schedule)
-        return loops.write(context.points(gemm.m), cycles)
+        return loops.write(cycles)
 
     def _tile_shapes(self, products: Products) -> Iterator[tuple[int, int]]:
         """A power of two of vectors, so that they make a part of a panel, or whole panels."""

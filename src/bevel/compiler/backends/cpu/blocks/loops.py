@@ -48,9 +48,9 @@ class BlockLoops:
         self._strips = math.ceil(int(points_in(gemm.n)) / self._width)
         self._in_stream = math.ceil(self._strips / self._streams)
 
-    def write(self, typical_rows: int, cycles_in_tile: float) -> Plan:
+    def write(self, cycles_in_tile: float) -> Plan:
         gemm, schedule, emitter = self._gemm, self._schedule, self._emitter
-        tiles = RowTiles(points_in(gemm.m), schedule.rows, schedule.tiles_in_block, typical_rows)
+        tiles = RowTiles(points_in(gemm.m), schedule.rows, schedule.tiles_in_block)
         for _, first, first_tile, span in tiles.passes(emitter, [], constant(self._in_stream)):
             strips = (self._strip(first, stream) for stream in range(self._streams))
             columns = [emitter.let(minimum(one, self._strips - 1)) * self._width for one in strips]
