@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import onnx
 
+from bevel.compiler.frontends.onnx import structure
 from bevel.compiler.frontends.onnx.call import OnnxCall
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops import blocks, indexing
@@ -20,6 +23,25 @@ def allows_int8(call: OnnxCall) -> bool:
     """By MatMulNBits's attribute. A standard operator has it among its metadata."""
     level = call.attribute("accuracy_level", call.metadata.get("accuracy_level"))
     return str(level) == _INT8_LEVEL
+
+
+def transient_weights(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    """Those that only one blocked DequantizeLinear reads.
+
+    Reading one gives each number a byte, so it is read for that node, and let go of after it.
+    """
+    nodes = (one for one in graph.node if structure.operator_of(one) == "DequantizeLinear")
+    blocked = {name for one in nodes if _is_blocked(one) for name in one.input[:1]}
+    if not blocked:
+        return {}
+    uses = Counter(name for node in structure.all_nodes(graph) for name in node.input)
+    uses.update(one.name for inner in structure.all_graphs(graph) for one in inner.output)
+    return {one.name: one for one in graph.initializer if one.name in blocked and uses[one.name] == 1}
+
+
+def _is_blocked(node: onnx.NodeProto) -> bool:
+    has_output = bool(node.output and node.output[0])
+    return has_output and any(one.name == "block_size" and one.i > 0 for one in node.attribute)
 
 
 def weights_in_blocks(call: OnnxCall, result: DataType) -> Tensor | None:

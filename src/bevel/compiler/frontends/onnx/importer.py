@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import onnx
@@ -12,6 +12,7 @@ from bevel.artifact.manifest import fingerprint
 from bevel.artifact.shapes import Shapes
 from bevel.compiler.frontends.onnx import alternatives, boundary, functions, structure
 from bevel.compiler.frontends.onnx import operators as operators  # Importing them registers them.
+from bevel.compiler.frontends.onnx.blocks import transient_weights
 from bevel.compiler.frontends.onnx.call import CONVERTERS, OnnxCall
 from bevel.compiler.frontends.onnx.integers import Integers
 from bevel.compiler.frontends.onnx.labels import without_labels
@@ -135,11 +136,11 @@ class OnnxImporter:
             self._values, self.opset, self._is_in_function = outer
 
     def _convert_graph(self, graph: onnx.GraphProto) -> list[Tensor]:
-        for tensor in graph.initializer:
-            with blaming(f"the weight {tensor.name!r}"):
-                self._add_weight(tensor.name, self.array(tensor))
+        transient = transient_weights(graph)
+        self._read_weights(one for one in graph.initializer if one.name not in transient)
         outer = self.builder.origin
         for node in structure.in_running_order(graph):
+            self._read_weights(own := [transient[one] for one in node.input if one in transient])
             name, number = structure.name_of(node), self._count_node()
             if not self._is_in_function:
                 self.builder.origin = Origin(number, name, node.op_type)
@@ -148,8 +149,15 @@ class OnnxImporter:
             with blaming(f"the {node.op_type} node {name!r}"):
                 self._convert_node(node)
             self.converting = () if is_main else self.converting
+            if own and self.builder.is_constant(self._find(node.output[0])):
+                self._find(own[0].name).data = None
         self.builder.origin = outer
         return [self._find(value.name) for value in graph.output]
+
+    def _read_weights(self, tensors: Iterable[onnx.TensorProto]) -> None:
+        for tensor in tensors:
+            with blaming(f"the weight {tensor.name!r}"):
+                self._add_weight(tensor.name, self.array(tensor))
 
     def _add_weight(self, name: str, weight: Array) -> None:
         if len(self._values.maps) == 1 and isinstance(name, str):
