@@ -69,3 +69,12 @@ def test_gemms_of_other_sizes_share_their_panels():
     g.output(g.MatMul(g.input((1, 64)), weights))
     g.output(g.Add(g.input((50, 192)), g.MatMul(g.input((50, 64)), weights)))
     check_stored_once(g, weights.nbytes)
+
+
+def test_a_dequantized_table_whose_head_multiplies_integers():
+    """A few of its pairs could saturate, so a head of its own would have them flipped."""
+    g = Graph()
+    table = g.DequantizeLinear(np.int8(np.clip(g.normal(256, 128) * 25, -127, 127)), 0.5)
+    x = g.DequantizeLinear(g.input(g.random.integers(0, 256, (20, 128), np.uint8)), 0.25)
+    g.output(g.MatMul(x, g.Transpose(table)), g.Gather(table, tokens(g, 256)))
+    check_stored_once(g, 256 * 128)

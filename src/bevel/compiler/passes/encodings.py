@@ -29,6 +29,7 @@ from bevel.compiler.ir.graph import (
 from bevel.compiler.ir.patterns import Contraction, contraction_in, lookup_in
 from bevel.compiler.ir.rewrite import substitute
 from bevel.compiler.passes.ranges import Range, ranges_in
+from bevel.compiler.passes.sharing import shared_weights
 from bevel.compiler.passes.weight_bounds import has_small_sums, may_flip, pair_stride
 from bevel.support.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, UINT8, DataType
 from bevel.targets import Target
@@ -47,7 +48,7 @@ def narrow_integers(graph: Graph, target: Target) -> None:
         tensor.encoding = next(plain, None)
     found = filter(None, map(contraction_in, graph.all_nodes()))
     gemms = [one for one in found if one.columns and one.reduction.dtype is INT32]
-    _note_bounds_of_weights(gemms, target)
+    _note_bounds_of_weights(gemms, shared_weights(graph), target)
     for tensor in _lookup_arguments(graph) & ranges.keys():
         if (offset := _offset_to_fit(ranges[tensor], UINT8)) is not None:
             tensor.encoding = IntegerEncoding(UINT8, offset)
@@ -71,8 +72,13 @@ def _lookup_arguments(graph: Graph) -> set[Tensor]:
     return {tensor_of(lookup.argument) for lookup in found if lookup}
 
 
-def _note_bounds_of_weights(gemms: Iterable[Contraction], target: Target) -> None:
-    """Of bytes. A bound has to hold for every GEMM that shares them."""
+def _note_bounds_of_weights(
+    gemms: Iterable[Contraction], shared: set[Tensor], target: Target
+) -> None:
+    """Of bytes. A bound has to hold for every GEMM that shares them.
+
+    Flipping reorders them, after which no other node could read them.
+    """
     best = next((one for one in target.isa.instructions if one.dot and one.dtype is INT32), None)
     users: dict[Tensor, list[Contraction]] = defaultdict(list)
     for contraction in gemms:
@@ -85,7 +91,7 @@ def _note_bounds_of_weights(gemms: Iterable[Contraction], target: Target) -> Non
             stride, *others = set(map(pair_stride, each))
             if stride and not others:
                 weights.encoding = replace(weights.encoding, pair_stride=stride)
-            elif all(may_flip(one, best.lanes) for one in each):
+            elif weights not in shared and all(may_flip(one, best.lanes) for one in each):
                 weights.encoding = replace(weights.encoding, may_flip=True)
 
 

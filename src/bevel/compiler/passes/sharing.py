@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from bevel.compiler.ir.arithmetic import cast, load, select
+from bevel.compiler.ir.blocks import BlockMatrix
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load
 from bevel.compiler.ir.graph import Compute, Graph, Tensor, points_in, tensor_of
 from bevel.compiler.ir.patterns import contraction_in
 from bevel.compiler.ir.rewrite import estimate, rewrite_loads
 from bevel.compiler.ir.uses import Uses
-from bevel.support.types import INT32, Array
+from bevel.support.types import FLOAT32, INT32, Array
 
 _FEWEST_ELEMENTS = 2**12
 _CHUNK_ELEMENTS = 2**18
+
+_Reader = Callable[[Load], Expression]  # Gives what a load of a copy would.
 
 
 class _Original(NamedTuple):
@@ -49,6 +52,11 @@ def share_weights(graph: Graph) -> None:
                 node.shared_rows = max(gemms.values())
 
 
+def shared_weights(graph: Graph) -> set[Tensor]:
+    nodes = (one for one in graph.all_nodes() if isinstance(one, Compute) and one.shared_rows)
+    return {tensor_of(gemm.right) for gemm in map(contraction_in, nodes) if gemm}
+
+
 def _is_large(tensor: Tensor) -> bool:
     is_matrix = sum(size is not ONE for size in tensor.shape) > 1
     return tensor.data is not None and is_matrix and tensor.data.size >= _FEWEST_ELEMENTS
@@ -68,22 +76,51 @@ def _merge_copies(graph: Graph) -> None:
     gemms = filter(None, map(contraction_in, nodes))
     factors = dict.fromkeys(tensor_of(one) for gemm in gemms for one in (gemm.right, gemm.left))
     originals: dict[Hashable, list[Tensor]] = defaultdict(list)
-    copies: dict[Tensor, _Original] = {}
+    copies: dict[Tensor, _Reader] = {}
     # Factors come first, since a GEMM has to read plain loads.
     for tensor in filter(_is_large, factors | {one: None for n in nodes for one in n.own_reads}):
         alike = originals[_signature(tensor)]
         found = (_original_of(tensor, one, tensor in factors) for one in alike)
         if original := next(filter(None, found), None):
-            copies[tensor] = original
+            copies[tensor] = original.element
         else:
             alike.append(tensor)
 
+    for table in {one: None for node in nodes for one in node.own_reads if one not in factors}:
+        if table.matrix and (element := _from_integers(table.matrix, table.name, originals)):
+            copies[table] = element
+
     def redirect(one: Load) -> Expression:
-        return copies[tensor_of(one)].element(one) if one.source in copies else one
+        return copies[tensor_of(one)](one) if one.source in copies else one
 
     for node in nodes:
         if not copies.keys().isdisjoint(node.own_reads):
             node.rewrite(lambda root: rewrite_loads(root, redirect))
+
+
+def _from_integers(
+    matrix: BlockMatrix, name: str, originals: Mapping[Hashable, list[Tensor]]
+) -> _Reader | None:
+    """For a dequantized table whose bytes a GEMM of integers has too."""
+    encoding = matrix.encoding
+    if (encoding.bits, encoding.blocks, encoding.rounding) != (8, 1, None):
+        return None
+    numbers = Tensor.constant(f"{name}_numbers", matrix.numbers[:, 0, : matrix.depth])
+    alike = originals.get(_signature(numbers), []) if _is_large(numbers) else []
+    found = (_original_of(numbers, one, is_factor=False) for one in alike)
+    if not (original := next(filter(None, found), None)):
+        return None
+    scales, zeros = (
+        Tensor.constant(f"{name}_{label}", values[:, 0].astype(np.float32))
+        for label, values in (("scales", matrix.scales), ("zeros", matrix.zeros))
+    )
+
+    def element(one: Load) -> Expression:
+        number = original.element(Load.of(load(numbers, one.indices, one.guard)))
+        zero, scale = (load(each, one.indices[:1], one.guard) for each in (zeros, scales))
+        return (cast(number, FLOAT32) - zero) * scale
+
+    return element
 
 
 def _signature(tensor: Tensor) -> Hashable:

@@ -36,7 +36,9 @@ def transient_weights(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
         return {}
     uses = Counter(name for node in structure.all_nodes(graph) for name in node.input)
     uses.update(one.name for inner in structure.all_graphs(graph) for one in inner.output)
-    return {one.name: one for one in graph.initializer if one.name in blocked and uses[one.name] == 1}
+    return {
+        one.name: one for one in graph.initializer if one.name in blocked and uses[one.name] == 1
+    }
 
 
 def _is_blocked(node: onnx.NodeProto) -> bool:

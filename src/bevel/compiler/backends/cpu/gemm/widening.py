@@ -75,7 +75,8 @@ class WidePanel:
                 column = panel * self._width + within
                 point = batch | coordinates(column, gemm.n) | coordinates(step, gemm.k)
                 exists = TRUE if is_whole else column < points_in(gemm.n)
-                element = decode_blocks(guarded(exists, bind(gemm.right, point)))
+                # Decoded first, while its offset still shows which part is the column.
+                element = guarded(exists, bind(decode_blocks(gemm.right), point))
             yield start, lanes.vectorize(element)
 
 
@@ -91,7 +92,7 @@ def widening_operations(gemm: TiledGemm, vectors: int, target: Target) -> int:
         element = _element(packed, lanes.position, gemm)
     else:  # The second panel has columns that lie as evenly as any.
         point = coordinates((vectors * lanes.width + lanes.position) % points_in(gemm.n), gemm.n)
-        element = decode_blocks(bind(gemm.right, point))
+        element = bind(decode_blocks(gemm.right), point)
     vector = rewrite(lanes.vectorize(element), lambda node: legalize(target, node))
     free = Opcode.BROADCAST, Opcode.REINTERPRET
     work = (one for one in walk([vector]) if one.lanes > 1 or isinstance(one, Access))
