@@ -41,7 +41,8 @@ static int32_t run(bevel_context *context) {
     memset(context->arena, 1, 128);
     context->kernel = 1;
     context->parallel_for(context, &(bevel_launch){do_nothing, 0, 1, 1, 2, 3});
-    return --runs_left > 0 ? BEVEL_OK : BEVEL_STOPPED;
+    runs_left -= 1 + (int)(session->model->kernels.count >> 12); /* Each adds to a sample's size. */
+    return runs_left > 0 ? BEVEL_OK : BEVEL_STOPPED;
 }
 
 /* The runtime's own tests fuzz the real loader. */

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from bevel.artifact.interface import TensorInfo
 from bevel.artifact.manifest import Manifest
 from bevel.errors import ArtifactError, BevelError, InputError, OutOfMemoryError
 from bevel.support.text import show_bytes
@@ -47,11 +48,7 @@ class RunPlan:
         sizes: Sequence[int],
     ) -> RunPlan:
         shapes = shapes_in(manifest, sizes)
-        output_bytes = sum(
-            math.prod(shape) * np.dtype(info.type).itemsize
-            for info, shape in zip(manifest.outputs, shapes, strict=True)
-            if -1 not in shape
-        )
+        output_bytes = sum(map(_known_bytes, manifest.outputs, shapes))
         is_open, types = -1 in sizes, (np.dtype(info.type) for info in manifest.outputs)
         small = (
             [] if is_open or output_bytes > _SMALL_BYTES else list(zip(shapes, types, strict=True))
@@ -61,6 +58,13 @@ class RunPlan:
     @property
     def working_bytes(self) -> int:
         return self.arena_bytes + self.scratch_bytes
+
+    def bytes_of(self, manifest: Manifest, outputs: Iterable[int]) -> int:
+        return sum(_known_bytes(manifest.outputs[at], self.output_shapes[at]) for at in outputs)
+
+
+def _known_bytes(info: TensorInfo, shape: tuple[int, ...]) -> int:
+    return 0 if -1 in shape else math.prod(shape) * np.dtype(info.type).itemsize
 
 
 def shapes_in(manifest: Manifest, sizes: Iterable[int]) -> list[tuple[int, ...]]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from bevel.devices import protocol
 from bevel.devices.description import read_files
 from bevel.devices.device import Agent, AgentDevice
 from bevel.devices.failures import Activity
+from bevel.devices.kept import Kept, Routes
 from bevel.devices.link import Link, Refused
 from bevel.devices.protocol import Bytes, Damaged, FailureCode, Kind, pack
 from bevel.devices.suitability import require_device
@@ -50,20 +50,11 @@ class Sample(NamedTuple):
     tallies: Array  # For one run: by kernel, its seconds, operations, bytes and counters.
 
 
-class Kept(NamedTuple):
-    """An output that has stayed in an agent, to be an input of the next run."""
-
-    agent: Agent
-    position: int
-    shape: tuple[int, ...]
-    nbytes: int
-
-
 class CacheStep(NamedTuple):
     """For timing a decoder: before each run, the agent's own caches hold `past` tokens."""
 
     past: int
-    sources: Sequence[int]  # For each input, the output that is its cache, or -1.
+    routes: Routes
 
 
 class AgentJob(NamedTuple):
@@ -74,11 +65,13 @@ class AgentJob(NamedTuple):
 
 
 class BoundJob(NamedTuple):
-    dimensions: tuple[int, ...]
-    plan: RunPlan | None  # None if it is known to fit.
-    inputs: Sequence[Array | Kept]
+    routes: Routes
+    kept: Kept | None  # By the last run, if that feeds this one.
+    dimensions: Array
+    input_bytes: Array
+    sent: Sequence[Array]
     state: Array | None
-    is_kept: Sequence[bool]  # For each output.
+    plan: RunPlan | None  # None if it is known to fit.
 
 
 class AgentModule:
@@ -92,10 +85,7 @@ class AgentModule:
         self._rank = sum(len(info.shape) for info in outputs)
         counts = map(len, (self.manifest.dimensions, self.manifest.inputs, outputs))
         self._counts = pack(self._handle, *counts, self._rank, self.manifest.state_bytes)
-        self._item_bytes = [np.dtype(one.type).itemsize for one in outputs]
-        self._forms = b"".join(map(pack, (len(one.shape) for one in outputs), self._item_bytes))
-        caches = {one.output for one in self.manifest.caches}
-        self._cache_positions = [at for at, one in enumerate(outputs) if one.name in caches]
+        self._forms = b"".join(pack(len(one.shape), np.dtype(one.type).itemsize) for one in outputs)
         self._running = Activity("running the model", self.manifest)
         # Collection may come in the midst of any call, so it only leaves word for the next.
         self._forget = weakref.finalize(self, device._unwanted.append, self._handle)
@@ -122,8 +112,7 @@ class AgentModule:
         """Where an output is None, its size depends on data. The job's state moves on."""
         with self.device._using(self._running) as agent:
             self._require_loaded(agent)
-            self._require_room(agent, job.plan, job.inputs)
-            agent.link.send(Kind.RUN, *self._encode(job.plan.dimensions, job.inputs, job.state))
+            agent.link.send(Kind.RUN, *self._encode(agent, job))
             sizes = self._await_sizes(agent)
             if job.plan.has_open_outputs:
                 described = zip(outputs, self.manifest.outputs, self._shapes(sizes), strict=True)
@@ -132,27 +121,29 @@ class AgentModule:
             _read_results(agent.link, results, job.state)
         return results
 
-    def run_bound(self, job: BoundJob, outputs: Sequence[Array | None]) -> list[Array | Kept]:
+    def run_bound(
+        self, job: BoundJob, outputs: Sequence[Array | None] | None
+    ) -> tuple[dict[str, Array], Kept]:
         """As `run`, but some outputs stay in the agent, and some inputs have."""
+        routes, infos = job.routes, self.manifest.outputs
         with self.device._using(self._running) as agent:
-            sources = [one.position if isinstance(one, Kept) else -1 for one in job.inputs]
-            self._require_kept(agent, job.inputs)
+            self._require_kept(agent, job.kept)
             if job.plan:
-                self._require_room(agent, job.plan, job.inputs, job.is_kept)
+                self._require_room(agent, job.plan, job.sent, routes.written)
             else:
                 agent.working_bytes = 0  # It may give up a prompt's.
-            tables, *tensors = self._encode(job.dimensions, job.inputs, job.state, sources)
-            agent.link.send(Kind.RUN_BOUND, tables, pack(*sources, *job.is_kept), *tensors)
-            shapes, infos = self._shapes(self._await_sizes(agent)), self.manifest.outputs
-            results = [
-                self._kept(agent, at, shape)
-                if is_kept
-                else _or_empty(outputs[at], shape, infos[at])
-                for at, (shape, is_kept) in enumerate(zip(shapes, job.is_kept, strict=True))
-            ]
-            returned = [one for one in results if not isinstance(one, Kept)]
-            _read_results(agent.link, returned, job.state)
-        return results
+            sizes = np.concatenate([job.dimensions, job.input_bytes], dtype="<i8").tobytes()
+            tables = self._counts + sizes + self._forms + routes.table
+            agent.link.send(Kind.RUN_BOUND, tables, *_tensors(job.state, job.sent))
+            kept = _kept_in(agent, self._await_sizes(agent))
+            results = {
+                infos[at].name: _or_empty(
+                    outputs[at] if outputs else None, routes.shape_of(at, kept), infos[at]
+                )
+                for at in routes.returned
+            }
+            _read_results(agent.link, list(results.values()), job.state)
+        return results, kept
 
     def reserve(self, tokens: int, *, empties: bool) -> None:
         """An older agent, as a farm's worker may have, finds room as it goes."""
@@ -162,17 +153,23 @@ class AgentModule:
             agent.link.receive(Kind.DONE)
             agent.link.end()
 
-    def truncate(self, kept: Sequence[Kept], tokens: int) -> list[Kept]:
+    def truncate(self, kept: Kept, tokens: int) -> Kept | None:
+        """None if one of them does not just grow."""
         with self.device._using(Activity("cutting back the KV cache")) as agent:
             self._require_kept(agent, kept)
             agent.link.send(Kind.TRUNCATE, pack(self._handle, tokens))
             try:
                 agent.link.receive(Kind.DONE)
             except Refused as refusal:
-                raise self._uncut(refusal, kept) from None
-            shapes = self._shapes(agent.link.read(8 * self._rank))
+                if refusal.code != FailureCode.BAD_REQUEST:
+                    return None
+                raise DeviceError(
+                    f"the agent on {self.device.url} is too old to cut a cache back. Upgrade Bevel "
+                    "on its worker, or call reset and give the model the tokens again."
+                ) from None
+            kept = _kept_in(agent, agent.link.read(8 * self._rank))
             agent.link.end()
-        return [self._kept(agent, one.position, shapes[one.position]) for one in kept]
+        return kept
 
     def require_memory(self, needed: int, purpose: str) -> None:
         with self.device._using(Activity("reading its free memory")) as agent:
@@ -197,23 +194,12 @@ class AgentModule:
 
     def _begin_samples(self, agent: Agent, job: AgentJob, schedule: bytes) -> None:
         """An older agent knows no steps. Its runs copy the cache, as a plain measurement's do."""
-        plan, inputs, state, step = job
-        if step:
-            is_kept = [at in step.sources for at in range(len(self.manifest.outputs))]
-            sent = [one for one, at in zip(inputs, step.sources, strict=True) if at < 0]
-            cache_bytes = sum(one.nbytes for one in inputs) - sum(one.nbytes for one in sent)
-            purpose = f"the KV cache for a context of {step.past} tokens"
-            self.device._require_memory(agent, cache_bytes, purpose, freed=agent.working_bytes)
-            self._require_room(agent, plan, sent, is_kept)
-            agent.working_bytes = 0  # It gives a step's up.
-            tables, *tensors = self._encode(plan.dimensions, inputs, state, step.sources)
-            request = schedule, pack(step.past), tables, pack(*step.sources, *is_kept), *tensors
-            agent.link.send(Kind.MEASURE_STEP, *request)
+        if job.step:
+            agent.link.send(Kind.MEASURE_STEP, schedule, *self._encode_step(agent, job, job.step))
             with suppress(Refused):
                 return self._await(agent, Kind.SAMPLE)
-        self._require_room(agent, plan, inputs)
-        inputs = [np.ascontiguousarray(one) for one in inputs] if step else inputs
-        agent.link.send(Kind.MEASURE, schedule, *self._encode(plan.dimensions, inputs, state))
+            job = job._replace(inputs=[np.ascontiguousarray(one) for one in job.inputs])
+        agent.link.send(Kind.MEASURE, schedule, *self._encode(agent, job))
         return self._await(agent, Kind.SAMPLE)
 
     def peak_memory(self, agent: Agent) -> int:
@@ -279,62 +265,48 @@ class AgentModule:
         link.end()
         return missing
 
-    def _require_kept(self, agent: Agent, values: Sequence[Array | Kept]) -> None:
-        if any(isinstance(one, Kept) and one.agent is not agent for one in values):
+    def _require_kept(self, agent: Agent, kept: Kept | None) -> None:
+        if kept and kept.agent is not agent:
             raise DeviceError(
                 f"the bound outputs were lost with the earlier agent on {self.device.url}. "
                 "Call reset() and start again, or pass the bound inputs yourself."
             )
         self._require_loaded(agent)
 
-    def _kept(self, agent: Agent, position: int, shape: tuple[int, ...]) -> Kept:
-        return Kept(agent, position, shape, math.prod(shape) * self._item_bytes[position])
-
-    def _uncut(self, refusal: Refused, kept: Sequence[Kept]) -> BevelError:
-        if refusal.code == FailureCode.BAD_REQUEST:
-            return DeviceError(
-                f"the agent on {self.device.url} is too old to cut a cache back. Upgrade Bevel on "
-                "its worker, or call reset and give the model the tokens again."
-            )
-        caches = {one.output for one in self.manifest.caches}
-        names = [self.manifest.outputs[one.position].name for one in kept]
-        return InputError(
-            f"the bound outputs {[one for one in names if one not in caches] or names} cannot be "
-            "cut back, since they do not just grow. Reset the model, and give it the tokens again."
-        )
-
     def _require_room(
         self,
         agent: Agent,
         plan: RunPlan,
-        inputs: Sequence[Array | Kept],
-        is_kept: Sequence[bool] = (),
+        sent: Sequence[Array],
+        written: Iterable[int] | None = None,
     ) -> None:
-        """The agent itself sees to a kept cache, which takes only what it grows by."""
-        caches = [at for at in self._cache_positions if is_kept and is_kept[at]]
-        shapes = ((at, plan.output_shapes[at]) for at in caches if -1 not in plan.output_shapes[at])
-        needed = plan.working_bytes + plan.output_bytes
-        needed -= sum(self._kept(agent, *pair).nbytes for pair in shapes)
-        needed += sum(
-            one.nbytes for one in inputs if not (isinstance(one, Kept) and one.position in caches)
-        )
+        """The agent itself sees to caches that grow in place, which are not among the `written`."""
+        outputs = plan.output_bytes if written is None else plan.bytes_of(self.manifest, written)
+        needed = plan.working_bytes + outputs + sum(one.nbytes for one in sent)
         if needed > agent.working_bytes:
             purpose = "running the model on these inputs"
             self.device._require_memory(agent, needed, purpose, freed=agent.working_bytes)
             agent.working_bytes = needed
 
-    def _encode(
-        self,
-        dimensions: tuple[int, ...],
-        inputs: Sequence[Array | Kept],
-        state: Array | None,
-        sources: Sequence[int] = (),
-    ) -> list[Bytes]:
-        """A job's tables, and then its tensors but for those that have a source in the agent."""
-        sizes = [array.nbytes for array in inputs]
-        sent = itertools.compress(inputs, (at < 0 for at in sources)) if sources else inputs
-        tensors = (flat(one) for one in (state, *sent) if isinstance(one, np.ndarray))
-        return [self._counts + pack(*dimensions, *sizes) + self._forms, *tensors]
+    def _tables(self, job: AgentJob) -> bytes:
+        sizes = (array.nbytes for array in job.inputs)
+        return self._counts + pack(*job.plan.dimensions, *sizes) + self._forms
+
+    def _encode(self, agent: Agent, job: AgentJob) -> list[Bytes]:
+        """A job's tables and then its tensors, once it is known to fit."""
+        self._require_room(agent, job.plan, job.inputs)
+        return [self._tables(job), *_tensors(job.state, job.inputs)]
+
+    def _encode_step(self, agent: Agent, job: AgentJob, step: CacheStep) -> list[Bytes]:
+        """Likewise, without the caches."""
+        named = dict(zip((one.name for one in self.manifest.inputs), job.inputs, strict=True))
+        needed = sum(named[name].nbytes for name in step.routes.sources)
+        purpose = f"the KV cache for a context of {step.past} tokens"
+        self.device._require_memory(agent, needed, purpose, freed=agent.working_bytes)
+        sent = [named[one.name] for one in step.routes.sent]
+        self._require_room(agent, job.plan, sent, step.routes.written)
+        agent.working_bytes = 0  # It gives a step's up.
+        return [pack(step.past), self._tables(job), step.routes.table, *_tensors(job.state, sent)]
 
     def _await_sizes(self, agent: Agent) -> bytes:
         agent.link.pipe.spin()
@@ -354,6 +326,17 @@ class AgentModule:
         if refusal.code >= min(FailureCode):
             return refusal
         return error_for(self.manifest, refusal.code, refusal.failure, refusal.values, sizes, url)
+
+
+def _tensors(state: Array | None, inputs: Sequence[Array]) -> Iterator[memoryview]:
+    return (flat(one) for one in (state, *inputs) if one is not None)
+
+
+def _kept_in(agent: Agent, packed: bytes) -> Kept:
+    sizes = np.frombuffer(packed, "<i8")
+    if sizes.min(initial=0) < 0:
+        raise Damaged("a size below zero")
+    return Kept(agent, sizes)
 
 
 def _or_empty(array: Array | None, shape: tuple[int, ...], info: TensorInfo) -> Array:

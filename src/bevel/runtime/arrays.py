@@ -78,6 +78,16 @@ def prepare_inputs(
     return arrays, tuple([sizes[position][0] for position in sorted(sizes)])
 
 
+def prepare_some(
+    interface: Interface, infos: Sequence[TensorInfo], named: Mapping[str, Any]
+) -> tuple[list[Array], dict[int, int]]:
+    """Those inputs as dense arrays, and the sizes of the dimensions that they have."""
+    sizes, arrays = _Sizes(), [_as_array(named[info.name], info) for info in infos]
+    for info, array in zip(infos, arrays, strict=True):
+        _match_shape(interface, array.shape, info, sizes)
+    return list(map(_dense, arrays, infos)), {at: size for at, (size, _) in sizes.items()}
+
+
 def sizes_in(
     interface: Interface, named: Mapping[str, Any], asked: Mapping[Place, int] | None = None
 ) -> dict[Place, int]:

@@ -21,7 +21,8 @@ class Binding:
         self.inputs = dict[str, TensorInfo]()  # By their outputs' names.
         for output in (info for info in interface.outputs if info.name in pairs):
             self._add(output, inputs[str(pairs[output.name])])
-        caches = {one.input for one in interface.caches if pairs.get(one.output) == one.input}
+        self.pairs = {output: info.name for output, info in self.inputs.items()}
+        caches = {one.input for one in interface.caches if self.pairs.get(one.output) == one.input}
         # The axes that grow in place, by input.
         self.growing = {name: at for name, at in growing_axes(interface).items() if name in caches}
         self._all = interface.inputs

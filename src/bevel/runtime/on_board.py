@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from bevel.devices.boards.module import BoardModule, Runner
 from bevel.devices.module import AgentJob, Sample, Schedule
 from bevel.errors import InputError
 from bevel.results import Profile, Timing
+from bevel.runtime.binding import Binding
 from bevel.runtime.measuring import Measurement, profile_rows
 from bevel.runtime.remote import RemoteSession
 from bevel.runtime.session import closed
@@ -39,6 +40,7 @@ class BoardSession(RemoteSession):
             )
         super().__init__(artifact.manifest, threads, device)
         self._owns_device = owns_device
+        self._bound: dict[str, Array] = {}  # This side keeps them, by their inputs' names.
         self._open: BoardModule | None = BoardModule(device, artifact, progress)
 
     def _run(self, inputs: Any, out: Any) -> dict[str, Array]:
@@ -47,6 +49,14 @@ class BoardSession(RemoteSession):
         outputs = [one for one in self._outputs(plan, out, given) if one is not None]
         self._module.run(AgentJob(plan, given, self._state), outputs)
         return {info.name: one for info, one in zip(self.manifest.outputs, outputs, strict=True)}
+
+    def _run_bound(self, given: Mapping[str, Any], out: Any, binding: Binding) -> dict[str, Array]:
+        results = self._run({**(self._bound or self._beginnings(binding, given)), **given}, out)
+        self._bound = {name: results.pop(output) for output, name in binding.pairs.items()}
+        return results
+
+    def _forget_bound(self) -> None:
+        self._bound = {}
 
     def _measurement(self, job: AgentJob, schedule: Schedule, progress: Progress) -> Measurement:
         return BoardMeasurement(self._module, job, schedule, progress)

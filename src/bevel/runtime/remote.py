@@ -15,7 +15,9 @@ from bevel.artifact.memory import allocate, empty
 from bevel.artifact.plans import RunPlan
 from bevel.devices import Device
 from bevel.devices.device import AgentDevice
-from bevel.devices.module import AgentJob, AgentModule, BoundJob, CacheStep, Kept, Schedule
+from bevel.devices.kept import Kept, Routes
+from bevel.devices.module import AgentJob, AgentModule, BoundJob, CacheStep, Schedule
+from bevel.errors import InputError
 from bevel.runtime import arrays
 from bevel.runtime.binding import Binding
 from bevel.runtime.measuring import AgentMeasurement, Measurement
@@ -32,7 +34,6 @@ class RemoteSession(Session):
         self.manifest, self.device = manifest, device
         self._state = self._new_state()
         super().__init__(manifest, threads)
-        self._bound: dict[str, Any] = {}  # By their inputs' names.
         self._plans: dict[tuple[int, ...], RunPlan] = {}
         self._takes = [(info.name, info.shape, np.dtype(info.type)) for info in manifest.inputs]
 
@@ -42,11 +43,7 @@ class RemoteSession(Session):
         with self._turn:
             if not (binding := self._binding):
                 return self._run(inputs, out)
-            given, reused = binding.named(inputs, out)
-            feed = {**(self._bound or self._beginnings(binding, given)), **given}
-            results = self._run_bound(feed, reused, binding)
-            self._bound = {info.name: results.pop(name) for name, info in binding.inputs.items()}
-            return results
+            return self._run_bound(*binding.named(inputs, out), binding)
 
     def measurement(self, inputs: Any, schedule: Schedule, progress: Progress) -> Measurement:
         """With a state of its own, so that measuring does not change what `run` gives next."""
@@ -58,22 +55,26 @@ class RemoteSession(Session):
         self, inputs: Any, past: int, schedule: Schedule, progress: Progress
     ) -> Measurement:
         """Of a decoder. Each run grows a cache of its own in place, from `past` tokens of zeros."""
-        growing, names = growing_axes(self.manifest), [one.name for one in self.manifest.outputs]
+        manifest, growing = self.manifest, growing_axes(self.manifest)
         shapes = {name: inputs[name].shape for name in growing}
-        given, dimensions = arrays.prepare_inputs(self.manifest, inputs, shapes)
-        ordered = self._in_order(inputs, given, growing)
-        outputs = {one.input: names.index(one.output) for one in self.manifest.caches}
-        sources = [outputs[name] if name in growing else -1 for name, *_ in self._takes]
-        step = CacheStep(past, sources) if growing else None
+        given, dimensions = arrays.prepare_inputs(manifest, inputs, shapes)
+        dense = iter(given)
+        ordered = [inputs[name] if name in growing else next(dense) for name, *_ in self._takes]
+        pairs = {one.output: one.input for one in manifest.caches if one.input in growing}
+        step = CacheStep(past, Routes(manifest, pairs, growing)) if growing else None
         job = AgentJob(self.plan(dimensions), ordered, self._new_state(), step)
         return self._measurement(job, schedule, progress)
 
     @abstractmethod
     def _run(self, inputs: Any, out: Any) -> dict[str, Array]: ...
 
-    def _run_bound(self, inputs: dict[str, Any], out: Any, binding: Binding) -> dict[str, Any]:
-        """What it returns for a bound output need only serve as an input of the next call."""
-        return self._run(inputs, out)
+    @abstractmethod
+    def _run_bound(
+        self, given: Mapping[str, Any], out: Any, binding: Binding
+    ) -> dict[str, Array]: ...
+
+    @abstractmethod
+    def _forget_bound(self) -> None: ...
 
     @abstractmethod
     def _measurement(
@@ -84,20 +85,16 @@ class RemoteSession(Session):
     def _make_plan(self, dimensions: tuple[int, ...]) -> RunPlan: ...
 
     def _rebind(self, binding: Binding | None) -> None:
-        self._bound = {}
+        self._forget_bound()
 
     def _clear(self) -> None:
-        self._bound = {}
+        self._forget_bound()
         if self._state is not None:
             self._state[SEED_BYTES:] = 0
 
     def _seed(self, seed: int) -> None:
         if self._state is not None:
             _put_seed(self._state, seed)
-
-    def _cache_length(self) -> int:
-        growing = self._binding.growing if self._binding and self._bound else {}
-        return max((self._bound[name].shape[axis] for name, axis in growing.items()), default=0)
 
     def _new_state(self) -> Array | None:
         if not self.manifest.state_bytes:
@@ -138,12 +135,6 @@ class RemoteSession(Session):
                 return ready, ()
         return arrays.prepare_inputs(self.manifest, inputs)
 
-    def _in_order(
-        self, inputs: Mapping[str, Any], dense: Sequence[Array], elsewhere: Container[str]
-    ) -> list[Any]:
-        remaining = iter(dense)
-        return [inputs[name] if name in elsewhere else next(remaining) for name, *_ in self._takes]
-
     def _outputs(
         self, plan: RunPlan, out: Any, inputs: Sequence[Array], elsewhere: Container[str] = ()
     ) -> list[Array | None]:
@@ -152,7 +143,8 @@ class RemoteSession(Session):
             return list(itertools.starmap(np.empty, plan.small_outputs))
         reused = {} if out is None else arrays.by_name(out, self.manifest.outputs, "output")
         if len(reused) < len(plan.output_shapes):
-            require_memory(plan.output_bytes, "holding the outputs")
+            held = (at for at, one in enumerate(self.manifest.outputs) if one.name not in elsewhere)
+            require_memory(plan.bytes_of(self.manifest, held), "holding the outputs")
         outputs: list[Array | None] = []
         for info, shape in zip(self.manifest.outputs, plan.output_shapes, strict=True):
             if info.name in reused:
@@ -179,6 +171,8 @@ class DeviceSession(RemoteSession):
         self._owns_device = owns_device
         self._open: AgentModule | None = AgentModule(device, artifact, threads, progress)
         self._names = [info.name for info in self.manifest.outputs]
+        self._kept: Kept | None = None
+        self._routes: dict[frozenset[str], Routes] = {}  # By the names of the inputs that are sent.
         self._reserved = 0  # Tokens.
         self._last_sent: list[tuple[int, ...]] = []  # The shapes that the last bound run was given.
 
@@ -189,27 +183,52 @@ class DeviceSession(RemoteSession):
         results = self._module.run(job, self._outputs(plan, out, given))
         return dict(zip(self._names, results, strict=True))
 
-    def _run_bound(self, inputs: dict[str, Any], out: Any, binding: Binding) -> dict[str, Any]:
-        shapes = {name: one.shape for name, one in inputs.items() if isinstance(one, Kept)}
-        given, dimensions = arrays.prepare_inputs(self.manifest, inputs, shapes)
-        ordered = self._in_order(inputs, given, shapes)
-        is_kept = [name in binding.inputs for name in self._names]
-        if binding.growing and not self._bound:
-            self._module.reserve(self._reserved, empties=True)
+    def _run_bound(self, given: Mapping[str, Any], out: Any, binding: Binding) -> dict[str, Array]:
+        if not self._kept:
+            given = {**self._beginnings(binding, given), **given}
+            if binding.growing:
+                self._module.reserve(self._reserved, empties=True)
+        job = self._bound_job(given, binding)
         # Each token has new sizes, and a plan would double its round trips. Only a run that may
         # need more memory than the last has to be planned.
-        sent = [array.shape for array in given]
-        is_step = binding.growing.keys() & shapes.keys() and _is_no_larger(sent, self._last_sent)
-        plan = None if is_step and out is None else self.plan(dimensions)
-        outputs = self._outputs(plan, out, given, binding.inputs) if plan else [None] * len(is_kept)
-        job = BoundJob(dimensions, plan, ordered, self._state, is_kept)
-        results = self._module.run_bound(job, outputs)
+        sent, outputs = [array.shape for array in job.sent], None
+        is_step = binding.growing and job.kept and _is_no_larger(sent, self._last_sent)
+        if out is not None or not is_step:
+            job = job._replace(plan=(plan := self.plan(tuple(job.dimensions.tolist()))))
+            outputs = self._outputs(plan, out, job.sent, binding.inputs)
+        results, self._kept = self._module.run_bound(job, outputs)
         self._last_sent = sent
-        return dict(zip(self._names, results, strict=True))
+        return results
+
+    def _bound_job(self, given: Mapping[str, Any], binding: Binding) -> BoundJob:
+        routes = self._routes_for(frozenset(given), binding)
+        kept = self._kept if routes.sources else None
+        if len(routes.sent) == len(given):
+            sent, settled = arrays.prepare_some(self.manifest, routes.sent, given)
+            if tables := routes.tables(kept, settled, sent):
+                return BoundJob(routes, kept, *tables, sent, self._state, None)
+        shapes = {name: kept and routes.shape_of(at, kept) for name, at in routes.sources.items()}
+        arrays.prepare_inputs(self.manifest, given, shapes)
+        raise AssertionError("that names what is missing or does not fit")
+
+    def _routes_for(self, given: frozenset[str], binding: Binding) -> Routes:
+        if given not in self._routes:
+            fed = set(binding.pairs.values()) - given
+            self._routes[given] = Routes(self.manifest, binding.pairs, fed)
+        return self._routes[given]
+
+    def _forget_bound(self) -> None:
+        self._kept = None
 
     def _rebind(self, binding: Binding | None) -> None:
         super()._rebind(binding)
-        self._reserved = 0
+        self._routes, self._reserved = {}, 0
+
+    def _cache_length(self) -> int:
+        if not (self._kept and self._binding):
+            return 0
+        routes = self._routes_for(frozenset(), self._binding)
+        return routes.longest(self._kept)
 
     def _reserve(self, tokens: int, needed: int, purpose: str) -> None:
         self._module.require_memory(needed, purpose)
@@ -217,9 +236,16 @@ class DeviceSession(RemoteSession):
         self._reserved = tokens
 
     def _truncate(self, tokens: int) -> None:
-        if self._bound:
-            kept = self._module.truncate(list(self._bound.values()), tokens)
-            self._bound = dict(zip(self._bound, kept, strict=True))
+        if not (self._kept and self._binding):
+            return
+        if not (kept := self._module.truncate(self._kept, tokens)):
+            pairs, growing = self._binding.pairs, self._binding.growing
+            others = [output for output in pairs if pairs[output] not in growing] or list(pairs)
+            raise InputError(
+                f"the bound outputs {others} cannot be cut back, since they do not just grow. "
+                "Reset the model, and give it the tokens again."
+            )
+        self._kept = kept
 
     def _measurement(self, job: AgentJob, schedule: Schedule, progress: Progress) -> Measurement:
         return AgentMeasurement(self._module, job, schedule, progress)

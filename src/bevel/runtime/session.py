@@ -88,10 +88,10 @@ class Session(ABC):
     @abstractmethod
     def _seed(self, seed: int) -> None: ...
 
-    @abstractmethod
-    def _cache_length(self) -> int: ...
-
     # Only where a cache can grow. On a board all shapes are fixed.
+
+    def _cache_length(self) -> int:
+        raise NotImplementedError
 
     def _reserve(self, tokens: int, needed: int, purpose: str) -> None:
         """Unless the `needed` bytes are not free."""
