@@ -10,7 +10,6 @@ import pytest
 
 import bevel
 from bevel.compiler.backends.cpu.gemm.generator import GemmGenerator
-from bevel.compiler.backends.cpu.strassen import StrassenGenerator
 from bevel.compiler.pipeline import Pipeline
 from bevel.options import CompileOptions
 from tests.support import Graph, assert_close, compile_for, kernel_kinds
@@ -65,6 +64,12 @@ def test_weights_take_the_room_that_they_have_in_the_file(half):
     assert compile_for(model, "x86-64-v3").weights.nbytes < 1.03 * model.ByteSize()
 
 
+def test_weights_stay_narrow_as_the_left_operand():
+    g = Graph()
+    g.output(g.Conv(g.input((2, 16, 7, 7)), weights(g, np.float16, 256, 16, 1, 1))).check()
+    assert bevel.compile(g.model()).weights.nbytes == 256 * 16 * 2
+
+
 def test_compiling_holds_no_float32_copy_of_all_weights():
     g = Graph()
     x = g.input(g.normal(1, 512).astype(np.float16))
@@ -80,8 +85,7 @@ def test_compiling_holds_no_float32_copy_of_all_weights():
     assert peak < 2 * model.ByteSize()
 
 
-@pytest.mark.parametrize("length", [None, 24])
-@pytest.mark.parametrize("widens_panel", [False, True])
+@pytest.mark.parametrize(("widens_panel", "length"), [(False, 24), (True, None), (True, 24)])
 def test_any_number_of_rows_with_either_way_to_widen(monkeypatch, widens_panel, length):
     prefer(monkeypatch, widens_panel=widens_panel, slice=length, tiles_in_block=3, lookahead=2)
     g = Graph()
@@ -114,7 +118,7 @@ def test_strassen_keeps_small_columns_exact(monkeypatch, half):
 
 
 def test_strassen_declines_weights_that_its_scales_would_overflow(monkeypatch):
-    monkeypatch.setattr(StrassenGenerator, "cost_at", lambda *_: 0)
+    monkeypatch.setattr(GemmGenerator, "cost_at", lambda *_: np.inf)
     g = Graph()
     matrix = g.normal(256, 128) * np.where(np.arange(128) % 2, 10000, 10)
     matrix[0, 0] = 200

@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
+from onnx import TensorProto
 
 import bevel
 from bevel import targets
@@ -188,8 +189,14 @@ def integers(graph):
     return graph.output(graph.ConvInteger(graph.QuantizeLinear(x, scale, zero), weights, zero))
 
 
+def halves(graph):
+    x = graph.Cast(graph.input(graph.normal(5, 19).astype(np.float16)), to=TensorProto.FLOAT)
+    weights = graph.Cast(graph.normal(19, 21).astype(np.float16), to=TensorProto.FLOAT)
+    return graph.output(graph.MatMul(x, weights), graph.Cast(graph.Neg(x), to=TensorProto.FLOAT16))
+
+
 @pytest.mark.parametrize(
-    "fill", [matrix_products, convolutions, integers, lambda graph: rows(graph, (5, 37))]
+    "fill", [matrix_products, convolutions, integers, halves, lambda graph: rows(graph, (5, 37))]
 )
 @needs_linux("gcc's modules")
 def test_gcc_builds_the_same_code_without_warnings(fill, tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from bevel.support.types import DataType
+from bevel.support.types import BFLOAT16, DataType
 from bevel.targets.prices import Prices
 
 BARE_METAL = "bare metal"
@@ -119,6 +119,10 @@ class InstructionSet:
     @property
     def has_vectors(self) -> bool:
         return self.lanes > 1
+
+    def widens_quickly(self, half: DataType) -> bool:
+        """To float32, by a conversion or a shift."""
+        return half is BFLOAT16 or bool(self.half_conversions)
 
     def instruction_for(self, dtype: DataType) -> Instruction | None:
         """The one for operands that are stored as they are."""

@@ -34,7 +34,7 @@ class Packed:
         known = {
             buffer: tensor
             for buffer, tensor in sources.items()
-            if isinstance(tensor, Tensor) and (tensor.data is not None or buffer in nest.constants)
+            if isinstance(tensor, Tensor) and buffer in nest.constants
         }
         if len(known) < len(sources) or symbols_in(nest.value, *nest.axes):
             return None

@@ -12,7 +12,6 @@ from bevel.compiler.ir.expression import Load
 from bevel.compiler.ir.graph import Compute, Graph, Group, Node, Tensor, copy_of, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.rewrite import substitute
-from bevel.support.types import FLOAT16
 from bevel.targets import Target
 
 _MOST_GROWTH = 0.03  # The share that weights may gain by widening the smallest.
@@ -36,12 +35,10 @@ def keep_weights_narrow(graph: Graph, target: Target) -> None:
 
 
 def _wanted_wide(node: Node, target: Target) -> list[Tensor]:
-    """Where float16 is widened in software, only a GEMM by itself can make up for that."""
-    contraction = contraction_in(node)
-    is_slow = isinstance(node, Group) or (contraction and not contraction.columns)
-    if is_slow and not target.isa.half_conversions:
-        return [one for one in node.reads if one.half is FLOAT16]
-    return [] if isinstance(node, Compute | Group) else node.own_reads
+    """A group has no room to widen weights in just once. Other kinds of node read few."""
+    if isinstance(node, Group):
+        return [one for one in node.reads if one.half and not target.isa.widens_quickly(one.half)]
+    return [] if isinstance(node, Compute) else node.own_reads
 
 
 def widen_left_operands(graph: Graph) -> None:
@@ -55,7 +52,7 @@ def widen_operands(graph: Graph) -> None:
 
 
 def _widen(graph: Graph, chosen: Callable[[Contraction], Iterable[Load]]) -> None:
-    """Only inputs are narrow so far, and nothing writes those."""
+    """One copy serves a whole block, since only inputs and finished outputs are narrow so far."""
     if not any(is_widened(tensor.encoding) for tensor in graph.inputs.values()):
         return
     for block in graph.blocks():

@@ -138,11 +138,17 @@ def as_tiled_gemm(nest: Nest, context: Context, *, may_mirror: bool = False) -> 
     tiled = TiledGemm(**vars(gemm), instruction=instruction, flips=flips)
     if innermost is not None:
         return replace(tiled, k=(*(axis for axis in gemm.k if axis is not innermost), innermost))
-    batch = (one for one in gemm.batch if one in gemm.left.variables)
-    axes = [*batch, *gemm.m, *gemm.k]
-    encoding = None if is_narrow else buffer_of(gemm.left).encoding
-    copy = gemm.nest.prepare("staged", axes, gemm.left, encoding)
+    copy = _staged(gemm)
     return replace(tiled, left=Load.of(copy.output.read(copy.offset)), preparations=(copy,))
+
+
+def _staged(gemm: Gemm) -> Nest:
+    """A copy of the left operand. Halves are widened in each run, even if they are weights."""
+    batch = (one for one in gemm.batch if one in gemm.left.variables)
+    axes, encoding = [*batch, *gemm.m, *gemm.k], buffer_of(gemm.left).encoding
+    if is_widened(encoding):
+        return replace(gemm.nest.prepare("staged", axes, gemm.left), constants=frozenset())
+    return gemm.nest.prepare("staged", axes, gemm.left, encoding)
 
 
 def _is_better_mirrored(gemm: Gemm, context: Context) -> bool:

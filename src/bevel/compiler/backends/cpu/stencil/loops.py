@@ -89,9 +89,7 @@ class StencilLoops:
         self._weights = None
         if stencil.weights is not None:
             taps = (*self._looped, self._row.tap)
-            self._weights = operands.PackedWeights(
-                stencil, self._vector, self._width, taps, self._dtype
-            )
+            self._weights = operands.PackedWeights(stencil, self._vector, target, taps, self._dtype)
             self._preparations.append(self._weights.nest)
 
     def write(self, cycles_per_vector: float) -> Plan:

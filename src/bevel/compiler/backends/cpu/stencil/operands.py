@@ -10,7 +10,7 @@ from bevel.compiler.backends.common.vectors import Lanes
 from bevel.compiler.backends.cpu.stencil.recognition import Stencil
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import all_of, cast, identity, minimum, select
-from bevel.compiler.ir.encodings import IntegerEncoding, is_widened, of_integers
+from bevel.compiler.ir.encodings import Encoding, IntegerEncoding, is_widened, of_integers
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Reduction, constant
 from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import buffer_of
@@ -85,6 +85,15 @@ def _is_small(load: Load) -> bool:
     return bool(encoding and encoding.is_small)
 
 
+def _encoding_of(weights: Load, nest: Nest, dtype: DataType, target: Target) -> Encoding | None:
+    """For their packed form, which each tile loads again."""
+    if dtype is INT32:
+        return IntegerEncoding(INT16) if _is_small(weights) else None
+    own = buffer_of(weights).encoding
+    is_quick = own and is_widened(own) and target.isa.widens_quickly(own.stored)
+    return own if is_quick and weights.sources <= nest.constants else None
+
+
 def start_of(along: Expression, number: Expression, size: int) -> Expression:
     """Of a vector or a tile. A last one overlaps the one before, if it is known to have one."""
     start = number * size
@@ -100,9 +109,9 @@ class PackedWeights:
     """For each vector of channels, the taps in the order that a tile takes them."""
 
     def __init__(
-        self, stencil: Stencil, vector: Expression, width: int, taps: Axes, dtype: DataType
+        self, stencil: Stencil, vector: Expression, target: Target, taps: Axes, dtype: DataType
     ) -> None:
-        weights, nest = stencil.weights, stencil.nest
+        weights, nest, width = stencil.weights, stencil.nest, target.isa.lanes
         assert weights is not None
         others = [one for one in nest.axes if one in weights.variables and one is not vector]
         value, self._step, self._lane = cast(weights, dtype), ZERO, ZERO
@@ -111,9 +120,7 @@ class PackedWeights:
             self._lane = axis("within", constant(width))
             position = start_of(vector, self._step, width) + self._lane
             value = guarded(position < vector.extent, bind(value, {vector: position}))
-        encoding = buffer_of(weights).encoding
-        if not (is_widened(encoding) and weights.sources <= nest.constants):
-            encoding = IntegerEncoding(INT16) if dtype is INT32 and _is_small(weights) else None
+        encoding = _encoding_of(weights, nest, dtype, target)
         self.nest = nest.prepare(
             "packed", [*others, self._step, *taps, self._lane], value, encoding
         )
