@@ -9,6 +9,9 @@ from bevel.compiler.backends.common.nest import Plan
 
 Schedule = TypeVar("Schedule")
 
+# The metadata of a schedule's field that records leave out while it has its default.
+IMPLIED = {"is_implied": True}
+
 
 class Generator(Protocol[Schedule]):
     def schedules(self) -> Iterable[Schedule]:

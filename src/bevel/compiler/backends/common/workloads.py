@@ -9,7 +9,7 @@ from dataclasses import MISSING, fields, is_dataclass
 from typing import Any, NamedTuple
 
 from bevel.compiler.backends.common.context import Context
-from bevel.compiler.backends.common.generator import Generator
+from bevel.compiler.backends.common.generator import IMPLIED, Generator
 from bevel.compiler.backends.common.nest import Nest, Plan
 from bevel.compiler.backends.common.workload_key import key_of
 from bevel.compiler.ir.remarks import remark
@@ -37,19 +37,11 @@ class Offer(NamedTuple):
 
 def _flattened(schedule: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """A record has no nesting, so the fields of a schedule within a schedule get dotted names."""
-    for name, value in vars(schedule).items():
-        if is_dataclass(value):
-            yield from _flattened(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
-
-
-def _defaults(schedule: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for one in fields(schedule):
         if is_dataclass(value := getattr(schedule, one.name)):
-            yield from _defaults(value, f"{prefix}{one.name}.")
-        elif one.default is not MISSING:
-            yield prefix + one.name, one.default
+            yield from _flattened(value, f"{prefix}{one.name}.")
+        elif one.metadata != IMPLIED or value != one.default:
+            yield prefix + one.name, value
 
 
 def name_of(schedule: dict[str, Any]) -> str:
@@ -93,4 +85,7 @@ class Workload:
         like = next((one for one in schedules if one.kind == recorded.get("kind")), None)
         if like is None:
             return None
-        return self.offers.get(name_of(dict(_defaults(like)) | recorded))
+        stated = (
+            one for one in fields(like) if one.default is not MISSING and one.metadata != IMPLIED
+        )
+        return self.offers.get(name_of({one.name: one.default for one in stated} | recorded))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.epilogue import is_short_epilogue
+from bevel.compiler.backends.common.generator import IMPLIED
 from bevel.compiler.backends.common.long_sums import Span
 from bevel.compiler.backends.common.nest import Plan, coordinates
 from bevel.compiler.backends.common.vectors import Lanes
@@ -46,8 +47,9 @@ class GemmSchedule:
     tiles_in_block: int  # At most: blocks are made equal.
     slice: int | None = None  # Steps of the outermost K that are summed at a time; None is all.
     lookahead: int = 0  # Cache lines of the next slice that each round of a tile asks for.
-    widens_panel: bool = False  # Whether narrow weights are widened once for all its tiles.
-    streams: int = 1  # How many panels are read together, if M is 1; see `gemv.py`.
+    # Whether narrow weights are widened once for all the tiles of a panel; see `widening.py`.
+    widens_panel: bool = field(default=False, metadata=IMPLIED)
+    streams: int = field(default=1, metadata=IMPLIED)  # Panels read together where M is 1.
 
 
 @dataclass(frozen=True)
