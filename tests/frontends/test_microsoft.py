@@ -335,6 +335,19 @@ def grouped_attention(g, past, more=None, *, total=5, **options):
     return g.GroupQueryAttention(*new, g.input(past), g.input(past), *lengths, *rest, **options)
 
 
+def test_a_window_is_all_that_is_read_of_each_item_s_cache():
+    g = Graph()
+    new = g.input((2, 1, 64)), g.input((2, 1, 32)), g.input((2, 1, 32))
+    cache = [g.input((2, 2, 700, 16), [2, 2, "past", 16]) for _ in "kv"]
+    lengths = g.input(np.int32([700, 650])), g.input(np.int32(701))
+    options = {"num_heads": 4, "kv_num_heads": 2, "local_window_size": 40, "outputs": 3}
+    result, *_ = g.GroupQueryAttention(*new, *cache, *lengths, **options, **DOMAIN)
+    expected = g.output(result).expected()
+    for name in cache:
+        g.feed[name][0, :, :661] = g.feed[name][1, :, :611] = np.nan
+    assert_close(g.load().run(g.feed), expected)
+
+
 def test_variants_of_grouped_attention():
     g, past = Graph(), (1, 2, 3, 16)
     g.output(*grouped_attention(g, past, {11: 3 * g.normal(4)}, qk_output=2, outputs=4))

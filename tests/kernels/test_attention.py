@@ -68,7 +68,7 @@ def cached(heads, shared, head, kind=np.float32, **options):
     k, v = (g.input(g.normal(2, shared, 9, head).astype(kind), declared) for _ in "kv")
     g.output(g.Attention(q, k, v, **options))
     feeds = []
-    for tokens, keys in (1, 1), (1, 300), (5, 131), (16, 16), (53, 203):
+    for tokens, keys in (1, 1), (1, 1100), (5, 131), (16, 16), (53, 203):
         shapes = [(2, heads, tokens, head), *[(2, shared, keys, head)] * 2]
         feeds.append(
             {one: g.normal(*s).astype(kind) for one, s in zip(g.feed, shapes, strict=True)}

@@ -44,6 +44,9 @@ class Prices:
     starting_taps: float = 1  # For each row of taps there.
     exposed_loads: float = 0.3  # The share of a multiplication's time that a load takes, on NEON.
 
+    # Attention.
+    starting_stream: float = 300  # Until the hardware fetches ahead of it.
+
     # Line buffers.
     ending_line: float = 3  # In pixels of that line.
 

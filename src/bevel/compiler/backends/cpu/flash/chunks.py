@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.maps.costs import is_along
@@ -21,10 +21,10 @@ from bevel.compiler.backends.cpu.flash import masks, softmax
 from bevel.compiler.backends.cpu.flash.recognition import PEAK, PRODUCT, TOTAL, SoftmaxAttention
 from bevel.compiler.backends.cpu.flash.softmax import NO_PEAK, NOTHING, Vector, read, vector_groups
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import broadcast, minimum, multiply_add, reduce, select
+from bevel.compiler.ir.arithmetic import broadcast, maximum, minimum, multiply_add, reduce, select
 from bevel.compiler.ir.expression import ZERO, Expression, Reduction, constant, variable
 from bevel.compiler.ir.graph import Point, points_in
-from bevel.compiler.ir.loops import ALIGNMENT, Buffer, Prefetch, buffer_of
+from bevel.compiler.ir.loops import ALIGNMENT, Buffer
 from bevel.compiler.ir.patterns import loads_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import FLOAT32
@@ -32,7 +32,8 @@ from bevel.targets import Target
 
 _PARTIALS = Buffer("partials", FLOAT32)
 _LINE = ALIGNMENT // FLOAT32.size
-_STREAMS = 4
+STREAMS = 4  # Memory is far faster with a few than with one, so a chunk is read in as many spans.
+_STEPS_IN_ROUND = 2  # Along each span of values, between visits to the sums.
 _MOST_UNROLLED = 8  # Vectors of a key.
 
 
@@ -40,7 +41,7 @@ _MOST_UNROLLED = 8  # Vectors of a key.
 class ChunkSchedule:
     rows: int  # That share each load of a key or a value.
     vectors: int  # Of a value, or as many keys, beside those rows in registers.
-    keys: int  # In a chunk.
+    keys: int  # In a chunk, at most: chunks are made equal.
 
 
 class ChunkLoops:
@@ -51,6 +52,9 @@ class ChunkLoops:
         self._width, self._rows = target.isa.lanes, points_in(attention.rows)
         self._heads = points_in(attention.heads)
         self._chunks = index.ceiling_divide(attention.keys, schedule.keys)
+        self._step = STREAMS * self._width  # In keys.
+        self._length = index.ceiling_divide(attention.keys, maximum(self._chunks, 1) * self._step)
+        self._length *= self._step
         # A row's sums are followed by its peak and its total.
         self._peak_at = index.ceiling_divide(attention.feature.extent, self._width) * self._width
         self._pitch = index.ceiling_divide(self._peak_at + 2, _LINE) * _LINE
@@ -60,7 +64,7 @@ class ChunkLoops:
         """The first kernel, which takes `cycles` for each key and tile of rows."""
         attention, schedule = self._attention, self._schedule
         emitter, tiles = Emitter(self._target, _PARTIALS), self._tiles
-        sizes = [self._query_pitch, constant(schedule.keys), constant(self._width**2)]
+        sizes = [self._query_pitch, constant(schedule.keys), constant(self._step * self._width)]
         *starts, end = itertools.accumulate((one * schedule.rows for one in sizes), initial=ZERO)
         self._queries, self._scores, self._products = (
             emitter.temporary(name, FLOAT32, 0, start)
@@ -120,8 +124,8 @@ class ChunkLoops:
     ) -> None:
         """A last tile that would stick out repeats its last row."""
         attention, height = self._attention, self._schedule.rows
-        point, first = attention.head_at(head), chunk * self._schedule.keys
-        count = emitter.let(minimum(attention.keys - first, self._schedule.keys), "count")
+        point, first = attention.head_at(head), emitter.let(chunk * self._length, "first")
+        count = emitter.let(minimum(attention.keys - first, self._length), "count")
 
         def row_of(number: Expression | int) -> Expression:
             row = tile * height + number
@@ -133,11 +137,10 @@ class ChunkLoops:
                 for one in vectors:
                     place = number * self._query_pitch + one.start
                     emitter.store(self._queries, place, one.of(query, attention.depth))
-        ahead = _Lookahead(
-            bind(attention.value, point), attention.position, attention.feature, first, count
-        )
-        for step in emitter.loop("step", index.ceiling_divide(count, self._width)):
-            self._multiply(emitter, point, first, step * self._width, ahead)
+        if any(is_along(load.offset, attention.position) for load in loads_in(attention.key)):
+            self._multiply_across(emitter, point, first, count)
+        else:
+            self._multiply(emitter, point, first, count)
         for number in emitter.loop("row", height):
             here = point | attention.row_at(row_of(number))
             statistics = self._weigh(emitter, here, number, first, count)
@@ -145,59 +148,63 @@ class ChunkLoops:
                 place = self._start(head, chunk, row_of(number)) + self._peak_at + at
                 emitter.store(_PARTIALS, place, statistic)
         starts = [self._start(head, chunk, row_of(number)) for number in range(height)]
-        is_last = chunk + 1 >= self._chunks
-        following = bind(
-            attention.key, attention.head_at(emitter.let(select(is_last, head + 1, head)))
-        )
-        start = emitter.let(select(is_last, 0, first + self._schedule.keys))
-        ahead = _Lookahead(following, attention.position, attention.depth, start, count)
-        self._mix(emitter, point, first, count, starts, ahead)
+        self._mix(emitter, point, first, count, starts)
 
     def _multiply(
-        self, emitter: Emitter, head: Point, first: Expression, at: Expression, ahead: _Lookahead
+        self, emitter: Emitter, head: Point, first: Expression, count: Expression
     ) -> None:
-        """The products for a vector of keys, of which those past the last repeat it."""
-        attention, width, height = self._attention, self._width, self._schedule.rows
-        loads = loads_in(attention.key)
-        if any(is_along(load.offset, attention.position) for load in loads):
-            self._multiply_across(emitter, head, first, at)
-            return
+        """A step takes a vector of keys from each span. Those past the last key repeat it."""
+        width, steps = self._width, index.ceiling_divide(count, self._step)
         together = min(2 ** (self._schedule.vectors.bit_length() - 1), width)
-        for group in emitter.loop("keys", width // together):
-            numbers = [group * together + one for one in range(together)]
-            places = [minimum(first + at + one, attention.keys - 1) for one in numbers]
-            points = [head | {attention.position: emitter.let(one, "key")} for one in places]
-            sums = _accumulators(emitter, together, height)
-            for number in numbers:
-                ahead.fetch(emitter, at + number, ZERO, int(attention.feature.extent))
-            for vectors in vector_groups(emitter, attention.depth, 1):
-                for one in vectors:
-                    starts = (row * self._query_pitch + one.start for row in range(height))
-                    queries = [read(emitter, self._queries, start) for start in starts]
-                    keys = [one.of(bind(attention.key, at), attention.depth) for at in points]
-                    _add_products(emitter, sums, keys, queries)
-            for number, of_key in zip(numbers, sums, strict=True):
-                for own, total in enumerate(of_key):
-                    emitter.store(self._products, (own * width + number) * width, total)
-        for row in emitter.loop("row", height):
-            parts = [read(emitter, self._products, (row * width + n) * width) for n in range(width)]
-            products = joined_across(parts, lambda left, right: emitter.let(left + right))
-            emitter.store(self._scores, row * self._schedule.keys + at, products)
+        for step in emitter.loop("step", steps):
+            for numbers in softmax.groups(emitter, self._step, together):
+                places = (
+                    (one % STREAMS * steps + step) * width + one // STREAMS for one in numbers
+                )
+                keys = [emitter.let(first + minimum(one, count - 1), "key") for one in places]
+                for number, sums in zip(numbers, self._tile(emitter, head, keys), strict=True):
+                    for at, total in enumerate(sums):
+                        emitter.store(self._products, (at * self._step + number) * width, total)
+            for row in emitter.loop("row", self._schedule.rows):
+                for span in emitter.loop("span", STREAMS):
+                    starts = (
+                        (row * self._step + at * STREAMS + span) * width for at in range(width)
+                    )
+                    parts = [read(emitter, self._products, start) for start in starts]
+                    products = joined_across(parts, lambda left, right: emitter.let(left + right))
+                    place = row * self._schedule.keys + (span * steps + step) * width
+                    emitter.store(self._scores, place, products)
+
+    def _tile(
+        self, emitter: Emitter, head: Point, keys: list[Expression]
+    ) -> list[list[Expression]]:
+        """For each key and row, a vector whose lanes add up to their product."""
+        attention, height = self._attention, self._schedule.rows
+        operands = [bind(attention.key, head | {attention.position: key}) for key in keys]
+        sums = _accumulators(emitter, len(keys), height)
+        for (vector,) in vector_groups(emitter, attention.depth, 1):
+            starts = (row * self._query_pitch + vector.start for row in range(height))
+            queries = [read(emitter, self._queries, start) for start in starts]
+            _add_products(
+                emitter, sums, [vector.of(one, attention.depth) for one in operands], queries
+            )
+        return sums
 
     def _multiply_across(
-        self, emitter: Emitter, head: Point, first: Expression, at: Expression
+        self, emitter: Emitter, head: Point, first: Expression, count: Expression
     ) -> None:
         """Where the keys are stored transposed, so that a vector has one feature of each."""
-        attention, height, step = self._attention, self._schedule.rows, (first + at) // self._width
-        sums = _accumulators(emitter, 1, height)
-        for place, lanes in vector_steps(emitter, attention.keys, self._width, step, step + 1):
+        attention, height = self._attention, self._schedule.rows
+        steps = index.ceiling_divide(count, self._width)
+        for place, lanes in vector_steps(emitter, count, self._width, ZERO, steps):
+            sums = _accumulators(emitter, 1, height)
             for depth in emitter.loop("depth", attention.depth.extent):
-                point = head | {attention.position: place, attention.depth: depth}
+                point = head | {attention.position: first + place, attention.depth: depth}
                 starts = (row * self._query_pitch + depth for row in range(height))
                 queries = list(map(self._queries.read, starts))
                 _add_products(emitter, sums, [lanes.vectorize(bind(attention.key, point))], queries)
-        for row, total in enumerate(sums[0]):
-            emitter.store(self._scores, row * self._schedule.keys + at, total)
+            for row, total in enumerate(sums[0]):
+                emitter.store(self._scores, row * self._schedule.keys + lanes.at(place, 0), total)
 
     def _weigh(
         self, emitter: Emitter, point: Point, row: Expression, first: Expression, count: Expression
@@ -231,21 +238,44 @@ class ChunkLoops:
         first: Expression,
         count: Expression,
         starts: list[Expression],
-        ahead: _Lookahead,
     ) -> None:
-        """Meanwhile it fetches the next chunk's keys, as those fetched these values."""
+        """A round takes a few values from each span, so that all their features are read soon."""
         attention, size = self._attention, self._schedule.keys
-        for vectors in vector_groups(emitter, attention.feature, self._schedule.vectors):
-            sums = _accumulators(emitter, len(vectors), len(starts))
-            for at in emitter.loop("key", size, 0, count):
-                ahead.fetch(emitter, at, vectors[0].start, len(vectors) * self._width)
-                value = bind(attention.value, head | {attention.position: first + at})
-                values = [one.of(value, attention.feature) for one in vectors]
-                weights = [self._scores.read(row * size + at) for row in range(len(starts))]
-                _add_products(emitter, sums, values, weights)
-            for one, of_vector in zip(vectors, sums, strict=True):
-                for start, total in zip(starts, of_vector, strict=True):
-                    emitter.store(_PARTIALS, start + one.start, total)
+        for start in starts:
+            for vector in emitter.loop("vector", self._peak_at // self._width):
+                emitter.store(
+                    _PARTIALS, start + vector * self._width, broadcast(NOTHING, self._width)
+                )
+
+        def add(keys: Callable[[], Iterator[list[Expression]]]) -> None:
+            for vectors in vector_groups(emitter, attention.feature, self._schedule.vectors):
+                places = [[start + one.start for start in starts] for one in vectors]
+                sums = [
+                    [emitter.mutable(read(emitter, _PARTIALS, at), "sum") for at in one]
+                    for one in places
+                ]
+                for key in itertools.chain.from_iterable(keys()):
+                    value = bind(attention.value, head | {attention.position: first + key})
+                    values = [one.of(value, attention.feature) for one in vectors]
+                    weights = [self._scores.read(row * size + key) for row in range(len(starts))]
+                    _add_products(emitter, sums, values, weights)
+                for place, total in zip(
+                    itertools.chain(*places), itertools.chain(*sums), strict=True
+                ):
+                    emitter.store(_PARTIALS, place, total)
+
+        rounds = count // (STREAMS * _STEPS_IN_ROUND)
+        span = emitter.let(rounds * _STEPS_IN_ROUND, "span")
+        for number in emitter.loop("round", rounds):
+            add(functools.partial(_keys_in_round, emitter, number, span))
+        add(lambda: ([key] for key in emitter.loop("key", size, STREAMS * span, count)))
+
+
+def _keys_in_round(
+    emitter: Emitter, number: Expression, span: Expression
+) -> Iterator[list[Expression]]:
+    for step in emitter.loop("step", _STEPS_IN_ROUND):
+        yield [at * span + number * _STEPS_IN_ROUND + step for at in range(STREAMS)]
 
 
 def _accumulators(emitter: Emitter, outer: int, inner: int) -> list[list[Expression]]:
@@ -256,32 +286,15 @@ def _accumulators(emitter: Emitter, outer: int, inner: int) -> list[list[Express
 def _add_products(
     emitter: Emitter,
     sums: list[list[Expression]],
-    streamed: list[Expression],
-    held: list[Expression],
+    outer: list[Expression],
+    inner: list[Expression],
 ) -> None:
-    held = [emitter.let(broadcast(one, emitter.target.isa.lanes), "held") for one in held]
-    for one, totals in zip(streamed, sums, strict=True):
-        vector = emitter.let(one, "streamed")
+    """Registers hold the fewer operands, and the others pass them one at a time."""
+    if len(inner) > len(outer):
+        sums, outer, inner = list(map(list, zip(*sums, strict=True))), inner, outer
+    width = emitter.target.isa.lanes
+    held = [emitter.let(broadcast(one, width), "held") for one in inner]
+    for one, totals in zip(outer, sums, strict=True):
+        passing = emitter.let(broadcast(one, width), "passing")
         for other, total in zip(held, totals, strict=True):
-            emitter.assign(total, multiply_add(vector, other, total))
-
-
-class _Lookahead(NamedTuple):
-    """Keys or values to fetch meanwhile. Memory is faster with a few streams than with one."""
-
-    operand: Expression  # Of one head.
-    position: Expression
-    feature: Expression
-    first: Expression
-    keys: Expression
-
-    def fetch(self, emitter: Emitter, step: Expression, start: Expression, length: int) -> None:
-        """Loops of a step for each key fetch them all, if their `length`s of features add up."""
-        features, rows = self.feature.extent, index.ceiling_divide(self.keys, _STREAMS)
-        element = (step % _STREAMS * features + start) * rows + step // _STREAMS * length
-        point = {self.position: self.first + element // features, self.feature: element % features}
-        for load in loads_in(self.operand):
-            if is_along(load.offset, self.feature) and not load.offset.sources:
-                buffer, offset = buffer_of(load).raw, bind(load.offset, point)
-                for at in range(0, length, ALIGNMENT // buffer.dtype.size):
-                    emitter.add(Prefetch(buffer, emitter.lower(offset + at)))
+            emitter.assign(total, multiply_add(passing, other, total))

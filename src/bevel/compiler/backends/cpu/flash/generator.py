@@ -13,18 +13,18 @@ from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.nest import Plan
-from bevel.compiler.backends.cpu.flash.chunks import ChunkLoops, ChunkSchedule
+from bevel.compiler.backends.cpu.flash.chunks import STREAMS, ChunkLoops, ChunkSchedule
 from bevel.compiler.backends.cpu.flash.panels import PanelLoops, PanelSchedule
 from bevel.compiler.backends.cpu.flash.recognition import SoftmaxAttention
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import select
-from bevel.compiler.ir.expression import TRUE, Expression
+from bevel.compiler.ir.expression import TRUE, Expression, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.support.types import FLOAT32
 
-_KEYS_IN_CHUNK = (128, 64, 256)
+_KEYS_IN_CHUNK = (512, 256, 128)
 _KEYS_IN_BLOCK = (96, 48, 192)
-_PANELS = (1, 2, 3, 6, 12, 24)
+_PANELS = (3, 6, 12, 24)
 _MOST_VECTORS = 3  # Of a panel.
 _MOST_ROWS = 8  # Of a chunk's tile.
 
@@ -49,12 +49,12 @@ class FlashGenerator:
 
     def schedules(self) -> Iterator[FlashSchedule]:
         """Chunks are judged by a single token, since that is what they mostly get."""
-        rows = self._context.points(self._attention.rows[:-1]) * (self._attention.tokens.known or 1)
-        few = min(self._chunks(_KEYS_IN_CHUNK[:1]), key=lambda one: self._of_rows(one, rows))
-        return self._paired([few], list(self._panels(_KEYS_IN_BLOCK[:1])))
+        few = min(self._chunks(), key=self._of_one_token)
+        panels = (one for one in self._panels(_KEYS_IN_BLOCK[:1]) if self._stays_cached(one))
+        return self._paired([few], list(panels))
 
     def all_schedules(self) -> Iterator[FlashSchedule]:
-        return self._paired(list(self._chunks(_KEYS_IN_CHUNK)), list(self._panels(_KEYS_IN_BLOCK)))
+        return self._paired(list(self._chunks()), list(self._panels(_KEYS_IN_BLOCK)))
 
     def cost(self, schedule: FlashSchedule) -> float:
         return costs.over_likely_sizes(self._context, functools.partial(self._cost, schedule))
@@ -71,7 +71,7 @@ class FlashGenerator:
                 sides.append(chunks.merge(emitter))
             else:
                 assert many
-                loops = PanelLoops(emitter, attention, many)
+                loops = PanelLoops(emitter, attention, many, self._context.threads)
                 (tasks, panels), scratch_bytes = loops.write(), loops.scratch_bytes
                 sides.append((tasks, panels * attention.keys * round(self._of_panel(many))))
         tasks, work = (select(is_few, *pair) for pair in zip(sides[0], sides[-1], strict=True))
@@ -100,12 +100,14 @@ class FlashGenerator:
         counts = range(1, many.vectors * self._lanes)
         return 1 + sum(self._of_chunk(few, group * tokens, keys) < panels for tokens in counts)
 
-    def _chunks(self, sizes: tuple[int, ...]) -> Iterator[ChunkSchedule]:
-        """Besides the sums, registers hold an operand of each row, and one that passes them."""
+    def _chunks(self) -> Iterator[ChunkSchedule]:
+        """Besides the sums, registers hold the fewer operands, and one of the others."""
         most_rows = min(index.bounds(points_in(self._attention.rows))[1], _MOST_ROWS)
-        for rows, keys in itertools.product(range(1, max(most_rows, 1) + 1), sizes):
-            if fitting := (self._target.isa.registers - rows - 1) // rows:
-                yield ChunkSchedule(rows, min(2 ** (fitting.bit_length() - 1), 8), keys)
+        for rows in range(1, max(most_rows, 1) + 1):
+            for vectors in 8, 4, 2, 1:
+                if rows * vectors + min(rows, vectors) < self._target.isa.registers:
+                    yield from (ChunkSchedule(rows, vectors, keys) for keys in _KEYS_IN_CHUNK)
+                    break
 
     def _panels(self, sizes: tuple[int, ...]) -> Iterator[PanelSchedule]:
         for rows, vectors in costs.tile_shapes(self._target, self._instruction, self._features):
@@ -113,26 +115,44 @@ class FlashGenerator:
                 for keys, panels in itertools.product(sizes, _PANELS):
                     yield PanelSchedule(rows, vectors, self._tiles_in_block(keys, rows), panels)
 
+    def _stays_cached(self, many: PanelSchedule) -> bool:
+        """A task's queries and sums."""
+        size = many.panels * many.vectors * self._lanes * (self._depth + self._features)
+        fits = size * FLOAT32.size <= self._target.core.level_2_bytes // 2
+        return fits or many.panels == _PANELS[0]
+
     def _tiles_in_block(self, usual: int, rows: int) -> int:
         """A fixed number of keys is cut into equal blocks."""
         keys = self._attention.keys.known or usual
         return max(math.ceil(keys / max(round(keys / usual), 1) / rows), 1)
 
     def _cost(self, schedule: FlashSchedule, sizes: Context) -> float:
-        """Of all threads together, for as long as the slowest takes."""
         attention, few, many = self._attention, schedule.few, schedule.many
-        heads, keys = sizes.points(attention.heads), sizes.typical(attention.keys)
         tokens = sizes.typical(attention.tokens)
-        if many and tokens >= schedule.threshold:
-            in_line = math.ceil(tokens / (many.vectors * self._lanes))
-            panels = sizes.points(attention.rows[:-1]) * in_line
-            tasks = math.ceil(panels / many.panels)
-            each = self._of_task(many, panels / tasks, keys)
-        else:
-            assert few
-            tasks = math.ceil(keys / few.keys)
-            each = self._of_chunk(few, sizes.points(attention.rows), math.ceil(keys / tasks))
-        return math.ceil(heads * tasks / sizes.threads) * sizes.threads * each
+        if few and (not many or tokens < schedule.threshold):
+            return self._of_chunks(few, tokens, sizes)
+        assert many
+        panels = sizes.points(attention.rows[:-1]) * math.ceil(tokens / many.vectors / self._lanes)
+        heads = sizes.points(attention.heads)
+        tasks = int(many.tasks(constant(heads), constant(panels), sizes.threads))
+        each = self._of_task(many, panels / tasks, sizes.typical(attention.keys))
+        return self._of_all(tasks, each, sizes)
+
+    def _of_one_token(self, few: ChunkSchedule) -> float:
+        tokens = self._attention.tokens.known or 1
+        return sum(self._of_chunks(few, tokens, sizes) for sizes in self._context.likely)
+
+    def _of_chunks(self, few: ChunkSchedule, tokens: int, sizes: Context) -> float:
+        rows, keys = sizes.points(self._attention.rows[:-1]), sizes.typical(self._attention.keys)
+        tasks = math.ceil(keys / few.keys)
+        starting = 2 * STREAMS * self._target.core.prices.starting_stream * (tasks > 1)
+        each = self._of_chunk(few, rows * tokens, math.ceil(keys / tasks))
+        return self._of_all(tasks, each + starting, sizes)
+
+    def _of_all(self, tasks: int, each: float, sizes: Context) -> float:
+        """With so many tasks for each head. All threads count for as long as the slowest takes."""
+        rounds = math.ceil(sizes.points(self._attention.heads) * tasks / sizes.threads)
+        return rounds * sizes.threads * each
 
     def _of_task(self, many: PanelSchedule, panels: float, keys: int) -> float:
         """With copying the keys and values, and transposing the queries and results."""
@@ -145,7 +165,7 @@ class FlashGenerator:
         """Each row's statistics are joined, and later merged, in steps that wait for each other."""
         prices = self._target.core.prices
         each = 2 * prices.joining_lanes + 5 * prices.function * prices.latency
-        whole = math.ceil(keys / self._lanes) * self._lanes
+        whole = math.ceil(keys / (STREAMS * self._lanes)) * STREAMS * self._lanes
         return whole * self._of_rows(few, rows) + rows * each
 
     def _of_panel(self, many: PanelSchedule) -> float:
@@ -167,4 +187,6 @@ class FlashGenerator:
         steps = (self._depth + self._features) / self._lanes / few.vectors
         weighing = (core.prices.function + core.prices.joining_lanes) / self._lanes
         step = max(limits) + core.prices.exposed_limits * sum(limits)
-        return math.ceil(rows / few.rows) * (steps * step + few.rows * weighing)
+        size = (self._depth + self._features) * FLOAT32.size
+        each = costs.with_streaming(self._target, steps * step + few.rows * weighing, 0, size)
+        return math.ceil(rows / few.rows) * each

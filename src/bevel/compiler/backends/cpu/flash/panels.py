@@ -23,7 +23,7 @@ from bevel.compiler.backends.cpu.flash.recognition import PEAK, PRODUCT, TOTAL, 
 from bevel.compiler.backends.cpu.flash.softmax import NO_PEAK, NOTHING, Vector, read, vector_groups
 from bevel.compiler.backends.cpu.gemm.microkernel import Microkernel
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import broadcast, minimum, multiply_add, select
+from bevel.compiler.ir.arithmetic import broadcast, maximum, minimum, multiply_add, select
 from bevel.compiler.ir.expression import (
     FALSE,
     TRUE,
@@ -44,6 +44,7 @@ from bevel.support.types import FLOAT32
 
 _LINE = ALIGNMENT // FLOAT32.size
 _COPIED_TOGETHER = 8  # Vectors.
+_TASKS_FOR_THREAD = 4
 _CHAINS = 4  # Exponentials that are worked out in turns.
 
 
@@ -53,6 +54,11 @@ class PanelSchedule:
     vectors: int  # Of a panel.
     tiles_in_block: int
     panels: int  # In a task, at most.
+
+    def tasks(self, heads: Expression, panels: Expression, threads: int) -> Expression:
+        """For each head. Under a causal mask they are unequal, so each thread gets several."""
+        wanted = index.ceiling_divide(_TASKS_FOR_THREAD * (threads - 1), maximum(heads, 1))
+        return maximum(index.ceiling_divide(panels, self.panels), minimum(wanted, panels))
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class _Panel:
 
 class PanelLoops:
     def __init__(
-        self, emitter: Emitter, attention: SoftmaxAttention, schedule: PanelSchedule
+        self, emitter: Emitter, attention: SoftmaxAttention, schedule: PanelSchedule, threads: int
     ) -> None:
         self._emitter, self._attention, self._schedule = emitter, attention, schedule
         self._lanes = Lanes.full(emitter.target.isa.lanes)
@@ -74,7 +80,7 @@ class PanelLoops:
         self._mask = masks.Mask(attention)
         self._in_line = index.ceiling_divide(attention.tokens, width)
         self._panels = points_in(attention.rows[:-1]) * self._in_line
-        self._tasks = index.ceiling_divide(self._panels, schedule.panels)
+        self._tasks = schedule.tasks(points_in(attention.heads), self._panels, threads)
         # An odd number of lines, so that a column of a block does not crowd a few sets of a cache.
         longest = max(int(attention.depth.extent), int(attention.feature.extent))
         self._pitch = (math.ceil(longest / _LINE) | 1) * _LINE
@@ -120,7 +126,7 @@ class PanelLoops:
                 self._attend(may_skip)
             for panel in self._each_panel():
                 self._write_results(panel)
-        return index.product(extents), minimum(self._panels, self._schedule.panels)
+        return index.product(extents), self._panels // maximum(self._tasks, 1)
 
     def _each_panel(self) -> Iterator[_Panel]:
         """Those of the same tokens come together, since they see the same keys."""

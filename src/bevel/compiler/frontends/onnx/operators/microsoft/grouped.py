@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from bevel.compiler.frontends.onnx.call import OnnxCall, operator, refuses
 from bevel.compiler.frontends.onnx.operators.microsoft.attention import rotated, scale_of
-from bevel.compiler.ir.arithmetic import cast, load, maximum, minimum, select
+from bevel.compiler.ir.arithmetic import cast, clamp, load, maximum, minimum, select
 from bevel.compiler.ir.caches import PAST_THE_LIMIT
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, constant
 from bevel.compiler.ir.graph import Compute, Indices, Scatter, Tensor, axes_for
@@ -19,6 +19,8 @@ from bevel.compiler.ops.quantized import round_within
 from bevel.compiler.ops.sizes import as_index, clamp_size, replaced
 from bevel.errors import ModelError
 from bevel.support.types import FLOAT32, INDEX, INT8, INT32, INT64, UINT8
+
+ForItem = Callable[[Expression], Expression]
 
 _QUANTIZED = {"NONE": False, "PER_TENSOR": True, "PER_CHANNEL": True}
 
@@ -44,8 +46,9 @@ def _attend_in_groups(call: OnnxCall) -> list[Tensor]:
     (stored_keys, keys), (stored_values, values) = (
         _cached(call, side, new, starts, total) for side, new in enumerate((keys, values))
     )
-    keys, values = (movement.narrow(builder, one, 2, 0, total) for one in (keys, values))
-    plain, is_seen = attention.scores(builder, queries, keys), _mask(call, starts, lasts)
+    first, count = _reach(call, starts, queries.shape[2], total)
+    keys, values = (_from(builder, one, first, count) for one in (keys, values))
+    plain, is_seen = attention.scores(builder, queries, keys), _mask(call, starts, lasts, first)
     adjust = _scaling(call, queries, plain)
 
     def masked(fill: float) -> Tensor:
@@ -178,7 +181,26 @@ def _appended(
     return cache
 
 
-def _mask(call: OnnxCall, starts: Tensor, lasts: Tensor) -> Callable[[Indices], Expression]:
+def _reach(
+    call: OnnxCall, starts: Tensor, tokens: Expression, total: Expression
+) -> tuple[ForItem, Expression]:
+    """The first key that any token's window has, and how many follow. No other is read."""
+    window = call.attribute("local_window_size", -1)
+    if window <= 0 or call.optional(10) or call.attribute("qk_output", 0):
+        return lambda _: ZERO, total
+    count = call.builder.dimension(minimum(total, tokens + window - 1))
+    return lambda item: clamp(cast(starts[item], INDEX) - window + 1, 0, total - count), count
+
+
+def _from(builder: Builder, cache: Tensor, first: ForItem, count: Expression) -> Tensor:
+    return builder.compute(
+        replaced(cache.shape, 2, count), lambda at: cache[replaced(at, 2, first(at[0]) + at[2])]
+    )
+
+
+def _mask(
+    call: OnnxCall, starts: Tensor, lasts: Tensor, first: ForItem
+) -> Callable[[Indices], Expression]:
     window, is_causal = call.attribute("local_window_size", -1), call.attribute("causal", 1)
     if window == 0 or (window > 0 and not is_causal):
         raise ModelError("its window must be causal, and not empty")
@@ -186,7 +208,7 @@ def _mask(call: OnnxCall, starts: Tensor, lasts: Tensor) -> Callable[[Indices], 
     def is_seen(at: Indices) -> Expression:
         if not is_causal:
             return at[3] <= cast(lasts[at[0]], INDEX)
-        age = cast(starts[at[0]], INDEX) + at[2] - at[3]
+        age = cast(starts[at[0]], INDEX) + at[2] - first(at[0]) - at[3]
         return (age >= 0) & (age < window if window > 0 else TRUE)
 
     return is_seen
