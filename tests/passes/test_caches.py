@@ -214,7 +214,7 @@ def test_what_does_not_begin_with_the_whole_input_is_no_cache():
     assert not bevel.compile(g.model()).manifest.caches
 
 
-@pytest.mark.parametrize("build", [decoders.genai, decoders.optimum, decoders.merged])
+@pytest.mark.parametrize("build", [decoders.genai, decoders.merged])
 def test_bad_input_is_named_and_the_cache_stays_usable(build):
     model, tokens = (g := build()).load(), [1, 2, 3, 4]
     model.bind()

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import cast, load
 from bevel.compiler.ir.caches import IN_PLACE, Cache, Extend
-from bevel.compiler.ir.expression import TRUE, Expression, Load, Opcode, symbol
+from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, Opcode, symbol
 from bevel.compiler.ir.graph import (
     Compute,
     Elementwise,
@@ -133,7 +133,8 @@ class _Finder:
         if past not in self._inputs or past.encoding != output.encoding:
             return None
         with about(sites[0].writers[0].origins):
-            is_free = axis is None or all(self._site_of(one, sites) for one in self._readers(past))
+            readers = [] if axis is None else self._uses.readers[past]
+            is_free = all(self._site_of(one, sites) for one in readers)
             if not holds(is_free, "not in place: another node needs the past as it was"):
                 return None
             if not holds(all(map(self._knows_places, sites)), "not in place: it scatters too late"):
@@ -150,18 +151,13 @@ class _Finder:
         needed = {tensor for one in site.scatter.indices for tensor in one.sources}
         return not any(isinstance(one, Measure) or needed & set(one.writes) for one in since)
 
-    def _readers(self, past: Tensor) -> list[Node]:
-        return self._uses.readers[past]
-
     def _site_of(self, reader: Node, sites: Sequence[_Site]) -> _Site | None:
         """The one whose tensor can stand for the past in that node."""
         for site in (one for one in sites if one.past):
             first = site.writers[0]
             is_steady = not site.scatter and self._graph.is_planned(*site.tensor.shape)
-            is_inside = isinstance(reader, Elementwise) and self._within(
-                reader, self._blocks[first]
-            )
-            if reader is first or (is_steady and is_inside):
+            is_inside = self._within(reader, self._blocks[first])
+            if reader is first or (is_steady and is_inside and isinstance(reader, Elementwise)):
                 return site
         return None
 
@@ -177,7 +173,7 @@ class _Finder:
             tensor.encoding = cache.present.encoding
             if cache.axis is not None and not cache.past.shape[cache.axis].is_constant:
                 tensor.pitch = cache.axis, cache.pitch
-        readers = [] if cache.axis is None else self._readers(cache.past)
+        readers = [] if cache.axis is None else self._uses.readers[cache.past]
         for site in sites:
             self._extend(cache, site, [one for one in readers if self._site_of(one, sites) is site])
 
@@ -189,10 +185,11 @@ class _Finder:
         positions = None
         if site.scatter and cache.axis is not None:
             listing = _positions_of(site.scatter, cache.axis)
-            earlier = self._listings.setdefault((id(block), listing.axes, listing.value), listing)
-            if earlier is listing or earlier not in block[:place]:
-                nodes.append(earlier := listing)
-            positions = earlier.output
+            key = id(block), listing.axes, listing.value
+            if self._listings.get(key) not in block[:place]:
+                nodes.append(listing)
+                self._listings[key] = listing
+            positions = self._listings[key].output
         written = [site.tensor, *(one for copy in site.copies for one in copy.writes)]
         nodes.append(Extend(cache, written, bool(site.past), positions, origins=first.origins))
         if site.past:
@@ -248,9 +245,11 @@ def _appending(tensor: Tensor, writers: list[Node], past: Tensor) -> _Site | Non
 
 
 def _can_list_positions(scatter: Scatter, axis: int) -> bool:
-    outer = tuple(map(extent_of, scatter.axes[:axis]))
-    depends_on_inner = not scatter.indices[axis].variables <= set(scatter.axes[: axis + 1])
-    return outer == scatter.output.shape[:axis] and not depends_on_inner
+    """Each must stand for a run of elements, or listing them would cost as much as the scatter."""
+    sizes = tuple(map(extent_of, scatter.axes))
+    inner = {one for one in scatter.axes[axis + 1 :] if one is not ZERO}
+    has_runs = bool(inner) and inner.isdisjoint(scatter.indices[axis].variables)
+    return has_runs and sizes[:axis] == scatter.output.shape[:axis]
 
 
 def _positions_of(scatter: Scatter, axis: int) -> Compute:

@@ -46,7 +46,7 @@ def _check_for(graph: Graph, uses: Uses, block: list[Node], extend: Extend) -> R
     limits = [
         limit
         for position, rows in _indices_of_tables(nodes)
-        if (limit := _limit_of(_at_first_point(position, uses), rows, pasts))
+        if (limit := _limit_of(_inlined(position, uses), rows, length, pasts))
     ]
     if not limits or not graph.is_planned(length):
         return None
@@ -61,24 +61,29 @@ def _indices_of_tables(nodes: Iterable[Node]) -> Iterator[tuple[Expression, int]
             yield from zip(one.indices, map(int, tensor_of(one).shape), strict=True)
 
 
-def _at_first_point(position: Expression, uses: Uses) -> Expression:
+def _inlined(position: Expression, uses: Uses) -> Expression:
     """With the maps that work it out in place of their results."""
     for _ in range(_MOST_INLINED):
         for tensor in position.sources:
             match uses.writers[tensor]:
                 case [Compute(corner=None) as node] if not reductions_in(node.value):
                     position = inline(tensor, node.axes, node.value, position)
-    return bind(position, dict.fromkeys(position.variables, ZERO))
+    return position
 
 
-def _limit_of(position: Expression, rows: int, pasts: set[Expression]) -> int | None:
-    """None unless the position follows the past all the way out of a table of so many rows."""
+def _limit_of(
+    position: Expression, rows: int, length: Expression, pasts: set[Expression]
+) -> int | None:
+    """None unless the table has a row for each token, and the position follows them out of it."""
     if position.sources or pasts.isdisjoint(symbols_in(position)):
         return None
 
-    def after(past: int) -> int:
-        return estimate(position, dict.fromkeys(pasts, past), otherwise=1)
+    def after(past: int, size: Expression, tokens: int = 1) -> int:
+        return estimate(size, dict.fromkeys(pasts, past), otherwise=tokens)
 
-    limit = rows - (first := after(0))
-    is_in_step = all(after(past) == first + past for past in (1, limit // 2, limit))
-    return limit if is_in_step and limit > 1 else None
+    first = bind(position, dict.fromkeys(position.variables, ZERO))
+    last = bind(position, {axis: axis.extent - 1 for axis in position.variables})
+    limit = rows - (start := after(0, first))
+    follows_past = all(after(past, first) == start + past for past in (1, limit // 2, limit))
+    follows_tokens = after(0, last, tokens=2) == start + after(0, length, tokens=2) - 1
+    return limit if follows_past and follows_tokens and limit > 1 else None
