@@ -3,12 +3,15 @@
 import csv
 import functools
 import json
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 
 import bevel
+from bevel.devices.link import Link
+from bevel.devices.protocol import Kind
 from tests.support import Graph, assert_close, decoders
 from tests.support.decoders import LIMIT, WIDTH, step
 
@@ -140,3 +143,20 @@ def test_lengths_that_cannot_be_timed_are_refused(agent):
         pytest.raises(bevel.OutOfMemoryError, match="a context of 10000000 tokens"),
     ):
         model.benchmark(context=10**7)
+
+
+def test_an_agent_that_knows_no_caches_still_runs_and_times_a_decoder(agent):
+    """As a farm's worker of an earlier release starts. It refuses what it does not know."""
+    (g, artifact), link = compiled(decoders.optimum), agent._agent.link
+
+    def send(kind, *parts, **options):
+        Link.send(link, 31 if kind > Kind.CLEAR_STORE else kind, *parts, **options)
+
+    with mock.patch.object(link, "send", send), bevel.load(artifact, device=agent) as model:
+        model.bind()
+        model.reserve(LIMIT)
+        seen = step(model, g, [], [1, 2])
+        with pytest.raises(bevel.DeviceError, match="too old to cut a cache back"):
+            model.truncate(1)
+        assert model.benchmark(prompt=3, context=5, repeat=1).decoding.context == 5
+        step(model, g, seen, [3])

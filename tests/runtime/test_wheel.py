@@ -31,6 +31,10 @@ try:
     with bevel_runtime.load(path) as model:
         model.bind(pairs)
         result = [model.run(feed) for _ in range(2)], [vars(one) for one in model.inputs]
+        if model.cache_length:
+            model.reserve(100)
+            model.truncate(1)
+            result[0].append(model.run(feed))
 except bevel_runtime.BevelError as error:
     result = type(error).__name__, str(error)
 sys.stdout.buffer.write(pickle.dumps(result))
@@ -99,7 +103,7 @@ def test_it_binds_and_names_the_cause_of_each_failure(in_clean_python, tmp_path)
     g.output(present := g.Concat(past, new, axis=0), doubled := g.Add(present, present))
     bevel.compile(g.model()).save(path := tmp_path / "model.bevel")
     runs, _ = in_clean_python(path, {"new": [1.0, 2.0]}, {present: "past"})
-    assert [run[doubled].tolist() for run in runs] == [[2, 4], [2, 4, 2, 4]]
+    assert [run[doubled].tolist() for run in runs] == [[2, 4], [2, 4, 2, 4], [2, 2, 4]]
     kind, text = in_clean_python(path, {"neww": [1.0, 2.0]})
     assert kind == "InputError" and "Did you mean 'new'?" in text
     path.write_bytes(path.read_bytes()[:-1])

@@ -135,7 +135,8 @@ def _phases(token: Timing, decoding: Decoding) -> Facts:
         tokens = f"{decoding.prompt:,} (choose another length with --prompt)"
         prompt = speed(decoding.prompt_tokens_per_second, decoding.prompt_timing, tokens)
     generation = speed(decoding.generation_tokens_per_second, token, context)
-    return {"prompt": prompt, "generation": generation}
+    sizes = pairs(token.open_dimensions, "=")
+    return {"the token's sizes": sizes, "prompt": prompt, "generation": generation}
 
 
 def _emulation(timing: Timing) -> str:

@@ -7,6 +7,7 @@ import functools
 import os
 from pathlib import Path
 
+from bevel.artifact.decoder import Decoder
 from bevel.artifact.interface import TensorInfo, interface_in
 from bevel.errors import ArtifactError, BevelError, DeviceError, InputError, OutOfMemoryError
 from bevel.runtime.in_process import InProcessSession
@@ -20,6 +21,7 @@ __version__ = VERSION
 __all__ = [
     "ArtifactError",
     "BevelError",
+    "Decoder",
     "DeviceError",
     "InputError",
     "Model",
