@@ -34,6 +34,7 @@ _TUNED_TILES_IN_BLOCK = (3, 6, 12, 24, 48, 128)
 _TILES_IN_BLOCK = (6, 40)  # The least and the most.
 _SHALLOW, _WIDE = 32, 1024  # K and N.
 _ENOUGH_STREAMS, _MOST_STREAMS = 3, 4
+_LEAST_STREAMED_BYTES = 2**17  # Shorter streams end before the hardware runs ahead of them.
 
 
 class GemmGenerator:
@@ -113,9 +114,8 @@ class GemmGenerator:
             yield replace(schedule, widens_panel=widens, streams=streams)
 
     def _streams(self, schedule: GemmSchedule) -> int:
-        target = self._context.target
-        is_cached = self._weight_bytes <= target.core.level_2_bytes // 3
-        if is_cached or min(self._row_counts) > 1 or not suits_streams(self._gemm):
+        is_short = self._weight_bytes < _LEAST_STREAMED_BYTES
+        if is_short or min(self._row_counts) > 1 or not suits_streams(self._gemm):
             return 1
         fitting = self._most_vectors // schedule.vectors
         return max(min(fitting, self._panels(schedule), _MOST_STREAMS), 1)

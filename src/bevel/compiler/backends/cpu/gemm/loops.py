@@ -82,14 +82,10 @@ class GemmLoops:
         self._is_direct = is_whole_sum and is_short_epilogue(gemm)
         self._steps, left = gemm.steps, gemm.left
         self._step_size = self._width * gemm.instruction.depth  # In a panel.
-        is_packed = gemm.is_packed or not schedule.widens_panel
-        self._packed, self._guides = gemm.panels(self._width) if is_packed else None, None
-        self._wide, self._lone_rows = None, 0
+        self._packed = gemm.panels(self._width) if gemm.is_packed else None
+        self._guides, self._wide = None, None
         if schedule.widens_panel:
             self._wide = WidePanel(self._emitter, gemm, self._width, self._packed)
-            # Tiles this short are mostly alone, so they widen in their registers.
-            lone = (one for one in self.tiles.heights() if is_packed and one <= schedule.rows // 2)
-            self._lone_rows = max(lone, default=0)
         self._sums_start = self._wide.end if self._wide else ZERO  # In scratch memory.
         if self._packed and gemm.flips:
             self._packed, self._guides = flipped_panels(
@@ -131,6 +127,12 @@ class GemmLoops:
         for batch, panel, first, span in self.tiles.passes(self._emitter, extents, self._panels):
             point = dict(zip(self._gemm.batch, batch, strict=True))
             self._write_pass(point, panel, first, span)
+
+    @functools.cached_property
+    def _lone_rows(self) -> int:
+        """Tiles up to this height are mostly alone, so they widen in registers if they can."""
+        short = (one for one in self.tiles.heights() if one <= self._schedule.rows // 2)
+        return max(short, default=0) if self._packed else 0
 
     def _cycles_in_step(self) -> Expression:
         """A tile has no more rows than M, and with only one it waits for the panel."""
