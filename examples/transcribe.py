@@ -83,7 +83,7 @@ def read_wav(path: Path) -> tuple[np.ndarray, int]:
     while data[:4] == b"RIFF" and at + 8 <= len(data) and b"data" not in chunks:
         name, size = struct.unpack_from("<4sI", data, at)
         chunks[name], at = data[at + 8 : at + 8 + size], at + 8 + size + size % 2
-    advice = f"Convert it with `ffmpeg -i {path} speech.wav`."
+    advice = f"Convert it with `ffmpeg -i {path} converted.wav`."
     if b"data" not in chunks or len(form := chunks.get(b"fmt ", b"")) < 16:
         raise ValueError(f"{path} is not a WAV file. {advice}")
     kind, channels, rate, _, _, bits = struct.unpack_from("<HHIIHH", form)
@@ -129,7 +129,8 @@ def log_mel(sound: np.ndarray, filters: np.ndarray) -> np.ndarray:
     frames = np.lib.stride_tricks.sliding_window_view(padded, WINDOW)[:-1:HOP]
     window = np.float32(np.hanning(WINDOW + 1)[:-1])
     powers = (np.abs(np.fft.rfft(second * window)) ** 2 for second in np.split(frames, SECONDS))
-    levels = np.log10(np.hstack([filters @ one.T for one in powers]).clip(1e-10))
+    # After `@`, the threads of NumPy would spin beside those of the encoder.
+    levels = np.log10(np.hstack([np.einsum("mf,tf", filters, one) for one in powers]).clip(1e-10))
     return (levels.clip(levels.max() - 8)[None] + 4) / 4
 
 
