@@ -48,10 +48,11 @@ class Backend(ABC):
         """Those that can build a nest. They compete by cost."""
 
     def fused(
-        self, group: Group, parts: Sequence[Nest], buffers: dict[Tensor, Buffer], context: Context
-    ) -> GroupNest | None:
-        """For a group that its passes made. None leaves the nodes apart."""
-        return None
+        self, group: Group, buffers: dict[Tensor, Buffer], context: Context
+    ) -> Iterable[GroupNest]:
+        """For a group that its passes made. The first that has a generator is built, and with none
+        the nodes stay apart."""
+        return ()
 
     @abstractmethod
     def kernel_source(self, kernel: Kernel) -> KernelSource: ...

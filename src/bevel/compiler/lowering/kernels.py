@@ -43,6 +43,9 @@ class Kernels:
     def all(self) -> list[Kernel]:
         return [plan.kernel for plan in self._plans.values()]
 
+    def can_build(self, nest: Nest) -> bool:
+        return nest in self._plans or any(self._generators(nest, self._context))
+
     def plan_for(self, nest: Nest, choose: Chooser) -> Plan:
         def generate() -> Plan:
             plan = self._generated(nest, choose)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from bevel.compiler.backends.common.nest import BuiltNest, GroupNest, Nest
@@ -73,8 +73,7 @@ class BlockEnd:
 Step = LoweredCall | Require | Measure | Extend | Control | BlockEnd
 
 
-# The nest for a group's parts together, or None where they are better off apart.
-Fuser = Callable[[Group, Sequence[Nest], dict[Tensor, Buffer]], GroupNest | None]
+Fuser = Callable[[Group, dict[Tensor, Buffer]], Iterable[GroupNest]]  # As `Backend.fused`.
 
 
 class StepWriter:
@@ -113,12 +112,13 @@ class StepWriter:
             node.output: buffer_for(node.output, f"step_{at}") for at, node in enumerate(nodes)
         }
         with about(origins):
-            nest = self._fuse(group, [nest_of(node, buffers) for node in nodes], buffers)
-        if not nest:
+            nests = map(self._stand_ins.for_nest, self._fuse(group, buffers))
+            fused = next((one for one in nests if self._kernels.can_build(one[0])), None)
+        if not fused:
             yield from (call for node in nodes for call in self._calls_for(node))
             return
-        (shared, sizes), output = self._stand_ins.for_nest(nest), nodes[-1].output
-        yield from self._calls(shared, sizes, _inverted(buffers), output, output.shape, origins)
+        output = nodes[-1].output
+        yield from self._calls(*fused, _inverted(buffers), output, output.shape, origins)
 
     def _calls_for(self, node: Node) -> Iterator[LoweredCall]:
         shape = node.writes[0].shape

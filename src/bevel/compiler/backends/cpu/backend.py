@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from bevel.compiler.backends.common.c.files import KernelSource
@@ -49,6 +49,7 @@ from bevel.compiler.ir.graph import Graph, Group, Tensor, points_in
 from bevel.compiler.ir.loops import Buffer, Kernel, KernelModule
 from bevel.compiler.lowering.backend import Backend, Linked, Pass
 from bevel.compiler.lowering.module import Lowered
+from bevel.compiler.lowering.nests import nest_of
 from bevel.compiler.passes.blocks import settle_blocks
 from bevel.compiler.passes.cache_views import straighten_caches
 from bevel.compiler.passes.caches import grow_caches_in_place
@@ -135,26 +136,25 @@ class CpuBackend(Backend):
         keep_weights_narrow(graph, self.target)
 
     def fused(
-        self, group: Group, parts: Sequence[Nest], buffers: dict[Tensor, Buffer], context: Context
-    ) -> GroupNest | None:
-        if group.kind == "line buffer":
-            return line_buffer_nest(group, parts, buffers, context)
-        if (whole := attention_nest(group.nodes, buffers)) and as_softmax_attention(whole, context):
-            return whole
-        nest = GroupNest.of(parts)
-        return nest if as_attention(nest, context) else None
+        self, group: Group, buffers: dict[Tensor, Buffer], context: Context
+    ) -> Iterator[GroupNest]:
+        if group.kind == "attention" and (whole := attention_nest(group.nodes, buffers)):
+            yield whole
+        parts = [nest_of(node, buffers) for node in group.nodes]
+        if group.kind == "attention":
+            yield GroupNest.of(parts)
+        elif chain := line_buffer_nest(group, parts, buffers, context):
+            yield chain
 
     def generators(self, nest: Nest, context: Context) -> Iterator[Generator[Any]]:
         if isinstance(nest, LineBufferNest):
             yield LineBufferGenerator(nest, context)
         elif isinstance(nest, AttentionNest):
-            softmax = as_softmax_attention(nest, context)
-            assert softmax
-            yield FlashGenerator(softmax, context)
+            if softmax := as_softmax_attention(nest, context):
+                yield FlashGenerator(softmax, context)
         elif isinstance(nest, GroupNest):
-            attention = as_attention(nest, context)
-            assert attention
-            yield AttentionGenerator(attention, context)
+            if attention := as_attention(nest, context):
+                yield AttentionGenerator(attention, context)
         elif lookup := as_lookup(nest, context):
             yield LookupGenerator(*lookup, context)
         elif isinstance(nest.output.encoding, ActivationEncoding):
