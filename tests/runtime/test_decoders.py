@@ -10,8 +10,11 @@ import psutil
 import pytest
 
 import bevel
+from bevel.compiler.pipeline import Pipeline
 from bevel.devices.link import Link
 from bevel.devices.protocol import Kind
+from bevel.options import CompileOptions
+from bevel.tuning.builds import TrialBuilder
 from tests.support import Graph, assert_close, decoders
 from tests.support.decoders import LIMIT, WIDTH, step
 
@@ -160,3 +163,13 @@ def test_an_agent_that_knows_no_caches_still_runs_and_times_a_decoder(agent):
             model.truncate(1)
         assert model.benchmark(prompt=3, context=5, repeat=1).decoding.context == 5
         step(model, g, seen, [3])
+
+
+def test_the_tuner_compares_only_results_that_a_run_writes():
+    """A cache's pieces lie in its output, so their own tensors hold nothing to compare."""
+    pipeline = Pipeline(CompileOptions.of())
+    checked = TrialBuilder(pipeline, pipeline.optimize(decoders.genai().model())).default.checked
+    with bevel.load(checked) as model:
+        expected = model.run(feed := model._feed(None))
+        stale = {name: np.full_like(one, 77) for name, one in expected.items()}
+        assert_close(model.run(feed, out=stale), expected, 0)

@@ -57,7 +57,7 @@ class TrialBuilder:
         graph = self._graph
         names = {tensor: name for name, tensor in graph.outputs.items()}
         for call in lowered.calls:
-            workload, tensor = call.workload, call.output
+            workload, tensor = call.workload, graph.aliases.get(call.output, call.output)
             if (
                 workload
                 and workload.key not in self.workloads
