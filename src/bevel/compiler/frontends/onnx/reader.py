@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 import onnx
@@ -36,6 +37,7 @@ class OnnxModel:
     file: ModelFile | None = None
     _data_files: dict[str, Array] = field(default_factory=dict)
     is_calibrated: bool = False  # By Bevel, on its way to the compiler.
+    _mappings: WeakValueDictionary[str, Array] = field(default_factory=WeakValueDictionary)
 
     def array(self, tensor: onnx.TensorProto) -> Array:
         kind = element_type(tensor.data_type)
@@ -93,9 +95,8 @@ class OnnxModel:
 
     def close_data_files(self) -> None:
         """Mapped ones, as soon as no array lies in them. They open again when they are needed."""
-        for location, contents in list(self._data_files.items()):
-            if isinstance(contents.base, np.memmap) and not location.startswith(OWN_FILE):
-                del self._data_files[location]
+        for location in list(self._mappings):
+            self._data_files.pop(location, None)
 
     def _external(self, tensor: onnx.TensorProto, kind: ElementType) -> Array:
         contents = self.bytes_of(tensor)
@@ -130,7 +131,9 @@ class OnnxModel:
         path = self.file.sibling(location)
         try:
             if path.stat().st_size >= _SMALLEST_MAPPED_FILE:
-                return np.asarray(np.memmap(path, np.uint8, "r"))
+                if (mapped := self._mappings.get(location)) is None:
+                    mapped = self._mappings[location] = np.memmap(path, np.uint8, "r")
+                return np.asarray(mapped)
             contents = path.read_bytes()
         except OSError as error:
             kind = OutOfMemoryError if error.errno == errno.ENOMEM else ModelError
