@@ -66,4 +66,4 @@ def test_the_readme_leads_to_every_page():
 
 def test_every_flag_is_in_the_manual():
     text = "".join(page.read_text("utf-8") for page in PAGES).replace("--no-bias", "--bias")
-    assert flags_of(typer.main.get_command(app)) - set(re.findall(r"--[a-z-]+", text)) == set()
+    assert flags_of(typer.main.get_command(app)) - set(re.findall(r"--[a-z0-9-]+", text)) == set()
