@@ -101,6 +101,20 @@ def test_made_up_inputs_are_valid(spelling):
             assert_close(model.run(feed), g.expected(feed), 1e-4)
 
 
+def test_other_inputs_of_each_token_follow_their_number(agent):
+    g, shape = Graph(), ["batch", "sequence"]
+    ids, kinds, mask = (g.input(np.int64([[1]]), shape, one) for one in ("ids", "kinds", "mask"))
+    words = g.Gather(
+        g.normal(5, 4), g.Concat(*(g.Unsqueeze(one, [2]) for one in (ids, mask)), axis=2)
+    )
+    new = g.Add(g.ReduceSum(words, [2], keepdims=0), g.Gather(g.normal(2, 4), kinds))
+    present = g.Concat(g.input((1, 0, 4), ["batch", "past", 4], "past"), new, axis=1)
+    with bevel.load(bevel.compile(g.output(new, present).model()), device=agent) as model:
+        assert_close(model.run(feed := model._feed(None)), g.expected(feed))
+        timing = model.benchmark(prompt=5, repeat=1).decoding.prompt_timing
+    assert [timing.shapes[one] for one in (ids, kinds, mask)] == [(1, 5)] * 3
+
+
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_both_phases_are_timed_and_the_callers_cache_stays(spelling, agent):
     g, artifact = compiled(spelling)

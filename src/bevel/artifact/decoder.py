@@ -6,6 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,12 @@ def roles_in(interface: Interface, needs_cache: bool = True) -> DecoderInputs | 
     growing = growing_axes(interface)
     steady = {one.input for one in interface.caches} - growing.keys()
     shapes = {info.name: info.shape for info in interface.inputs if info.name not in steady}
-    return DecoderInputs.among(shapes, growing, needs_cache)
+    roles, axes = DecoderInputs.among(shapes, growing, needs_cache), interface.open_axes
+    if not (roles and roles.pasts and (roles.tokens, 1) in axes):
+        return roles
+    # A mask that has to be as long as the new tokens does not span the cache.
+    masks = (one for one in roles.masks.items() if axes.get(one) != axes[roles.tokens, 1])
+    return replace(roles, masks=dict(masks))
 
 
 def growing_axes(interface: Interface) -> dict[str, int]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from bevel.artifact.shapes import Labelled, Place
+from bevel.artifact.shapes import Labelled, Place, open_axes
 
 # Schedules are also priced at 16 times less and more, so these cover single tokens and prompts.
 _TYPICAL_TOKENS, _TYPICAL_PAST = 16, 240
@@ -26,6 +26,7 @@ class DecoderInputs:
     masks: dict[str, int]  # With the axis that spans the cache and the new tokens.
     positions: dict[str, int]  # With the axis of the new tokens.
     branch: str | None  # Of a merged decoder: whether there is a cache yet.
+    labels: dict[Place, str]  # Of all dynamic axes.
 
     @classmethod
     def among(
@@ -47,15 +48,24 @@ class DecoderInputs:
         } | dict(growing or {})
         branch = _BRANCH if _BRANCH in inputs else None
         masks, positions = named(_MASK, 2), named(_POSITIONS, 1, 2, 3)
-        return cls(tokens, pasts, masks, positions, branch) if pasts or not needs_cache else None
+        return (
+            cls(tokens, pasts, masks, positions, branch, open_axes(inputs))
+            if pasts or not needs_cache
+            else None
+        )
 
     def sizes(self, tokens: int, past: int) -> dict[Place, int]:
-        """Of the axes that count tokens, in a run on so many new ones after so many others."""
-        return (
+        """Of the axes that count tokens, in a run on so many new ones after so many others.
+
+        Other inputs' axes, such as those of token types, follow these by their names.
+        """
+        sizes = (
             dict.fromkeys(self._new, tokens)
             | dict.fromkeys(self.pasts.items(), past)
             | dict.fromkeys(self.masks.items(), past + tokens)
         )
+        by_label = {self.labels.get(place): size for place, size in reversed(sizes.items())}
+        return {at: by_label[one] for at, one in self.labels.items() if one in by_label} | sizes
 
     def counts(
         self, known: Mapping[Place, int], tokens: int = _TYPICAL_TOKENS, past: int = _TYPICAL_PAST
