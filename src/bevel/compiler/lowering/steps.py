@@ -139,15 +139,18 @@ class StepWriter:
         self, nest: Nest, given: dict[Buffer, Operand]
     ) -> tuple[Nest, dict[Buffer, Operand]]:
         """Has it read each weight that a GEMM packs from that GEMM's panels."""
+        if type(nest) is not Nest or nest.shared_rows:
+            return nest, given
         for buffer, weights in list(given.items()):
-            is_free = type(nest) is Nest and not nest.shared_rows and weights in self._packers
-            if is_free and isinstance(weights, Tensor) and (panels := self._panels_of(weights)):
+            if isinstance(weights, Tensor) and (panels := self._panels_of(weights)):
                 source = panels.packed.nest.output._replace(name=f"{buffer.name}_in_panels")
                 nest = replace(nest, value=panels.read(nest.value, buffer, source))
                 given[source] = panels.packed
         return nest, given
 
     def _panels_of(self, weights: Tensor) -> PackedWeights | None:
+        if weights not in self._packers:
+            return None
         calls = list(self._calls_for(self._packers[weights]))
         packed = (one for one in calls[-1].operands if isinstance(one, Packed))
         ours = (one for one in packed if [tensor for _, tensor in one.sources] == [weights])
