@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -57,7 +58,8 @@ class FlashGenerator:
         return self._paired(list(self._chunks()), list(self._panels(_KEYS_IN_BLOCK)))
 
     def cost(self, schedule: FlashSchedule) -> float:
-        return costs.over_likely_sizes(self._context, functools.partial(self._cost, schedule))
+        """A plain mean, since an attention is little of its layer's work at small sizes."""
+        return statistics.fmean(self._cost(schedule, sizes) for sizes in self._context.likely)
 
     def build(self, schedule: FlashSchedule) -> Plan:
         attention, few, many = self._attention, schedule.few, schedule.many
