@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bevel
+from bevel.compiler.backends.cpu.flash import FlashGenerator
 from tests.support import Graph, assert_close, kernel_kinds
 from tests.support.machines import check_guarded, every_target
 
@@ -76,10 +77,17 @@ def cached(heads, shared, head, kind=np.float32, **options):
     return g, feeds
 
 
-@every_target
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "aarch64-linux"])
 def test_tokens_and_prompts_with_grouped_heads(target):
     g, feeds = cached(6, 2, 20, is_causal=1)
     check_guarded(g, target, feeds)
+
+
+@pytest.mark.parametrize("choice", [0, -1])
+def test_schedules_that_only_the_tuner_tries(choice, monkeypatch):
+    monkeypatch.setattr(FlashGenerator, "schedules", lambda own: [[*own.all_schedules()][choice]])
+    g, feeds = cached(6, 2, 20, is_causal=1)
+    check_guarded(g, "host", feeds)
 
 
 @pytest.mark.parametrize(("heads", "head"), [(1, 128), (7, 3)])

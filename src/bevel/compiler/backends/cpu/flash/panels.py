@@ -85,29 +85,14 @@ class PanelLoops:
         longest = max(int(attention.depth.extent), int(attention.feature.extent))
         self._pitch = (math.ceil(longest / _LINE) | 1) * _LINE
         self._slot_size = self._pitch * width
-        sizes = {
-            "queries": schedule.panels * self._slot_size,
-            "sums": schedule.panels * self._slot_size,
-            "peaks": schedule.panels * width,
-            "totals": schedule.panels * width,
-            "scores": (self._block + _CHAINS) * width,
-            "keys": max(self._block, width) * self._pitch,
-            "values": self._block * self._pitch,
-        }
-        *starts, end = itertools.accumulate(sizes.values(), initial=0)
-        self.scratch_bytes = end * FLOAT32.size
-        (
-            self._queries,
-            self._sums,
-            self._peaks,
-            self._totals,
-            self._scores,
-            self._keys,
-            self._values,
-        ) = (
-            emitter.temporary(name, FLOAT32, 0, constant(start))
-            for name, start in zip(sizes, starts, strict=True)
-        )
+        self.scratch_bytes = 0
+        self._queries = self._reserved("queries", schedule.panels * self._slot_size)
+        self._sums = self._reserved("sums", schedule.panels * self._slot_size)
+        self._peaks = self._reserved("peaks", schedule.panels * width)
+        self._totals = self._reserved("totals", schedule.panels * width)
+        self._scores = self._reserved("scores", (self._block + _CHAINS) * width)
+        self._keys = self._reserved("keys", max(self._block, width) * self._pitch)
+        self._values = self._reserved("values", self._block * self._pitch)
 
     def write(self) -> tuple[Expression, Expression]:
         """Returns the tasks, and the panels in each. Later tokens see more keys, and go first."""
@@ -127,6 +112,11 @@ class PanelLoops:
             for panel in self._each_panel():
                 self._write_results(panel)
         return index.product(extents), self._panels // maximum(self._tasks, 1)
+
+    def _reserved(self, name: str, size: int) -> Buffer:
+        start = self.scratch_bytes // FLOAT32.size
+        self.scratch_bytes += math.ceil(size / _LINE) * ALIGNMENT
+        return self._emitter.temporary(name, FLOAT32, 0, constant(start))
 
     def _each_panel(self) -> Iterator[_Panel]:
         """Those of the same tokens come together, since they see the same keys."""
@@ -223,7 +213,9 @@ class PanelLoops:
         for tile in emitter.loop("tile", self._block, 0, index.ceiling_divide(count, rows)):
             keys = [tile * rows + at for at in range(rows)]
             lefts = [self._keys.read(key * self._pitch + depth) for key in keys]
-            for key, sums in zip(keys, self._tile(lefts, queries, depth), strict=True):
+            for key, sums in zip(
+                keys, self._tile(lefts, queries, depth, depth.extent), strict=True
+            ):
                 self._store(self._scores, key, sums)
 
     def _weigh(self, panel: _Panel, first: Expression, count: Expression) -> list[Expression]:
@@ -255,9 +247,8 @@ class PanelLoops:
             self._store(self._scores, count + at, [softmax.NO_SCORE] * len(peaks))
         share = emitter.let(1 / softmax.headroom(attention), "share")
         for group in emitter.loop("group", self._block, 0, index.ceiling_divide(count, together)):
-            scores = [
-                v for at in range(together) for v in self._row(self._scores, group * together + at)
-            ]
+            rows = (self._row(self._scores, group * together + at) for at in range(together))
+            scores = list(itertools.chain(*rows))
             weights = emitter.interleave(list(map(softmax.weight_of, scores, peaks * together)))
             for total, weight in zip(totals * together, weights, strict=True):
                 emitter.assign(total, total + weight)
@@ -300,11 +291,9 @@ class PanelLoops:
 
     def _rows_of(self, panel: _Panel) -> Expression:
         tokens = self._attention.tokens
-        return (
-            constant(self._width)
-            if tokens % self._width is ZERO
-            else minimum(tokens - panel.first, self._width)
-        )
+        if tokens % self._width is ZERO:
+            return constant(self._width)
+        return minimum(tokens - panel.first, self._width)
 
     def _at_row(self, root: Expression, panel: _Panel, row: Expression) -> Expression:
         """Only loads have to keep to the tokens that there are."""
@@ -316,16 +305,13 @@ class PanelLoops:
         return panel.point | {self._attention.rows[-1]: panel.first + row}
 
     def _tile(
-        self, lefts: list[Expression], panel: Buffer, k: Expression, steps: Expression | None = None
+        self, lefts: list[Expression], panel: Buffer, k: Expression, steps: Expression
     ) -> list[list[Expression]]:
         instruction = self._emitter.target.isa.instruction_for(FLOAT32)
         assert instruction
         microkernel = Microkernel(instruction, self._schedule.vectors, [k], panel, None, None)
-        zeros, span = (
-            broadcast(NOTHING, self._lanes.width),
-            (ZERO, k.extent if steps is None else steps),
-        )
-        return microkernel.emit(self._emitter, lefts, span, lambda *_: zeros)
+        zeros = broadcast(NOTHING, self._lanes.width)
+        return microkernel.emit(self._emitter, lefts, (ZERO, steps), lambda *_: zeros)
 
     def _ranges(self, panel: _Panel, first: Expression, count: Expression) -> masks.Ranges:
         return {
