@@ -107,6 +107,13 @@ def test_a_float16_cache_is_not_widened_in_a_copy():
     check_guarded(g, "host", feeds, 2e-3)
 
 
+def test_tokens_that_a_convolution_has_counted():
+    g = Graph()
+    x = g.Conv(g.input((1, 3, 50), [1, 3, "width"]), g.normal(8, 3, 5) / 4, strides=[2])
+    weights = g.Softmax(g.MatMul(g.Transpose(x, perm=[0, 2, 1]), x))
+    g.output(g.MatMul(weights, g.Transpose(g.Neg(x), perm=[0, 2, 1]))).check()
+
+
 def test_as_many_keys_as_a_head_has_features():
     g = Graph()
     attention(g, "scaled before", (1, 16, 2, 16), 16)

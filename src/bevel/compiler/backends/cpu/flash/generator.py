@@ -19,7 +19,7 @@ from bevel.compiler.backends.cpu.flash.panels import PanelLoops, PanelSchedule
 from bevel.compiler.backends.cpu.flash.recognition import SoftmaxAttention
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import select
-from bevel.compiler.ir.expression import TRUE, Expression, constant
+from bevel.compiler.ir.expression import FALSE, TRUE, Expression, constant
 from bevel.compiler.ir.graph import points_in
 from bevel.support.types import FLOAT32
 
@@ -80,7 +80,9 @@ class FlashGenerator:
         return Plan(emitter.kernel("attention", schedule, tasks, work, scratch_bytes), preparations)
 
     def _is_few(self, schedule: FlashSchedule) -> Expression:
-        return self._attention.tokens < schedule.threshold if schedule.many else TRUE
+        if schedule.few and schedule.many:
+            return self._attention.tokens < schedule.threshold
+        return TRUE if schedule.few else FALSE
 
     def _paired(
         self, chunks: list[ChunkSchedule], panels: list[PanelSchedule]
