@@ -108,7 +108,7 @@ class FlashGenerator:
         """Besides the sums, registers hold the fewer operands, and one of the others."""
         most_rows = min(index.bounds(points_in(self._attention.rows))[1], _MOST_ROWS)
         for rows in range(1, max(most_rows, 1) + 1):
-            for vectors in 8, 4, 2, 1:
+            for vectors in 8, 4, 2:  # With one, each multiplication would need a load.
                 if rows * vectors + min(rows, vectors) < self._target.isa.registers:
                     yield from (ChunkSchedule(rows, vectors, keys) for keys in _KEYS_IN_CHUNK)
                     break
