@@ -5,6 +5,8 @@
 #define LEAST_SPARSE_STEP 32
 #define MOST_SPARSE_BYTES (1 << 30) /* Of one cache: some systems have only 2**38 addresses. */
 #define LIKELY_CONTEXT 8192         /* For a model that implies no limit. */
+/* For what is touched before the system is asked again, for the rest of a run, and for the program. */
+#define LEAST_FREE_BYTES (24 << 20)
 
 static int64_t least_of(int64_t one, int64_t other) { return one < other ? one : other; }
 static int64_t most_of(int64_t one, int64_t other) { return one > other ? one : other; }
@@ -72,7 +74,8 @@ static bool refuse_growth(bevel_session *session, const bevel_growth *growth, in
 static bool touch(bevel_session *session, cache_layout *layout, const bevel_growth *growth) {
     if (growth->length <= layout->touched) return true;
     int64_t bytes = bytes_for(layout, growth->length - layout->touched);
-    if (!can_touch(session, bytes)) return refuse_growth(session, growth, bytes, growth->length);
+    if (!can_touch(session, bytes, LEAST_FREE_BYTES))
+        return refuse_growth(session, growth, bytes, growth->length);
     layout->touched = growth->length;
     return true;
 }
@@ -136,6 +139,7 @@ int64_t extend_cache(bevel_context *context, const bevel_growth *growth) {
     bevel_session *session = context->extend_data;
     session_output *output = &session->outputs[growth->output];
     if (!output->is_bound) return 0;
+    session->starts_anew |= !growth->keeps_past;
     const void **past = &session->input_addresses[growth->input];
     bool is_in_place = growth->keeps_past && output->has_value && output->last_layout.pitch &&
                        *past == output->value.data && !session->inputs[growth->input].is_set;
@@ -156,7 +160,7 @@ int64_t extend_cache(bevel_context *context, const bevel_growth *growth) {
 const bevel_tensor *dense_copy(bevel_session *session, session_output *output) {
     if (output->dense.data) return &output->dense;
     int64_t bytes = output->value.bytes;
-    if (!can_touch(session, bytes) || !reserve_block(session, &output->next, bytes)) return NULL;
+    if (!can_touch(session, bytes, 0) || !reserve_block(session, &output->next, bytes)) return NULL;
     copy_rows(CONTENTS(output->next), length_of(output), output);
     output->dense = output->value;
     output->dense.data = CONTENTS(output->next);

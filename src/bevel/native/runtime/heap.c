@@ -10,10 +10,8 @@ _Static_assert(sizeof(block) <= ALIGNMENT, "a block's header fits before its con
 #define LEAST_SPARE_BYTES (1 << 18)
 /* How many times larger than its tensor a spare may be. */
 #define LOOSEST_FIT 4
-/* Asking for the free memory reads several files, so one answer serves for this much. */
-#define UNASKED_BYTES (8 << 20)
-/* It is left for the rest of a run, and for the program. */
-#define LEAST_FREE_BYTES (16 << 20)
+/* Asking for the free memory reads several files, so a session asks once for each so many bytes. */
+#define MOST_UNASKED_BYTES (8 << 20)
 
 static bool is_addressable(int64_t capacity) {
     return capacity >= 0 && capacity <= LARGEST_BYTES && ALLOCATION_BYTES(capacity) <= PTRDIFF_MAX;
@@ -52,14 +50,11 @@ block *cache_block(bevel_session *session, int64_t bytes) {
     return block_at(os_allocate_pages(ALLOCATION_BYTES(bytes)), bytes, true);
 }
 
-bool can_touch(bevel_session *session, int64_t bytes) {
+bool can_touch(bevel_session *session, int64_t bytes, int64_t margin) {
     if (!session->keeps_spares) return true;
-    if (bytes > session->allowance) {
-        int64_t left = os_free_memory() - LEAST_FREE_BYTES;
-        if (bytes > left) return false;
-        session->allowance = left - bytes < UNASKED_BYTES ? left : bytes + UNASKED_BYTES;
-    }
-    session->allowance -= bytes;
+    bool asks = session->unasked_bytes + bytes > MOST_UNASKED_BYTES;
+    if (asks && bytes > os_free_memory() - margin) return false;
+    session->unasked_bytes = asks ? 0 : session->unasked_bytes + bytes;
     return true;
 }
 
@@ -93,8 +88,7 @@ bool grow_block(bevel_session *session, block **place, int64_t bytes) {
     int64_t held = *place ? (*place)->capacity : 0, roomy = held + held / 4;
     if (*place && held >= bytes) return true;
     release_block(session, place);
-    if (!session->options.allocate && bytes >= LEAST_PAGED_BYTES && !can_touch(session, bytes))
-        return false;
+    if (!session->options.allocate && !can_touch(session, bytes, 0)) return false;
     return reserve_block(session, place, bytes > roomy ? bytes : roomy);
 }
 

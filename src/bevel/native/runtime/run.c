@@ -176,8 +176,9 @@ static void keep_output(bevel_session *session, int64_t number) {
     bool is_in_last = output->last_layout.pitch && output->last && data == CONTENTS(output->last);
     bool is_cache = is_in_last || output->next_layout.pitch;
     if (!is_cache && is_placeholder(session, output, shape)) return;
-    output->is_recurrent =
-        output->is_bound && !is_cache && (output->has_value || output->planned.bytes >= 0);
+    /* Such a decoder sets that value as it starts its caches, and so for all their tokens. */
+    bool may_stay = session->starts_anew && output->planned.bytes < 0;
+    output->is_recurrent = output->is_bound && !is_cache && !may_stay;
     memcpy(session->value_sizes + first, shape, (size_t)output->value.rank * sizeof *shape);
     output->value.data = data;
     output->value.bytes = tensor_bytes(&session->model->outputs[number], shape);
@@ -200,6 +201,7 @@ static void abandon_output(bevel_session *session, int64_t number) {
 static bevel_status run_in_context(bevel_session *session, bevel_message *error) {
     const bevel_model *model = session->model;
     bevel_status status = BEVEL_OK;
+    session->starts_anew = false;
     for (int64_t at = 0; at < model->output_count && !status; ++at)
         status = place_output(session, at, error);
     for (int64_t at = 0; at < model->input_count && !status; ++at)

@@ -144,8 +144,9 @@ BEVEL_PRIVATE bool grow_block(bevel_session *session, block **place, int64_t byt
 /* For caches, or null. The pages of a sparse one cost nothing until they are touched. */
 BEVEL_PRIVATE block *cache_block(bevel_session *session, int64_t bytes);
 BEVEL_PRIVATE block *sparse_block(const bevel_session *session, int64_t bytes);
-/* Whether the system can back this much more. Overcommit would say so only by a kill. */
-BEVEL_PRIVATE bool can_touch(bevel_session *session, int64_t bytes);
+/* Whether the system can back this much more, and then have `margin` left. Overcommit would say so
+ * only by a kill. */
+BEVEL_PRIVATE bool can_touch(bevel_session *session, int64_t bytes, int64_t margin);
 BEVEL_PRIVATE void release_block(bevel_session *session, block **place);
 /* A context's `resize`. Its blocks are in a ring, so that a failed run leaks none. */
 BEVEL_PRIVATE void *resize_block(bevel_context *context, void *contents, int64_t bytes);
@@ -210,9 +211,10 @@ struct bevel_session {
     /* Whether the memory is Bevel's to manage. A program's own allocator gives all of it, and gets
      * everything back at once. */
     bool keeps_spares;
-    int64_t allowance;        /* What may be touched before the system is asked again. */
+    int64_t unasked_bytes; /* Touched since the system was last asked for its free memory. */
     int64_t wasteful_runs, patience; /* So far in a row, and how many more than one it takes. */
     int64_t reserved_context; /* The least room for a cache. */
+    bool starts_anew;         /* This run has begun a cache without its past. */
 
     bool is_timed;
     bevel_kernel_time *times;

@@ -82,11 +82,12 @@ static int64_t number_after(const char *text, const char *label) {
 }
 
 void *os_reserve_pages(int64_t bytes) {
-    char text[LINUX_TEXT_BYTES];
+    if (sizeof(void *) < 8) return NULL;
     uint64_t limits[2] = {0};
     syscall(__NR_prlimit64, 0L, (long)LINUX_ADDRESS_SPACE_LIMIT, NULL, limits);
-    if (sizeof(void *) < 8 || limits[0] != UINT64_MAX) return NULL;
-    if (number_after(read_setting(text, "/proc/sys/vm", "overcommit_memory"), "") == LINUX_STRICT_OVERCOMMIT) return NULL;
+    char text[LINUX_TEXT_BYTES];
+    int64_t overcommit = number_after(read_setting(text, "/proc/sys/vm", "overcommit_memory"), "");
+    if (limits[0] != UINT64_MAX || overcommit == LINUX_STRICT_OVERCOMMIT) return NULL;
     size_t size = in_whole_pages(bytes);
     char *start = map_pages(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1);
     if (start) madvise(start, size, MADV_NOHUGEPAGE);
@@ -130,7 +131,7 @@ int64_t os_free_memory(void) {
     };
     char text[LINUX_TEXT_BYTES];
     int64_t least = 1024 * number_after(read_setting(text, "/proc", "meminfo"), "MemAvailable:");
-    if (!least) least = INT64_MAX;
+    least = least ? least + 1024 * number_after(text, "SwapFree:") : INT64_MAX;
     read_setting(text, "/proc/self", "cgroup");
     for (int version = 0; version < 2; ++version) {
         int64_t left = left_in_cgroups(text, &versions[version]);
