@@ -109,6 +109,29 @@ def test_a_cache_that_is_extended_through_views(spell):
         decoder.step({ids: g.random.integers(9, size=(3, tokens))}, by_hand=tokens == 2)
 
 
+def halved_in_groups(g, past, x):
+    rows = g.Reshape(g.Cast(x, to=TensorProto.FLOAT16), [3, -1, 32])
+    total = g.Cast(g.Add(g.Shape(past, start=2, end=3), g.Shape(x, start=2, end=3)), to=6)
+    others = g.input(g.feed[past], [3, 2, "past", 16])
+    pasts = (g.Cast(one, to=TensorProto.FLOAT16) for one in (past, others))
+    operands = rows, rows, rows, *pasts, g.Expand(g.Sub(total, np.int32(1)), [3]), g.Squeeze(total)
+    _, *presents = g.GroupQueryAttention(
+        *operands, num_heads=2, kv_num_heads=2, outputs=3, **DOMAIN
+    )
+    return [g.Cast(one, to=TensorProto.FLOAT) for one in presents]
+
+
+@pytest.mark.parametrize("spell", [halved, halved_in_groups])
+def test_a_past_that_is_cast_to_float16_is_rounded_whatever_its_name(spell):
+    g = Graph()
+    x, past = (g.input((3, 2, 1, 16), [3, 2, one, 16]) for one in ("tokens", "past"))
+    artifact = bevel.compile(g.output(*spell(g, past, x)).model())
+    assert artifact.manifest.caches[0].axis == 2
+    present = bevel.load(artifact).run(g.feed)[g.outputs[0]]
+    np.testing.assert_array_equal(present[:, :, :1], g.feed[past].astype("e"))
+    np.testing.assert_array_equal(present, present.astype("e"))
+
+
 def test_a_quantized_cache_and_one_that_is_written_in_a_circle():
     g = Graph(opset=24)
     x, total = g.input((1, 2, 128), [1, "tokens", 128]), g.input(np.int32(2))
@@ -160,6 +183,17 @@ def test_a_failed_run_leaves_a_padded_batch_as_it_was(room, kind):
         decoder.step(token(*lasts))
 
 
+def test_a_nan_past_an_item_s_end_reaches_no_result():
+    g, decoder = grouped(None)
+    g.feed["x"][0, 2] = np.nan
+    decoder.step(
+        {name: g.feed[name] for name in ("x", "total", "late")} | {"lasts": np.int32([3, 3])}
+    )
+    # The first item begins another conversation, while the second goes on.
+    lengths = {"lasts": np.int32([0, 4]), "total": np.array(5, "i")}
+    decoder.step({"x": g.normal(2, 1, 128), "late": np.int64([0]), **lengths})
+
+
 def merged():
     """As optimum writes it: one side starts the caches, and the other gives a placeholder."""
     g = Graph()
@@ -183,6 +217,8 @@ def test_the_branches_of_a_merged_decoder():
         feed = {"x": g.normal(1, 2, 2, 16), "audio": g.normal(1, 2, 5, 16)}
         decoder.step(feed | {"has_cache": np.array([has_cache])})
         decoder.cache |= {"cross": cross} if has_cache else {}
+        decoder.model.truncate(length := decoder.model.cache_length - 1)
+        decoder.cache["past"] = decoder.cache["past"][:, :, :length].copy()
 
 
 def test_a_value_that_is_passed_through():
@@ -228,6 +264,9 @@ def test_bad_input_is_named_and_the_cache_stays_usable(build):
         step([5, decoders.WORDS], 3)
     with pytest.raises(bevel.InputError, match=r"context of 65 tokens .* limit of 64"):
         step([5] * 62, 3)
+    if build is decoders.genai:
+        with pytest.raises(bevel.InputError, match="9 earlier tokens, but its KV cache holds 3"):
+            step([5], 9)
     np.testing.assert_allclose(step(tokens[3:], 3), decoders.logits_of(g, tokens)[:, 3:], atol=1e-4)
 
 

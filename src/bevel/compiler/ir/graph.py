@@ -45,6 +45,7 @@ class Tensor:
     encoding: Encoding | None = None
     matrix: BlockMatrix | None = None  # Of a constant in blocks, in place of `data`.
     pitch: tuple[int, Expression] | None = None  # Of a cache: an axis, and the room along it.
+    precision: DataType | None = None  # The half type that the model gives it. Stores may round.
 
     @classmethod
     def constant(cls, name: str, data: Array) -> Tensor:

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 from typing import Literal
 
-from bevel.artifact.decoder_inputs import PAST, DecoderInputs
+from bevel.artifact.decoder_inputs import DecoderInputs
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops.builder import Builder
 
 
-def role_of(builder: Builder, tensor: Tensor) -> Literal["tokens", "positions", "cache"] | None:
+def role_of(builder: Builder, tensor: Tensor) -> Literal["tokens", "positions"] | None:
     name = builder.input_behind(tensor)
     if not name or not (roles := builder.once(_roles_of_inputs, builder)):
         return None
     if name == roles.tokens:
         return "tokens"
-    if name in roles.positions:
-        return "positions"
-    return "cache" if PAST.search(name) else None
+    return "positions" if name in roles.positions else None
 
 
 def _roles_of_inputs(builder: Builder) -> DecoderInputs | None:

@@ -72,8 +72,16 @@ def _outermost(builder: Builder, indices: Tensor, from_end: bool) -> list[Expres
     return [cast((code >> 1 & signed.highest) ^ -(code & 1) if from_end else code, INDEX)]
 
 
-def require_lengths(builder: Builder, lengths: Tensor, most: Expression) -> None:
-    require_in_range(builder, lengths, most + 1, from_end=False)
+def require_lengths(
+    builder: Builder,
+    lengths: Tensor,
+    most: Expression,
+    message: str = "a length of {} is not from 0 to {}",
+) -> None:
+    for length in builder.once(_outermost, builder, lengths, False):
+        fits = (clamp_size(length) >= 0) & (clamp_size(length) <= most)
+        builder.once(builder.require, lengths.size.equals(0) | fits, message, length, most)
+    builder.note_index_limit(lengths, most + 1)
 
 
 def position_of(builder: Builder, value: Expression, extent: Expression) -> Expression:

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import cast, load
+from bevel.compiler.ir.arithmetic import cast, load, rounded_to, select
 from bevel.compiler.ir.caches import IN_PLACE, Cache, Extend
 from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Load, Opcode, symbol
 from bevel.compiler.ir.graph import (
@@ -27,11 +27,12 @@ from bevel.compiler.ir.graph import (
     extent_of,
     tensor_of,
 )
+from bevel.compiler.ir.patterns import loads_in
 from bevel.compiler.ir.remarks import about, holds
 from bevel.compiler.ir.rewrite import rewrite_loads
 from bevel.compiler.ir.uses import Uses
 from bevel.support import limits
-from bevel.support.types import INDEX, INT64
+from bevel.support.types import INDEX, INT64, DataType
 
 
 @dataclass(eq=False)
@@ -48,6 +49,12 @@ class _Site:
     def scatter(self) -> Scatter | None:
         last = self.writers[-1]
         return last if self.past and isinstance(last, Scatter) else None
+
+    @property
+    def rounding(self) -> DataType | None:
+        """The half type that the past is cast to. If all that is added is rounded to it too, then
+        that cast changes nothing in a bound cache."""
+        return self.tensor.precision if self.past and _only_rounds(self.writers[0]) else None
 
 
 def grow_caches_in_place(graph: Graph) -> None:
@@ -96,7 +103,8 @@ class _Finder:
         first, source = writers[0], self._copied_by(writers[0])
         if source in self._inputs:
             return [_appending(tensor, writers, source) or _Site(tensor, writers)]
-        if source and len(writers) == 1 and source not in self._boundary:
+        is_copy = len(writers) == 1 and not _only_rounds(first)
+        if source and is_copy and source not in self._boundary:
             block, inner = self._blocks[first], self.sites(source)
             is_local = all(self._within(one, block) for one in self._uses.writers[source])
             if is_local and any(site.past for site in inner):
@@ -104,8 +112,10 @@ class _Finder:
         return [_Site(tensor, writers)]
 
     def _copied_by(self, node: Node) -> Tensor | None:
-        """The tensor that it copies, whole, to the start of its output."""
-        if not (isinstance(node, Compute) and isinstance(value := node.value, Load)):
+        """The tensor that it copies, whole, to the start of its output. It may round it."""
+        if not isinstance(node, Compute):
+            return None
+        if not isinstance(value := _unrounded(node), Load):
             return None
         source = tensor_of(value)
         is_plain = value.indices == node.axes == node.destination
@@ -132,6 +142,8 @@ class _Finder:
         (past,), axis = pasts, next(iter(axes), None)
         if past not in self._inputs or past.encoding != output.encoding:
             return None
+        if len(sites) > 1 and any(site.rounding for site in sites):
+            return None  # Another branch may leave values that are not rounded.
         with about(sites[0].writers[0].origins):
             readers = [] if axis is None else self._uses.readers[past]
             is_free = all(self._site_of(one, sites) for one in readers)
@@ -155,7 +167,9 @@ class _Finder:
         """The one whose tensor can stand for the past in that node."""
         for site in (one for one in sites if one.past):
             first = site.writers[0]
-            is_steady = not site.scatter and self._graph.is_planned(*site.tensor.shape)
+            is_steady = not (site.scatter or site.rounding) and self._graph.is_planned(
+                *site.tensor.shape
+            )
             is_inside = self._within(reader, self._blocks[first])
             if reader is first or (is_steady and is_inside and isinstance(reader, Elementwise)):
                 return site
@@ -175,6 +189,10 @@ class _Finder:
                 tensor.pitch = cache.axis, cache.pitch
         readers = [] if cache.axis is None else self._uses.readers[cache.past]
         for site in sites:
+            if half := site.rounding:
+                for piece in site.writers[1:]:
+                    assert isinstance(piece, Elementwise)
+                    piece.value = rounded_to(piece.value, half)
             self._extend(cache, site, [one for one in readers if self._site_of(one, sites) is site])
 
     def _extend(self, cache: Cache, site: _Site, readers: list[Node]) -> None:
@@ -203,6 +221,19 @@ class _Finder:
         for reader in readers:
             if reader is not first:
                 reader.rewrite(lambda root: rewrite_loads(root, from_present))
+
+
+def _only_rounds(node: Node) -> bool:
+    return isinstance(node, Compute) and _unrounded(node) is not node.value
+
+
+def _unrounded(node: Compute) -> Expression:
+    """The load that it only rounds to its output's precision, or else its value."""
+    if half := node.output.precision:
+        for one in loads_in(node.value):
+            if one.dtype is half.wide and node.value is select(one.guard, rounded_to(one, half), 0):
+                return one
+    return node.value
 
 
 def _sides_of(equality: Expression) -> set[Expression]:

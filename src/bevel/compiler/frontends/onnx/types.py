@@ -12,7 +12,6 @@ from bevel.compiler.ir.arithmetic import cast, rounded_to
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops.builder import Builder
-from bevel.compiler.ops.decoders import role_of
 from bevel.compiler.ops.elementwise import convert, map_elements
 from bevel.compiler.ops.narrow import NARROW_TYPES, Narrow
 from bevel.compiler.ops.ragged import Ragged
@@ -138,6 +137,8 @@ class Types:
         """For a new tensor that stands for one of that type."""
         if kind is not kind.wide:
             self._narrow[tensor] = kind
+        if is_half(kind):
+            tensor.precision = kind
         return tensor
 
     def declare_like(self, tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
@@ -168,9 +169,6 @@ class Types:
         if isinstance(kind, Narrow):
             result = map_elements(self._builder, lambda one: kind.rounded(one, saturates), x)
             return self.declare(result, kind)
-        if kind.is_half and x.dtype is kind.wide and role_of(self._builder, x) == "cache":
-            # It holds an earlier run's halves, which stay wide. So it need not be gone over again.
-            return self.declare(map_elements(self._builder, lambda one: one, x), kind)
         if kind.is_half:
             result = map_elements(self._builder, lambda one: rounded_to(one, kind), x)
             return self.declare(result, kind)

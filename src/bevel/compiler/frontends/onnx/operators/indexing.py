@@ -141,7 +141,8 @@ def _write_into_cache(call: OnnxCall) -> Tensor:
     if starts:
         builder.require_same_shape(starts.shape, past.shape[:1])
         if not wraps:
-            indexing.require_lengths(builder, starts, room - count)
+            message = "a write at position {} does not fit the cache, which takes it from 0 to {}"
+            indexing.require_lengths(builder, starts, room - count, message)
 
     at, size = axes_for(update.shape), cast(maximum(room, 1), INT64)
     position = cast(at[axis], INT64)

@@ -23,6 +23,7 @@ from bevel.support.types import FLOAT32, INDEX, INT8, INT32, INT64, UINT8
 ForItem = Callable[[Expression], Expression]
 
 _QUANTIZED = {"NONE": False, "PER_TENSOR": True, "PER_CHANNEL": True}
+_NOT_CACHED = "the mask or the lengths give an item {} earlier tokens, but its KV cache holds {}"
 
 refuses(
     "Norms of queries and keys, as in ONNX Runtime; and `sliding_window_cache`.",
@@ -46,6 +47,7 @@ def _attend_in_groups(call: OnnxCall) -> list[Tensor]:
     (stored_keys, keys), (stored_values, values) = (
         _cached(call, side, new, starts, total) for side, new in enumerate((keys, values))
     )
+    values = _up_to_ends(builder, values, starts, queries.shape[2])
     first, count = _reach(call, starts, queries.shape[2], total)
     keys, values = (_from(builder, one, first, count) for one in (keys, values))
     plain, is_seen = attention.scores(builder, queries, keys), _mask(call, starts, lasts, first)
@@ -85,7 +87,8 @@ def _starts(call: OnnxCall, lasts: Tensor, tokens: Expression, total: Expression
     if counts:
         builder.require_same_shape(counts.shape, lasts.shape)
     starts = builder.once(_earlier_tokens, builder, lasts, counts, tokens, total)
-    indexing.require_lengths(builder, starts, call[3].shape[2] if call.optional(3) else ZERO)
+    kept = call[3].shape[2] if call.optional(3) else ZERO
+    indexing.require_lengths(builder, starts, kept, _NOT_CACHED)
     return starts
 
 
@@ -179,6 +182,17 @@ def _appended(
     value = builder.resolve(new[replaced(at, 2, step)])
     builder.add(Scatter(cache, at, value, replaced(at, 2, start(at) + step)))
     return cache
+
+
+def _up_to_ends(builder: Builder, values: Tensor, starts: Tensor, tokens: Expression) -> Tensor:
+    """Past an item's end, a bound cache may hold a NaN, which a weight of 0 would not hide. So
+    the item's last value stands for those, which costs less than a guard."""
+
+    def value(at: Indices) -> Expression:
+        last = maximum(cast(starts[at[0]], INDEX) + tokens - 1, 0)
+        return values[replaced(at, 2, minimum(at[2], last))]
+
+    return builder.compute(values.shape, value)
 
 
 def _reach(
