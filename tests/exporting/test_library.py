@@ -179,6 +179,19 @@ def test_open_dimensions_and_inner_sizes_that_depend_on_data(tmp_path):
         assert instance.call("resize", np.int64([-1, 4])) == BAD_ARGUMENT
 
 
+@pytest.mark.parametrize("rows", [(), (3,)])
+def test_a_dimension_of_only_one_size_keeps_its_place_among_the_sizes(rows, tmp_path):
+    g = Graph()
+    x = g.input((5, 3), ["features", "rows" if rows else 3])
+    bevel.export(g.output(g.MatMul(g.normal(2, 5), x)).model(), tmp_path)
+    assert '_DIMENSION_0_NAME "features"' in (tmp_path / "model.h").read_text("ascii")
+    with Instance(tmp_path) as instance:
+        assert instance.call("resize", np.int64([4, *rows])) == BAD_ARGUMENT
+        assert "'features' only at a size of 5" in instance.error()
+        assert instance.call("resize", np.int64([5, *rows])) == 0
+        assert_close(instance.run(g.feed, g.expected()), g.expected())
+
+
 def test_axes_of_one_name_are_resized_together_or_by_input(tmp_path):
     g = Graph()
     x, y = g.input((2, 2), ["n", "n"]), g.input((2, 2), ["n", "n"])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import bevel
+from bevel.runtime.arrays import made_up_inputs
 from tests.frontends.test_control import agrees_at, branch
 from tests.support import Graph, assert_close, kernel_kinds
 
@@ -88,6 +89,10 @@ def test_a_dimension_that_can_have_only_one_size_takes_it():
     assert_close(model.run(g.feed), g.expected())
     with pytest.raises(bevel.InputError, match=r"'x' must have the shape \[rows, 6\]"):
         model.run(g.feed | {"x": g.normal(2, 5)})
+    feed = made_up_inputs(model.manifest, shapes={"features": 6, "past": (7, 4), "rows": 3})
+    assert [one.shape for one in feed.values()] == [(3, 6), (7, 4)]
+    with pytest.raises(bevel.InputError, match="'width' only at a size of 4, not 5"):
+        made_up_inputs(model.manifest, shapes={"width": 5})
 
 
 def test_a_size_that_only_a_branch_needs_stays_dynamic():

@@ -12,7 +12,7 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from bevel.artifact.forms import Form
-from bevel.artifact.shapes import Place, open_axes
+from bevel.artifact.shapes import Labelled, Place, open_axes
 from bevel.errors import ArtifactError
 
 TypeName = Literal[
@@ -69,6 +69,8 @@ class Interface:
     dimensions: tuple[Dimension, ...]  # In the order that the module takes them.
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    # Dynamic in the source, which can take only their `typical` size. The inputs' shapes have that.
+    forced_dimensions: tuple[Dimension, ...] = ()
     state_bytes: int = 0
     # Inputs that hold indices, each with the size that they index.
     index_limits: dict[str, int] = field(default_factory=dict)
@@ -98,6 +100,21 @@ class Interface:
         """The typical size for each name."""
         return self.by_name([one.typical for one in self.dimensions])
 
+    @property
+    def declared_shapes(self) -> Labelled:
+        """The inputs' shapes with names for forced dimensions too, which callers may still give."""
+        shapes = {info.name: list(info.shape) for info in self.inputs}
+        for one in self.forced_dimensions:
+            for name, axis in one.places:
+                shapes[name][axis] = one.name
+        return shapes
+
+    @property
+    def declared_dimensions(self) -> dict[str, int]:
+        """The typical size for each of those names, in order."""
+        sizes = self.open_dimensions | {one.name: one.typical for one in self.forced_dimensions}
+        return {name: sizes[name] for name in open_axes(self.declared_shapes).values()}
+
     def by_name(self, sizes: Sequence[int]) -> dict[str, int]:
         """Of the dimensions' sizes, the first for each name."""
         named: dict[str, int] = {}
@@ -110,7 +127,7 @@ def interface_in(manifest: bytes) -> Interface:
     """For the small wheel, which has no pydantic. The file's checksum has already held."""
     fields = json.loads(manifest)
     lists = {"dimensions": Dimension, "inputs": TensorInfo, "outputs": TensorInfo, "caches": Cache}
-    for name, kind in lists.items():
+    for name, kind in (lists | {"forced_dimensions": Dimension}).items():
         fields[name] = [_record(kind, one) for one in fields.get(name, ())]
     for name in "input_forms", "output_forms":
         fields[name] = {key: _record(Form, one) for key, one in fields[name].items()}

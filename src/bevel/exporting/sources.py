@@ -57,7 +57,10 @@ def _library(
     render = functools.partial(
         render, system=platform.system, names=names, unplanned=variants[0].unplanned_outputs
     )
-    render = functools.partial(render, cache_pairs=_cache_pairs(variants[0].manifest))
+    manifest = variants[0].manifest
+    render = functools.partial(
+        render, cache_pairs=_cache_pairs(manifest), dimensions=manifest.declared_dimensions
+    )
     header = render("library.h.jinja")
     public = set(re.findall(rf"\b(?:{prefix}|{prefix.upper()})_\w+", header.decode()))
     files = {

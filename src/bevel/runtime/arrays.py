@@ -237,9 +237,7 @@ def made_up_inputs(
     inputs = dict(
         by_name({} if given is None else given, interface.inputs, "input", interface.fingerprints)
     )
-    shapes = without_aliases(shapes or {}, interface.inputs)
-    asked = sizes_by_axis({info.name: info.shape for info in interface.inputs}, shapes)
-    settled = sizes_in(interface, inputs, asked)
+    settled = sizes_in(interface, inputs, _asked_sizes(interface, shapes or {}))
     generator, kept = np.random.default_rng(_MADE_UP_SEED), set(inputs)
     sizes = interface.typical_sizes | settled
     if roles := roles_in(interface):
@@ -256,6 +254,16 @@ def made_up_inputs(
             )
     forms = {name: form for name, form in interface.input_forms.items() if name not in kept}
     return inputs | presentation.made_up_structure(forms, inputs)
+
+
+def _asked_sizes(interface: Interface, shapes: Shapes) -> dict[Place, int]:
+    asked = sizes_by_axis(interface.declared_shapes, without_aliases(shapes, interface.inputs))
+    for one in interface.forced_dimensions:
+        if others := {asked.pop(place, one.typical) for place in one.places} - {one.typical}:
+            raise InputError(
+                f"the model takes {one.name!r} only at a size of {one.typical}, not {min(others)}."
+            )
+    return asked
 
 
 def _step_of(

@@ -54,7 +54,10 @@ def input_shapes(
         if isinstance(label, int):
             return constant(label)
         guess = guesses.setdefault(label, _usual_size(label, axis, len(named[name])))
-        return builder.dimensions.of_axis((name, axis), label, hints.get((name, axis), guess))
+        size = builder.dimensions.of_axis((name, axis), label, hints.get((name, axis), guess))
+        if size.is_constant:
+            builder.graph.forced_axes[name, axis] = label
+        return size
 
     builder.check_ties(builder.dimensions.tied_in_module)
     return {

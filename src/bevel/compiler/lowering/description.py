@@ -53,6 +53,7 @@ def describe(
 def interface_of(graph: Graph, state_bytes: int = 0) -> Interface:
     return Interface(
         dimensions=tuple(_dimensions(graph)),
+        forced_dimensions=tuple(_forced_dimensions(graph)),
         inputs=tuple(_tensors(graph, graph.inputs, graph.input_aliases)),
         outputs=tuple(_tensors(graph, graph.outputs, graph.output_aliases)),
         index_limits={
@@ -77,6 +78,15 @@ def _dimensions(graph: Graph) -> Iterator[Dimension]:
     for size in graph.open_dimensions:
         typical = graph.dimensions[size]
         yield Dimension(name=str(size), typical=typical, places=tuple(places[size]))
+
+
+def _forced_dimensions(graph: Graph) -> Iterator[Dimension]:
+    places = defaultdict(list)
+    for (name, axis), label in graph.forced_axes.items():
+        if name in graph.inputs:
+            places[label, int(graph.inputs[name].shape[axis])].append((name, axis))
+    for (label, size), axes in places.items():
+        yield Dimension(name=label, typical=size, places=tuple(axes))
 
 
 def _caches(graph: Graph) -> Iterator[Cache]:
