@@ -1,6 +1,7 @@
 """In Chromium, every page and notebook view has its tables, and shows names just as they are."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -57,6 +58,17 @@ def test_pages(page, tmp_path):
         page.goto((tmp_path / f"{name}.html").as_uri())
         assert page.evaluate("document.compatMode") == "CSS1Compat"
         assert_names_are_text(page, tooltips)
+
+
+def test_a_decoders_page_has_both_phases_and_each_answers_its_own_clicks(page, tmp_path):
+    token = profile()
+    prompt = replace(token, rows=(replace(token.rows[0], seconds=0.25), *token.rows))
+    replace(token, prompt=prompt).save(path := tmp_path / "profile.html")
+    page.goto(path.as_uri())
+    assert page.locator("h1").all_inner_texts() == ["Profile: prompt", "Profile: generation"]
+    assert page.locator("#prompt .heat").all_inner_texts() == ["250.000", "4.000"]
+    page.locator("#generation .box").click()
+    assert page.locator("tr.chosen .heat").all_inner_texts() == ["4.000"]
 
 
 def test_notebook_views(page):

@@ -82,15 +82,15 @@ def test_the_page_in_a_browser(tmp_path):
         assert (fetched, page.title()) == ([path.as_uri()], "Bevel profile: local")
         assert "</svg><script>" in page.locator("tbody tr").first.inner_text()
 
-        boxes = page.locator("#graph .box rect").all()
+        boxes = page.locator(".graph .box rect").all()
         greens = [int(box.get_attribute("fill")[3:5], 16) for box in boxes]
         assert greens[0] < greens[2] < greens[1]  # The slower, the redder.
         assert boxes[0].bounding_box()["y"] < boxes[1].bounding_box()["y"]
-        assert page.locator("#graph .edge").count() == 3
+        assert page.locator(".graph .edge").count() == 3
 
         # At 100 and 1 operations a byte, and 50 and 1 GFLOP/s: by the plot's own labels.
         def at(selector, name):
-            return float(page.locator(f"#roofline {selector}").first.get_attribute(name))
+            return float(page.locator(f".roofline {selector}").first.get_attribute(name))
 
         assert at(".dot[data-row='0']", "cx") == at("text[text-anchor=middle]:text-is('100')", "x")
         assert at(".dot[data-row='2']", "cy") + 4 == at("text[text-anchor=end]:text-is('1')", "y")

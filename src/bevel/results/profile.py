@@ -225,6 +225,20 @@ def _as_table(profile: Profile) -> str:
 def _as_page(profile: Profile) -> str:
     from bevel.report import page
 
+    phases = {name: _page_parts(one) for name, one in _phases(profile).items()}
+    return page.render(
+        "profile.html",
+        device=profile.whole.device,
+        facts=_facts(profile),
+        phases=phases,
+        wording=profile_rows,
+        legend=[page.colour(step / 8) for step in range(9)],
+    )
+
+
+def _page_parts(profile: Profile) -> dict[str, object]:
+    from bevel.report import page
+
     rows = profile.rows
     hottest = max((row.seconds for row in rows), default=0) or 1
     kernels = [
@@ -234,21 +248,16 @@ def _as_page(profile: Profile) -> str:
         "memory": profile.peak_bytes_per_second / 1e9,
         "cache": profile.peak_cache_bytes_per_second / 1e9,
     }
-    return page.render(
-        "profile.html",
-        device=profile.whole.device,
-        facts=_facts(profile),
-        rows=rows,
-        wording=profile_rows,
-        headings=_headings(profile),
-        figures=[_figures(profile, row) for row in rows],
-        colours=[page.colour(row.seconds / hottest) for row in rows],
-        legend=[page.colour(step / 8) for step in range(9)],
-        hottest=hottest,
-        order=sorted(range(len(rows)), key=lambda at: -rows[at].seconds),
-        graph=graph_drawing.lay_out([row.sources for row in rows]),
-        plot=roofline.lay_out(kernels, profile.peak_operations_per_second / 1e9, slopes),
-    )
+    return {
+        "rows": rows,
+        "headings": _headings(profile),
+        "figures": [_figures(profile, row) for row in rows],
+        "colours": [page.colour(row.seconds / hottest) for row in rows],
+        "hottest": hottest,
+        "order": sorted(range(len(rows)), key=lambda at: -rows[at].seconds),
+        "graph": graph_drawing.lay_out([row.sources for row in rows]),
+        "plot": roofline.lay_out(kernels, profile.peak_operations_per_second / 1e9, slopes),
+    }
 
 
 def _as_csv(profile: Profile) -> str:
