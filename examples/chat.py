@@ -23,14 +23,15 @@ SMOLLM2 = "hf:HuggingFaceTB/SmolLM2-135M-Instruct/onnx/model_q4.onnx"
 
 class Chat:
     def __init__(self, model: str) -> None:
-        artifact = bevel.compile(model, shapes={"batch_size": 1}, last_position="logits")
-        self.model = bevel.load(artifact)
+        self.model = bevel.load(bevel.compile(model, last_position="logits"))
         self.model.bind()  # The KV cache now stays in the model from one run to the next.
         self.cached: list[int] = []  # The tokens that it holds.
         self.messages: list[dict[str, str]] = []
 
         folder = tokenizer_folder(model)
-        self.tokenizer, self.template = tokenizer_in(folder), chat_template_in(folder)
+        config = json.loads((folder / "tokenizer_config.json").read_bytes())
+        self.tokenizer, self.template = tokenizer_in(folder), chat_template_in(folder, config)
+        self.limit = self.model.decoder.max_context or config.get("model_max_length", sys.maxsize)
         added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
         self.ends = {token["id"] for token in added if token["special"]}
 
@@ -40,7 +41,11 @@ class Chat:
         text = self.template.render(messages=messages, add_generation_prompt=True)
         prompt = list(self.tokenizer.encode(text, add_special_tokens=False).ids)
         tokens, answer = [], ""
-        while len(tokens) < most_tokens and (token := self.after(prompt + tokens)) not in self.ends:
+        while len(tokens) < most_tokens:
+            if len(prompt + tokens) > self.limit:
+                sys.exit(f"\nThe talk has filled the model's context of {self.limit} tokens.")
+            if (token := self.after(prompt + tokens)) in self.ends:
+                break
             tokens.append(token)
             text = self.tokenizer.decode(tokens).rstrip("\ufffd")  # Less any half of a character.
             yield text[len(answer) :]
@@ -52,7 +57,7 @@ class Chat:
         known = min(len(self.cached), len(tokens) - 1)
         while self.cached[:known] != tokens[:known]:  # A template may write a past turn anew.
             known -= 1
-        if known < self.model.cache_length:
+        if known < len(self.cached):
             self.model.truncate(known)
         self.cached = tokens[:known]
         logits = self.model.run(self.model.decoder.inputs(tokens[known:], past=known))["logits"]
@@ -77,9 +82,8 @@ def tokenizer_in(folder: Path) -> Any:
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # As of 1.0.
 
 
-def chat_template_in(folder: Path) -> jinja2.Template:
+def chat_template_in(folder: Path, config: dict[str, Any]) -> jinja2.Template:
     """It writes out a list of messages in the form that the model was trained on."""
-    config = json.loads((folder / "tokenizer_config.json").read_bytes())
     file = folder / "chat_template.jinja"
     source = file.read_text("utf-8") if file.exists() else config.get("chat_template")
     if not source:

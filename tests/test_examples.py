@@ -1,15 +1,17 @@
 """Chat and transcription, from the command line and with real weights."""
 
 import io
+import json
 import re
 import shutil
 import struct
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
-from tests.support import reference_runner, smollm2
+from tests.support import decoders, reference_runner, smollm2
 from tests.support.needs import require, require_hub
 from tests.support.speech import PASSAGE, speak
 
@@ -59,6 +61,18 @@ def test_chat_answers_as_onnx_runtime_does_and_remembers_earlier_turns(tmp_path)
     assert text == "".join(f"{one}\n" for one in answers_of_onnx_runtime(folder, questions, 16))
     assert "Paris" in text
     assert "Seine" in text
+
+
+def test_chat_takes_any_names_of_dimensions_and_ends_at_the_models_limit(tmp_path):
+    source = require_hub("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
+    shutil.copyfile(source / "tokenizer.json", tmp_path / "tokenizer.json")
+    template = "{% for one in messages %}{{ one.content * 20 }}{% endfor %}"
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": template}), "ascii"
+    )
+    onnx.save(decoders.optimum().model(), tmp_path / "model.onnx")
+    with pytest.raises(SystemExit, match=f"filled the model's context of {decoders.LIMIT} tokens"):
+        printed_by(chat, tmp_path, typed="1\n" * 4)  # Each digit is a token.
 
 
 def write_wav(path, sound, rate, kind=INTEGERS, bits=16, is_extensible=False):

@@ -101,6 +101,30 @@ def test_made_up_inputs_are_valid(spelling):
             assert_close(model.run(feed), g.expected(feed), 1e-4)
 
 
+def test_tokens_that_make_no_step_are_refused():
+    decoder = bevel.load(compiled(decoders.genai)[1]).decoder
+    for tokens, message in ([], "no new tokens"), ([[1], [1, 2]], "of one length"):
+        with pytest.raises(bevel.InputError, match=message):
+            decoder.inputs(tokens)
+
+
+def test_models_that_only_resemble_a_decoder_are_timed_as_any_other(agent):
+    def masked_words(g):
+        words = g.Gather(g.normal(5, 4), g.input(np.int64([[1]]), [1, "words"], "tokens"))
+        return g.Mul(words, g.Unsqueeze(g.input((1, 1), [1, "words"], "mask"), [2]))
+
+    series, recurrent = Graph(), Graph()
+    history = series.ReduceMean(series.input((1, 3, 4), [1, "days", 4], "past_values"), [1])
+    series.output(series.Add(masked_words(series), history))
+    total = recurrent.ReduceSum(masked_words(recurrent), [1])
+    recurrent.Add(recurrent.input((2, 1, 1, 4), [2, "batch", 1, 4], "cache"), total)
+    recurrent.nodes[-1].output[0] = "new_cache"
+    for g in series, recurrent.output("new_cache"):
+        with bevel.load(bevel.compile(g.model()), device=agent) as model:
+            assert model.decoder is None
+            assert model.benchmark(repeat=1).shapes["mask"] == (1, 128)
+
+
 def test_other_inputs_of_each_token_follow_their_number(agent):
     g, shape = Graph(), ["batch", "sequence"]
     ids, kinds, mask = (g.input(np.int64([[1]]), shape, one) for one in ("ids", "kinds", "mask"))

@@ -114,7 +114,7 @@ def logits_of(g, tokens):
 
 def step(model, g, seen, tokens):
     """Feeds a bound model, and compares it with a reference that has only ever seen these."""
-    results = model.run(model.decoder.inputs(tokens, past=model.cache_length))
+    results = model.run(model.decoder.inputs(tokens))
     expected = logits_of(g, [*seen, *tokens])[:, len(seen) :]
     assert_close(results, {"logits": expected}, 1e-4)
     assert model.cache_length == len(seen) + len(tokens)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -32,6 +32,7 @@ class Decoder:
         self.logits = "logits" if "logits" in others else next(iter(others), None)
         self.max_context = interface.context_limit
         self.bytes_per_token = bytes_per_token(interface, roles.pasts)
+        self._cache_length: Callable[[], int] = lambda: 0
 
     @classmethod
     def of(cls, interface: Interface, needs_cache: bool = True) -> Decoder | None:
@@ -41,13 +42,17 @@ class Decoder:
         cache = _pairs(interface)
         return cls(interface, roles, cache) if roles.pasts.keys() <= {*cache.values()} else None
 
-    def inputs(self, tokens: Any, past: int = 0) -> dict[str, Array]:
+    def inputs(self, tokens: Any, past: int | None = None) -> dict[str, Array]:
         """For new `tokens` after `past` others: these, and the mask and positions that suit them.
 
-        `tokens` is a list of numbers, or an array with a row for each item of a batch.
+        `tokens` is a list of numbers, or an array with a row for each item of a batch. By default,
+        they follow those in the model's bound cache.
         """
         info = self._inputs[self.tokens]
-        array = np.asarray(tokens)
+        try:
+            array = np.asarray(tokens)
+        except ValueError:
+            raise InputError("the rows of tokens must all be of one length.") from None
         array = array[None] if array.ndim == len(info.shape) - 1 else array
         if array.ndim != len(info.shape):
             raise InputError(
@@ -55,8 +60,13 @@ class Decoder:
                 f"axis, but have {show_shape(array.shape)}."
             )
         batch, count = array.shape[:2]
-        steering = steering_inputs(self._roles, self._inputs, batch, count, token_count(past))
-        return {self.tokens: array, **steering}
+        if not count:
+            raise InputError("there are no new tokens. Give at least one.")
+        past = self._cache_length() if past is None else token_count(past)
+        return {
+            self.tokens: array,
+            **steering_inputs(self._roles, self._inputs, batch, count, past),
+        }
 
     def empty_cache(self, batch: int = 1) -> dict[str, Array]:
         """The cache's inputs for a first run, where they are not bound."""
@@ -67,6 +77,10 @@ class Decoder:
             return np.zeros([0 if isinstance(one, str) else one for one in sizes], info.type)
 
         return {name: empty(self._inputs[name]) for name in self.cache.values()}
+
+    def _following(self, cache_length: Callable[[], int]) -> Decoder:
+        self._cache_length = cache_length
+        return self
 
     def _completed(self, given: dict[str, Array]) -> dict[str, Array]:
         """With what follows from the tokens, and from any cache that comes with them."""
@@ -87,7 +101,7 @@ class Decoder:
 
 def roles_in(interface: Interface, needs_cache: bool = True) -> DecoderInputs | None:
     growing = growing_axes(interface)
-    steady = {one.input for one in interface.caches} - growing.keys()
+    steady = _steady_inputs(interface) - growing.keys()
     shapes = {info.name: info.shape for info in interface.inputs if info.name not in steady}
     roles, axes = DecoderInputs.among(shapes, growing, needs_cache), interface.open_axes
     if not (roles and roles.pasts and (roles.tokens, 1) in axes):
@@ -165,6 +179,16 @@ def _pairs(interface: Interface) -> dict[str, str]:
         if (past := pasts.get(_stem(one.name))) and past not in seen.values()
     }
     return named | seen
+
+
+def _steady_inputs(interface: Interface) -> set[str]:
+    """Those that come back in their own shape, as a recurrent layer's do, or change in place."""
+    inputs, outputs = (
+        {one.name: one.shape for one in side} for side in (interface.inputs, interface.outputs)
+    )
+    pairs = _pairs(interface).items()
+    recurrent = {past for present, past in pairs if outputs[present] == inputs[past]}
+    return recurrent | {one.input for one in interface.caches}
 
 
 def _stem(name: str) -> tuple[str, ...]:

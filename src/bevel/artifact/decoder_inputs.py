@@ -45,7 +45,10 @@ class DecoderInputs:
             for name, shape in inputs.items()
             if PAST.search(name) and not _OF_ENCODER.search(name) and len(shape) > 2
             if (axis := _length_axis(shape, inputs[tokens][0]))
-        } | dict(growing or {})
+        }
+        if [len(inputs[name]) for name in pasts] == [3]:  # Too little for both keys and values.
+            pasts = {}
+        pasts |= growing or {}
         branch = _BRANCH if _BRANCH in inputs else None
         masks, positions = named(_MASK, 2), named(_POSITIONS, 1, 2, 3)
         return (
@@ -88,6 +91,7 @@ class DecoderInputs:
 
 def _length_axis(shape: Sequence[int | str], batch: int | str) -> int | None:
     """Exporters may leave the heads or their size open too."""
-    axes = [at for at, size in enumerate(shape) if at and isinstance(size, str) and size != batch]
-    telling = (at for at in axes if re.search("past|seq|len", str(shape[at])))
+    labels = {at: size for at, size in enumerate(shape) if at and isinstance(size, str)}
+    axes = [at for at, label in labels.items() if label != batch and "batch" not in label.lower()]
+    telling = (at for at in axes if re.search("past|seq|len", labels[at]))
     return next(telling, len(shape) - 2 if len(shape) - 2 in axes else next(iter(axes), None))

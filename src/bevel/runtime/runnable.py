@@ -40,7 +40,8 @@ class RunnableModel:
     @functools.cached_property
     def decoder(self) -> Decoder | None:
         """None unless it is a language model with a KV cache."""
-        return Decoder.of(self._interface)
+        decoder, session = Decoder.of(self._interface), self._session
+        return decoder and decoder._following(lambda: session.cache_length)
 
     def run(self, inputs: Any = None, *, out: Any = None) -> dict[str, Any]:
         """Runs the model on a dict of arrays by name, or on a bare array if it has one input.
