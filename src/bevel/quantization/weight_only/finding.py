@@ -35,6 +35,7 @@ _DEPTH_AXES = {
     "com.microsoft.EmbedLayerNormalization": {2: -1, 3: -1},
 }
 _OF_INTEGERS = re.compile("(?i)quantize|QLinear|NBits|Bnb4|Integer")
+_QUANTIZED = "it is quantized already"
 _VIEWS = ("Cast", "Concat", "Expand", "Identity", "Reshape", "Slice", "Transpose", "Unsqueeze")
 
 
@@ -186,36 +187,39 @@ class WeightFinder:
         self, source: int, kept: set[str], refusal: Callable[[Array], str | None]
     ) -> str | None:
         tensor, uses = self._tensors[source][1], [use for use, _ in self._uses[source]]
+        rows = [use.node.output[0] for use in uses if use.is_lookup]
+        readers = [one for name in rows for one in self._final_readers(name)]
+        if any(node.op_type == "DequantizeLinear" for node, _ in readers):
+            return _QUANTIZED  # It holds a quantized table's scales.
         if reader := self._other_readers.get(source):
-            return (
-                "it is quantized already"
-                if _OF_INTEGERS.search(reader)
-                else f"it is read by {reader}"
-            )
+            return _QUANTIZED if _OF_INTEGERS.search(reader) else f"it is read by {reader}"
         if not uses:
             return None
         if not kept.isdisjoint(self._names_of(source)):
             return "it was asked to stay"
         if 0 in tensor.dims or any(use.stored_shape[use.axis] < _LEAST_DEPTH for use in uses):
             return f"its rows have fewer than {_LEAST_DEPTH} weights"
-        if all(use.is_lookup and self._is_factor(use.node.output[0]) for use in uses):
+        if readers and len(rows) == len(uses) and all(self._is_factor(*one) for one in readers):
             return "it is a table of factors, as for rotary positions"
         self._model.close_data_files()
         return refusal(self._model.array(tensor))
 
-    def _is_factor(self, name: str) -> bool:
-        """Whether it multiplies data. An embedding is only added, or scaled by a constant."""
+    def _final_readers(self, name: str) -> Iterator[tuple[onnx.NodeProto, str]]:
+        """Those that compute with its values, past any views, and the name that each reads."""
         pending, seen = [name], {name}
         while pending:
             for node in self._readers[current := pending.pop()]:
-                if node.op_type == "RotaryEmbedding" and current != node.input[0]:
-                    return True
-                if node.op_type == "Mul" and self._constants.isdisjoint(node.input):
-                    return True
-                if node.op_type in _VIEWS and node.output[0] not in seen:
+                if node.op_type not in (*_VIEWS, "Shape"):
+                    yield node, current
+                elif node.op_type != "Shape" and node.output[0] not in seen:
                     seen.add(node.output[0])
                     pending.append(node.output[0])
-        return False
+
+    def _is_factor(self, node: onnx.NodeProto, name: str) -> bool:
+        """Whether it multiplies data. Some reader of an embedding does more, such as adding it."""
+        if node.op_type == "RotaryEmbedding":
+            return name != node.input[0]
+        return node.op_type == "Mul" and self._constants.isdisjoint(node.input)
 
     def _weight_for(self, use: Use, view: _View, alike: dict[Any, list[Weight]]) -> Weight:
         """Exporters write a tied weight once or twice, so ties are found by value."""
