@@ -12,7 +12,8 @@ from bevel.support.types import Array
 # A block's largest weight is tried at each of these distances from 0, on either side.
 _REACHES = {4: (-8, -8.5, -9, -7.5, -7, 7, 7.5, 6.5), 8: (127,)}
 _CACHED_ELEMENTS = 2**15
-_LEAST_COST = 0.25
+_LEAST_ROW_COST = 0.25  # Where the mean row's is 1.
+_LEAST_WEIGHT_COST = 0.2  # Where that of a block's largest weight is 1.
 _LEAST_HALF_SCALE = 2**-18  # float16 still has 6 bits there.
 
 
@@ -67,21 +68,25 @@ def rounded(matrix: Array, format: BlockFormat) -> Blocks:
     result = empty_blocks(matrix.shape, format)
     for part in column_runs(matrix, 2**22):
         values = np.ascontiguousarray(matrix[:, part], np.float32)
-        result.scales[:, part] = scales = best_scales(values, format, _likely_costs(values))
+        result.scales[:, part] = scales = best_scales(values, format)
         steps = _in_blocks(values, format.size) * inverse(scales)[:, None]
         result.integers[:, part] = format.nearest(steps).reshape(-1, values.shape[1])[: len(values)]
     return result
 
 
-def best_scales(matrix: Array, format: BlockFormat, costs: Array) -> Array:
-    """As float32 values that their type holds. `costs` weighs each row's squared errors."""
-    blocks = _in_blocks(matrix, format.size)
-    weights = _in_blocks(costs[:, None], format.size)
+def best_scales(matrix: Array, format: BlockFormat, measured: Array | None = None) -> Array:
+    """As float32 values that their type holds. `measured` weighs each row's squared errors.
+
+    Where nothing was measured, large weights are taken to matter most, and so are their rows.
+    """
+    blocks, is_guess = _in_blocks(matrix, format.size), measured is None
+    row_costs = _relative_squares(matrix) + _LEAST_ROW_COST if measured is None else measured
+    costs = _in_blocks(row_costs[:, None], format.size)
     scales = np.empty((len(blocks), matrix.shape[1]), np.float32)
     count = max(_CACHED_ELEMENTS // blocks[0].size, 1)
     for rows in (slice(start, start + count) for start in range(0, len(blocks), count)):
         for part in column_runs(blocks[0], _CACHED_ELEMENTS):
-            scales[rows, part] = _searched(blocks[rows, :, part], weights[rows], format)
+            scales[rows, part] = _searched(blocks[rows, :, part], costs[rows], is_guess, format)
     reach = 65504 if format.scale_type == np.float16 else np.inf
     return np.asarray(np.clip(scales, -reach, reach).astype(format.scale_type), np.float32)
 
@@ -92,24 +97,25 @@ def inverse(scales: Array) -> Array:
     return np.asarray(np.divide(1, scales, out=np.zeros_like(scales), where=is_normal))
 
 
-def _likely_costs(matrix: Array) -> Array:
-    """With no data to say so, large weights in a row suggest that its input matters."""
+def _relative_squares(matrix: Array) -> Array:
     squares = np.einsum("kn,kn->k", matrix, matrix, dtype=np.float64)
-    return np.asarray(squares / (squares.mean() or 1) + _LEAST_COST)
+    return np.asarray(squares / (squares.mean() or 1))
 
 
-def _searched(blocks: Array, weights: Array, format: BlockFormat) -> Array:
+def _searched(blocks: Array, costs: Array, favours_large: bool, format: BlockFormat) -> Array:
     """Each reach gives integers, and least squares gives their scale."""
     low, high = blocks.min(1), blocks.max(1)
     peaks, reaches = np.where(high > -low, high, low), _REACHES[format.bits]
     if len(reaches) == 1:
         return np.asarray(np.abs(peaks) / np.float32(reaches[0]))
-    values, weights = blocks * inverse(peaks)[:, None], weights.transpose(0, 2, 1)
+    values = blocks * inverse(peaks)[:, None]
+    costs = costs * (np.square(values) + _LEAST_WEIGHT_COST) if favours_large else costs
     best, gain = np.zeros_like(peaks), np.zeros_like(peaks)
     for reach in reaches:
         steps = format.nearest(values * np.float32(reach))
-        overlap = (weights @ (steps * values))[:, 0]
-        scales = overlap * inverse((weights @ np.square(steps, out=steps))[:, 0])
+        weighted = steps * costs
+        overlap, norm = (np.einsum("bkn,bkn->bn", weighted, one) for one in (values, steps))
+        scales = overlap * inverse(norm)
         best = np.where(scales * overlap > gain, scales, best)
         gain = np.maximum(gain, scales * overlap)
     return np.asarray(best * peaks)
