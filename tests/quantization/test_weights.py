@@ -191,6 +191,32 @@ def test_what_is_left_alone_is_named_with_the_reason():
         bevel.quantize(result, weights=4, keep_float=["head"])
 
 
+def test_an_embedding_that_a_norm_multiplies_is_narrowed_and_only_once():
+    g = Graph()
+    x = g.Gather(table := g.weight(g.normal(20, 256)), g.input(np.int64([[1, 2]])))
+    norm = g.Reciprocal(g.Sqrt(g.ReduceMean(g.Pow(x, 2.0), [-1])))
+    result = bevel.quantize(model := typed(g.output(g.Mul(x, norm))), weights=4)
+    assert [one.name for one in result.weights] == [table]
+    assert judged(result, model, g.feed) < ERRORS[4]
+    with pytest.raises(bevel.ModelError, match="quantized already"):  # Its scales are no table.
+        bevel.quantize(result, weights=4)
+
+
+def test_onnx_runtimes_fused_embedding_and_attention():
+    g, own = Graph(17), {"domain": "com.microsoft"}
+    ids, kinds, mask = (g.input(np.int32([one])) for one in ([1, 5, 7], [0, 0, 1], [1, 1, 0]))
+    tables = [g.normal(rows, 64) for rows in (50, 16, 2)]
+    x, lengths = g.EmbedLayerNormalization(
+        ids, kinds, *tables, g.normal(64), g.normal(64), mask, outputs=2, **own
+    )
+    g.output(g.Attention(x, g.normal(64, 192) / 8, g.normal(192), lengths, num_heads=4, **own))
+    result = bevel.quantize(g.model(), [g.feed], weights=8)
+    assert [one.method for one in result.weights] == ["rounding", "rounding", "GPTQ"]
+    expected = reference(result.model_proto, g.feed)
+    assert_close(expected, g.expected(), 0.02)
+    assert_close(bevel.load(bevel.compile(result)).run(g.feed), expected, 1e-4)
+
+
 def correlated(random, count, depth):
     mixing = np.random.default_rng(7).standard_normal((depth, depth)) * 0.9 ** np.arange(depth)
     return np.float32(random.standard_normal((count, depth)) @ mixing.T)
@@ -252,6 +278,8 @@ def test_token_ids_alone_calibrate_a_decoder(make):
     assert error_of(fused.run(["logits"], feed)[0], g.expected(feed)["logits"]) < errors[0]
     with pytest.raises(bevel.InputError, match="sample number 2: it has the token 40"):
         bevel.quantize(g.model(), [[1, 2], [3, 40]], weights=4)
+    with pytest.raises(bevel.InputError, match="Give its token ids"):
+        bevel.quantize(g.model(), "book.txt", weights=4)
 
 
 def test_a_decoder_of_single_tokens_is_calibrated_as_if_it_took_them_all():
@@ -297,6 +325,9 @@ def test_a_large_model_has_a_data_file_and_is_written_whole(tmp_path, monkeypatc
         ({"weights": 3}, "8, 4 or 'fp16', not 3"),
         ({"weights": 4, "block_size": 48}, "not 48"),
         ({"weights": 4, "max_error": 0.1}, "--max-error is for quantized activations"),
+        ({"weights": 4, "bias_correction": False}, "--no-bias-correction is for"),
+        ({"weights": 4, "method": "percentile", "percentile": 99}, "--percentile is for"),
+        ({"data": [], "bits": 4}, "use --weights 4"),
         ({"weights": 4, "keep_float": "Matmul"}, "Did you mean 'MatMul'"),
         ({"weights": "fp16", "data": []}, "only rounded"),
         ({"weights": 4, "data": []}, "no samples"),

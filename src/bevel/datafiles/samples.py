@@ -27,6 +27,7 @@ _ENDINGS = (
     ".npy", ".npz", ".pb", ".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg",
     ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp",
 )  # fmt: skip
+_TEXT_ENDINGS = (".json", ".jsonl", ".md", ".txt")
 
 
 class Samples:
@@ -104,6 +105,11 @@ class Samples:
 
     def _read(self, path: Path) -> Feed:
         first = self.decoder and self.decoder.tokens
+        if first and path.suffix.lower() in _TEXT_ENDINGS:
+            raise InputError(
+                f"{str(path)!r} is text. Give its token ids, from the model's tokenizer, in a .npy "
+                "file."
+            )
         inputs = sorted(self._manifest.inputs, key=lambda one: one.name != first)
         return assign(self._reader.read(path, inputs[0]), inputs, path)
 

@@ -55,7 +55,9 @@ class QuantizationRequest:
 
     def __post_init__(self) -> None:
         if not isinstance(self.bits, numbers.Integral) or self.bits not in (8, 16):
-            raise InputError(f"bits must be 8 or 16, not {self.bits!r}.")
+            raise InputError(
+                f"bits must be 8 or 16, not {self.bits!r}. For weights of 4 bits, use --weights 4."
+            )
         if self.method not in METHODS:
             raise InputError(f"the method is one of {', '.join(METHODS)}, not {self.method!r}.")
         if not (isinstance(self.percentile, numbers.Real) and 50 < self.percentile <= 100):
@@ -83,9 +85,9 @@ class QuantizationRequest:
                 )
             return self
         shared = {name: vars(self)[name] for name in ("data", "normalization", "keep_float")}
-        for one in fields(self):
+        for one in reversed(fields(self)):  # A percentile implies its method.
             if one.name not in shared and vars(self)[one.name] != one.default:
-                flag = one.name.replace("_", "-")
+                flag = ("no-" if one.default is True else "") + one.name.replace("_", "-")
                 raise InputError(f"--{flag} is for quantized activations, and not for --weights.")
         return WeightRequest(
             weights, block_size=block_size, int8_activations=int8_activations, **shared

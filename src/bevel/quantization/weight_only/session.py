@@ -52,8 +52,6 @@ class WeightRequest:
         size = self.block_size
         if size is not None and not (isinstance(size, numbers.Integral) and size in _BLOCK_SIZES):
             raise InputError(f"the block size is 16, 32, 64, 128 or 256, not {size!r}.")
-        if not isinstance(self.keep_float, Iterable):
-            raise InputError(f"keep_float is a name or a list of names, not {self.keep_float!r}.")
         if self.bits == 16 and (self.data is not None or size or self.int8_activations):
             raise InputError(
                 "float16 weights are only rounded. Data, a block size and int8 activations go "
@@ -65,6 +63,10 @@ class WeightRequest:
     @property
     def bits(self) -> int:
         return _BITS[str(self.weights)]
+
+    @property
+    def weights_per_scale(self) -> int:
+        return int(self.block_size or _USUAL_BLOCK_SIZE)
 
     @property
     def allows_int8(self) -> bool:
@@ -91,7 +93,7 @@ def quantize_weights(
     without_unread(model.proto.graph)
     return WeightQuantization(
         precision="float16" if request.bits == 16 else f"int{request.bits}",
-        block_size=None if request.bits == 16 else request.block_size or _USUAL_BLOCK_SIZE,
+        block_size=None if request.bits == 16 else request.weights_per_scale,
         int8_activations=request.allows_int8,
         weights=quantized,
         kept=kept_weights,
@@ -177,10 +179,9 @@ class _Session:
             return len(samples), tuple(samples.skipped)
 
     def write(self, weight: Weight, writer: WeightWriter) -> QuantizedWeight:
-        if weight not in self._results and self._request.bits == 16:
+        if self._request.bits == 16:
             matrix = self._next(weight)
-            result = halved(matrix)
-            self._results[weight] = result, "rounding", _error_of(matrix, result, None)
+            self._keep(weight, matrix, halved(matrix), None)
         elif weight not in self._results:
             self._rounded(weight, None)
         narrowed, method, error = self._results.pop(weight)
@@ -197,13 +198,18 @@ class _Session:
     def _rounded(self, weight: Weight, gptq: Gptq | None) -> Blocks:
         matrix = self._next(weight)
         scale_type = matrix.dtype if matrix.itemsize == 2 else np.dtype(np.float16)
-        size = int(self._request.block_size or _USUAL_BLOCK_SIZE)
-        format = BlockFormat(self._request.bits, size, scale_type).fitted_to(matrix)
+        bits, size = self._request.bits, self._request.weights_per_scale
+        format = BlockFormat(bits, size, scale_type).fitted_to(matrix)
         gptq = gptq if gptq and gptq.moments.is_usable else None
         result = gptq.rounded(matrix, format) if gptq else blocks.rounded(matrix, format)
+        self._keep(weight, matrix, result, gptq)
+        return result
+
+    def _keep(
+        self, weight: Weight, matrix: Array, result: Blocks | Halves, gptq: Gptq | None
+    ) -> None:
         method = "GPTQ" if gptq else "rounding"
         self._results[weight] = result, method, _error_of(matrix, result, gptq)
-        return result
 
 
 def _error_of(matrix: Array, result: Blocks | Halves, gptq: Gptq | None) -> float:

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 
 from bevel.compiler.frontends.onnx import OnnxModel, structure
+from bevel.compiler.ir.blocks import bytes_of
 from bevel.quantization.onnx_preparation import Names, set_all
 from bevel.quantization.weight_only.blocks import Blocks
 from bevel.quantization.weight_only.finding import Use, Weight
@@ -17,6 +18,7 @@ from bevel.quantization.weight_only.halves import Halves
 from bevel.support.types import Array
 
 _TYPES = onnx.TensorProto
+_INTEGERS = {4: _TYPES.INT4, 8: _TYPES.INT8}
 
 
 class WeightWriter:
@@ -74,11 +76,9 @@ class WeightWriter:
         def widened(use: Use) -> str:
             operands = [integers, self._cast(scales, scale_type, kind)]
             if use.is_lookup:  # Gather takes no int4. Runtimes fold all that comes before it.
-                stored = _TYPES.INT4 if blocks.format.bits == 4 else _TYPES.INT8
-                operands[0] = self._cast(integers, stored, _TYPES.INT8)
-                real = self._looked_up(
-                    [self._turned(one, use, main) for one in operands], use, size
-                )
+                operands[0] = self._cast(integers, _INTEGERS[blocks.format.bits], _TYPES.INT8)
+                tables = [self._turned(one, use, main) for one in operands]
+                real = self._looked_up(tables, use, size)
             else:
                 operands = [self._local(one, use) for one in operands]
                 real = self._node("DequantizeLinear", *operands, axis=main.axis, block_size=size)
@@ -104,12 +104,16 @@ class WeightWriter:
 
     def _looked_up(self, tables: Sequence[str], use: Use, size: int) -> str:
         """A lone scale of rank 1 would count as the whole tensor's, so short rows get an axis."""
-        indices = use.node.input[1]
-        if axes := use.shape[1] <= size and self._constant("axes", np.zeros(1, np.int64)):
-            indices = self._node("Unsqueeze", indices, axes)
-        rows = [self._node("Gather", one, indices) for one in tables]
-        real = self._node("DequantizeLinear", *rows, axis=-1, block_size=size)
-        return self._node("Squeeze", real, axes) if axes else real
+
+        def rows_at(indices: str) -> str:
+            rows = [self._node("Gather", one, indices) for one in tables]
+            return self._node("DequantizeLinear", *rows, axis=-1, block_size=size)
+
+        if use.shape[1] > size:
+            return rows_at(use.node.input[1])
+        axes = self._constant("axes", np.zeros(1, np.int64))
+        real = rows_at(self._node("Unsqueeze", use.node.input[1], axes))
+        return self._node("Squeeze", real, axes)
 
     def _local(self, name: str, use: Use) -> str:
         """ONNX Runtime fails to fuse a constant of an outer graph, but folds this to an inner."""
@@ -135,12 +139,8 @@ class WeightWriter:
         return name
 
     def _integers(self, integers: Array, bits: int) -> str:
-        if bits == 8:
-            return self._constant("integers", integers)
-        fields = integers.ravel().view(np.uint8)
-        packed = fields[::2] & 15
-        packed[: len(fields) // 2] |= fields[1::2] << 4
-        return self._held("integers", _TYPES.INT4, integers.shape, packed)
+        packed = bytes_of(integers.ravel(), bits)
+        return self._held("integers", _INTEGERS[bits], integers.shape, packed)
 
     def _constant(self, role: str, array: Array) -> str:
         return self._held(role, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, array)
