@@ -150,6 +150,26 @@ def _quantized_layer(g, x, shape):
     return getattr(g, names[0])(*operands, **attributes)
 
 
+def _narrow_layer(g, x, shape):
+    """Its weights have a few bits, and there are enough of them to stay in blocks."""
+    width = -(-g.pick([1024, 1500]) // shape[-1])
+    if g.pick([0, 1, 1]):
+        return g.MatMul(x, _in_blocks(g, shape[-1], width))
+    attributes = g.window(shape)
+    weights = _in_blocks(g, g.pick(WIDTHS), shape[1], *attributes["kernel_shape"])
+    return g.Conv(x, weights, **attributes)
+
+
+def _in_blocks(g, *shape):
+    """Powers of two as scales keep them exact in a half type, which a GEMM need not round to."""
+    limit, axis, size = g.pick([4, 16, 256]), g.pick([0, 0, 1]), g.pick([2, 6, 16, 32])
+    counts = [-(-one // size) if at == axis else one for at, one in enumerate(shape)]
+    numbers, zeros = (g.random.integers(limit, size=one, dtype=np.uint8) for one in (shape, counts))
+    scales = g.random.choice(np.float32([-1, 0, 0.25, 0.5, 1]), counts) / limit
+    operands = numbers, scales, g.pick([None, zeros])
+    return g.DequantizeLinear(*operands, axis=axis, block_size=size)
+
+
 def _arithmetic(g, x, shape):
     positive = g.Add(g.Abs(g.pick([x, *g.shapes])), 0.5)
     options = [
@@ -190,7 +210,7 @@ def _index(g, x, shape):
 
 
 LAYER_PROPOSALS = (
-    *[_bottleneck, _attention, _other_product, _quantized_layer] * 2,
+    *[_bottleneck, _attention, _other_product, _quantized_layer, _narrow_layer] * 2,
     *[_arithmetic, _arithmetic, _statistic, _statistic, _index, _index],
 )
 # Operators that the specification defines by a function body.

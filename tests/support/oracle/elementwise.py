@@ -57,6 +57,13 @@ def _sum(r, *operands):
     return r.summed(lambda one: one.sum(0), [terms], len(operands))
 
 
+def _dequantize(r, x, scale, zero=0, axis=1, block_size=0):
+    if block_size:
+        blocks = np.arange(x.shape[axis]) // block_size
+        scale, zero = (np.broadcast_to(one, scale.shape).take(blocks, axis) for one in (scale, zero))
+    return r((x.astype(float) - zero) * scale)
+
+
 def _quantize(r, x, scale, zero):
     if np.isnan(x).any():
         raise ValueError("NaN has no integer")
@@ -98,5 +105,5 @@ FORMULAS = {
     "Gelu": _or_its_limit(_gelu),
     "Sign": lambda r, x: r.unspecified(np.sign(x), np.isnan(x)),
     "QuantizeLinear": _quantize,
-    "DequantizeLinear": _rounded(lambda x, scale, zero=0: (x.astype(float) - zero) * scale),
+    "DequantizeLinear": _dequantize,
 }
