@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import bevel
-from tests.support import Graph, assert_close
+from tests.support import Graph, assert_close, kernel_kinds
 from tests.support.boards import emulated
 from tests.support.machines import check_guarded, every_target
 
@@ -91,15 +91,44 @@ def test_convolutions():
 
 
 def test_generators_that_widen_weights_when_compiling():
-    """Winograd's method, a stencil, and a GEMM in a loop that reads only some of the matrix."""
+    """Winograd's method, a stencil, and a GEMM in a loop whose blocks do not run along K."""
     g = Graph(opset=21)
     x = g.input((1, 64, 12, 12))
     g.output(g.Conv(x, dequantized(g, np.int8, (32, 64, 3, 3), 0, has_zeros=False)))
     g.output(g.Conv(x, dequantized(g, np.uint8, (64, 1, 5, 5), 0), group=64))
     weights = g.Mul(dequantized(g, np.int8, (1, 72, 24), 1), 2.0**-10)
-    recurrent = g.DequantizeLinear(numbers(g, np.int8, 1, 72, 24), 2.0**-9)
+    scales = g.normal(24) * np.float32(2**-9)
+    recurrent = g.DequantizeLinear(numbers(g, np.int8, 1, 72, 24), scales, axis=2)
     g.output(g.GRU(g.input((3, 1, 24)), weights, recurrent, hidden_size=24))
     g.check(1e-4)
+
+
+def test_gates_and_directions_take_their_columns_as_they_are():
+    g = Graph(opset=21)
+    weights = (
+        g.DequantizeLinear(numbers(g, np.int8, 2, 93, 64 - at), scales, axis=2, block_size=32)
+        for at, scales in ((0, g.normal(2, 93, 2) / 512), (33, g.normal(2, 93, 1) / 512))
+    )
+    g.output(g.GRU(g.input((3, 1, 64)), *weights, hidden_size=31, direction="bidirectional"))
+    assert "contract" not in kernel_kinds(bevel.compile(g.model()))
+    check_with_size(g)
+
+
+def test_weights_that_are_cast_to_a_half_type_stay_in_blocks():
+    """As in a quantized model that was then converted to float16."""
+    g = Graph(opset=21)
+    table, scales, ids = numbers(g, np.int8, 320, 256), g.normal(320), tokens(g, 320)
+    weights = g.Cast(g.DequantizeLinear(table, scales, axis=0), to=10)
+    g.output(g.Cast(g.Gather(weights, ids), to=1))
+    np.testing.assert_array_equal(g.run()[0], np.float16(table * scales[:, None])[g.feed[ids]])
+    assert bevel.compile(g.model()).weights.size < 1.1 * size_of(g)
+
+
+def test_weights_in_another_order_leave_activations_as_floats():
+    g = Graph()
+    sizes = {"K": 64, "N": 20, "block_size": 32, "accuracy_level": 4, **MICROSOFT}
+    operands = numbers(g, np.uint8, 20, 2, 16), g.normal(20, 2), None, np.int32([0, 1] * 32)
+    g.output(g.MatMulNBits(g.input((3, 64)), *operands, **sizes)).check()
 
 
 def test_rows_that_are_gathered_before_they_are_dequantized():

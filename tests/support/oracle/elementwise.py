@@ -60,7 +60,9 @@ def _sum(r, *operands):
 def _dequantize(r, x, scale, zero=0, axis=1, block_size=0):
     if block_size:
         blocks = np.arange(x.shape[axis]) // block_size
-        scale, zero = (np.broadcast_to(one, scale.shape).take(blocks, axis) for one in (scale, zero))
+        scale, zero = (
+            np.broadcast_to(one, scale.shape).take(blocks, axis) for one in (scale, zero)
+        )
     return r((x.astype(float) - zero) * scale)
 
 

@@ -203,6 +203,10 @@ class BlockMatrix:
                 levels[...] = levels.astype(self.rounding.numpy)
         return levels.reshape(len(levels), -1)[:, : self.depth]
 
+    def part(self, columns: range) -> BlockMatrix:
+        at = slice(columns.start, columns.stop)
+        return replace(self, numbers=self.numbers[at], scales=self.scales[at], zeros=self.zeros[at])
+
     def transposed(self) -> BlockMatrix | None:
         """If all blocks have one scale and one zero point."""
         if np.any(self.scales != self.scales[0, 0]) or isinstance(self.encoding.zero, DataType):

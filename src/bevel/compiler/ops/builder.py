@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bevel.compiler.ir import index
-from bevel.compiler.ir.arithmetic import capped_product, cast, maximum, select
+from bevel.compiler.ir.arithmetic import capped_product, cast, maximum, rounded_to, select
 from bevel.compiler.ir.blocks import BlockMatrix
 from bevel.compiler.ir.encodings import as_half
 from bevel.compiler.ir.evaluate import evaluate
@@ -109,6 +109,17 @@ class Builder:
 
     def is_constant(self, tensor: Tensor) -> bool:
         return tensor.is_constant or tensor in self._views
+
+    def rounded(self, tensor: Tensor, half: DataType) -> Tensor:
+        """To the nearest numbers of that type. Weights in blocks stay in them."""
+        if tensor in self._views:
+            axes, view = self._views[tensor]
+            if (matrix := tensor_of(view).matrix) and not matrix.rounding:
+                element = self.blocks(replace(matrix, rounding=half))[view.indices]
+                return self.compute(
+                    tensor.shape, lambda at: bind(element, dict(zip(axes, at, strict=True)))
+                )
+        return self.compute(tensor.shape, lambda at: rounded_to(tensor[at], half))
 
     def values(self, tensor: Tensor) -> Array:
         """Of a constant, even if they have to be widened from blocks."""

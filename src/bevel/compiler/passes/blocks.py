@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable
+
+from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import load
-from bevel.compiler.ir.expression import Expression, Load
+from bevel.compiler.ir.expression import Expression, Load, find_all
 from bevel.compiler.ir.graph import Graph, Loop, Tensor, nodes_in, tensor_of
 from bevel.compiler.ir.patterns import Contraction, contraction_in
 from bevel.compiler.ir.rewrite import rewrite_loads
@@ -11,6 +15,7 @@ from bevel.compiler.ir.rewrite import rewrite_loads
 
 def settle_blocks(graph: Graph) -> None:
     _turn_along_k(graph)
+    _cut_between_columns(graph)
     _widen_in_loops(graph)
 
 
@@ -27,8 +32,43 @@ def _turn_along_k(graph: Graph) -> None:
         tensor = turned.get(tensor_of(one))
         return load(tensor, one.indices[::-1], one.guard) if tensor else one
 
-    for node in graph.all_nodes() if turned else ():
-        node.rewrite(lambda root: rewrite_loads(root, turn))
+    if turned:
+        _redirect(graph, turn)
+
+
+def _cut_between_columns(graph: Graph) -> None:
+    """So that a GEMM with some columns, such as a gate's or a direction's, has a whole matrix."""
+    spans: dict[Tensor, set[range]] = defaultdict(set)
+    for node in graph.all_nodes():
+        if any(tensor.matrix for tensor in node.own_reads):
+            for one in find_all(Load, *node.expressions):
+                if tensor_of(one).matrix:
+                    spans[tensor_of(one)].add(_columns_of(one))
+    parts = {
+        (weights, span): Tensor.in_blocks(f"{weights.name}_{span.start}", weights.matrix.part(span))
+        for weights, own in spans.items()
+        for span in own
+        if weights.matrix and 0 < len(span) < int(weights.shape[0]) >= sum(map(len, own))
+    }
+
+    def cut(one: Load) -> Expression:
+        if one.source not in spans or (key := (tensor_of(one), _columns_of(one))) not in parts:
+            return one
+        column, k = one.indices
+        return load(parts[key], (column - key[1].start, k), one.guard)
+
+    if parts:
+        _redirect(graph, cut)
+
+
+def _columns_of(one: Load) -> range:
+    low, high = index.bounds(one.indices[0])
+    return range(int(max(low, 0)), int(min(high + 1, int(tensor_of(one).shape[0]))))
+
+
+def _redirect(graph: Graph, change: Callable[[Load], Expression]) -> None:
+    for node in graph.all_nodes():
+        node.rewrite(lambda root: rewrite_loads(root, change))
 
 
 def _widen_in_loops(graph: Graph) -> None:

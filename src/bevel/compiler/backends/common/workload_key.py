@@ -19,6 +19,7 @@ from typing import Any
 
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.nest import Axes, GroupNest, Nest
+from bevel.compiler.ir.blocks import BlockEncoding
 from bevel.compiler.ir.encodings import is_widened, offset_of
 from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Reduce, constant
 from bevel.compiler.ir.loops import Buffer, buffer_of
@@ -54,7 +55,10 @@ def _element(buffer: Buffer, is_constant: bool = False) -> Description:
         types = (buffer.dtype, buffer.dtype) if is_constant else (UINT16, UINT16)
     computed, stored = (UINT16 if one.is_half else one for one in types)
     has_offset = bool(offset_of(buffer.encoding))
-    return {"type": computed.value, "stored": stored.value, "offset": has_offset}
+    described: Description = {"type": computed.value, "stored": stored.value, "offset": has_offset}
+    if isinstance(blocks := buffer.encoding, BlockEncoding):
+        described |= {"bits": blocks.bits, "block": blocks.size, "levels": len(blocks.levels)}
+    return described
 
 
 class _Describer:

@@ -8,7 +8,7 @@ from typing import TypeGuard
 
 import onnx
 
-from bevel.compiler.ir.arithmetic import cast, rounded_to
+from bevel.compiler.ir.arithmetic import cast
 from bevel.compiler.ir.expression import Expression
 from bevel.compiler.ir.graph import Tensor
 from bevel.compiler.ops.builder import Builder
@@ -170,8 +170,7 @@ class Types:
             result = map_elements(self._builder, lambda one: kind.rounded(one, saturates), x)
             return self.declare(result, kind)
         if kind.is_half:
-            result = map_elements(self._builder, lambda one: rounded_to(one, kind), x)
-            return self.declare(result, kind)
+            return self.declare(self._builder.rounded(x, kind), kind)
         if x.data is not None and x.dtype is kind:
             return self._builder.constant(x.data)
         return map_elements(self._builder, lambda one: convert(one, kind), x)
@@ -180,7 +179,7 @@ class Types:
         """For what reads the very number that would be stored, such as its range."""
         if not is_half(kind := self.of(x)):
             return x
-        return self.declare(map_elements(self._builder, lambda one: rounded_to(one, kind), x), kind)
+        return self.declare(self._builder.rounded(x, kind), kind)
 
     def from_bits(self, stored: Tensor, kind: ElementType) -> Tensor:
         """For a tensor of `held_as(kind)`, or an input of the graph."""

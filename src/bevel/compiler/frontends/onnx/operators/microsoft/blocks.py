@@ -48,7 +48,9 @@ def _matmul(call: OnnxCall) -> Tensor:
     matrix = BlockMatrix(bits, block, depth, data, scales, _zero_points(call, shape, bits))
     if call.optional(4):
         x, matrix = _in_order_of_blocks(call, matrix)
-    product = blocks.multiply(call.builder, x, matrix, allows_int8=allows_int8(call))
+    # As in ONNX Runtime, activations are not quantized in blocks other than their own.
+    in_int8 = allows_int8(call) and x is call[0]
+    product = blocks.multiply(call.builder, x, matrix, allows_int8=in_int8)
     return plus(call, product, call.optional(5))
 
 
