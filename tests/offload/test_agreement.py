@@ -121,3 +121,21 @@ def test_fed_weights_shared_buffers_and_outputs_that_are_inputs():
     binding.bind_ortvalue_output(turned, both)
     ours.run_with_iobinding(binding)
     assert_close({turned: both.numpy()}, {turned: outputs_of(theirs, g.feed)[turned]})
+
+
+def test_a_kv_cache_that_shares_one_buffer_with_its_past():
+    g = Graph(opset=24)
+    past, new = g.input((2, 2, 6, 8), ["batch", 2, "room", 8], "past"), g.input((2, 2, 1, 8))
+    present = g.TensorScatter(past, g.Sin(new), g.input(np.int64([4, 1])))
+    ours = session_of(g.output(present, g.Concat(past, new, axis=2)).model())
+    assert not assignment(ours)[1]
+    assert_close(outputs_of(ours, g.feed), g.expected())
+
+    binding = ours.io_binding()
+    values = {name: Value(array.copy()) for name, array in g.feed.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_ortvalue_output(present, values["past"])
+    binding.bind_output(g.outputs[1])
+    ours.run_with_iobinding(binding)
+    assert_close(dict(zip(g.outputs, binding.copy_outputs_to_cpu(), strict=True)), g.expected())
