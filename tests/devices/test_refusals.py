@@ -50,7 +50,7 @@ def limit_address_space(device, room):
 def test_too_little_memory(local):
     limit_address_space(local, 30 * MB)
     heavy, wide = Graph(), Graph()
-    heavy.output(heavy.MatMul(heavy.input((1, 4000)), np.ones((4000, 2496), np.float32)))
+    heavy.output(heavy.MatMul(heavy.input((1, 4000)), heavy.normal(4000, 2496)))
     message = r"needs 40\.0 MB, but (29|30)\.\d MB is left under the agent's address space limit"
     assert_refused(bevel.compile(heavy.model()), local, bevel.OutOfMemoryError, message)
     wide.output(wide.Neg(wide.input((2,), ["n"])))
