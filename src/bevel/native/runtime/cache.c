@@ -47,7 +47,9 @@ static block *growing_cache(bevel_session *session, cache_layout *layout, int64_
     layout->pitch = pitch;
     block *made =
         layout->step_bytes >= LEAST_SPARSE_STEP ? sparse_cache(session, layout, length) : NULL;
-    return made ? made : cache_block(session, bytes_for(layout, layout->pitch = pitch));
+    if (made) return made;
+    layout->pitch = pitch;
+    return cache_block(session, bytes_for(layout, pitch));
 }
 
 static block *new_cache(bevel_session *session, cache_layout *layout, const bevel_growth *growth) {
@@ -71,6 +73,7 @@ static bool refuse_growth(bevel_session *session, const bevel_growth *growth, in
     return false;
 }
 
+/* Counts the positions that this run is the first to use against the free memory. */
 static bool touch(bevel_session *session, cache_layout *layout, const bevel_growth *growth) {
     if (growth->length <= layout->touched) return true;
     int64_t bytes = bytes_for(layout, growth->length - layout->touched);
@@ -88,7 +91,10 @@ static bool move(bevel_session *session, block **place, cache_layout *layout,
     if (!made)
         return refuse_growth(session, growth, bytes_for(&wanted, wanted.pitch),
                              most_of(growth->length, session->reserved_context));
-    if (!touch(session, &wanted, growth)) return release_block(session, &made), false;
+    if (!touch(session, &wanted, growth)) {
+        release_block(session, &made);
+        return false;
+    }
     if (carried) {
         copy_rows(CONTENTS(made), wanted.pitch, carried);
         carried->value.data = CONTENTS(made);
