@@ -82,6 +82,8 @@ def read_wav(path: Path) -> tuple[np.ndarray, int]:
     data, chunks, at = memoryview(path.read_bytes()), {}, 12
     while data[:4] == b"RIFF" and at + 8 <= len(data) and b"data" not in chunks:
         name, size = struct.unpack_from("<4sI", data, at)
+        if not size and int.from_bytes(data[4:8], "little") <= at:  # Its recorder was cut off.
+            size = len(data)
         chunks[name], at = data[at + 8 : at + 8 + size], at + 8 + size + size % 2
     advice = f"Convert it with `ffmpeg -i {path} converted.wav`."
     if b"data" not in chunks or len(form := chunks.get(b"fmt ", b"")) < 16:
@@ -147,10 +149,13 @@ def main() -> None:
     parser.add_argument("--model", default=WHISPER, help="a repository on the Hub, or a folder")
     options = parser.parse_args()
     sound, rate = read_wav(options.file)
+    if not (pieces := list(pieces_of(sound, rate))):
+        print(f"{options.file} has only silence.", file=sys.stderr)
+        return
     whisper = Whisper(folder := fetch(options.model))
     tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
     tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # As of 1.0.
-    for piece in pieces_of(sound, rate):
+    for piece in pieces:
         print(tokenizer.decode(list(whisper.tokens_in(piece))).strip(), flush=True)
 
 

@@ -131,5 +131,16 @@ def test_other_files_are_refused_with_a_way_to_convert_them(tmp_path):
             transcribe.read_wav(tmp_path / "song.mp3")
 
 
-def test_silence_gives_no_words():
-    assert list(transcribe.pieces_of(np.zeros(70 * 8000, np.float32), 8000)) == []
+@pytest.mark.parametrize("length", [0, 2**32 - 1])
+def test_a_stream_whose_length_was_never_written_is_read_to_its_end(tmp_path, length):
+    file = write_wav(tmp_path / "stream.wav", np.zeros((0, 1)), 8000)
+    chunks, size = file.read_bytes()[8:].partition(b"data")[0], struct.pack("<I", length)
+    file.write_bytes(b"RIFF" + size + chunks + b"data" + size + struct.pack("<2h", 2**14, -(2**13)))
+    assert list(transcribe.read_wav(file)[0]) == [0.5, -0.25]
+
+
+@pytest.mark.parametrize("seconds", [0, 70])
+def test_silence_gives_no_words_and_says_so(tmp_path, capsys, seconds):
+    file = write_wav(tmp_path / "quiet.wav", np.zeros((seconds * 8000, 1)), 8000)
+    assert printed_by(transcribe, file) == ""
+    assert "quiet.wav has only silence" in capsys.readouterr().err
