@@ -57,10 +57,13 @@ class Chat:
         known = min(len(self.cached), len(tokens) - 1)
         while self.cached[:known] != tokens[:known]:  # A template may write a past turn anew.
             known -= 1
-        if known < len(self.cached):
-            self.model.truncate(known)
-        self.cached = tokens[:known]
-        logits = self.model.run(self.model.decoder.inputs(tokens[known:], past=known))["logits"]
+        try:
+            if known < len(self.cached):
+                self.model.truncate(known)
+            logits = self.model.run(self.model.decoder.inputs(tokens[known:], known))["logits"]
+        except bevel.InputError:  # Some exports take several tokens only with an empty cache.
+            self.model.reset()
+            logits = self.model.run(self.model.decoder.inputs(tokens))["logits"]
         self.cached = tokens
         return int(logits.argmax())
 

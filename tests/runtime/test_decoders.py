@@ -101,6 +101,18 @@ def test_made_up_inputs_are_valid(spelling):
             assert_close(model.run(feed), g.expected(feed), 1e-4)
 
 
+def test_made_up_inputs_suit_a_decoder_that_takes_a_prompt_only_at_the_start():
+    """As GenAI's exports with MultiHeadAttention, which spread the new tokens over the mask."""
+    g = Graph()
+    ids = g.input(np.int64([[1]]), [1, "new"], "input_ids")
+    spread = g.Mul(ids, g.input(np.int64([[1]]), [1, "total"], "attention_mask"))
+    past = g.input((1, 0, 2, 4), [1, "seen", 2, 4], "past")
+    model = g.output(spread, g.Concat(past, g.Gather(g.normal(5, 2, 4), ids), axis=1)).load()
+    for given, total in ({}, 241), ({ids: np.int64([[1, 2, 3]])}, 3):
+        assert_close(model.run(feed := model._feed(given)), g.expected(feed))
+        assert feed["attention_mask"].shape == (1, total)
+
+
 def test_tokens_that_make_no_step_are_refused():
     decoder = bevel.load(compiled(decoders.genai)[1]).decoder
     for tokens, message in ([], "no new tokens"), ([[1], [1, 2]], "of one length"):

@@ -106,3 +106,12 @@ def test_a_size_that_only_a_branch_needs_stays_dynamic():
     model = g.load()
     for feed in g.feed, {"x": g.normal(2, 3), "is_wide": np.array(False)}:
         assert_close(model.run(feed), g.expected(feed))
+
+
+def test_the_reference_of_a_check_takes_names_as_labels_too():
+    g = Graph()
+    x, y = g.input((2, 3), ["n", 3]), g.input((5, 3), ["n", 3])
+    first = g.ReduceSum(g.Exp(g.Neg(x)), [0])
+    g.output(g.ReduceSum(g.Exp(g.Neg(y)), [0]), first)
+    result = bevel.check(g.model(), g.feed)
+    assert result.passed and result.reference.startswith("ONNX Runtime")

@@ -71,6 +71,7 @@ class Interface:
     outputs: tuple[TensorInfo, ...]
     # Dynamic in the source, which can take only their `typical` size. The inputs' shapes have that.
     forced_dimensions: tuple[Dimension, ...] = ()
+    takes_typical_sizes: bool = True  # Unless one of its checks of sizes fails at them.
     state_bytes: int = 0
     # Inputs that hold indices, each with the size that they index.
     index_limits: dict[str, int] = field(default_factory=dict)

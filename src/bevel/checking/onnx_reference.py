@@ -99,6 +99,7 @@ def _run_session(model: OnnxModel, feed: Mapping[str, Array]) -> Sequence[Any]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Its errors come as exceptions too.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_reuse = False  # It would trust names of dimensions, which are only labels.
     # Large weights are handed over in memory: they may pass what a serialized model can hold.
     weights = {
         tensor.name: onnxruntime.OrtValue.ortvalue_from_numpy(

@@ -294,8 +294,11 @@ def _step_of(
 def _typical_counts(
     interface: Interface, roles: DecoderInputs, known: dict[Place, int]
 ) -> tuple[int, int]:
-    """Within the model's limit."""
+    """Within the model's limit. Some exports take several tokens only with an empty cache."""
     tokens, past = roles.counts(interface.typical_sizes)
+    if not interface.takes_typical_sizes:
+        tokens = roles.counts(known, 1, past)[0]
+        past = past if tokens == 1 else 0
     if not (limit := interface.context_limit):
         return tokens, past
     tokens, earlier = roles.counts(known, min(tokens, limit), 0)

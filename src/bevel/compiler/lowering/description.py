@@ -9,8 +9,8 @@ from typing import cast
 from bevel.artifact import manifest
 from bevel.artifact.interface import Cache, Dimension, Interface, TensorInfo, TypeName
 from bevel.compiler.ir.caches import Extend
-from bevel.compiler.ir.expression import Expression
-from bevel.compiler.ir.graph import Graph, Origin, Shape, Tensor
+from bevel.compiler.ir.expression import FALSE, Expression, constant
+from bevel.compiler.ir.graph import Graph, Origin, Require, Shape, Tensor
 from bevel.compiler.ir.rewrite import estimate, substitute
 from bevel.compiler.lowering.module import Lowered
 from bevel.compiler.lowering.steps import LoweredCall
@@ -54,6 +54,7 @@ def interface_of(graph: Graph, state_bytes: int = 0) -> Interface:
     return Interface(
         dimensions=tuple(_dimensions(graph)),
         forced_dimensions=tuple(_forced_dimensions(graph)),
+        takes_typical_sizes=_takes_typical_sizes(graph),
         inputs=tuple(_tensors(graph, graph.inputs, graph.input_aliases)),
         outputs=tuple(_tensors(graph, graph.outputs, graph.output_aliases)),
         index_limits={
@@ -87,6 +88,12 @@ def _forced_dimensions(graph: Graph) -> Iterator[Dimension]:
             places[label, int(graph.inputs[name].shape[axis])].append((name, axis))
     for (label, size), axes in places.items():
         yield Dimension(name=label, typical=size, places=tuple(axes))
+
+
+def _takes_typical_sizes(graph: Graph) -> bool:
+    sizes = {size: constant(typical) for size, typical in graph.dimensions.items()}
+    conditions = (node.condition for node in graph.nodes if isinstance(node, Require))
+    return all(substitute(one, sizes) is not FALSE for one in conditions if graph.is_planned(one))
 
 
 def _caches(graph: Graph) -> Iterator[Cache]:
