@@ -65,6 +65,7 @@ from bevel.compiler.passes.layout import choose_layouts
 from bevel.compiler.passes.lookups import look_up_bytes
 from bevel.compiler.passes.row_programs import fuse_after_row_programs, fuse_into_row_programs
 from bevel.compiler.passes.sharing import share_weights
+from bevel.compiler.passes.zero_points import separate_zero_points
 from bevel.support.progress import Progress
 from bevel.toolchain.build import Build, Unit, library_flags
 
@@ -90,6 +91,8 @@ class CpuBackend(Backend):
         yield separate_pools
         # After fusion, which would undo it, and which has given each sum its epilogue.
         yield self.choose_overlap_add
+        # After fusion, which would put the sums of rows back into their GEMMs.
+        yield separate_zero_points
         # After all that cuts or rearranges weights.
         yield share_weights
         # After that, so that a table and its transpose stay one.
