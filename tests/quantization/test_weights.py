@@ -204,13 +204,14 @@ def test_an_embedding_that_a_norm_multiplies_is_narrowed_and_only_once():
 
 def test_onnx_runtimes_fused_embedding_and_attention():
     g, own = Graph(17), {"domain": "com.microsoft"}
-    ids, kinds, mask = (g.input(np.int32([one])) for one in ([1, 5, 7], [0, 0, 1], [1, 1, 0]))
+    given = {"input_ids": [1, 5, 7], "token_type_ids": [0, 0, 1], "attention_mask": [1, 1, 0]}
+    ids, kinds, mask = (g.input(np.int32([one]), name=name) for name, one in given.items())
     tables = [g.normal(rows, 64) for rows in (50, 16, 2)]
     x, lengths = g.EmbedLayerNormalization(
         ids, kinds, *tables, g.normal(64), g.normal(64), mask, outputs=2, **own
     )
     g.output(g.Attention(x, g.normal(64, 192) / 8, g.normal(192), lengths, num_heads=4, **own))
-    result = bevel.quantize(g.model(), [g.feed], weights=8)
+    result = bevel.quantize(g.model(), [[3, 1, 4]], weights=8)
     assert [one.method for one in result.weights] == ["rounding", "rounding", "GPTQ"]
     expected = reference(result.model_proto, g.feed)
     assert_close(expected, g.expected(), 0.02)

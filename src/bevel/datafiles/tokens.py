@@ -13,16 +13,18 @@ from bevel.errors import InputError
 from bevel.support.types import Array
 
 _LONGEST_PASSAGE = 2048  # Attention's time grows with the square.
+_TOKEN_TYPES = ("token_type_ids", "segment_ids")
 
 Step = tuple[Mapping[str, Any], int]  # Inputs, and how many tokens before them it continues.
 
 
 class TokenSamples:
-    """Makes up the mask, the positions and the empty cache that a sample lacks."""
+    """Makes up the mask, the positions, the token types and the empty cache that a sample lacks."""
 
     def __init__(self, interface: Interface, decoder: Decoder) -> None:
         self._decoder, self._limit = decoder, interface.index_limits.get(decoder.tokens)
         self.info = next(one for one in interface.inputs if one.name == decoder.tokens)
+        self._types = [one for one in interface.inputs if one.name in _TOKEN_TYPES]
         self.are_ids = len(self.info.shape) == 2 and self.info.type in ("int32", "int64")
 
     def steps(self, given: Any) -> Iterator[Step]:
@@ -38,15 +40,18 @@ class TokenSamples:
             group = rows.take(range(first, first + batch), 0, mode="wrap")
             for number, start in enumerate(range(0, group.shape[1] - least + 1, count)):
                 past = number % steps_in_passage * count
-                feed = self._decoder.inputs(group[:, start : start + count], past)
-                yield feed | self._decoder.empty_cache(batch), past
+                yield self._feed(group[:, start : start + count], past), past
 
     def completed(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """A sample with a cache of its own must have all the rest too."""
         tokens = np.asarray(given.get(self.info.name, ()))
         if tokens.ndim != len(self.info.shape) or given.keys() & self._decoder.cache.values():
             return given
-        return self._decoder.inputs(tokens) | self._decoder.empty_cache(len(tokens)) | dict(given)
+        return self._feed(tokens, 0) | dict(given)
+
+    def _feed(self, tokens: Array, past: int) -> dict[str, Array]:
+        types = {one.name: np.zeros(tokens.shape[:2], one.type) for one in self._types}
+        return self._decoder.inputs(tokens, past) | self._decoder.empty_cache(len(tokens)) | types
 
     def _checked(self, given: Any) -> Array:
         try:
