@@ -8,7 +8,7 @@ import sys
 import time
 import weakref
 from collections.abc import Iterator
-from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ _CPUID = bytes.fromhex(
     "418900 41895804 41894808 4189500c"  # eax, ebx, ecx and edx go to [r8]
     "5b c3"  # pop rbx; ret
 )
+_XGETBV = bytes.fromhex("0f01d0 418900 c3")  # Likewise: xgetbv; mov [r8], eax; ret
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 _security = ctypes.WinDLL("advapi32", use_last_error=True)
@@ -56,16 +57,19 @@ def has_feature(number: int) -> bool:
 
 
 def saved_registers() -> int:
-    """As in XCR0."""
-    _kernel.GetEnabledXStateFeatures.restype = c_uint64
-    return int(_kernel.GetEnabledXStateFeatures())
+    """XCR0, as the C runtime reads it. Without OSXSAVE, that would fault."""
+    return _execute(_XGETBV, 0, 0)[0] if cpuid(1)[2] >> 27 & 1 else 0
 
 
 def cpuid(leaf: int, subleaf: int = 0) -> list[int]:
-    size, registers = c_size_t(len(_CPUID)), (c_uint32 * 4)()
+    return _execute(_CPUID, leaf, subleaf)
+
+
+def _execute(code: bytes, leaf: int, subleaf: int) -> list[int]:
+    size, registers = c_size_t(len(code)), (c_uint32 * 4)()
     page = _checked(_kernel.VirtualAlloc(None, size, _COMMIT_AND_RESERVE, _READ_WRITE))
     try:
-        ctypes.memmove(page, _CPUID, len(_CPUID))
+        ctypes.memmove(page, code, len(code))
         _checked(_kernel.VirtualProtect(c_void_p(page), size, _EXECUTE_READ, byref(c_uint32())))
         ctypes.CFUNCTYPE(None, c_uint32, c_uint32, c_void_p)(page)(leaf, subleaf, registers)
     finally:
