@@ -26,7 +26,7 @@ from bevel.compiler.ir.arithmetic import (
     spelled,
 )
 from bevel.compiler.ir.encodings import DotStep, dot_add
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, Load, Opcode, constant
+from bevel.compiler.ir.expression import ONE, TRUE, ZERO, Expression, Load, Opcode, constant
 from bevel.compiler.ir.loops import Buffer
 from bevel.compiler.ir.rewrite import bind
 from bevel.support.types import INT32, DataType
@@ -57,6 +57,7 @@ class Operands(NamedTuple):
     is_contiguous: bool
     elements: Expression  # Of a row, in each step. The last step may have fewer than the others.
     spares: Sequence[Accumulators] = ()  # These take turns with the accumulators.
+    across: int = 0  # How many rows lie side by side from the only pointer, as in a transpose.
 
 
 @dataclass(frozen=True)
@@ -100,12 +101,23 @@ class Microkernel:
         stride = index.stride_along(Load.of(rows[0]).offset, run)
         assert stride is not None
         flat = [one for row in accumulators for one in row]
+        pointed = rows[:1] if self._lie_side_by_side(rows, stride) else rows
         for at, (start, stop) in self._runs(emitter, flat, 0, span):
             position = index.flatten([*(at[axis] for axis in outer), start], steps)
             at[run] = start * self.instruction.depth
-            pointers = [emitter.row(bind(row, at), self.zeros).raw for row in rows]
+            pointers = [emitter.row(bind(row, at), self.zeros).raw for row in pointed]
             self._run(emitter, accumulators, pointers, stride, position, (start, stop))
         return self._by_row(accumulators)[: len(rows)]
+
+    def _lie_side_by_side(self, rows: Sequence[Expression], stride: Expression) -> bool:
+        """And so one load can serve several, where the instruction multiplies by a lane."""
+        if self.instruction.dot or self.instruction.left_lanes == 1 or stride is ONE:
+            return False
+        loads = [Load.of(row) for row in rows]
+        return all(
+            one.guard is TRUE and (one.offset - loads[0].offset).known == at
+            for at, one in enumerate(loads)
+        )
 
     def _as_held(self, accumulators: Accumulators) -> Accumulators:
         """From a vector for each row and group of columns to the registers' arrangement."""
@@ -157,6 +169,8 @@ class Microkernel:
         if moves:
             panel, *rows = map(emitter.moving, (panel, *rows))
         operands = Operands(rows, stride * group, panel, moves, stride is ONE, constant(group))
+        if len(rows) == 1 < len(accumulators):
+            operands = operands._replace(across=len(accumulators))
         for spares in self._spares(emitter, accumulators, 1 if is_short else unroll):
             turning = operands._replace(spares=spares)
             for turn in emitter.loop("turn", rounds):
@@ -213,7 +227,7 @@ class Microkernel:
         count: int,
     ) -> None:
         """In groups that share one load of each row, as far as the instruction can use that."""
-        rows, stride, panel, moves, is_contiguous, elements, spares = operands
+        rows, stride, panel, moves, is_contiguous, elements, spares, across = operands
         turns = itertools.cycle([accumulators, *spares])
         size, done = self.instruction.left_lanes if is_contiguous else 1, 0
         while done < count:
@@ -221,7 +235,10 @@ class Microkernel:
                 size //= 2
             start = ZERO if moves else (first + done) * stride
             lanes = Lanes(max(size * self.instruction.depth, self._narrowest), elements * size)
-            lefts = self._load_rows(emitter, rows, start, lanes)
+            if across:
+                lefts = self._load_across(emitter, rows[0], start, across)
+            else:
+                lefts = self._load_rows(emitter, rows, start, lanes)
             for number in range(size):
                 offset = ((ZERO if moves else first) + done + number) * self.step_size
                 self._step(emitter, next(turns), lefts, number, self._columns(panel, offset))
@@ -239,6 +256,16 @@ class Microkernel:
             return [row.read(start) for row in rows]
         loads = [self._words(lanes.vectorize(row.read(start + lanes.position))) for row in rows]
         return [emitter.let(one, "left") if one.lanes > 1 else one for one in loads]
+
+    def _load_across(
+        self, emitter: Emitter, first: Buffer, start: Expression, count: int
+    ) -> list[Expression]:
+        lefts: list[Expression] = []
+        while rest := count - len(lefts):
+            lanes = Lanes.full(min(self.instruction.left_lanes, 1 << rest.bit_length() - 1))
+            group = emitter.let(lanes.vectorize(first.read(start + len(lefts) + lanes.position)))
+            lefts += [lane(group, at) for at in range(lanes.width)] if rest > 1 else [group]
+        return lefts
 
     def _columns(self, panel: Buffer, offset: Expression) -> list[Expression]:
         """The right operands of one step."""

@@ -50,7 +50,7 @@ class PairedMicrokernel(Microkernel):
     ) -> None:
         """Two at a time. The first row of a pair loads both steps at once, into the lower halves
         of two registers, and the second fills an upper half with each load."""
-        rows, _, panel, moves, _, elements, _ = operands
+        rows, _, panel, moves, _, elements, *_ = operands
         lanes, base = Lanes(self.instruction.depth, elements), ZERO if moves else first
 
         def group(row: Buffer, step: Expression) -> Expression:
