@@ -38,14 +38,14 @@ def test_tied_embeddings(dtype, spelling):
 
 def tied_integers(g):
     """The head has lost its zero point, and the table has not."""
-    table = g.random.integers(0, 256, (301, 40), np.uint8)
-    x = g.input(g.random.integers(0, 256, (3, 40), np.uint8))
+    table = g.random.integers(0, 256, (1021, 88), np.uint8)
+    x = g.input(g.random.integers(0, 256, (3, 88), np.uint8))
     g.output(g.MatMulInteger(x, table.T.copy(), np.uint8(7), np.uint8(128)))
-    return g.output(g.Gather(table, tokens(g, 301)))
+    return g.output(g.Gather(table, tokens(g, 1021)))
 
 
 def test_tied_integers():
-    check_stored_once(tied_integers(Graph()), 301 * 40)
+    check_stored_once(tied_integers(Graph()), 1021 * 88)
 
 
 @pytest.mark.parametrize("target", ["x86-64-v4+vnni", "aarch64-linux+i8mm", "armv7-linux"])

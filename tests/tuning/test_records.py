@@ -97,8 +97,8 @@ def test_another_kind_of_file_is_neither_read_nor_added_to(tmp_path):
     assert path.read_bytes() == before
 
 
-def builder_for(g):
-    pipeline = Pipeline(CompileOptions.of())
+def builder_for(g, **options):
+    pipeline = Pipeline(CompileOptions.of(**options))
     return TrialBuilder(pipeline, pipeline.optimize(g.model()))
 
 
@@ -158,11 +158,12 @@ def test_schedules_that_only_the_tuner_tries_are_right():
 def test_a_schedule_made_of_two_is_recorded_and_found_again(tmp_path):
     g = Graph()
     g.output(g.MatMul(g.input((128, 512), ["rows", 512]), g.normal(512, 512)))
-    builder = builder_for(g)
+    builder = builder_for(g, target="x86-64-v3")
     ((key, workload),) = builder.workloads.items()
     offer = next(one for one in workload.offers.values() if one.schedule.kind == "dispatch")
     machine, path = Machine.of(builder.backend.target, 1), tmp_path / "records"
     History(builder, path, machine, []).add("chosen", {key: offer}, {key: 0.9})
     assert History(builder, path, machine, read_records(path).entries).incumbent == {key: offer}
     for threads in 1, 16:
-        assert bevel.compile(g.model(), records=path, threads=threads).manifest.records.used == 1
+        artifact = bevel.compile(g.model(), target="x86-64-v3", records=path, threads=threads)
+        assert artifact.manifest.records.used == 1
