@@ -117,7 +117,7 @@ def test_a_side_that_cannot_fit_fails_only_if_it_is_taken(shapes):
     with pytest.raises(bevel.InputError, match="misfit"):
         model.run(g.feed | {"flag": np.array(False)})
     if not shapes:
-        with pytest.raises(bevel.InputError, match=r"Gemm node 'dense'.*time=3.*rank 3"):
+        with pytest.raises(bevel.InputError, match=r"Gemm node 'dense'.*'time'.*of 1, not 3"):
             model.run(g.feed | {"x": g.normal(2, 4, 3)})
 
 

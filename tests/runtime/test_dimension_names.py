@@ -87,7 +87,7 @@ def test_a_dimension_that_can_have_only_one_size_takes_it():
     model = g.load()
     assert [one.shape for one in model.inputs] == [("rows", 6), ("past", 4)]
     assert_close(model.run(g.feed), g.expected())
-    with pytest.raises(bevel.InputError, match=r"'x' must have the shape \[rows, 6\]"):
+    with pytest.raises(bevel.InputError, match=r"MatMul node .* 'features' only .* of 6, not 5"):
         model.run(g.feed | {"x": g.normal(2, 5)})
     feed = made_up_inputs(model.manifest, shapes={"features": 6, "past": (7, 4), "rows": 3})
     assert [one.shape for one in feed.values()] == [(3, 6), (7, 4)]

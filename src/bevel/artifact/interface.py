@@ -53,6 +53,7 @@ class Dimension:
     name: str
     typical: int
     places: tuple[Place, ...] = ()  # The axes that have this size. By default, all of its name.
+    forced_by: str = ""  # The node that takes no other size, if there is one.
 
 
 @dataclass(frozen=True)
@@ -110,18 +111,12 @@ class Interface:
                 shapes[name][axis] = one.name
         return shapes
 
-    @property
-    def declared_dimensions(self) -> dict[str, int]:
-        """The typical size for each of those names, in order."""
-        sizes = self.open_dimensions | {one.name: one.typical for one in self.forced_dimensions}
-        return {name: sizes[name] for name in open_axes(self.declared_shapes).values()}
-
     def by_name(self, sizes: Sequence[int]) -> dict[str, int]:
-        """Of the dimensions' sizes, the first for each name."""
-        named: dict[str, int] = {}
-        for dimension, size in zip(self.dimensions, sizes, strict=True):
-            named.setdefault(dimension.name, size)
-        return named
+        """Of the dimensions' sizes, the first for each name. Forced ones keep their places."""
+        named = {one.name: one.typical for one in self.forced_dimensions}
+        for dimension, size in zip(self.dimensions[::-1], sizes[::-1], strict=True):
+            named[dimension.name] = size
+        return {name: named[name] for name in open_axes(self.declared_shapes).values()} | named
 
 
 def interface_in(manifest: bytes) -> Interface:

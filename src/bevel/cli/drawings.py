@@ -46,8 +46,8 @@ def of_compiled(summary: ArtifactSummary, path: str, seconds: float) -> Drawing:
 
 
 def of_open_dimensions(manifest: Manifest) -> Drawing:
-    if manifest.open_dimensions:
-        yield plain(f"These dimensions stay dynamic: {', '.join(manifest.open_dimensions)}.")
+    if names := dict.fromkeys(one.name for one in manifest.dimensions):
+        yield plain(f"These dimensions stay dynamic: {', '.join(names)}.")
 
 
 def of_artifact(summary: ArtifactSummary) -> Drawing:

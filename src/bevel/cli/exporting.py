@@ -88,7 +88,7 @@ class _ExportSummary:
             "targets": self._targets,
             "inputs": self._first.inputs,
             "outputs": self._first.outputs,
-            "open_dimensions": self._first.declared_dimensions,
+            "open_dimensions": self._first.open_dimensions,
             "arena_bytes": self._arena,
             "weights_bytes": self._weights,
             "ram_bytes": self._static and self._static.ram_bytes,

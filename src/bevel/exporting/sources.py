@@ -59,7 +59,7 @@ def _library(
     )
     manifest = variants[0].manifest
     render = functools.partial(
-        render, cache_pairs=_cache_pairs(manifest), dimensions=manifest.declared_dimensions
+        render, cache_pairs=_cache_pairs(manifest), dimensions=manifest.open_dimensions
     )
     header = render("library.h.jinja")
     public = set(re.findall(rf"\b(?:{prefix}|{prefix.upper()})_\w+", header.decode()))

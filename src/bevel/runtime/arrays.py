@@ -141,6 +141,8 @@ def _match_shape(
         isinstance(wanted, int) and wanted != size
         for wanted, size in zip(info.shape, shape, strict=True)
     ):
+        if len(shape) == len(info.shape):
+            _check_forced(interface, {(info.name, axis): size for axis, size in enumerate(shape)})
         ranks = f" (rank {len(info.shape)}, not {len(shape)})" * (len(shape) != len(info.shape))
         raise InputError(
             f"the input {info.name!r} must have the shape {show_shape(info.shape)}, "
@@ -258,12 +260,17 @@ def made_up_inputs(
 
 def _asked_sizes(interface: Interface, shapes: Shapes) -> dict[Place, int]:
     asked = sizes_by_axis(interface.declared_shapes, without_aliases(shapes, interface.inputs))
+    _check_forced(interface, asked)
+    return {place: size for place, size in asked.items() if place in interface.open_axes}
+
+
+def _check_forced(interface: Interface, sizes: Mapping[Place, int]) -> None:
     for one in interface.forced_dimensions:
-        if others := {asked.pop(place, one.typical) for place in one.places} - {one.typical}:
+        if others := {sizes.get(place, one.typical) for place in one.places} - {one.typical}:
             raise InputError(
-                f"the model takes {one.name!r} only at a size of {one.typical}, not {min(others)}."
+                f"{one.forced_by} takes {one.name!r} only at a size of {one.typical}, "
+                f"not {min(others)}."
             )
-    return asked
 
 
 def _step_of(

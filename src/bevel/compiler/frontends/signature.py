@@ -47,6 +47,7 @@ def input_shapes(
     sizes, hints = sizes_by_axis(named, fixed), sizes_by_axis(named, typical)
     if decoder := DecoderInputs.among(named):
         hints = decoder.sizes(*decoder.counts(hints | sizes | fixed_axes(named))) | hints
+    dimensions = builder.dimensions
     guesses: dict[str, int] = {}
 
     def dimension(name: str, axis: int) -> Expression:
@@ -54,12 +55,12 @@ def input_shapes(
         if isinstance(label, int):
             return constant(label)
         guess = guesses.setdefault(label, _usual_size(label, axis, len(named[name])))
-        size = builder.dimensions.of_axis((name, axis), label, hints.get((name, axis), guess))
+        size = dimensions.of_axis((name, axis), label, hints.get((name, axis), guess))
         if size.is_constant:
-            builder.graph.forced_axes[name, axis] = label
+            builder.graph.forced_axes[name, axis] = label, dimensions.check_that_fixes((name, axis))
         return size
 
-    builder.check_ties(builder.dimensions.tied_in_module)
+    builder.check_ties(dimensions.tied_in_module)
     return {
         name: tuple(dimension(name, axis) for axis in range(len(shape)))
         for name, shape in named.items()

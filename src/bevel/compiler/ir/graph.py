@@ -415,8 +415,8 @@ class Graph:
     derived: dict[Expression, Expression] = field(default_factory=dict)
     # What each would be if all dimensions of one name were equal; see `ops.dimensions`.
     namesakes: dict[Expression, Expression] = field(default_factory=dict)
-    # The names of inputs' axes that the model leaves dynamic, but can take at only one size.
-    forced_axes: dict[tuple[str, int], str] = field(default_factory=dict)
+    # Inputs' axes that the model leaves dynamic, but can take at only one size: name and check.
+    forced_axes: dict[tuple[str, int], tuple[str, Require]] = field(default_factory=dict)
     # Tensors that serve as indices, each with the size of the shortest axis that it indexes.
     index_limits: dict[Tensor, int] = field(default_factory=dict)
     # The scale and the zero point of quantized inputs and outputs.

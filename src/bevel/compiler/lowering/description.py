@@ -43,10 +43,7 @@ def describe(
         kernels=tuple(_calls(graph, lowered.calls, positions)),
         records=records,
         static=static,
-        failures=tuple(
-            manifest.Failure(node=next(map(_node, check.origins), None), message=check.message)
-            for check in lowered.failures
-        ),
+        failures=tuple(map(_failure, lowered.failures)),
     )
 
 
@@ -82,12 +79,18 @@ def _dimensions(graph: Graph) -> Iterator[Dimension]:
 
 
 def _forced_dimensions(graph: Graph) -> Iterator[Dimension]:
-    places = defaultdict(list)
-    for (name, axis), label in graph.forced_axes.items():
+    places, subjects = defaultdict(list), {}
+    for (name, axis), (label, check) in graph.forced_axes.items():
         if name in graph.inputs:
-            places[label, int(graph.inputs[name].shape[axis])].append((name, axis))
-    for (label, size), axes in places.items():
-        yield Dimension(name=label, typical=size, places=tuple(axes))
+            key = label, int(graph.inputs[name].shape[axis])
+            places[key].append((name, axis))
+            subjects[key] = _failure(check).subject
+    for key, axes in places.items():
+        yield Dimension(*key, tuple(axes), subjects[key])
+
+
+def _failure(check: Require) -> manifest.Failure:
+    return manifest.Failure(node=next(map(_node, check.origins), None), message=check.message)
 
 
 def _takes_typical_sizes(graph: Graph) -> bool:

@@ -50,6 +50,13 @@ class Dimensions:
             self.derived[size] = self.settled(size)
         return self.settled(size)
 
+    def check_that_fixes(self, place: tuple[str, int]) -> Require:
+        """Of an input's axis that is tied to a constant, perhaps through its namesakes."""
+        tie = self.ties[self._axes[place]]
+        while tie.other in self.ties:
+            tie = self.ties[tie.other]
+        return tie.check
+
     @property
     def tied_in_module(self) -> list[Expression]:
         """The tied sizes that are not axes of inputs, and so are not checked by the host."""
