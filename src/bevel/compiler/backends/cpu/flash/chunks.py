@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import math
 from dataclasses import dataclass
 
 from bevel.compiler.backends.common.emitter import Emitter
@@ -22,9 +22,9 @@ from bevel.compiler.backends.cpu.flash.recognition import PEAK, PRODUCT, TOTAL, 
 from bevel.compiler.backends.cpu.flash.softmax import NO_PEAK, NOTHING, Vector, read, vector_groups
 from bevel.compiler.ir import index
 from bevel.compiler.ir.arithmetic import broadcast, maximum, minimum, multiply_add, reduce, select
-from bevel.compiler.ir.expression import ZERO, Expression, Reduction, constant, variable
+from bevel.compiler.ir.expression import TRUE, ZERO, Expression, Reduction, constant, variable
 from bevel.compiler.ir.graph import Point, points_in
-from bevel.compiler.ir.loops import ALIGNMENT, Buffer
+from bevel.compiler.ir.loops import ALIGNMENT, Buffer, Prefetch, buffer_of
 from bevel.compiler.ir.patterns import loads_in
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import FLOAT32
@@ -32,8 +32,8 @@ from bevel.targets import Target
 
 _PARTIALS = Buffer("partials", FLOAT32)
 _LINE = ALIGNMENT // FLOAT32.size
-STREAMS = 4  # Memory is far faster with a few than with one, so a chunk is read in as many spans.
-_STEPS_IN_ROUND = 2  # Along each span of values, between visits to the sums.
+_BYTES_AHEAD = 6 * 1024  # How early keys and values are asked for.
+_VALUES_IN_ROUND = 8  # Between visits to the sums.
 _MOST_UNROLLED = 8  # Vectors of a key.
 
 
@@ -52,9 +52,8 @@ class ChunkLoops:
         self._width, self._rows = target.isa.lanes, points_in(attention.rows)
         self._heads = points_in(attention.heads)
         self._chunks = index.ceiling_divide(attention.keys, schedule.keys)
-        self._step = STREAMS * self._width  # In keys.
-        self._length = index.ceiling_divide(attention.keys, maximum(self._chunks, 1) * self._step)
-        self._length *= self._step
+        steps = index.ceiling_divide(attention.keys, maximum(self._chunks, 1) * self._width)
+        self._length = steps * self._width
         # A row's sums are followed by its peak and its total.
         self._peak_at = index.ceiling_divide(attention.feature.extent, self._width) * self._width
         self._pitch = index.ceiling_divide(self._peak_at + 2, _LINE) * _LINE
@@ -64,7 +63,7 @@ class ChunkLoops:
         """The first kernel, which takes `cycles` for each key and tile of rows."""
         attention, schedule = self._attention, self._schedule
         emitter, tiles = Emitter(self._target, _PARTIALS), self._tiles
-        sizes = [self._query_pitch, constant(schedule.keys), constant(self._step * self._width)]
+        sizes = [self._query_pitch, constant(schedule.keys), constant(self._width**2)]
         *starts, end = itertools.accumulate((one * schedule.rows for one in sizes), initial=ZERO)
         self._queries, self._scores, self._products = (
             emitter.temporary(name, FLOAT32, 0, start)
@@ -153,42 +152,51 @@ class ChunkLoops:
     def _multiply(
         self, emitter: Emitter, head: Point, first: Expression, count: Expression
     ) -> None:
-        """A step takes a vector of keys from each span. Those past the last key repeat it."""
-        width, steps = self._width, index.ceiling_divide(count, self._step)
+        """A step takes a vector of keys. Those past the last key repeat it."""
+        width = self._width
         together = min(2 ** (self._schedule.vectors.bit_length() - 1), width)
-        for step in emitter.loop("step", steps):
-            for numbers in softmax.groups(emitter, self._step, together):
-                places = (
-                    (one % STREAMS * steps + step) * width + one // STREAMS for one in numbers
-                )
-                keys = [emitter.let(first + minimum(one, count - 1), "key") for one in places]
+        for step in emitter.loop("step", index.ceiling_divide(count, width)):
+            for numbers in softmax.groups(emitter, width, together):
+                places = (minimum(step * width + one, count - 1) for one in numbers)
+                keys = [emitter.let(first + one, "key") for one in places]
                 for number, sums in zip(numbers, self._tile(emitter, head, keys), strict=True):
                     for at, total in enumerate(sums):
-                        emitter.store(self._products, (at * self._step + number) * width, total)
+                        emitter.store(self._products, (at * width + number) * width, total)
             for row in emitter.loop("row", self._schedule.rows):
-                for span in emitter.loop("span", STREAMS):
-                    starts = (
-                        (row * self._step + at * STREAMS + span) * width for at in range(width)
-                    )
-                    parts = [read(emitter, self._products, start) for start in starts]
-                    products = joined_across(parts, lambda left, right: emitter.let(left + right))
-                    place = row * self._schedule.keys + (span * steps + step) * width
-                    emitter.store(self._scores, place, products)
+                starts = ((row * width + at) * width for at in range(width))
+                parts = [read(emitter, self._products, start) for start in starts]
+                products = joined_across(parts, lambda left, right: emitter.let(left + right))
+                emitter.store(self._scores, row * self._schedule.keys + step * width, products)
 
     def _tile(
         self, emitter: Emitter, head: Point, keys: list[Expression]
     ) -> list[list[Expression]]:
         """For each key and row, a vector whose lanes add up to their product."""
-        attention, height = self._attention, self._schedule.rows
+        attention, height, depth = self._attention, self._schedule.rows, self._attention.depth
         operands = [bind(attention.key, head | {attention.position: key}) for key in keys]
         sums = _accumulators(emitter, len(keys), height)
-        for (vector,) in vector_groups(emitter, attention.depth, 1):
+        for key in keys:
+            self._look_ahead(emitter, attention.key, depth, head | {attention.position: key})
+        for (vector,) in vector_groups(emitter, depth, 1):
             starts = (row * self._query_pitch + vector.start for row in range(height))
             queries = [read(emitter, self._queries, start) for start in starts]
-            _add_products(
-                emitter, sums, [vector.of(one, attention.depth) for one in operands], queries
-            )
+            _add_products(emitter, sums, [vector.of(one, depth) for one in operands], queries)
         return sums
+
+    def _look_ahead(
+        self, emitter: Emitter, operand: Expression, axis: Expression, at: Point
+    ) -> None:
+        """Asks for a later key or value, or else arithmetic and memory would take turns."""
+        for load in loads_in(operand):
+            raw = buffer_of(load).raw
+            stride = index.stride_along(load.offset, self._attention.position)
+            is_safe = load.guard is TRUE or not load.offset.sources
+            if stride is None or stride is ZERO or not is_safe or not is_along(load.offset, axis):
+                continue
+            ahead = math.ceil(_BYTES_AHEAD / int(axis.extent) / raw.dtype.size) * stride
+            for start in range(0, int(axis.extent), ALIGNMENT // raw.dtype.size):
+                offset = bind(load.offset, at | {axis: constant(start)})
+                emitter.add(Prefetch(raw, emitter.lower(offset + ahead)))
 
     def _multiply_across(
         self, emitter: Emitter, head: Point, first: Expression, count: Expression
@@ -239,43 +247,33 @@ class ChunkLoops:
         count: Expression,
         starts: list[Expression],
     ) -> None:
-        """A round takes a few values from each span, so that all their features are read soon."""
-        attention, size = self._attention, self._schedule.keys
+        """A round takes a few values, so that all their features are read soon."""
+        attention, size, feature = self._attention, self._schedule.keys, self._attention.feature
         for start in starts:
             for vector in emitter.loop("vector", self._peak_at // self._width):
                 emitter.store(
                     _PARTIALS, start + vector * self._width, broadcast(NOTHING, self._width)
                 )
 
-        def add(keys: Callable[[], Iterator[list[Expression]]]) -> None:
-            for vectors in vector_groups(emitter, attention.feature, self._schedule.vectors):
+        for number in emitter.loop("round", index.ceiling_divide(count, _VALUES_IN_ROUND)):
+            span = number * _VALUES_IN_ROUND, minimum((number + 1) * _VALUES_IN_ROUND, count)
+            for vectors in vector_groups(emitter, feature, self._schedule.vectors):
                 places = [[start + one.start for start in starts] for one in vectors]
                 sums = [
-                    [emitter.mutable(read(emitter, _PARTIALS, at), "sum") for at in one]
-                    for one in places
+                    [emitter.mutable(read(emitter, _PARTIALS, one), "sum") for one in row]
+                    for row in places
                 ]
-                for key in itertools.chain.from_iterable(keys()):
-                    value = bind(attention.value, head | {attention.position: first + key})
-                    values = [one.of(value, attention.feature) for one in vectors]
+                for key in emitter.loop("key", size, *span):
+                    at = head | {attention.position: first + key}
+                    for _ in emitter.when(vectors[0].start.equals(0)):
+                        self._look_ahead(emitter, attention.value, feature, at)
+                    values = [one.of(bind(attention.value, at), feature) for one in vectors]
                     weights = [self._scores.read(row * size + key) for row in range(len(starts))]
                     _add_products(emitter, sums, values, weights)
                 for place, total in zip(
                     itertools.chain(*places), itertools.chain(*sums), strict=True
                 ):
                     emitter.store(_PARTIALS, place, total)
-
-        rounds = count // (STREAMS * _STEPS_IN_ROUND)
-        span = emitter.let(rounds * _STEPS_IN_ROUND, "span")
-        for number in emitter.loop("round", rounds):
-            add(functools.partial(_keys_in_round, emitter, number, span))
-        add(lambda: ([key] for key in emitter.loop("key", size, STREAMS * span, count)))
-
-
-def _keys_in_round(
-    emitter: Emitter, number: Expression, span: Expression
-) -> Iterator[list[Expression]]:
-    for step in emitter.loop("step", _STEPS_IN_ROUND):
-        yield [at * span + number * _STEPS_IN_ROUND + step for at in range(STREAMS)]
 
 
 def _accumulators(emitter: Emitter, outer: int, inner: int) -> list[list[Expression]]:

@@ -14,7 +14,7 @@ from bevel.compiler.backends.common import costs
 from bevel.compiler.backends.common.context import Context
 from bevel.compiler.backends.common.emitter import Emitter
 from bevel.compiler.backends.common.nest import Plan
-from bevel.compiler.backends.cpu.flash.chunks import STREAMS, ChunkLoops, ChunkSchedule
+from bevel.compiler.backends.cpu.flash.chunks import ChunkLoops, ChunkSchedule
 from bevel.compiler.backends.cpu.flash.panels import PanelLoops, PanelSchedule
 from bevel.compiler.backends.cpu.flash.recognition import SoftmaxAttention
 from bevel.compiler.ir import index
@@ -149,7 +149,7 @@ class FlashGenerator:
     def _of_chunks(self, few: ChunkSchedule, tokens: int, sizes: Context) -> float:
         rows, keys = sizes.points(self._attention.rows[:-1]), sizes.typical(self._attention.keys)
         tasks = math.ceil(keys / few.keys)
-        starting = 2 * STREAMS * self._target.core.prices.starting_stream * (tasks > 1)
+        starting = 2 * self._target.core.prices.starting_stream * (tasks > 1)
         each = self._of_chunk(few, rows * tokens, math.ceil(keys / tasks))
         return self._of_all(tasks, each + starting, sizes)
 
@@ -169,7 +169,7 @@ class FlashGenerator:
         """Each row's statistics are joined, and later merged, in steps that wait for each other."""
         prices = self._target.core.prices
         each = 2 * prices.joining_lanes + 5 * prices.function * prices.latency
-        whole = math.ceil(keys / (STREAMS * self._lanes)) * STREAMS * self._lanes
+        whole = math.ceil(keys / self._lanes) * self._lanes
         return whole * self._of_rows(few, rows) + rows * each
 
     def _of_panel(self, many: PanelSchedule) -> float:
