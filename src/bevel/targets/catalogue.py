@@ -47,7 +47,10 @@ _X86_V3 = replace(_X86_V2, name="x86-64-v3").with_isa(
     converts_to_int64=False,
 )
 # Many of these take two cycles for what is counted as one, so memory seems twice as fast.
-_SERVER_CORE = Core(level_2_bytes=1024 * 1024, memory_bytes_per_cycle=7)
+# Where they take one, as on a Zen 5, Strassen's passes over memory cost more than it saves.
+_SERVER_CORE = Core(
+    level_2_bytes=1024 * 1024, memory_bytes_per_cycle=7, prices=Prices(strassen_margin=0.125)
+)
 _X86_V4 = replace(_X86_V3, name="x86-64-v4", core=_SERVER_CORE).with_isa(
     # Left to itself, clang splits each 64-byte vector in two, and microkernels spill.
     flags=("-march=x86-64-v4", "-mprefer-vector-width=512"),
