@@ -8,7 +8,6 @@ over the inputs at its ends that lie in it.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,7 +29,7 @@ from bevel.compiler.ir.arithmetic import (
     minimum,
     select,
 )
-from bevel.compiler.ir.expression import ONE, ZERO, Expression, constant, local, variable
+from bevel.compiler.ir.expression import FALSE, ONE, ZERO, Expression, constant, local, variable
 from bevel.compiler.ir.graph import Point, points_in
 from bevel.compiler.ir.loops import buffer_of
 from bevel.compiler.ir.rewrite import bind, substitute
@@ -41,6 +40,7 @@ Uses = list[tuple[int, int]]  # The results of a tile that an input is part of, 
 
 _LONGEST_ROW = 32  # Of taps that are written out.
 _TALLEST_BAND = 4
+_MOST_TESTS = 8  # For padding, in a row of taps.
 _CYCLES_IN_A_TASK = 4096
 
 
@@ -198,18 +198,19 @@ class StencilLoops:
         """`count` says how many of the tile's results exist."""
         emitter, row, blocked = self._emitter, self._row, self._blocked
 
-        @functools.cache
         def weight(result: int, tap: int) -> Expression:
             assert self._weights
             at = point | {blocked: point[blocked] + result, row.tap: constant(tap)}
             return emitter.let(self._weights.at(at, step), "weight")
 
-        are_shared = self._stencil.shares_weights_along(blocked)
-        for tap in range(row.taps) if self._weights and are_shared else ():
-            weight(0, tap)  # Here, since any one input may be passed over.
+        are_shared = self._weights and self._stencil.shares_weights_along(blocked)
+        # Loaded here, since any one input may be passed over.
+        shared = [weight(0, tap) for tap in range(row.taps) if are_shared]
         for value, uses in self._inputs(point, count, lanes):
             for result, tap in uses:
-                term = value * weight(0 if are_shared else result, tap) if self._weights else value
+                term = value
+                if self._weights:
+                    term *= shared[tap] if shared else weight(result, tap)
                 total = totals[result]
                 emitter.assign(total, accumulate(self._stencil.reduction.kind, total, term))
                 emitter.pin(total)
@@ -231,11 +232,24 @@ class StencilLoops:
         origin = emitter.let(bind(offset, {position: ZERO}), "origin")
         stride = _movement(offset, position, ONE)
         across = _movement(stencil.input.offset, self._vector, lanes.position)
-        for number, uses in _uses_by_position(row, self._schedule.block):
-            is_inside = ~self._reaches(first, number + 1) & self._reaches(end, number + 1)
-            for _ in emitter.when(is_inside):
-                load = buffer_of(stencil.input).read(origin + number * stride + across)
-                yield emitter.let(cast(lanes.vectorize(load), self._dtype), "input"), uses
+        for number, uses in self._positions(first, end):
+            load = buffer_of(stencil.input).read(origin + number * stride + across)
+            yield emitter.let(cast(lanes.vectorize(load), self._dtype), "input"), uses
+
+    def _positions(self, first: Expression, end: Expression) -> Iterator[tuple[int, Uses]]:
+        """Of those between the bounds. Where many would be tested, whole tiles get their own code."""
+        positions = _uses_by_position(self._row, self._schedule.block)
+        sure = range(index.bounds(first)[1], index.bounds(end)[0])
+        has_many = sum(number not in sure for number, _ in positions) > _MOST_TESTS
+        is_whole = (first <= 0) & (end > positions[-1][0]) if has_many else FALSE
+        for has_all in self._emitter.branch(is_whole):
+            if has_all:
+                yield from positions
+                continue
+            for number, uses in positions:
+                is_inside = ~self._reaches(first, number + 1) & self._reaches(end, number + 1)
+                for _ in self._emitter.when(is_inside):
+                    yield number, uses
 
     def _reaches(self, bound: Expression, number: int) -> Expression:
         """As a comparison with a constant. One of indices would take a register for each number."""
