@@ -31,7 +31,7 @@ from bevel.compiler.ir.arithmetic import (
 )
 from bevel.compiler.ir.expression import FALSE, ONE, ZERO, Expression, constant, local, variable
 from bevel.compiler.ir.graph import Point, points_in
-from bevel.compiler.ir.loops import buffer_of
+from bevel.compiler.ir.loops import ALIGNMENT, Prefetch, buffer_of
 from bevel.compiler.ir.rewrite import bind, substitute
 from bevel.support.types import BOOL, INT32
 from bevel.targets import Target
@@ -40,6 +40,7 @@ Uses = list[tuple[int, int]]  # The results of a tile that an input is part of, 
 
 _LONGEST_ROW = 32  # Of taps that are written out.
 _TALLEST_BAND = 4
+_BYTES_AHEAD = 4096
 _MOST_TESTS = 8  # For padding, in a row of taps.
 _CYCLES_IN_A_TASK = 4096
 
@@ -232,9 +233,18 @@ class StencilLoops:
         origin = emitter.let(bind(offset, {position: ZERO}), "origin")
         stride = _movement(offset, position, ONE)
         across = _movement(stencil.input.offset, self._vector, lanes.position)
+        if across is ZERO and stride is ONE:
+            self._look_ahead(origin, int(position.extent))
         for number, uses in self._positions(first, end):
             load = buffer_of(stencil.input).read(origin + number * stride + across)
             yield emitter.let(cast(lanes.vectorize(load), self._dtype), "input"), uses
+
+    def _look_ahead(self, origin: Expression, count: int) -> None:
+        """A first layer's planes are far from any cache, in more streams than a CPU follows."""
+        raw = buffer_of(self._stencil.input).raw
+        for start in range(0, count * raw.dtype.size, ALIGNMENT):
+            offset = origin + (start + _BYTES_AHEAD) // raw.dtype.size
+            self._emitter.add(Prefetch(raw, self._emitter.lower(offset)))
 
     def _positions(self, first: Expression, end: Expression) -> Iterator[tuple[int, Uses]]:
         """Of those between the bounds. Where many would be tested, whole tiles get their own code."""
