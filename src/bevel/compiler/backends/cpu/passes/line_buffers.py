@@ -61,7 +61,8 @@ def _chains_in(
 def _pays(chain: Chain, shorter: Chain, context: Context) -> bool:
     """Whether the last link does. All figures are for one item."""
     core, saved = context.target.core, _bytes_of(shorter, -1, context)
-    if not holds(saved > core.level_2_bytes, "no line buffer: the feature map fits the cache"):
+    room = core.level_2_bytes // 2  # It shares that with what it is made from, or made into.
+    if not holds(saved > room, "no line buffer: the feature map fits the cache"):
         return False
     saving = 2 * saved / core.last_cache_bytes_per_cycle * core.prices.exposed_fetching
     loss = _lost_cycles(chain, context) - _lost_cycles(shorter, context)
