@@ -247,7 +247,7 @@ class StencilLoops:
             self._emitter.add(Prefetch(raw, self._emitter.lower(offset)))
 
     def _positions(self, first: Expression, end: Expression) -> Iterator[tuple[int, Uses]]:
-        """Of those between the bounds. Where many would be tested, whole tiles get their own code."""
+        """Between the bounds. Where many would be tested, whole tiles get their own code."""
         positions = _uses_by_position(self._row, self._schedule.block)
         sure = range(index.bounds(first)[1], index.bounds(end)[0])
         has_many = sum(number not in sure for number, _ in positions) > _MOST_TESTS
