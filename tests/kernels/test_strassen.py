@@ -67,12 +67,12 @@ def test_a_dynamic_number_of_rows_chooses_as_it_runs():
     g = Graph()
     x, weights = g.input((1, 5, 768), ["n", "tokens", 768]), g.normal(768, 768) / 20
     g.output(g.Relu(g.MatMul(x, weights)))
-    artifact = bevel.compile(g.model(), threads=1)
+    artifact = bevel.compile(g.model(), target=runnable("x86-64-v3"), threads=1)
     assert kernel_kinds(artifact) == ["dispatch"]
     assert artifact.weights.nbytes < 1.01 * weights.nbytes
     sizes = [(1, 1), (1, 7), (2, 20), (1, 65), (3, 101), (7, 190)]
     feeds = [{x: g.normal(*size, 768)} for size in sizes]
-    check_guarded(g, "host", feeds, tolerance=2e-5)
+    check_guarded(g, "x86-64-v3", feeds, tolerance=2e-5)
     for feed in *feeds, {x: g.normal(0, 4, 768)}:
         one, three = (bevel.load(artifact, threads=count).run(feed) for count in (1, 3))
         assert_close(one, three, 0)
